@@ -1,0 +1,1 @@
+"""An async, event-driven agent runtime for Claude."""
