@@ -33,8 +33,8 @@ _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class _Refused(Exception):
-    def __init__(self, status: int, message: str, retry_after: float | None = None) -> None:
-        self.failure = Failure(status, message=message, retry_after=retry_after)
+    def __init__(self, status: int, message: str, **fields: Any) -> None:
+        self.failure = Failure(status, message=message, **fields)
 
 
 class ScriptedModel:
@@ -114,7 +114,7 @@ class ScriptedModel:
         start = anyio.current_time()
         try:
             if self._max_concurrent is not None and self.open_responses >= self._max_concurrent:
-                raise _Refused(429, f"More than {self._max_concurrent} concurrent requests", self._retry_after)
+                raise _Refused(429, "Too many concurrent requests", retry_after=self._retry_after)
             self.open_responses += 1
             try:
                 response = await self._answer(unquote(target.partition("?")[0]), headers, data)
@@ -161,7 +161,7 @@ class ScriptedModel:
         if previous is None:
             return body, tokens
         if previous not in self._threads:
-            raise _Refused(404, f"thread_not_found: {previous} is unknown, or was already continued")
+            raise _Refused(404, f"{previous} is unknown, or was already continued", error_code="thread_not_found")
         held, held_tokens = self._threads.pop(previous)
         return {**held, **body, "messages": held["messages"] + body["messages"]}, held_tokens + tokens
 
@@ -174,7 +174,7 @@ class ScriptedModel:
         if self._context_window is not None and tokens > self._context_window:
             raise _Refused(400, f"prompt is too long: {tokens} tokens > {self._context_window} maximum")
         if not self._steps and self._respond is None:
-            raise _Refused(400, f"The script has run out: this is request {self._length + 1} of {self._length}")
+            raise _Refused(400, f"The script has run out: no step is left for request {self._length + 1}")
 
     async def _next_step(self, body: Json) -> Reply | Failure | list[bytes | Fault]:
         step: Any = self._steps.popleft() if self._steps else self._respond
@@ -199,7 +199,7 @@ class ScriptedModel:
         has_calls = any(block["type"] == "tool_use" for block in content)
         id, output_tokens = f"msg_{next(self._ids)}", 1 + len(msgspec.json.encode(content)) // 4
         if body.get("thread"):
-            held = {key: body[key] for key in ("system", "tools") if key in body}
+            held: Json = {key: body[key] for key in ("system", "tools") if key in body}
             held["messages"] = [*body["messages"], {"role": "assistant", "content": content}]
             self._threads[id] = held, tokens + output_tokens
             if len(self._threads) > _MAX_THREADS:

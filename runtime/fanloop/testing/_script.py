@@ -44,11 +44,13 @@ class Failure:
     message: str | None = None
     retry_after: float | None = None
     headers: Mapping[str, str] | None = None
+    error_code: str | None = None
 
     @property
     def body(self) -> Json:
         kind = self.type or _ERROR_TYPES.get(self.status, "api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message or f"Scripted {kind}"}}
+        details = {"details": {"error_code": self.error_code}} if self.error_code else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message or f"Scripted {kind}", **details}}
 
 
 Interruption: TypeAlias = Hold | Fault | Failure | bytes

@@ -46,7 +46,7 @@ class _Body(httpx2.AsyncByteStream):
             return
         raise httpx2.ReadTimeout("The scripted model sent nothing in time")
 
-    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+    def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:

@@ -115,6 +115,6 @@ def _split(block: Json, size: int) -> tuple[Json, list[Json]]:
         deltas = list(cut("input_json_delta", "partial_json", raw))
         return {**block, "input": {}}, deltas or [{"type": "input_json_delta", "partial_json": ""}]
     if kind == "compaction":
-        fields = {key: block[key] for key in ("content", "encrypted_content") if key in block}
+        fields: Json = {key: block[key] for key in ("content", "encrypted_content") if key in block}
         return {**block, **dict.fromkeys(fields)}, [{"type": "compaction_delta", **fields}]
     return block, []
