@@ -1,0 +1,205 @@
+"""An agent: settings, checked once, and the ways to start a run."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, overload
+
+from typing_extensions import TypeForm
+
+from ._calls.batch import Toolbox
+from ._calls.context import Context, ToolMiddleware
+from ._calls.tool import Deps, Tool, ToolLike, ToolOptions, check_name
+from ._conversation.content import encodable, plain
+from ._conversation.conversation import Conversation
+from ._errors import RunError, ToolError
+from ._model.model import ModelMiddleware
+from ._model.request import Setup
+from ._output import output_format
+from ._result import Out, Result
+from ._run import OnEvent, Run
+from ._scope import Observer
+from ._settings import Budget, Limits, Retry, price, require_at_least
+
+if TYPE_CHECKING:
+    import anthropic as sdk
+
+    Client: TypeAlias = (
+        sdk.AsyncAnthropic | sdk.AsyncAnthropicBedrock | sdk.AsyncAnthropicBedrockMantle | sdk.AsyncAnthropicVertex
+    )
+
+Prompt: TypeAlias = str | Sequence[str | Mapping[str, Any]]
+
+_NOT_PARAMS = {
+    **{name: f"use Agent({name}=...)" for name in ("model", "tools", "system", "max_tokens")},
+    **dict.fromkeys(("messages", "stream", "thread", "compaction"), "the loop manages the history"),
+    **dict.fromkeys(("extra_headers", "extra_query", "extra_body", "timeout"), "it is no field of the request"),
+}
+
+
+class Agent(Generic[Deps, Out]):
+    """Settings only. One agent serves any number of runs at once, and its limits are per run.
+
+    docs/reference.md describes each setting.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        tools: Iterable[ToolLike[Deps]] = (),
+        system: str | Sequence[Mapping[str, Any]] | None = None,
+        client: "Client | None" = None,
+        output: TypeForm[Out] | None = None,
+        max_tokens: int = 32_000,
+        max_rounds: int = 50,
+        tool_timeout: float | None = 120,
+        max_parallel_calls: int = 64,
+        budget: Budget | None = None,
+        limits: Limits | None = None,
+        retry: Retry | None = None,
+        model_middleware: Sequence[ModelMiddleware] = (),
+        tool_middleware: Sequence[ToolMiddleware] = (),
+        observers: Sequence[Observer] = (),
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, str) or not model:
+            raise TypeError(f"model takes a model's name, not {model!r}. For several, use Retry(fallback_models=...).")
+        if client is not None and not hasattr(client, "__aenter__"):
+            raise TypeError(f"client takes an async SDK client, such as AsyncAnthropic(), not {type(client).__name__}.")
+        require_at_least(1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls)
+        require_at_least(0.001, tool_timeout=tool_timeout)
+        fields: dict[str, Any] = plain(params or {})
+        for name in fields.keys() & _NOT_PARAMS:
+            raise ValueError(f"params cannot hold {name!r}: {_NOT_PARAMS[name]}.")
+        if isinstance(fields.get("betas"), str):
+            fields["betas"] = [fields["betas"]]
+        self._output = None
+        if output is not None and output is not str:
+            self._output, schema = output_format(output)  # type: ignore[arg-type]
+            fields["output_config"] = {**fields.get("output_config", {}), "format": schema}
+
+        runnable, definitions = _collect(tools)
+        self.model = model
+        self.tools: Sequence[Tool[Deps]] = tuple(runnable.values())
+        self._client, self._max_rounds = client, max_rounds
+        self._budget, self._limits, self._retry = budget or _NO_BUDGET, limits or _LIMITS, retry or _RETRY
+        self._model_middleware, self._observers = tuple(model_middleware), tuple(observers)
+        self._toolbox = Toolbox(runnable, tool_timeout or math.inf, max_parallel_calls, tuple(tool_middleware))
+        system = (encodable(system) if system.strip() else None) if isinstance(system, str) else plain(system)
+        self._setup = Setup(system, definitions, {"max_tokens": max_tokens, **fields})
+        self._models = (model, *self._retry.fallback_models, *(name for each in self.tools for name in each._models))
+        if self._budget.usd is not None:
+            for name in self._models:
+                price(name, {})
+
+    @overload
+    async def run(
+        self: "Agent[None, Out]",
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        on_event: OnEvent | None = None,
+    ) -> Result[Out]: ...
+    @overload
+    async def run(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Deps,
+        on_event: OnEvent | None = None,
+    ) -> Result[Out]: ...
+    async def run(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Any = None,
+        on_event: OnEvent | None = None,
+    ) -> Result[Out]:
+        """Run until the model has answered or a call waits for somebody. With no prompt, resume `conversation`.
+
+        `on_event`, sync or async, gets each event in order; an exception from it ends the run and is raised as it is.
+        Raises a `RunError` for any other end. When cancelled, it first lets tools clean up and records their results.
+        """
+        async with Run(self, prompt, conversation, deps, on_event, streamed=False) as run:
+            async for _ in run:
+                pass
+        return run.result
+
+    @overload
+    def stream(
+        self: "Agent[None, Out]",
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        on_event: OnEvent | None = None,
+    ) -> Run[Out]: ...
+    @overload
+    def stream(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Deps,
+        on_event: OnEvent | None = None,
+    ) -> Run[Out]: ...
+    def stream(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Any = None,
+        on_event: OnEvent | None = None,
+    ) -> Run[Out]:
+        """As `run`, for `async with`. The `Run` yields events, can be steered and cancelled, and has the `result`."""
+        return Run(self, prompt, conversation, deps, on_event, streamed=True)
+
+    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool[Deps]:
+        """This agent as a tool of another. Each call is a new conversation, with the parent's deps and budget."""
+        if gated := [each.name for each in self.tools if each.approval or each.external]:
+            raise ValueError(
+                f"A sub-agent cannot pause, but {', '.join(gated)} may. Give such tools to the top agent, or ask for "
+                "approval of the whole sub-agent with as_tool(approval=True)."
+            )
+        if options.get("read_only") and (writing := [each.name for each in self.tools if not each.read_only]):
+            raise ValueError(f"The sub-agent cannot be read_only while {', '.join(writing)} may have side effects.")
+
+        async def delegate(ctx: Context[Any], task: str) -> Any:
+            """
+            Args:
+                task: What to do, with all that is needed for it. The agent sees nothing else of this conversation.
+            """
+            try:
+                return (await self.run(task.strip() or "(no task was given)", deps=ctx.deps)).output
+            except RunError as error:
+                so_far = f" Its last words: {error.result.text}" if error.result.text else ""
+                raise ToolError(f"The sub-agent stopped with {type(error).__name__}.{so_far}") from error
+
+        options.setdefault("timeout", math.inf)
+        made: Tool[Deps] = Tool(delegate, name=name, description=description, **options)
+        made._models = self._models
+        return made
+
+
+def _collect(tools: Iterable[Any]) -> tuple[dict[str, Tool[Any]], tuple[dict[str, Any], ...]]:
+    """The tools that run here, by name, and the definitions of all."""
+    runnable: dict[str, Tool[Any]] = {}
+    definitions: dict[object, dict[str, Any]] = {}
+    for given in tools:
+        if isinstance(given, Mapping):
+            definition = plain(given)
+        else:
+            made = given if isinstance(given, Tool) else Tool(given)
+            if made._signature.needs_self and made._origin is made:
+                raise TypeError(f"Tool {made.name!r} is a method. Take it from an instance, not from the class.")
+            runnable[made.name], definition = made, made.definition
+        if "name" in definition:
+            check_name(definition["name"])
+        if (name := definition.get("name", len(definitions))) in definitions:
+            raise ValueError(f"Two tools are named {name!r}. Rename one with tool(function, name='...').")
+        definitions[name] = definition
+    return runnable, tuple(definitions.values())
+
+
+_NO_BUDGET, _LIMITS, _RETRY = Budget(), Limits(), Retry()

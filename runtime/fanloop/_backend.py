@@ -1,0 +1,134 @@
+"""The few things that anyio does not offer, or not in the form needed, on asyncio and on trio.
+
+- A run lives in a task of its own. A task group in the consumer's task breaks when that task is an async generator
+  that is abandoned at its `yield`, or is driven by `wait_for(anext(...))`.
+- On asyncio a tool is cancelled natively, once. A cancel scope would also cancel every `await` in its `finally`.
+"""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Protocol
+
+import anyio
+from anyio.lowlevel import RunVar, current_token
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Flag(Protocol):
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    async def wait(self) -> object: ...
+
+
+class _NativeScope:
+    """A cancel scope that cancels its asyncio task once per `cancel()`."""
+
+    __slots__ = ("_cancels", "_task")
+
+    def __enter__(self) -> "_NativeScope":
+        self._task: Any = asyncio.current_task()
+        self._cancels = 0
+        return self
+
+    def cancel(self) -> None:
+        self._cancels += 1
+        self._task.cancel()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        for _turn in range(self._cancels):
+            self._task.uncancel()
+        self._task = None
+        return self._cancels > 0 and kind is asyncio.CancelledError
+
+
+class Backend:
+    """The running event loop."""
+
+    def __init__(self) -> None:
+        token = current_token().native_token
+        self.token: Any = token
+        self.is_asyncio = isinstance(token, asyncio.AbstractEventLoop)
+        self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
+        self.interruptible: Callable[[], Any] = _NativeScope if self.is_asyncio else anyio.CancelScope
+        self.now: Callable[[], float] = self.token.time if self.is_asyncio else anyio.current_time
+
+    def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Start a task that no cancel scope of the caller reaches. It must not raise."""
+        if self.is_asyncio:
+            task = self.token.create_task(function(), name="fanloop run")
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+        else:
+            import trio
+
+            trio.lowlevel.spawn_system_task(function, name="fanloop", context=contextvars.copy_context())
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
+        if self.is_asyncio:
+            return self.token.call_later(min(delay, _YEAR), callback)  # type: ignore[no-any-return]
+        scope = anyio.CancelScope()
+
+        async def wait() -> None:
+            with scope:
+                await anyio.sleep(delay)
+                if not scope.cancel_called:
+                    callback()
+
+        self.spawn(wait)
+        return scope
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        # A stuck thread may outlive the event loop, and then has nobody to tell.
+        with suppress(RuntimeError):
+            (self.token.call_soon_threadsafe if self.is_asyncio else self.token.run_sync_soon)(callback)
+
+
+async def wait_through_cancellation(flag: Flag) -> None:
+    """Wait for `flag` even when cancelled. `asyncio.wait_for` and `task.cancel()` cut through a plain shield."""
+    cancelled = None
+    while not flag.is_set():
+        try:
+            with anyio.CancelScope(shield=True):
+                await flag.wait()
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+
+
+class Shared:
+    """What the runs of one event loop share. It is closed and dropped when that loop shuts down."""
+
+    def __init__(self) -> None:
+        self.values: dict[object, Any] = {}
+        self.closing = AsyncExitStack()
+        # The host's default limiter must not feel our threads, which are counted in `Slots`.
+        self.threads = anyio.CapacityLimiter(math.inf)
+        self._parked = self._park()
+
+    async def _park(self) -> AsyncGenerator[None]:
+        # Both backends close async generators at shutdown, and offer no other hook for it.
+        try:
+            yield
+        finally:
+            _shared.set(None)
+            with anyio.CancelScope(shield=True):
+                await self.closing.aclose()
+
+    @staticmethod
+    async def get() -> "Shared":
+        if (shared := _shared.get(None)) is None:
+            _shared.set(shared := Shared())
+            await anext(shared._parked)
+        return shared
+
+
+_YEAR = 365 * 86400  # uvloop overflows on an infinite delay
+_tasks: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
+_shared: RunVar[Shared | None] = RunVar("fanloop")

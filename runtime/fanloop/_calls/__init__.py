@@ -1,0 +1,1 @@
+"""One tool call: define, validate, schedule and run under its timeout."""

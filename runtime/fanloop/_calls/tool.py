@@ -1,0 +1,172 @@
+"""Tool definitions."""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from .._conversation.content import plain
+from .._settings import require_at_least
+from .context import Call, Context
+from .sdk_tools import SdkTool, adapt
+from .signature import innermost, read_signature
+
+Deps = TypeVar("Deps", contravariant=True, default=object)
+Function = TypeVar("Function", covariant=True, bound=Callable[..., Any], default=Callable[..., Any])
+D = TypeVar("D")
+R = TypeVar("R")
+P = ParamSpec("P")
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+
+
+class ToolOptions(TypedDict, total=False):
+    timeout: float | None
+    read_only: bool
+    idempotent: bool
+    exclusive: bool
+    limit: int | None
+    retries: int
+    approval: bool | Callable[[Call], bool]
+    external: bool
+    params: Mapping[str, Any] | None
+
+
+class _Definition(ToolOptions, total=False):
+    name: str | None
+    description: str | None
+    schema: Mapping[str, Any] | None
+
+
+class Tool(Generic[Deps, Function]):
+    """A function that the model may call. Make one with `@tool`; it can still be called directly."""
+
+    def __init__(
+        self,
+        function: Function,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        schema: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        read_only: bool = False,
+        idempotent: bool = False,
+        exclusive: bool = False,
+        limit: int | None = None,
+        retries: int = 0,
+        approval: bool | Callable[[Call], bool] = False,
+        external: bool = False,
+        params: Mapping[str, Any] | None = None,
+    ) -> None:
+        given: dict[str, Any] = {}
+        if isinstance(function, Tool):
+            raise TypeError(f"{function.name!r} is a tool already. To change its options, wrap its `.function`.")
+        if hasattr(function, "to_dict") and hasattr(function, "call"):
+            function, given = adapt(function)  # type: ignore[assignment]
+            exclusive |= "input_schema" not in given  # built-in tools, such as memory, expect to run in order
+        elif not callable(function):
+            raise TypeError(f"A tool is a function, an SDK tool or a raw definition (a dict), not {function!r}.")
+        source = innermost(function)
+        self.name: str = name or given.get("name") or getattr(source, "__name__", "")
+        if self.name == "__call__":
+            self.name = type(function).__name__
+        check_name(self.name)
+        require_at_least(0.001, timeout=timeout)
+        require_at_least(1, limit=limit)
+        require_at_least(0, retries=retries)
+        if retries and not (idempotent or read_only):
+            raise ValueError(f"Tool {self.name!r} has retries, which could repeat a side effect. Set idempotent=True.")
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise TypeError(f"Tool {self.name!r} is a generator. Return its result, and report with ctx.progress().")
+        if inspect.iscoroutinefunction(approval):
+            raise TypeError(f"The approval predicate of tool {self.name!r} must be a plain `def`.")
+
+        self.function = function
+        self.timeout, self.limit, self.retries = timeout, limit, retries
+        self.read_only, self.idempotent, self.exclusive = read_only, idempotent or read_only, exclusive
+        self.approval, self.external = approval, external
+        self.__doc__ = source.__doc__
+        self._is_async = inspect.iscoroutinefunction(source)
+        self._signature = read_signature(function, self.name, raw=schema is not None or bool(given))
+        self._origin = self  # shared with bound copies, so that they share `limit`
+        self._models: tuple[str, ...] = ()  # of a sub-agent, for a money budget to check
+        if not given:
+            given = {"description": self._signature.description}
+            given["input_schema"] = self._signature.schema if schema is None else schema
+        given |= {"name": self.name, **({"description": description} if description else {}), **(params or {})}
+        self.definition: dict[str, Any] = plain({key: value for key, value in given.items() if value != ""})
+
+    @property
+    def __call__(self) -> Function:
+        return self.function
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[Deps]":
+        if instance is None or not self._signature.needs_self:
+            return self
+        bound: Tool[Deps] = copy.copy(self)
+        bound.function = partial(self.function, instance)
+        return bound
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot name a tool. Use 1 to 128 of a-z, A-Z, 0-9, _ and -: tool(f, name='...').")
+
+
+class _Plain(Protocol):
+    """A function or method. `Callable` would also match a `Tool`, and so turn off the check of deps."""
+
+    @property
+    def __name__(self) -> str: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+ToolLike: TypeAlias = Tool[D] | _Plain | partial[Any] | SdkTool | Mapping[str, Any]
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Context[D], P], R], /
+    ) -> Tool[D, Callable[Concatenate[Context[D], P], R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Tool[object, Callable[P, R]]: ...
+
+
+@overload
+def tool(
+    function: Callable[Concatenate[Context[D], P], R], /, **options: Unpack[_Definition]
+) -> Tool[D, Callable[Concatenate[Context[D], P], R]]: ...
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[_Definition]) -> Tool[object, Callable[P, R]]: ...
+@overload
+def tool(function: SdkTool, /, **options: Unpack[_Definition]) -> Tool: ...
+@overload
+def tool(**options: Unpack[_Definition]) -> _Decorator: ...
+def tool(function: Any = None, /, **options: Any) -> Any:
+    """Make a tool of a function. Its schema comes from the signature and the docstring.
+
+    A tool that declares nothing is taken to have side effects.
+
+    Args:
+        name: Instead of the function's name.
+        description: Instead of the docstring.
+        schema: Instead of the signature. The function gets the arguments as keywords, unchecked.
+        timeout: Seconds per attempt, instead of the agent's `tool_timeout`. `math.inf` means none.
+        read_only: It changes nothing, so it may start while the reply still streams. Implies `idempotent`.
+        idempotent: Running it twice is as good as once, so it may be retried, and run again after a crash.
+        exclusive: It waits for the calls before it, and holds back those after it.
+        limit: The most calls at once, across the runs of an event loop.
+        retries: Further attempts after a timeout, or an exception other than `ToolError`.
+        approval: Pause the run until the call is approved. A predicate gets the call with validated input.
+        external: Pause the run until `conversation.answer` gives the result. The function is never run.
+        params: Further fields of the definition, such as `strict` or `defer_loading`.
+    """
+    return partial(Tool, **options) if function is None else Tool(function, **options)

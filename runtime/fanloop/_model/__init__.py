@@ -1,0 +1,1 @@
+"""One model request: encode, send, read the stream, build the reply, retry and pace."""

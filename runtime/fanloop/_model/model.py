@@ -1,0 +1,187 @@
+"""A run's line to the model: middleware, then retries and fallback, around single attempts."""
+
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from .._conversation.content import Block, plain
+from .._errors import ModelUnavailable
+from .._scope import Scope
+from .._settings import Retry
+from ..events import ReplyDiscarded, RequestFinished, RequestStarted, TextDelta, ThinkingDelta
+from .client import default_client, send
+from .failures import Transient, request_failure
+from .gate import Gate, GaveUp
+from .reply import ModelReply, ReplyBuilder, check_reply
+from .request import History, ModelRequest, Setup
+from .stream import Attempt
+
+if TYPE_CHECKING:
+    import httpx2
+
+ModelNext = Callable[[ModelRequest], Awaitable[ModelReply]]
+ModelMiddleware = Callable[[ModelRequest, ModelNext], Awaitable[ModelReply]]
+
+_BUSY_BEFORE_FALLBACK = 3
+
+
+class EarlyStart(Protocol):
+    def offer(self, block: Block) -> None:
+        """A call's input is whole, though its reply may yet be discarded."""
+
+    async def discard(self) -> None:
+        """The reply was discarded, with all that it offered."""
+
+
+class Model:
+    def __init__(
+        self, scope: Scope, client: Any, setup: Setup, retry: Retry, middleware: Sequence[ModelMiddleware]
+    ) -> None:
+        self.container_id: str | None = None
+        self.attempt: Attempt | None = None  # the one whose deltas the consumer has seen
+        self._scope, self._client, self._setup, self._retry, self._middleware = scope, client, setup, retry, middleware
+        self._ours = client is None
+        self._traced = any(getattr(observer, "traces_requests", False) for observer in scope.observers)
+        self._fallen_back = 0
+
+    async def ask(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
+        """Get one whole reply. `history` is the encoding of `request.messages`, where one is kept."""
+        self.attempt = None
+        if not self._middleware:
+            return await self._retrying(request, history, early)
+
+        shown = request.replace(messages=tuple(request.messages))
+        streamed: ModelReply | None = None
+
+        async def innermost(request: ModelRequest) -> ModelReply:
+            nonlocal streamed
+            self.discard("middleware asked again")
+            # No early start: middleware may yet reject the reply.
+            streamed = await self._retrying(request, history if request.messages is shown.messages else None, None)
+            return streamed
+
+        handler: ModelNext = innermost
+        for middleware in reversed(self._middleware):
+            handler = partial(_call_middleware, middleware, handler)
+        try:
+            reply = await handler(shown)
+        except Exception:
+            self.discard("middleware rejected the reply")
+            raise
+        if reply is not streamed:
+            reply = reply.replace(content=plain(reply.content))
+            check_reply(reply)
+            if request.purpose == "reply" and (streamed is None or reply.text != streamed.text):
+                self.discard("middleware replaced the reply")
+                if reply.text:
+                    self._show("text", reply.text)
+        return reply
+
+    def discard(self, reason: str) -> None:
+        """Withdraw the deltas that the consumer has seen, if any."""
+        if self.attempt and self.attempt.builder.blocks:
+            self._scope.emit(ReplyDiscarded(*self._scope.stamp(), reason, None))
+        self.attempt = None
+
+    def _show(self, kind: str, text: str) -> None:
+        self._scope.emit((TextDelta if kind == "text" else ThinkingDelta)(*self._scope.stamp(), text))
+
+    async def _retrying(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
+        scope, retry, setup = self._scope, self._retry, self._setup
+        if self._client is None:
+            self._client = await default_client(scope.shared, scope.backend.is_asyncio)
+        if not (request.system is setup.system and request.tools is setup.tools and request.params is setup.params):
+            setup = Setup(request.system, request.tools, request.params)
+        history = history or History(request.messages)
+        history.update()
+        models = [request.model, *retry.fallback_models]
+        failures = busy = 0
+        while True:
+            model, has_fallback = models[self._fallen_back], self._fallen_back + 1 < len(models)
+            gate = self._gate(model)
+            try:
+                await gate.enter(_BUSY_BEFORE_FALLBACK if has_fallback else retry.attempts)
+                try:
+                    sending = partial(self._send, setup, model, history, gate, failures == 0)
+                    return await self._attempt(request, model, failures + 1, sending, early)
+                finally:
+                    gate.leave()
+            except Transient as failure:
+                failures, busy = failures + 1, busy + 1 if failure.busy else 0
+                told = failure.retry_after is not None and failure.retry_after > 0
+                delay = min(retry.first_delay * 2 ** min(failures - 1, 30), retry.max_delay) * random.uniform(0.5, 1)
+                if told and failure.retry_after:
+                    delay = min(failure.retry_after * random.uniform(1, 1.2), retry.max_retry_after)
+                if failure.busy and not isinstance(failure, GaveUp):
+                    gate.push_back(delay, told)
+                spent = failures >= retry.attempts or isinstance(failure, GaveUp)
+                if has_fallback and (spent or busy >= _BUSY_BEFORE_FALLBACK):
+                    self._fallen_back, failures, busy, delay = self._fallen_back + 1, 0, 0, 0
+                elif spent:
+                    self.discard(failure.reason)
+                    raise ModelUnavailable(f"{model} gave no reply (attempts: {failures}): {failure}") from failure
+                self.attempt = None
+                scope.emit(ReplyDiscarded(*scope.stamp(), failure.reason, delay))
+            if early:
+                await early.discard()
+            await anyio.sleep(delay)
+
+    def _gate(self, model: str) -> Gate:
+        values = self._scope.shared.values
+        by_client = values.get("gates") or values.setdefault("gates", WeakKeyDictionary())
+        gates: dict[str, Gate] = by_client.setdefault(self._client, {})
+        return gates.get(model) or gates.setdefault(model, Gate(self._scope.backend.now))
+
+    async def _send(self, setup: Setup, model: str, history: History, gate: Gate, first: bool) -> "httpx2.Response":
+        body = setup.body(model, history, self.container_id)
+        try:
+            response = await send(self._client, body, setup.betas, ours=self._ours, traced=self._traced)
+        except Exception as error:
+            # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
+            failure = request_failure(error, first and getattr(self._client, "credentials", None) is not None)
+            if failure is error:
+                raise
+            raise failure from error
+        gate.admitted()
+        return response
+
+    async def _attempt(
+        self,
+        request: ModelRequest,
+        model: str,
+        number: int,
+        sending: "Callable[[], Awaitable[httpx2.Response]]",
+        early: EarlyStart | None,
+    ) -> ModelReply:
+        scope, shown = self._scope, request.purpose == "reply"
+        builder = ReplyBuilder(scope.limits, self._show if shown else None, early.offer if early else None)
+        attempt = Attempt(scope, builder)
+        self.attempt = attempt if shown else None
+        began, stop_reason, error_name = perf_counter(), None, None
+        scope.emit(RequestStarted(*scope.stamp(), model, number))
+        try:
+            reply = await attempt.run(sending())
+            stop_reason = reply.stop_reason
+        except BaseException as error:
+            error_name = error.reason if isinstance(error, Transient) else type(error).__name__
+            raise
+        finally:
+            served_by, reply_id = str(builder.message.get("model") or model), builder.message.get("id")
+            # Only a fallback on the server changes the price: a gateway may name the model as it likes.
+            fell_back = any(each.block["type"] == "fallback" for each in builder.blocks)
+            scope.spend(served_by if fell_back else model, usage := builder.counted, builder.usage)
+            took = perf_counter() - began
+            scope.emit(RequestFinished(*scope.stamp(), served_by, reply_id, stop_reason, usage, took, error_name))
+        return reply
+
+
+async def _call_middleware(middleware: ModelMiddleware, inner: ModelNext, request: ModelRequest) -> ModelReply:
+    reply = await middleware(request, inner)
+    if not isinstance(reply, ModelReply):
+        raise TypeError(f"Model middleware must return a ModelReply, such as `await next(request)`, not {reply!r}.")
+    return reply

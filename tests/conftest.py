@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from blockbuster import blockbuster_ctx
+from hypothesis import HealthCheck, settings
+
+# No test may meet a real key or endpoint, or look for a cloud's metadata server.
+for name in list(os.environ):
+    if name.startswith(("ANTHROPIC_", "AWS_", "GOOGLE_", "CLOUD_ML_")):
+        del os.environ[name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "NO_PROXY": "127.0.0.1,localhost",
+    "no_proxy": "127.0.0.1,localhost",
+}
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_blocking_calls():
+    """Fails a test in which fanloop blocks the asyncio event loop."""
+    with blockbuster_ctx(["fanloop", "fanloop_tools"]) as buster:
+        for function in buster.functions.values():
+            # A first import reads files, and a traceback in a log line reads source.
+            function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")
+            function.can_block_in("logging/__init__.py", "handle")
+        yield buster
