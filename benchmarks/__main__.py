@@ -1,0 +1,142 @@
+"""Measure fanloop beside its peers, against a scripted model in a process of its own.
+
+With no parts named, every part but `capacity` runs. That run, and `capacity` alone, rewrite their tables in
+docs/benchmarks.md. Any other run writes to a temporary folder, or to --out.
+To time your own agent at its own endpoint, see `python -m benchmarks.own --help`.
+"""
+
+import argparse
+import datetime
+import json
+import math
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from dataclasses import fields, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from . import report
+from .contenders import CONTENDERS
+from .rig import ON_DEMAND, ROOT, Rig, peers_python
+from .suite import Suite
+from .workloads import WORKLOADS, Shape
+
+PARTS = [*WORKLOADS, "width", "growth", "startup", "profile", "capacity"]
+QUICK = ["fanloop", "sdk-fastest", "floor"]
+
+
+def at_least(least, kind):
+    def parse(text):
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        choices=["all", *CONTENDERS],
+        metavar="NAME",
+        help=f"all, or some of: {', '.join(CONTENDERS)}. Default: all, or {', '.join(QUICK)} when parts are named",
+    )
+    parser.add_argument("--repeats", type=at_least(1, int), help="runs of each contender (default 3)")
+    parser.add_argument("--limit", type=at_least(1, int), default=45, help="seconds after which a run is given up")
+    parser.add_argument("--tiny", action="store_true", help="shrink everything, to check that the suite works")
+    parser.add_argument("--out", type=Path, help="folder for the JSON, the tables and the plots")
+    shape = parser.add_argument_group("shape", "Change the workloads named, or what `profile` and `capacity` run.")
+    for field in fields(Shape):
+        parse = at_least(1 if field.type is int else 0, field.type)
+        shape.add_argument(f"--{field.name.replace('_', '-')}", type=parse, metavar="N", help=field.metadata["help"])
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
+    options.changes = {f.name: value for f in fields(Shape) if (value := getattr(options, f.name)) is not None}
+    if options.changes and (not options.parts or {"width", "growth", "startup"} & set(options.parts)):
+        parser.error("to change a shape, name what to start from: a workload, profile or capacity")
+    return options
+
+
+def describe_machine(with_peers):
+    versions = {name: version(name) for name in ("fanloop", "anthropic", "aiohttp", "anyio", "pydantic")}
+    if with_peers:
+        listing = [peers_python(), "-m", "pip", "list", "--format=json", "--disable-pip-version-check"]
+        wanted = {name.partition("[")[0] for name in ON_DEMAND} - {"matplotlib"}
+        installed = json.loads(subprocess.check_output(listing))
+        versions |= {each["name"]: each["version"] for each in installed if each["name"] in wanted}
+    cpus = Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    return {
+        "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
+        "date": datetime.date.today().isoformat(),
+        "cpu": cpu[1] if cpu else platform.machine(),
+        "cores": os.cpu_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "load": os.getloadavg()[0],
+        "python": platform.python_version(),
+        "versions": versions,
+    }
+
+
+def measure(suite, parts, changes):
+    data = {}
+    if shapes := {name: replace(WORKLOADS[name], **changes) for name in parts if name in WORKLOADS}:
+        data["workloads"] = suite.workloads(shapes)
+    if "width" in parts:
+        data["width"] = suite.width()
+    if "growth" in parts:
+        data["growth"] = suite.growth(data.get("workloads", {}))
+    if "startup" in parts:
+        data["startup"] = suite.startup()
+    if "profile" in parts:
+        data["profile"] = suite.profile(replace(WORKLOADS["round"], **changes))
+    if "capacity" in parts:
+        data["capacity"] = suite.capacity(replace(WORKLOADS["swarm"], **{"rounds": 2, **changes}))
+    return data
+
+
+def main():
+    options = parse_arguments()
+    whole, only_capacity = not options.parts, options.parts == ["capacity"]
+    parts = options.parts or [part for part in PARTS if options.tiny or part != "capacity"]
+    chosen = options.contenders or (["all"] if whole or only_capacity else QUICK)
+    names = [name for name in CONTENDERS if name in chosen or "all" in chosen]
+    with_peers = any(CONTENDERS[name].on_demand for name in names)
+    standard = (whole or only_capacity) and not (options.tiny or options.changes or options.contenders)
+    out = (options.out or (ROOT / "docs" if standard else Path(tempfile.mkdtemp(prefix="benchmarks-")))).resolve()
+    out.mkdir(parents=True, exist_ok=True)
+
+    machine = describe_machine(with_peers)
+    with Rig(strict=options.tiny) as rig:
+        suite = Suite(rig, names, options.repeats or (1 if options.tiny else 3), options.limit, options.tiny)
+        data = measure(suite, parts, options.changes)
+    source = out / ("benchmarks-capacity.json" if only_capacity else "benchmarks.json")
+    source.write_text(json.dumps({"machine": machine, **data}) + "\n")
+
+    sections = {"capacity-machine" if only_capacity else "machine": report.machine(machine)}
+    sections |= {name: getattr(report, name)(figures) for name, figures in data.items()}
+    if "workloads" in data and not (options.changes or options.tiny) and set(QUICK) <= set(names):
+        sections["targets"] = report.targets(data["workloads"])
+    report.publish(out / "benchmarks.md", sections)
+    print("", *sections.values(), sep="\n\n")
+    if "profile" in options.parts:
+        print("\n" + report.profile(data["profile"], "functions"))
+    if whole and with_peers:
+        subprocess.run([peers_python(), "-m", f"{__package__}.plots", source, out / "img"], cwd=ROOT, check=True)
+    print(f"\nWritten to {out}")
+    if rig.failures:
+        sys.exit(f"{rig.failures} runs failed; their errors are above")
+
+
+if __name__ == "__main__":
+    main()

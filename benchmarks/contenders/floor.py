@@ -1,0 +1,87 @@
+"""The least that any runtime must do: no SDK, validation, timeouts, events or errors, on a bare socket."""
+
+import asyncio
+import os
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+from msgspec.json import decode, encode
+
+from ..workloads import MAX_TOKENS, MODEL
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def request(self, body, answer):
+        self.answer, self.rest, self.blocks, self.calls = answer, b"", [], []
+        self.done = asyncio.get_running_loop().create_future()
+        self.transport.write(b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body) + body)
+        return self.done
+
+    def data_received(self, data):
+        # An event is never split between HTTP chunks, so the chunk framing is only more lines to skip.
+        data = self.rest + data
+        *lines, self.rest = data.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: "):
+                self.event_received(decode(line[6:]))
+        if data.endswith(b"0\r\n\r\n"):
+            self.done.set_result((self.blocks, self.calls))
+
+    def event_received(self, event):
+        kind = event["type"]
+        if kind == "content_block_delta":
+            self.parts.append(event["delta"].get("text") or event["delta"]["partial_json"])
+        elif kind == "content_block_start":
+            self.blocks.append(event["content_block"])
+            self.parts = []
+        elif kind == "content_block_stop":
+            block = self.blocks[-1]
+            if block["type"] == "text":
+                block["text"] = "".join(self.parts)
+            else:
+                block["input"] = decode("".join(self.parts))
+                self.calls.append(asyncio.create_task(self.answer(block)))
+
+
+@asynccontextmanager
+async def connect(setup):
+    idle = []
+    yield idle
+    for connection in idle:
+        connection.transport.close()
+
+
+def define(function, setup):
+    return function
+
+
+def build(idle, tools, setup):
+    url = urlsplit(os.environ["ANTHROPIC_BASE_URL"])
+    functions = {tool.__name__: tool for tool in tools}
+    definitions = [{"name": name, "input_schema": {"type": "object"}} for name in functions]
+    head = encode({"model": MODEL, "max_tokens": MAX_TOKENS, "stream": True, "tools": definitions})[:-1]
+
+    async def answer(call):
+        content = await functions[call["name"]](**call["input"])
+        return {"type": "tool_result", "tool_use_id": call["id"], "content": content}
+
+    async def converse(prompt):
+        if idle:
+            connection = idle.pop()
+        else:
+            _, connection = await asyncio.get_running_loop().create_connection(Connection, url.hostname, url.port)
+        body = bytearray(head + b',"messages":[' + encode({"role": "user", "content": prompt}))
+        while True:
+            blocks, calls = await connection.request(body + b"]}", answer)
+            if not calls:
+                idle.append(connection)
+                return blocks[0]["text"]
+            results = [await call for call in calls]
+            body += (
+                b"," + encode([{"role": "assistant", "content": blocks}, {"role": "user", "content": results}])[1:-1]
+            )
+
+    return converse

@@ -1,0 +1,183 @@
+"""Figures as Markdown tables, with a verdict on each target."""
+
+import math
+import re
+import statistics
+
+from .contenders import CONTENDERS, PEERS
+from .workloads import TENFOLD, Shape
+
+CPU_TARGETS = {"small": 2.5, "round": 4, "wide": 5, "long": 2.5, "bigarg": 10}
+
+
+def median(runs, key):
+    """NaN if there is no such figure, which then meets no target."""
+    values = [run.get(key, math.nan) for run in runs or [{}]]
+    return math.nan if any(map(math.isnan, values)) else statistics.median(values)
+
+
+def number(value):
+    if math.isnan(value):
+        return "-"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 or not value else 3}f}"
+
+
+def cell(runs, key):
+    """The median, and the range if there were several runs."""
+    if not runs:
+        return "-"
+    if key not in runs[-1]:
+        return f"not done in {runs[-1]['over']} s" if "over" in runs[-1] else "failed"
+    values = [run[key] for run in runs]
+    spread = f" ({number(min(values))} to {number(max(values))})" if len(runs) > 1 else ""
+    return number(median(runs, key)) + spread
+
+
+def times(ratio):
+    return "-" if math.isnan(ratio) else f"{ratio:.2f}x"
+
+
+def verdict(holds):
+    return "yes" if holds else "**no**"
+
+
+def table(header, rows):
+    rows = [header, *rows]
+    widths = [max(3, *(len(row[i]) for row in rows)) for i in range(len(header))]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def targets(workloads):
+    rows = []
+    for name, figures in workloads.items():
+        runs = figures["runs"]
+
+        def ratio(key, above, below, runs=runs):
+            return median(runs.get(above), key) / median(runs.get(below), key)
+
+        if name in CPU_TARGETS:
+            gain, least = ratio("cpu_ms", "sdk-fastest", "fanloop"), CPU_TARGETS[name]
+            rows.append([name, f"{least}x less CPU than the SDK runner at its fastest", times(gain), gain >= least])
+        else:
+            kind, most = ("mean", 0.01) if name == "paced" else ("p99", 0.05)
+            over = ratio(f"{kind}_ms", "fanloop", "floor") - 1
+            rows.append([name, f"{kind} round latency within {most:.0%} of the floor", f"{over:+.1%}", over <= most])
+        if name == "swarm":
+            memory = median(runs.get("fanloop"), "conversation_kb")
+            rows.append([name, "under 100 kB of memory a conversation", f"{number(memory)} kB", memory < 100])
+    return table(["Workload", "Target", "Measured", "Holds"], [[*row[:3], verdict(row[3])] for row in rows])
+
+
+def workloads(data):
+    sections = []
+    for name, figures in data.items():
+        shape, ours = Shape(**figures["shape"]), median(figures["runs"].get("fanloop"), "cpu_ms")
+        header = [name, "CPU a round, ms", "Over fanloop", "p50, ms", "p99, ms", "Peak MB", "Server load"]
+        header += ["kB a conversation"] * (shape.conversations > 1)
+        rows = []
+        for contender, runs in figures["runs"].items():
+            load = median(runs, "server_load")
+            row = [CONTENDERS[contender].label, cell(runs, "cpu_ms"), times(median(runs, "cpu_ms") / ours)]
+            row += [cell(runs, key) if key in runs[-1] else "-" for key in ("p50_ms", "p99_ms")]
+            row += [number(median(runs, "peak_mb")), "-" if math.isnan(load) else f"{load:.0%}"]
+            rows.append([*row, number(median(runs, "conversation_kb"))][: len(header)])
+        if not shape.instant:
+            ideal = ["ideal", "", "", number(figures["ideal"]["p50_ms"]), number(figures["ideal"]["p99_ms"])]
+            rows.append(ideal + [""] * (len(header) - len(ideal)))
+        sections.append(table(header, rows))
+    return "\n\n".join(sections)
+
+
+def _faster(runs):
+    """Whether fanloop finished, and either used less CPU than the SDK runner or was alone in finishing."""
+    ours, theirs = median(runs.get("fanloop"), "cpu_ms"), runs.get("sdk-fastest")
+    return ours < (math.inf if theirs and "over" in theirs[-1] else median(theirs, "cpu_ms"))
+
+
+def width(data):
+    rows = []
+    for label, figures in data.items():
+        ours, theirs = (figures["runs"].get(name) for name in ("fanloop", "sdk-fastest"))
+        gain = median(theirs, "cpu_ms") / median(ours, "cpu_ms")
+        rows.append([label, cell(ours, "cpu_ms"), cell(theirs, "cpu_ms"), times(gain), verdict(gain > 1)])
+    return table(["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest", "Ratio", "Faster"], rows)
+
+
+def growth(data):
+    def cpu(figures, name):
+        shape = Shape(**figures["shape"])
+        return median(figures["runs"].get(name), "cpu_ms") * (shape.rounds + 1) * shape.conversations
+
+    rows = []
+    for name, both in data.items():
+        runs = both["tenfold"]["runs"]
+        ours, theirs = (cpu(both["tenfold"], each) / cpu(both["base"], each) for each in ("fanloop", "sdk-fastest"))
+        row = [name, TENFOLD[name].replace("_", " "), cell(runs.get("fanloop"), "cpu_ms"), times(ours)]
+        row += [verdict(ours <= 12), cell(runs.get("sdk-fastest"), "cpu_ms"), times(theirs)]
+        rows.append([*row, verdict(_faster(runs)) if "sdk-fastest" in runs else "-"])
+    header = ["Workload", "Ten times the", "fanloop, ms a round", "Total CPU grew", "At most 12x"]
+    return table([*header, "SDK runner, ms a round", "Total CPU grew", "Faster"], rows)
+
+
+def startup(data):
+    labels = {
+        "import_ms": "import",
+        "answer_ms": "from process start to the first answer",
+        "build_ms": "build an agent",
+        "define_ms": "define 200 tools and build an agent",
+    }
+    rows = []
+    for key, label in labels.items():
+        # The SDK's runner has no agent to build.
+        names = [name for name in data if (name, key) != ("sdk-fastest", "build_ms")]
+        peers = [median(data[name], key) for name in names if name in PEERS]
+        faster = verdict(median(data.get("fanloop"), key) <= min(peers)) if peers else "-"
+        rows.append([label, *(cell(data[name], key) if name in names else "-" for name in data), faster])
+    return table(["CPU, ms", *(CONTENDERS[name].label for name in data), "Fastest"], rows)
+
+
+def profile(data, key="parts"):
+    shares = data.get(key, {})
+    rows = [[part, f"{share:.1%}", number(share * data["cpu_ms"])] for part, share in shares.items()]
+    return table([f"fanloop's CPU, {data.get('samples', 0):,} samples", "Share", "ms a round"], rows)
+
+
+def capacity(data):
+    rows = []
+    for name, probes in data.items():
+        held = max((p for p in probes if p["held"]), key=lambda p: p["conversations"], default=None)
+        lost = min((p["conversations"] for p in probes if not p["held"]), default=None)
+        largest = max(probes, key=lambda p: p["conversations"])
+        within = [p["conversations"] for p in probes if p.get("p99_ms", math.inf) <= 1.05 * p["ideal_p99_ms"]]
+        rows.append(
+            [
+                CONTENDERS[name].label,
+                f"{max(within):,}" if within else "none tried",
+                f"{largest['own_p99_ms'] / largest['ideal_p99_ms'] - 1:+.0%}",
+                f"{held['conversations']:,}" if held else "none tried",
+                f"{lost:,}" if lost else "none tried",
+                f"{held['server_load']:.0%}" if held else "-",
+            ]
+        )
+    header = ["Conversations", "Within 5% of the ideal", "Own schedule over the ideal", "Within 5% of own schedule"]
+    return table([*header, "Fewest that missed it", "Server load"], rows)
+
+
+def machine(data):
+    versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
+    return (
+        f"Measured with `{data['command']}` on {data['date']}: {data['cpu']}, {data['cores']} cores, "
+        f"{data['system']}, load average {data['load']:.1f} at the start. Python {data['python']}, {versions}."
+    )
+
+
+def publish(page, sections):
+    """Replace what stands between each section's markers, or add the section at the end."""
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    for name, body in sections.items():
+        start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+        block = f"{start}\n{body}\n{end}"
+        found = re.search(f"{start}.*?{end}", text, re.DOTALL)
+        text = text[: found.start()] + block + text[found.end() :] if found else f"{text}\n{block}\n"
+    page.write_text(text, encoding="utf-8")

@@ -1,0 +1,93 @@
+"""What is measured, how often, and in what order. Each function returns plain data, with every run in it."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+
+from .contenders import CONTENDERS
+from .workloads import TENFOLD, WIDTH, WORKLOADS, percentile
+
+SLOW_S = 9
+"""A contender whose run takes longer than this is run once."""
+
+
+@dataclass
+class Suite:
+    rig: object
+    names: list
+    repeats: int
+    limit: int
+    tiny: bool = False
+
+    def sized(self, shape):
+        return shape.tiny() if self.tiny else shape
+
+    def compare(self, title, names, shape, *, setup=None, repeats=None, limit=None):
+        """Interleaved runs, so that a change in the machine's speed meets every contender alike."""
+        shape, names = self.sized(shape), [name for name in names if name in self.names]
+        runs = {name: [] for name in names}
+        # A few paced conversations leave the machine idle, so the contenders can wait at the same time.
+        together = not shape.instant and shape.conversations <= 10 and shape.delta_delay >= 0.01
+        seconds = 0.3 if shape.instant and not self.tiny else 0
+        self.rig.prepare(names)
+        for _ in range(repeats or self.repeats):
+            for group in [names] if together else [[name] for name in names]:
+                options = {"setup": setup, "seconds": seconds, "limit": limit or self.limit}
+                for name, result in self.rig.trials(title, group, shape, **options).items():
+                    runs[name].append(result)
+            names = [n for n in names if "cpu_ms" in runs[n][-1] and (together or runs[n][-1]["took_s"] < SLOW_S)]
+        ideals = shape.ideals()
+        ideal = {"p50_ms": 1e3 * percentile(ideals, 0.5), "p99_ms": 1e3 * percentile(ideals, 0.99)}
+        return {"shape": asdict(shape), "ideal": ideal, "runs": runs}
+
+    def workloads(self, shapes):
+        return {name: self.compare(name, self.names, shape) for name, shape in shapes.items()}
+
+    def width(self):
+        pair = ["fanloop", "sdk-fastest"]
+        return {label: self.compare(label, pair, WORKLOADS["round"], setup=setup) for label, setup in WIDTH.items()}
+
+    def growth(self, base):
+        """Each workload at ten times its size. `base` has those already measured at their own."""
+        figures = {}
+        for name, field in TENFOLD.items():
+            shape = WORKLOADS[name]
+            names = ["fanloop", "sdk-fastest"] if shape.instant else ["fanloop"]
+            larger = replace(shape, **{field: 10 * getattr(shape, field)})
+            figures[name] = {
+                "base": base.get(name) or self.compare(name, names, shape, repeats=1),
+                "tenfold": self.compare(f"{name} x10", names, larger, repeats=1, limit=10 if shape.instant else 90),
+            }
+        return figures
+
+    def startup(self):
+        names = [name for name in self.names if name not in ("sdk", "handwritten", "floor")]
+        runs = [{name: self.rig.startup(name) for name in names} for _ in range(self.repeats)]
+        return {name: [run[name] for run in runs] for name in names}
+
+    def profile(self, shape):
+        shape, seconds = self.sized(shape), 0.1 if self.tiny else 5
+        options = {"limit": self.limit, "seconds": seconds, "profile": True}
+        return self.rig.trials("profile", ["fanloop"], shape, **options)["fanloop"]
+
+    def capacity(self, shape):
+        self.rig.prepare(self.names)
+        return {name: self._search(name, shape) for name in self.names}
+
+    def _search(self, name, shape):
+        """Bracket and bisect the most conversations whose p99 stays within 5% of the contender's own schedule."""
+        contender, probes = CONTENDERS[name], []
+        held, lost = 0, math.inf
+        count = 50 if contender.on_demand else 800 if name in ("fanloop", "floor") else 200
+        while len(probes) < (1 if self.tiny else 5) and held < count < lost:
+            sized = self.sized(replace(shape, conversations=count))
+            own = sized.ideals(early=contender.early, overlap=contender.overlap)
+            limit = math.ceil((shape.rounds + 1) * max(own)) + 5
+            probe = self.rig.trials(f"{count} conversations", [name], sized, limit=limit)[name]
+            probe["conversations"] = sized.conversations
+            probe["own_p99_ms"] = 1e3 * percentile(own, 0.99)
+            probe["ideal_p99_ms"] = 1e3 * percentile(sized.ideals(), 0.99)
+            probe["held"] = probe.get("p99_ms", math.inf) <= 1.05 * probe["own_p99_ms"]
+            probes.append(probe)
+            held, lost = (count, lost) if probe["held"] else (held, count)
+            count = 2 * held if lost == math.inf else round(math.sqrt(held * lost)) if held else lost // 2
+        return probes

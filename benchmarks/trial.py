@@ -1,0 +1,111 @@
+"""One measured run of one contender, checked to have done the whole job."""
+
+import contextlib
+import gc
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+import urllib.request
+import uuid
+from dataclasses import asdict
+
+import anyio
+
+from .workloads import DELTA_SIZE, Shape, filler, percentile
+
+WARM_UP = Shape(rounds=2, calls=2)
+
+
+def functions(setup, ran):
+    """The tool that the model calls, and as many idle ones as the setup asks for."""
+
+    def make(name):
+        async def work(seconds: float, size: int, note: str) -> str:
+            if seconds:
+                await anyio.sleep(seconds)
+            next(ran)
+            return filler(size)
+
+        def work_sync(seconds: float, size: int, note: str) -> str:
+            if seconds:
+                time.sleep(seconds)
+            next(ran)
+            return filler(size)
+
+        function = work_sync if setup.sync else work
+        function.__name__ = function.__qualname__ = name
+        function.__doc__ = (
+            "Wait, then return some text.\n\nArgs:\n"
+            "    seconds: How long to wait.\n    size: How much text to return.\n    note: Ignored.\n"
+        )
+        return function
+
+    return [make("work"), *(make(f"idle_{n}") for n in range(1, setup.tools))]
+
+
+async def laps(converse, shape, seconds=0.0):
+    """Run the shape's conversations, again and again for `seconds`. Returns the trial's id and the number of laps."""
+    trial, lap, end = uuid.uuid4().hex, 0, time.perf_counter() + seconds
+    fields, expected = asdict(shape), filler(shape.text_deltas * DELTA_SIZE)
+
+    async def one(conversation):
+        answer = await converse(json.dumps({"trial": trial, "lap": lap, "conversation": conversation, "shape": fields}))
+        if answer.strip() != expected.strip():
+            raise RuntimeError(f"The final text is wrong: {answer[:200]!r}")
+
+    while not lap or time.perf_counter() < end:
+        if shape.conversations == 1:
+            await one(0)
+        else:
+            async with anyio.create_task_group() as tasks:
+                for conversation in range(shape.conversations):
+                    tasks.start_soon(one, conversation)
+        lap += 1
+    return trial, lap
+
+
+async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextlib.nullcontext):
+    ran = iter(range(sys.maxsize))  # `next` is atomic, so threads can count with it.
+    async with module.connect(setup) as client:
+        converse = module.build(client, [module.define(function, setup) for function in functions(setup, ran)], setup)
+        await laps(converse, WARM_UP, seconds / 10)
+        gc.collect()
+        await anyio.sleep(delay)
+        ran_before, memory, cpu = next(ran), peak_memory(), time.process_time()
+        with around():
+            trial, count = await laps(converse, shape, seconds)
+        cpu, peak = time.process_time() - cpu, peak_memory()
+        served = server_report(trial)
+    conversations, latencies = count * shape.conversations, served["latencies"]
+    rounds, calls = conversations * shape.rounds, next(ran) - ran_before - 1
+    if (len(latencies), calls) != (rounds, rounds * shape.calls):
+        raise RuntimeError(f"Ran {len(latencies)} of {rounds} rounds and {calls} of {rounds * shape.calls} calls")
+    return {
+        "cpu_ms": 1e3 * cpu / (rounds + conversations),
+        "mean_ms": 1e3 * statistics.fmean(latencies),
+        "p50_ms": 1e3 * percentile(latencies, 0.5),
+        "p99_ms": 1e3 * percentile(latencies, 0.99),
+        "peak_mb": peak / 1e6,
+        "conversation_kb": (peak - memory) / 1e3 / shape.conversations,
+        "server_load": served["server_load"],
+    }
+
+
+def run(module, setup, *args, **options):
+    backend = "trio" if setup.loop == "trio" else "asyncio"
+    loop_options = {"use_uvloop": True} if setup.loop == "uvloop" else {}
+    return anyio.run(lambda: measure(module, setup, *args, **options), backend=backend, backend_options=loop_options)
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def server_report(trial):
+    messages = [{"role": "user", "content": json.dumps({"report": trial})}]
+    body = json.dumps({"model": "report", "max_tokens": 1, "messages": messages}).encode()
+    with urllib.request.urlopen(f"{os.environ['ANTHROPIC_BASE_URL']}/v1/messages", body) as response:
+        return json.loads(json.load(response)["content"][0]["text"])
