@@ -8,7 +8,7 @@ from typing_extensions import TypeForm
 
 from ._calls.batch import Toolbox
 from ._calls.context import Context, ToolMiddleware
-from ._calls.tool import Deps, Tool, ToolLike, ToolOptions, check_name
+from ._calls.tool import Deps, Made, Tool, ToolLike, ToolOptions, check_name, tool
 from ._conversation.content import encodable, plain
 from ._conversation.conversation import Conversation
 from ._errors import RunError, ToolError
@@ -49,7 +49,7 @@ class Agent(Generic[Deps, Out]):
         tools: Iterable[ToolLike[Deps]] = (),
         system: str | Sequence[Mapping[str, Any]] | None = None,
         client: "Client | None" = None,
-        output: TypeForm[Out] | None = None,
+        output: TypeForm[Out] = str,  # type: ignore[assignment]
         max_tokens: int = 32_000,
         max_rounds: int = 50,
         tool_timeout: float | None = 120,
@@ -74,7 +74,7 @@ class Agent(Generic[Deps, Out]):
         if isinstance(fields.get("betas"), str):
             fields["betas"] = [fields["betas"]]
         self._output = None
-        if output is not None and output is not str:
+        if output not in (str, None):
             self._output, schema = output_format(output)  # type: ignore[arg-type]
             fields["output_config"] = {**fields.get("output_config", {}), "format": schema}
 
@@ -155,7 +155,7 @@ class Agent(Generic[Deps, Out]):
         """As `run`, for `async with`. The `Run` yields events, can be steered and cancelled, and has the `result`."""
         return Run(self, prompt, conversation, deps, on_event, streamed=True)
 
-    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> Tool[Deps]:
+    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> Made[Deps]:
         """This agent as a tool of another. Each call is a new conversation, with the parent's deps and budget."""
         if gated := [each.name for each in self.tools if each.approval or each.external]:
             raise ValueError(
@@ -177,7 +177,7 @@ class Agent(Generic[Deps, Out]):
                 raise ToolError(f"The sub-agent stopped with {type(error).__name__}.{so_far}") from error
 
         options.setdefault("timeout", math.inf)
-        made: Tool[Deps] = Tool(delegate, name=name, description=description, **options)
+        made = tool(delegate, name=name, description=description, **options)
         made._models = self._models
         return made
 

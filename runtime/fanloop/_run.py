@@ -158,7 +158,14 @@ class Run(Generic[Out]):
         self.conversation._busy = False
         outcome, pending = "failed" if error else outcome, self.conversation.pending
         self._result = Result(
-            outcome, self.conversation, scope.usage, scope.round, pending, loop.gave_last_answer, loop.text, loop.output
+            outcome,
+            self.conversation,
+            scope.usage,
+            scope.round,
+            pending,
+            loop.gave_last_answer,
+            loop.asker.text,
+            loop.output,
         )
         if isinstance(error, RunError):
             error.result = self._result

@@ -43,6 +43,7 @@ class Batch:
         self.timings: list[CallTiming] = []
         self._scope, self._toolbox, self._conversation, self._group = scope, toolbox, conversation, group
         self._journal = conversation._journal
+        self._starting: deque[Job] = deque()
         self._wake: Flag | None = None
         self._reset()
 
@@ -166,8 +167,12 @@ class Batch:
         return ready
 
     def _spawn(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._group.create_task(job.run(), name=job.id)
+        self._starting += jobs
+        for _ in jobs:
+            self._group.create_task(self._run_next(), name="fanloop call")
+
+    async def _run_next(self) -> None:
+        await self._starting.popleft().run()  # trio starts new tasks in random order
 
     def _settled(self, job: Job) -> None:
         scope, ended = self._scope, perf_counter()

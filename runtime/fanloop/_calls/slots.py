@@ -63,10 +63,10 @@ class Hold:
         def work() -> Any:
             with self._lock:
                 if self._closed:
-                    return None  # cancelled before the thread got to it
+                    return [None]  # cancelled before the thread got to it
                 self.in_thread += 1
             try:
-                return function()
+                return [function()]  # boxed, as trio refuses a coroutine from a thread
             finally:
                 with self._lock:
                     self.in_thread -= 1
@@ -74,7 +74,8 @@ class Hold:
                 if last:
                     self._scope.backend.call_from_thread(self._release)
 
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._scope.shared.threads)
+        [value] = await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._scope.shared.threads)
+        return value
 
     def mark_stuck(self) -> None:
         if not self._stuck:

@@ -136,6 +136,12 @@ class Journal:
         if self._server_calls and not self._mid_turn:
             self.add(Restart("unfinished"))
 
+    def withdraw_prompt(self, uncompacted: list[Message]) -> None:
+        """Undo summaries that could not make room for a prompt, and drop that prompt, which would block all later ones."""
+        *before, last = uncompacted
+        if before[-1]["role"] == "assistant" and not any(block["type"] == "tool_result" for block in last["content"]):
+            self.add(Restart("compaction", without_loose_ends(before), len(self.messages)))
+
     def prepare_request(self, setup: str) -> None:
         """Add what the history needs before it can be sent under `setup`."""
         if self.setup not in (None, setup):

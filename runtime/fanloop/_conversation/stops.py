@@ -11,6 +11,7 @@ class Stop(NamedTuple):
     keep: bool = True
     error: type[RunError] = UnexpectedStop
     why: str = "the reply did not stop to use tools"
+    advice: str = ""
 
     @property
     def mid_turn(self) -> bool:
@@ -23,7 +24,7 @@ _STOPS = {
     "stop_sequence": Stop("answer"),
     "pause_turn": Stop("continue"),
     "compaction": Stop("continue"),
-    "max_tokens": Stop("repair", True, ReplyCutOff, "the reply was cut off at max_tokens"),
+    "max_tokens": Stop("repair", True, ReplyCutOff, "the reply was cut off at max_tokens", " Raise max_tokens."),
     "server_timeout": Stop("repair", True, ReplyCutOff, "the reply was cut off at the server's time limit"),
     "schema_enforcement_failed": Stop("repair", False, InvalidOutput, "the model could not keep to the schema"),
     "model_context_window_exceeded": Stop("fail", False, ContextOverflow, "the reply ran out of context window"),

@@ -1,0 +1,112 @@
+"""From the journal to a request, and from its reply back into the journal. Restarts the history where it must."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from . import _compact
+from ._conversation.content import text_block
+from ._conversation.conversation import Conversation
+from ._conversation.entries import Restart, Spent
+from ._conversation.stops import stop_for
+from ._errors import ContextOverflow, RequestRejected
+from ._model.model import EarlyStart, Model
+from ._model.reply import ModelReply
+from ._model.request import History, ModelRequest, Setup, live_container
+from ._scope import Scope
+from ._usage import Usage
+from .events import HistoryCompacted
+
+if TYPE_CHECKING:
+    from ._agent import Agent
+
+_STALE_THINKING = re.compile(r"(?=.*thinking).*(signature|b[io]u?nd|prefix|modified)", re.I | re.S)
+
+
+class Asker:
+    def __init__(self, agent: "Agent[Any, Any]", scope: Scope, conversation: Conversation) -> None:
+        self.text = ""  # of this run's last reply, kept or not
+        self.model = Model(scope, agent._client, agent._setup, agent._retry, agent._model_middleware)
+        self.model.container_id = live_container(conversation._journal.container)
+        self._agent, self._scope, self._conversation = agent, scope, conversation
+        self._journal = conversation._journal
+        self._recorded = Usage()
+
+    async def ask(self, early: EarlyStart | None, **params: Any) -> ModelReply:
+        """The model's next reply. `params` are request fields for this request alone."""
+        journal, setup = self._journal, self._agent._setup
+        uncompacted, compactions, may_drop_thinking = None, self._scope.limits.compactions, True
+        while True:
+            journal.prepare_request(setup.fingerprint)
+            may_compact = compactions > 0 and len(journal.messages) > 1
+            try:
+                reply = await self._send(early, {**setup.params, **params} if params else setup.params)
+                if not (may_compact and stop_for(reply.stop_reason).error is ContextOverflow):
+                    return reply
+                self.model.discard(reply.stop_reason)
+            except ContextOverflow:
+                if not may_compact:
+                    if uncompacted:
+                        journal.withdraw_prompt(uncompacted)
+                    raise
+            except RequestRejected as error:
+                # Thinking from an imported history is bound to a system prompt and tools that we never saw.
+                if not (may_drop_thinking and _STALE_THINKING.match(str(error))):
+                    raise
+                may_drop_thinking = False
+                journal.add(Restart("setup"))
+                continue
+            uncompacted, compactions = uncompacted or journal.messages, compactions - 1
+            if early:
+                await early.discard()
+            restart, summary = await _compact.compact(journal, self._summarise)
+            journal.add(restart)
+            self._scope.emit(HistoryCompacted(*self._scope.stamp(), restart.replaced, summary))
+
+    def record(self, reply: ModelReply) -> None:
+        self.text = reply.text
+        if reply.container:
+            self.model.container_id = reply.container["id"]
+        setup = self._agent._setup.fingerprint
+        self._journal.add_reply(reply.content, reply.stop_reason, self._unrecorded(), setup, reply.container)
+
+    def record_spending(self) -> None:
+        if self._scope.usage != self._recorded:
+            self._journal.add(Spent(self._unrecorded()))
+
+    def _unrecorded(self) -> Usage:
+        usage, self._recorded = self._scope.usage - self._recorded, self._scope.usage
+        return usage
+
+    async def _send(self, early: EarlyStart | None, params: Mapping[str, Any]) -> ModelReply:
+        conversation, messages = self._conversation, self._journal.messages
+        if conversation._encoded is None or conversation._encoded.messages is not messages:
+            conversation._encoded = History(messages)
+        try:
+            request = self._request(self._agent._setup, params, messages, "reply")
+            return await self.model.ask(request, conversation._encoded, early)
+        except anyio.get_cancelled_exc_class():
+            if self.model.attempt and (text := self.model.attempt.builder.text_so_far()):
+                self.record(ModelReply(text, "interrupted"))
+            raise
+
+    async def _summarise(self, transcript: str) -> str:
+        self._scope.check_budgets()
+        given = self._agent._setup.params
+        params = {key: given[key] for key in ("metadata", "inference_geo", "service_tier") if key in given}
+        params |= {"max_tokens": min(given["max_tokens"], 8000), "cache_control": None}
+        messages = [{"role": "user", "content": [text_block(transcript)]}]
+        request = self._request(Setup(_compact.SYSTEM, (), params), params, messages, "summary")
+        reply = await self.model.ask(request, None, None)
+        stop = stop_for(reply.stop_reason)
+        if not stop.keep or not reply.text.strip():
+            raise (ContextOverflow if stop.keep else stop.error)(f"The model gave no summary ({reply.stop_reason}).")
+        return reply.text
+
+    def _request(self, setup: Setup, params: Mapping[str, Any], messages: Any, purpose: Any) -> ModelRequest:
+        scope, model = self._scope, self._agent.model
+        return ModelRequest(
+            model, setup.system, setup.tools, params, messages, purpose, scope.run_id, scope.round, scope.deps
+        )

@@ -1,0 +1,84 @@
+"""Middleware. The recipes are in docs/middleware.md, which is run as a test."""
+
+import json
+
+import pytest
+from support import contents, of_type, scripted
+
+from fanloop import Conversation, ModelReply, ToolError
+from fanloop.testing import call
+
+
+async def echo(word: str):
+    return word
+
+
+def shown_text(events):
+    text = ""
+    for event in events:
+        text = "" if event.type == "reply_discarded" else text + (event.text if event.type == "text_delta" else "")
+    return text
+
+
+async def test_the_first_middleware_is_outermost_and_its_change_holds_for_one_request():
+    def adding(word):
+        async def middleware(request, next):
+            messages = [*request.messages, {"role": "user", "content": word}]
+            return await next(request.replace(system=request.system + word, messages=messages, model="other"))
+
+        return middleware
+
+    agent, model = scripted("Done.", system="S", model_middleware=[adding("1"), adding("2")])
+    result = await agent.run("Go")
+    request = model.requests[0]
+    assert (request["model"], request["system"][0]["text"], len(request["messages"])) == ("other", "S12", 3)
+    assert len(result.conversation.messages) == 2
+
+
+async def test_a_rejected_reply_runs_nothing_and_is_not_kept():
+    async def guard(request, next):
+        await next(request)
+        raise PermissionError
+
+    agent, _ = scripted(["Bad.", call("echo", word="x")], tools=[echo], model_middleware=[guard])
+    conversation, events = Conversation(), []
+    with pytest.raises(PermissionError):
+        await agent.run("Go", conversation=conversation, on_event=events.append)
+    assert (shown_text(events), of_type(events, "tool_started")) == ("", [])
+    assert (len(conversation.messages), conversation.usage.requests) == (1, 1)
+
+
+@pytest.mark.parametrize("how", ["replaces", "asks again", "never asks"])
+async def test_the_consumer_ends_up_with_the_reply_that_was_kept(how):
+    async def middleware(request, next):
+        if how != "never asks":
+            await next(request)
+        return await next(request) if how == "asks again" else ModelReply([{"type": "text", "text": "Good."}])
+
+    agent, _ = scripted("Bad.", "Good.", model_middleware=[middleware])
+    events = []
+    result = await agent.run("Go", on_event=events.append)
+    assert shown_text(events) == result.text == "Good."
+    assert "Bad." not in json.dumps(result.conversation.messages)
+
+
+async def test_middleware_that_forgets_to_return_gets_a_clear_error():
+    async def forgetful(request, next):
+        await next(request)
+
+    agent, _ = scripted("Done.", model_middleware=[forgetful])
+    with pytest.raises(TypeError, match="must return a ModelReply"):
+        await agent.run("Go")
+
+
+async def test_tool_middleware_changes_input_and_result_or_refuses():
+    async def middleware(call, next):
+        if call.input["word"] == call.deps:
+            raise ToolError("Not that word.")
+        return await next(call.replace(input={"word": call.input["word"] * 2})) + "!"
+
+    calls = [call("echo", word="a"), call("echo", word="b")]
+    agent, model = scripted(calls, "Done.", tools=[echo], tool_middleware=[middleware])
+    await agent.run("Go", deps="b")
+    assert contents(model.requests[1]) == ["aa!", "Not that word."]
+    assert model.requests[1]["messages"][1]["content"][0]["input"] == {"word": "a"}
