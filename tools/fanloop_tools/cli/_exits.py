@@ -1,0 +1,33 @@
+"""How the command ends: one exit code for each ending, and one line that explains it."""
+
+from typing import IO, Any
+
+import click
+
+import fanloop
+
+from ._text import one_line
+
+BAD_INPUT, PAUSED = 2, 3
+SIGNALLED = 128  # plus the signal's number, as shells report it
+CODES: dict[type[Exception], int] = {
+    fanloop.LimitReached: 4,
+    fanloop.Refused: 5,
+    fanloop.ReplyCutOff: 6,
+    fanloop.ContextOverflow: 7,
+    fanloop.ModelUnavailable: 8,
+    fanloop.RequestRejected: 9,
+    fanloop.InvalidOutput: 10,
+    fanloop.UnexpectedStop: 11,
+    fanloop.StoreError: 12,
+    fanloop.ConversationBusy: 13,
+}
+
+
+class Exit(click.ClickException):
+    def __init__(self, message: str, code: int = BAD_INPUT) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        click.echo(f"fanloop: {one_line(self.message, 10_000)}", err=True)
