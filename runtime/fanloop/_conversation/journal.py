@@ -137,7 +137,7 @@ class Journal:
             self.add(Restart("unfinished"))
 
     def withdraw_prompt(self, uncompacted: list[Message]) -> None:
-        """Undo summaries that could not make room for a prompt, and drop that prompt, which would block all later ones."""
+        """Undo summaries that could not make room for a prompt, and drop that prompt: it would block later ones."""
         *before, last = uncompacted
         if before[-1]["role"] == "assistant" and not any(block["type"] == "tool_result" for block in last["content"]):
             self.add(Restart("compaction", without_loose_ends(before), len(self.messages)))

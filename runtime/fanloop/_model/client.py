@@ -4,73 +4,113 @@
 passes a client has it already.
 """
 
-from collections.abc import AsyncIterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
 import msgspec
 
 from .._backend import Shared
+from .failures import sdk_failure
 
 if TYPE_CHECKING:
     import httpx2
 
-_PIECE = 2**20
+    from .direct import Direct
+
 _copies: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 
 
-async def default_client(shared: Shared, is_asyncio: bool) -> Any:
-    """One client per event loop, as its connections belong to that loop."""
+class Response(Protocol):
+    def read(self) -> Awaitable[bytes]:
+        """The next bytes of the body, or none at its end."""
+
+    async def close(self) -> None: ...
+
+
+class Line(NamedTuple):
+    client: Any
+    direct: "Direct | None" = None
+
+    async def send(self, body: list[bytes], betas: Sequence[str], *, traced: bool, first: bool) -> Response:
+        """`traced` says that the request has a span already, so that the SDK's would be a duplicate."""
+        client, headers = self.client, {}
+        if betas:
+            theirs = [value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta"]
+            headers["anthropic-beta"] = ",".join([*filter(None, theirs), *betas])
+        wants_span = not traced and _makes_spans(client)
+        if self.direct and not wants_span:
+            return await self.direct.send(body, headers)
+        try:
+            return _SdkResponse(await _post(client, b"".join(body), headers, wants_span, traced))
+        except Exception as error:
+            # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
+            if failure := sdk_failure(error, first and getattr(client, "credentials", None) is not None):
+                raise failure from error
+            raise
+
+
+async def default_line(shared: Shared, is_asyncio: bool) -> Line:
+    """One per event loop, as its connections belong to that loop."""
     values = shared.values
-    if "client" not in values:
-        async with values.setdefault("client lock", anyio.Lock()):
-            if "client" not in values:
-                values["client"] = await anyio.to_thread.run_sync(_new_client, is_asyncio, limiter=shared.threads)
-                shared.closing.push_async_callback(values["client"].close)
-    return values["client"]
+    if "line" not in values:
+        async with values.setdefault("line lock", anyio.Lock()):
+            if "line" not in values:
+                values["line"] = line = await anyio.to_thread.run_sync(_new_line, is_asyncio, limiter=shared.threads)
+                for part in filter(None, line):
+                    shared.closing.push_async_callback(part.close)
+    return values["line"]  # type: ignore[no-any-return]
 
 
-def _new_client(is_asyncio: bool) -> Any:
+def _new_line(is_asyncio: bool) -> Line:
     import anthropic
     import httpx2
+
+    from .direct import Direct
 
     # The SDK's five seconds of keep-alive would cost a new TLS handshake after every slow tool.
     limits = httpx2.Limits(max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30)
     transport = anthropic.DefaultAioHttpClient if is_asyncio else anthropic.DefaultAsyncHttpxClient
-    return anthropic.AsyncAnthropic(http_client=transport(limits=limits))
+    try:
+        client = anthropic.AsyncAnthropic(http_client=transport(limits=limits))
+    except anthropic.AnthropicError as error:
+        raise sdk_failure(error, False) or error from error
+    return Line(client, Direct.standing_in_for(client) if is_asyncio else None)
 
 
-async def send(client: Any, body: bytes, betas: Sequence[str], *, ours: bool, traced: bool) -> "httpx2.Response":
-    """`traced` says that the request already has a span, so that the SDK's would be a duplicate."""
+async def _post(client: Any, body: bytes, headers: dict[str, str], wants_span: bool, traced: bool) -> Any:
     import anthropic
     import httpx2
 
-    headers = {}
-    if betas:
-        theirs = [value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta"]
-        headers["anthropic-beta"] = ",".join([*filter(None, theirs), *betas])
+    # Ready bytes skip the SDK's span, what middleware reads of the body, and the rewriting for these two clouds.
     rewrites = isinstance(client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex)
-    # Ready bytes skip the SDK's rewriting for these clouds, its span, and what middleware reads of the body.
-    if rewrites or client.middleware or (not traced and _makes_spans(client)):
+    if wants_span or client.middleware or rewrites:
         fields = msgspec.json.decode(body)
         named = {name: fields.pop(name) for name in ("model", "max_tokens", "messages", "stream")}
         create = _without_retries(client, traced).beta.messages.with_raw_response.create
-        return (await create(**named, extra_body=fields, extra_headers=headers)).http_response  # type: ignore[no-any-return]
-    content: Any = body
-    if ours and len(body) > _PIECE:  # aiohttp warns of a larger body in one piece
-        content, headers["content-length"] = _Pieces(body), str(len(body))
+        return (await create(**named, extra_body=fields, extra_headers=headers)).http_response
     options = {"max_retries": 0, "headers": headers}
-    return await client.post("/v1/messages", content=content, cast_to=httpx2.Response, stream=True, options=options)  # type: ignore[no-any-return]
+    return await client.post("/v1/messages", content=body, cast_to=httpx2.Response, stream=True, options=options)
 
 
-class _Pieces:
-    def __init__(self, body: bytes) -> None:
-        self._body = memoryview(body)
+class _SdkResponse:
+    def __init__(self, response: "httpx2.Response") -> None:
+        self._response, self._chunks = response, response.aiter_bytes()
 
-    async def __aiter__(self) -> AsyncIterator[memoryview]:
-        for start in range(0, len(self._body), _PIECE):
-            yield self._body[start : start + _PIECE]
+    def read(self) -> Awaitable[bytes]:
+        return anext(self._chunks, b"")
+
+    async def close(self) -> None:
+        # The SDK stacks async generators that do not close each other. A cancellation unwinds all, from the inside.
+        with anyio.CancelScope(shield=True):
+            with anyio.CancelScope() as unwinding, suppress(Exception):
+                unwinding.cancel()
+                for _ in range(1000):
+                    await anext(self._chunks)
+            with suppress(Exception):
+                await self._response.aclose()
 
 
 def _makes_spans(client: Any) -> bool:

@@ -1,6 +1,7 @@
 """Sorts what can go wrong with a request into what a retry may mend and what it cannot."""
 
 import email.utils
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -41,25 +42,32 @@ def stream_failure(error: Any) -> Exception:
     return Transient(kind, message, busy=kind in _BUSY_TYPES)
 
 
-def request_failure(error: Exception, may_refresh_token: bool) -> Exception:
-    """For an exception from the SDK. One that it does not own, such as a middleware's, is returned as it is."""
+def status_failure(status: int, headers: Mapping[str, str], body: str, may_refresh_token: bool = False) -> Exception:
+    message = body
+    with suppress(ValueError, LookupError, TypeError):
+        message = str(json.loads(body)["error"]["message"])
+    retryable = status in (408, 409, 429) or status >= 500 or (status == 401 and may_refresh_token)
+    if {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable):
+        return Transient(f"HTTP {status}", message[:500], status in (429, 503, 529), _retry_after(headers))
+    return _rejection(status, message)
+
+
+def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
+    """`None` for an exception that is not the SDK's, such as a middleware's own."""
     import anthropic
 
     if isinstance(error, anthropic.APIStatusError):
-        status, headers, message = error.status_code, error.response.headers, error.api_message or error.message
-        if status == 200:
+        message = error.api_message or error.message
+        if error.status_code == 200:
             return stream_failure({"type": error.type, "message": message})
-        retryable = status in (408, 409, 429) or status >= 500 or (status == 401 and may_refresh_token)
-        if {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable):
-            return Transient(f"HTTP {status}", message[:500], status in (429, 503, 529), _retry_after(headers))
-        return _rejection(status, message)
+        return status_failure(error.status_code, error.response.headers, message, may_refresh_token)
     if isinstance(error, anthropic.APIConnectionError | anthropic.RetryableError):
         return Transient("connection failed", error)
     if isinstance(error, anthropic.CredentialsError):
         return RequestRejected(f"The credentials could not be loaded: {error}")
     if isinstance(error, TypeError) and "Could not resolve authentication" in str(error):
         return RequestRejected("No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=...).")
-    return error
+    return None
 
 
 def _rejection(status: int, message: str) -> Exception:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -14,15 +14,12 @@ from .._errors import ModelUnavailable
 from .._scope import Scope
 from .._settings import Retry
 from ..events import ReplyDiscarded, RequestFinished, RequestStarted, TextDelta, ThinkingDelta
-from .client import default_client, send
-from .failures import Transient, request_failure
+from .client import Line, Response, default_line
+from .failures import Transient
 from .gate import Gate, GaveUp
 from .reply import ModelReply, ReplyBuilder, check_reply
 from .request import History, ModelRequest, Setup
 from .stream import Attempt
-
-if TYPE_CHECKING:
-    import httpx2
 
 ModelNext = Callable[[ModelRequest], Awaitable[ModelReply]]
 ModelMiddleware = Callable[[ModelRequest, ModelNext], Awaitable[ModelReply]]
@@ -44,8 +41,8 @@ class Model:
     ) -> None:
         self.container_id: str | None = None
         self.attempt: Attempt | None = None  # the one whose deltas the consumer has seen
-        self._scope, self._client, self._setup, self._retry, self._middleware = scope, client, setup, retry, middleware
-        self._ours = client is None
+        self._scope, self._setup, self._retry, self._middleware = scope, setup, retry, middleware
+        self._line = Line(client) if client else None
         self._traced = any(getattr(observer, "traces_requests", False) for observer in scope.observers)
         self._fallen_back = 0
 
@@ -93,8 +90,7 @@ class Model:
 
     async def _retrying(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
         scope, retry, setup = self._scope, self._retry, self._setup
-        if self._client is None:
-            self._client = await default_client(scope.shared, scope.backend.is_asyncio)
+        line = self._line = self._line or await default_line(scope.shared, scope.backend.is_asyncio)
         if not (request.system is setup.system and request.tools is setup.tools and request.params is setup.params):
             setup = Setup(request.system, request.tools, request.params)
         history = history or History(request.messages)
@@ -103,11 +99,12 @@ class Model:
         failures = busy = 0
         while True:
             model, has_fallback = models[self._fallen_back], self._fallen_back + 1 < len(models)
-            gate = self._gate(model)
+            gate = self._gate(line.client, model)
             try:
                 await gate.enter(_BUSY_BEFORE_FALLBACK if has_fallback else retry.attempts)
                 try:
-                    sending = partial(self._send, setup, model, history, gate, failures == 0)
+                    body = setup.body(model, history, self.container_id)
+                    sending = partial(self._send, line, body, setup.betas, gate, failures == 0)
                     return await self._attempt(request, model, failures + 1, sending, early)
                 finally:
                     gate.leave()
@@ -131,22 +128,14 @@ class Model:
                 await early.discard()
             await anyio.sleep(delay)
 
-    def _gate(self, model: str) -> Gate:
+    def _gate(self, client: object, model: str) -> Gate:
         values = self._scope.shared.values
         by_client = values.get("gates") or values.setdefault("gates", WeakKeyDictionary())
-        gates: dict[str, Gate] = by_client.setdefault(self._client, {})
+        gates: dict[str, Gate] = by_client.setdefault(client, {})
         return gates.get(model) or gates.setdefault(model, Gate(self._scope.backend.now))
 
-    async def _send(self, setup: Setup, model: str, history: History, gate: Gate, first: bool) -> "httpx2.Response":
-        body = setup.body(model, history, self.container_id)
-        try:
-            response = await send(self._client, body, setup.betas, ours=self._ours, traced=self._traced)
-        except Exception as error:
-            # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
-            failure = request_failure(error, first and getattr(self._client, "credentials", None) is not None)
-            if failure is error:
-                raise
-            raise failure from error
+    async def _send(self, line: Line, body: list[bytes], betas: Sequence[str], gate: Gate, first: bool) -> Response:
+        response = await line.send(body, betas, traced=self._traced, first=first)
         gate.admitted()
         return response
 
@@ -155,7 +144,7 @@ class Model:
         request: ModelRequest,
         model: str,
         number: int,
-        sending: "Callable[[], Awaitable[httpx2.Response]]",
+        sending: Callable[[], Awaitable[Response]],
         early: EarlyStart | None,
     ) -> ModelReply:
         scope, shown = self._scope, request.purpose == "reply"

@@ -13,6 +13,7 @@ from .._conversation.content import Block, text_block
 from .._conversation.mend import Message
 
 _MAX_MARKERS = 4
+_PIECE = 2**17
 _EPHEMERAL = {"type": "ephemeral"}
 
 
@@ -67,15 +68,16 @@ class Setup:
             elif last := next((tool for tool in reversed(tools) if not tool.get("defer_loading")), None):
                 self._marked = head(None, [{**t, "cache_control": _EPHEMERAL} if t is last else t for t in tools])
 
-    def body(self, model: str, history: "History", container_id: str | None) -> bytes:
+    def body(self, model: str, history: "History", container_id: str | None) -> list[bytes]:
+        """The request, in pieces."""
         history.limit_markers(self._free)
-        parts = history.parts.copy()
+        parts = history.recent.copy()
         free = self._free - sum(history.marked.values()) if self._caching else 0
         # One marker at the end, and one where the last request ended: the API looks back only 20 blocks from each.
         # None goes before the user's last, which may have a longer TTL.
-        anchors = [index for index in history.markable[:-3:-1] if index >= max(history.marked, default=0)]
+        anchors = [index for index in history.markable[::-1] if index >= max(history.marked, default=0)]
         if self._automatic:
-            anchors = [index for index in anchors if index != len(parts) - 1]
+            anchors = [index for index in anchors if index != len(history.messages) - 1]
         for index in anchors[:free]:
             parts[index] = b'%b,"cache_control":%b}]}' % (parts[index][:-3], encode(self._automatic or _EPHEMERAL))
         container = self._container
@@ -83,34 +85,43 @@ class Setup:
             container = {**container, "id": container_id} if isinstance(container, dict) else container_id
         end = b'],"container":%b}' % encode(container) if container else b"]}"
         head = self._plain if history.marked else self._marked
-        return b"".join([b'{"model":', encode(model), head, b',"messages":[', *parts, end])
+        start = [b'{"model":', encode(model), head, b',"messages":[']
+        if not history.sealed:
+            return [b"".join([*start, *parts.values(), end])]
+        return [b"".join(start), *history.sealed, b"".join([*parts.values(), end])]
 
 
 class History:
-    """Encoded messages, each but the first with its leading comma."""
+    """Encoded messages, each but the first with its leading comma. Older ones are joined once into large pieces."""
 
     def __init__(self, messages: Sequence[Message]) -> None:
         self.messages = messages
-        self.parts: list[bytes] = []
-        self.markable: list[int] = []
-        self.marked: dict[int, int] = {}
+        self.sealed: list[bytes] = []
+        self.recent: dict[int, bytes] = {}
+        self.markable: list[int] = []  # the last two messages that can take a marker of ours
+        self.marked: dict[int, int] = {}  # how many markers of the user's a message has
+        self._count = 0
         self._last: Message | None = None
 
     def update(self) -> None:
-        count = len(self.parts)
-        if count and self.messages[count - 1] is not self._last:  # input joined a message that was never sent
-            count -= 1
-            self.parts.pop()
-            self.marked.pop(count, None)
-            self.markable = [index for index in self.markable if index != count]
-        for index in range(count, len(self.messages)):
+        if self._count and self.messages[self._count - 1] is not self._last:  # input joined an unsent message
+            self._count -= 1
+            self.marked.pop(self._count, None)
+            self.markable = [index for index in self.markable if index != self._count]
+        for index in range(self._count, len(self.messages)):
             self._last = message = self.messages[index]
             blocks = _blocks(message)
-            self.parts.append(self._encode(index, blocks))
+            self.recent[index] = self._encode(index, blocks)
             if markers := _markers(blocks):
                 self.marked[index] = markers
             if message["role"] == "user" and blocks and "cache_control" not in blocks[-1] and not self._in_code(index):
-                self.markable.append(index)
+                self.markable = [*self.markable[-1:], index]
+        self._count = len(self.messages)
+        if sum(map(len, self.recent.values())) > _PIECE:
+            # A message whose markers may yet change stays apart, and so do those after it.
+            settled = range(next(iter(self.recent)), min([*self.markable, *self.marked, self._count - 1]))
+            if sum(len(self.recent[index]) for index in settled) > _PIECE:
+                self.sealed.append(b"".join(map(self.recent.pop, settled)))
 
     def limit_markers(self, allowed: int) -> None:
         """Drop the user's oldest markers, as a long conversation gathers more than a request may have."""
@@ -121,7 +132,7 @@ class History:
             keep = max(self.marked.pop(index) - excess, 0)
             for place in places[: len(places) - keep]:
                 [blocks[place]] = _unmarked([blocks[place]])
-            self.parts[index] = self._encode(index, blocks)
+            self.recent[index] = self._encode(index, blocks)
             if keep:
                 self.marked[index] = keep
 

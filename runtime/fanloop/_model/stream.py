@@ -1,20 +1,16 @@
 """One attempt: send the request and read its stream, under an idle limit and a deadline."""
 
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import suppress
+from collections.abc import Awaitable
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import anyio
 
 from .._errors import LimitReached, RunError
 from .._scope import Scope
+from .client import Response
 from .failures import Transient
 from .reply import ModelReply, ReplyBuilder
 from .sse import EventDecoder
-
-if TYPE_CHECKING:
-    import httpx2
 
 _LINGER = 0.1  # how long to wait, after the reply, for the end of the body, which frees the connection for reuse
 
@@ -30,7 +26,7 @@ class Attempt:
         self._timeout = ""
         self._on_hold = False
 
-    async def run(self, sending: "Awaitable[httpx2.Response]") -> ModelReply:
+    async def run(self, sending: Awaitable[Response]) -> ModelReply:
         limits = self._scope.limits
         self._timer = self._scope.backend.call_later(min(limits.idle_timeout, limits.reply_timeout), self._watch)
         try:
@@ -56,13 +52,12 @@ class Attempt:
             self._timeout = "reply_timeout passed" if now >= self._deadline else "idle_timeout passed"
             self._cancel.cancel()
 
-    async def _read(self, response: "httpx2.Response") -> None:
+    async def _read(self, response: Response) -> None:
         scope, builder, now = self._scope, self.builder, self._scope.backend.now
         decoder = EventDecoder(scope.limits.stream_event_bytes)
         room = scope.limits.reply_bytes
-        chunks = response.aiter_bytes()
         try:
-            async for chunk in chunks:
+            while chunk := await response.read():
                 if builder.ended:
                     continue
                 self._heard = now()
@@ -82,10 +77,9 @@ class Attempt:
             raise
         except Exception as error:
             if not builder.message.get("stop_reason"):
-                raise Transient("the stream broke", repr(error)) from error
+                raise Transient("the stream broke", f"{type(error).__name__}: {error}") from error
         finally:
-            if not response.is_closed:
-                await _abandon(response, chunks)
+            await response.close()
 
     async def _wait_for_consumer(self) -> None:
         self._on_hold = True
@@ -93,14 +87,3 @@ class Attempt:
         self._on_hold, now = False, self._scope.backend.now()
         self._deadline += now - self._heard
         self._heard = now
-
-
-async def _abandon(response: "httpx2.Response", chunks: AsyncIterator[bytes]) -> None:
-    # The SDK stacks async generators that do not close each other. A cancellation unwinds them all, from the inside.
-    with anyio.CancelScope(shield=True):
-        with anyio.CancelScope() as unwinding, suppress(Exception):
-            unwinding.cancel()
-            for _ in range(1000):
-                await anext(chunks)
-        with suppress(Exception):
-            await response.aclose()
