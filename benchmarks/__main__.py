@@ -50,7 +50,9 @@ def parse_arguments():
         metavar="NAME",
         help=f"all, or some of: {', '.join(CONTENDERS)}. Default: all, or {', '.join(QUICK)} when parts are named",
     )
-    parser.add_argument("--repeats", type=at_least(1, int), help="runs of each contender (default 3)")
+    parser.add_argument(
+        "--repeats", type=at_least(1, int), help="runs of each contender (default: 1 to 7, by its speed)"
+    )
     parser.add_argument("--limit", type=at_least(1, int), default=45, help="seconds after which a run is given up")
     parser.add_argument("--tiny", action="store_true", help="shrink everything, to check that the suite works")
     parser.add_argument("--out", type=Path, help="folder for the JSON, the tables and the plots")
@@ -118,7 +120,7 @@ def main():
 
     machine = describe_machine(with_peers)
     with Rig(strict=options.tiny) as rig:
-        suite = Suite(rig, names, options.repeats or (1 if options.tiny else 3), options.limit, options.tiny)
+        suite = Suite(rig, names, options.repeats or (1 if options.tiny else None), options.limit, options.tiny)
         data = measure(suite, parts, options.changes)
     source = out / ("benchmarks-capacity.json" if only_capacity else "benchmarks.json")
     source.write_text(json.dumps({"machine": machine, **data}) + "\n")

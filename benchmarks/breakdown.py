@@ -9,9 +9,9 @@ REST = "the rest: loop, journal, events, task switches"
 PARTS = {
     "the SDK's request path (anthropic, httpx2)": ("/anthropic/", "/httpx2/"),
     "socket and HTTP parsing (aiohttp)": ("/aiohttp/", "/yarl/", "/selector_events.py", "/selectors.py"),
-    "stream decoding": ("/fanloop/_sse", "/fanloop/_reply"),
-    "calls: validate, schedule, run, shape": ("/fanloop/_call", "/fanloop/_tool", "/fanloop/_result"),
-    REST: ("/fanloop/", "/benchmarks/"),
+    "stream decoding": ("/_model/sse.py", "/_model/reply.py", "/_model/stream.py"),
+    "calls: validate, schedule, run, shape": ("/_calls/", "/_conversation/content.py"),
+    REST: ("/fanloop/", "/_model/", "/_conversation/", "/benchmarks/"),
 }
 
 

@@ -6,15 +6,12 @@ from dataclasses import asdict, dataclass, replace
 from .contenders import CONTENDERS
 from .workloads import TENFOLD, WIDTH, WORKLOADS, percentile
 
-SLOW_S = 9
-"""A contender whose run takes longer than this is run once."""
-
 
 @dataclass
 class Suite:
     rig: object
     names: list
-    repeats: int
+    repeats: int | None
     limit: int
     tiny: bool = False
 
@@ -28,13 +25,16 @@ class Suite:
         # A few paced conversations leave the machine idle, so the contenders can wait at the same time.
         together = not shape.instant and shape.conversations <= 10 and shape.delta_delay >= 0.01
         seconds = 0.3 if shape.instant and not self.tiny else 0
+        # By default a slow contender gets fewer runs, which keeps the whole suite to minutes.
+        repeats = repeats or self.repeats
+        most, budget = (repeats, math.inf) if repeats else (3, math.inf) if together else (7, 4) if seconds else (3, 16)
         self.rig.prepare(names)
-        for _ in range(repeats or self.repeats):
+        for _ in range(most):
             for group in [names] if together else [[name] for name in names]:
                 options = {"setup": setup, "seconds": seconds, "limit": limit or self.limit}
                 for name, result in self.rig.trials(title, group, shape, **options).items():
                     runs[name].append(result)
-            names = [n for n in names if "cpu_ms" in runs[n][-1] and (together or runs[n][-1]["took_s"] < SLOW_S)]
+            names = [n for n in names if "cpu_ms" in runs[n][-1] and sum(r["took_s"] for r in runs[n]) < budget]
         ideals = shape.ideals()
         ideal = {"p50_ms": 1e3 * percentile(ideals, 0.5), "p99_ms": 1e3 * percentile(ideals, 0.99)}
         return {"shape": asdict(shape), "ideal": ideal, "runs": runs}
@@ -44,7 +44,8 @@ class Suite:
 
     def width(self):
         pair = ["fanloop", "sdk-fastest"]
-        return {label: self.compare(label, pair, WORKLOADS["round"], setup=setup) for label, setup in WIDTH.items()}
+        shape, repeats = WORKLOADS["round"], self.repeats or 3
+        return {label: self.compare(label, pair, shape, setup=setup, repeats=repeats) for label, setup in WIDTH.items()}
 
     def growth(self, base):
         """Each workload at ten times its size. `base` has those already measured at their own."""
@@ -61,7 +62,7 @@ class Suite:
 
     def startup(self):
         names = [name for name in self.names if name not in ("sdk", "handwritten", "floor")]
-        runs = [{name: self.rig.startup(name) for name in names} for _ in range(self.repeats)]
+        runs = [{name: self.rig.startup(name) for name in names} for _ in range(self.repeats or 3)]
         return {name: [run[name] for run in runs] for name in names}
 
     def profile(self, shape):
