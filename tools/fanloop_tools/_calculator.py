@@ -4,6 +4,7 @@ import ast
 import decimal
 import math
 import operator
+import sys
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -23,11 +24,18 @@ def _power(base: Number, exponent: Number) -> Number:
         digits_each = math.log10(max(abs(base.numerator), base.denominator))
         if digits_each * abs(exponent) <= _MAX_DIGITS:
             return base**exponent.numerator
-    return math.pow(base, exponent)
+    return _inexact(math.pow(base, exponent)) if base else 0.0**exponent
+
+
+def _inexact(value: Number) -> float:
+    """For a value that is not zero, and must not silently become zero."""
+    if -sys.float_info.min < value < sys.float_info.min:
+        raise OverflowError
+    return float(value)
 
 
 def _whole(value: Number, most: int) -> int:
-    if value != int(value) or abs(value) > most:
+    if value != int(value) or not -most <= value <= most:
         raise ValueError
     return int(value)
 
@@ -88,7 +96,7 @@ def calculator(expression: str) -> str:
     except ZeroDivisionError:
         raise ToolError("Division by zero.") from None
     except OverflowError:
-        raise ToolError(f"A number is too large: over {_MAX_DIGITS} digits, or 1e308 where it is not exact.") from None
+        raise ToolError("A number is too large or too small to work with. Try logarithms.") from None
     except ValueError:
         raise ToolError("A function or a power got a value for which it has no real result.") from None
     except TypeError:
@@ -121,4 +129,6 @@ def _evaluate(node: ast.expr, source: bytes) -> Number:
             raise SyntaxError
     if not abs(value) < _TOO_LARGE:
         raise OverflowError
-    return float(value) if isinstance(value, float) or value.denominator > _TOO_LARGE else Fraction(value)
+    if isinstance(value, float):
+        return value
+    return _inexact(value) if value.denominator > _TOO_LARGE else Fraction(value)

@@ -1,0 +1,82 @@
+from functools import partial
+
+import anyio
+import pytest
+from support import contents, scripted
+from tool_support import is_running, until, use
+
+from fanloop.testing import call
+from fanloop_tools import shell_tool
+
+# A job that ignores a polite signal, and holds the output open.
+JOB = "(trap '' TERM; exec sleep 60) & echo $! > pid; "
+
+
+@pytest.fixture
+def make(tmp_path):
+    return lambda **options: anyio.to_thread.run_sync(partial(shell_tool, tmp_path, **options))
+
+
+@pytest.fixture
+def run(make):
+    async def run(*commands, **options):
+        return await use([await make(approval=False, **options)], *[call("shell", command=each) for each in commands])
+
+    return run
+
+
+async def job_ends(tmp_path):
+    await until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+async def test_a_command_waits_for_approval_by_default(make, tmp_path):
+    agent, model = scripted(call("shell", command="touch made; ls"), "Done.", tools=[await make()])
+    paused = await agent.run("Go.")
+    assert not (tmp_path / "made").exists()
+    await paused.conversation.approve(paused.pending[0].id)
+    await agent.run(conversation=paused.conversation)
+    assert contents(model.requests[1]) == ["made\n"]
+
+
+async def test_output_errors_and_ends_are_reported(run):
+    assert await run(
+        "echo a; echo b >&2; echo c", "echo no; exit 3", "kill -9 $$", "cat", r"printf 'a\377'", "a\0"
+    ) == [
+        "a\nb\nc\n",
+        "error: [Exit code 3.]\nno",
+        "error: [Ended by signal 9.]",
+        "[No output.]",
+        "a\ufffd",
+        "error: The command was not started: embedded null byte.",
+    ]
+
+
+async def test_only_harmless_and_given_variables_are_inherited(run, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "hush")
+    (text,) = await run("env", env={"GIVEN": "yes"})
+    assert "GIVEN=yes" in text and "PATH=" in text and "hush" not in text
+
+
+async def test_long_output_keeps_both_ends(run):
+    (text,) = await run("printf start; head -c 5000000 /dev/zero; printf 'end!!'", max_output=10)
+    assert text == "start\n[cut: 5,000,000 bytes are missing here]\nend!!"
+
+
+@pytest.mark.parametrize("rest", ["wait", "yes"])
+async def test_a_timeout_kills_the_whole_group_and_gives_the_output_so_far(run, tmp_path, rest):
+    (text,) = await run(f"{JOB} echo begun; {rest}", timeout=0.5, max_output=100)
+    assert text.startswith("error: [Killed after 0.5 s. It may have taken effect.]\nbegun") and len(text) < 250
+    await job_ends(tmp_path)
+
+
+async def test_a_background_job_ends_with_its_command(run, tmp_path):
+    assert await run(f"{JOB} echo done") == ["done\n"]
+    await job_ends(tmp_path)
+
+
+async def test_cancelling_the_run_kills_the_whole_group(run, tmp_path):
+    async with anyio.create_task_group() as group:
+        group.start_soon(run, f"{JOB} touch ready; wait")
+        await until((tmp_path / "ready").exists)
+        group.cancel_scope.cancel()
+    await job_ends(tmp_path)
