@@ -21,7 +21,7 @@ from fanloop.stores import SQLiteStore
 from . import _timeline
 from ._drive import converse, run_until_stopped
 from ._exits import SIGNALLED, Exit
-from ._load import load_agent, load_tools
+from ._load import load_agent, load_servers, load_tools
 from ._pauses import Decider
 from ._streams import take_over
 from ._text import safe
@@ -81,16 +81,17 @@ def demo(as_json: bool) -> None:
 
 @fanloop.command()
 @click.argument("words", metavar="[PROMPT]...", nargs=-1)
-@click.option("--agent", "agent_name", metavar="MODULE:ATTRIBUTE", help="Your Agent, instead of the next five options.")
+@click.option("--agent", "agent_name", metavar="MODULE:ATTRIBUTE", help="Your Agent, in place of the next six options.")
 @click.option("--model", metavar="NAME", help=f"By default {DEFAULT_MODEL}.")
 @click.option("--base-url", metavar="URL", help="Where the Messages API is. It is sent your key.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
 @click.option("--tools", metavar="MODULE[:ATTRIBUTE]", multiple=True, help="A module's tools, or one tool or list.")
 @click.option("--mcp", type=click.Path(exists=True, dir_okay=False), help="A JSON file of mcpServers.")
+@click.option("--mcp-approval", is_flag=True, help="Make every call to those servers need approval.")
 @click.option("--store", type=click.Path(dir_okay=False), help="An SQLite file of conversations, made if need be.")
 @click.option("--conversation", "conversation_id", metavar="ID", help="The conversation to start or continue in it.")
-@click.option("--approve", metavar="TOOL|CALL_ID", multiple=True, help="Approve these calls without asking.")
-@click.option("--deny", metavar="TOOL|CALL_ID", multiple=True, help="Refuse these calls without asking.")
+@click.option("--approve", metavar="TOOL|CALL_ID", multiple=True, help="Answer yes when such a call needs approval.")
+@click.option("--deny", metavar="TOOL|CALL_ID", multiple=True, help="Answer no instead.")
 @_json_option
 def run(
     words: tuple[str, ...],
@@ -100,6 +101,7 @@ def run(
     system: str | None,
     tools: tuple[str, ...],
     mcp: str | None,
+    mcp_approval: bool,
     store: str | None,
     conversation_id: str | None,
     approve: tuple[str, ...],
@@ -116,6 +118,8 @@ def run(
     """
     if agent_name is not None and (model or base_url or system or tools or mcp):
         raise Exit("--agent brings its own settings: leave out --model, --base-url, --system, --tools and --mcp.")
+    if mcp_approval and not mcp:
+        raise Exit("--mcp-approval applies to the servers of --mcp, and there are none.")
     if (store, conversation_id) != (None, None) and not (store and conversation_id):
         raise Exit("--store and --conversation go together: --store chats.db --conversation my-chat.")
     if base_url is not None:
@@ -128,23 +132,26 @@ def run(
 
     async def work() -> None:
         async with AsyncExitStack() as stack:
-            conversation = Conversation()
-            if store and conversation_id:
-                opened = await stack.enter_async_context(SQLiteStore(store))
-                conversation = await stack.enter_async_context(opened.open(conversation_id))
-                if prompt is None and not conversation.entries:
-                    raise Exit(f"{store} has no conversation {conversation_id!r} to resume. Give a prompt to start it.")
+            conversation, decider = Conversation(), Decider(approve, deny, screen)
             try:
-                agent = given or Agent(model or DEFAULT_MODEL, system=system, tools=local_tools)
-            except (TypeError, ValueError) as error:
+                if store and conversation_id:
+                    opened = await stack.enter_async_context(SQLiteStore(store))
+                    conversation = await stack.enter_async_context(opened.open(conversation_id))
+                remote_tools = await stack.enter_async_context(servers)
+                agent = given or Agent(model or DEFAULT_MODEL, system=system, tools=[*local_tools, *remote_tools])
+            except (TypeError, ValueError, ConnectionError) as error:
                 raise Exit(str(error)) from error
-            await converse(agent, prompt, conversation, view, Decider(approve, deny, screen))
+            if prompt is None and not conversation.entries:
+                raise Exit(f"{store} has no conversation {conversation_id!r} to resume. Give a prompt to start it.")
+            decider.check(agent, conversation.pending if prompt is None else [])
+            await converse(agent, prompt, conversation, view, decider)
 
     with take_over(JsonLines if as_json else Screen if sys.stdout.isatty() else AnswerOnly) as view:
         if screen := view if isinstance(view, Screen) else None:
             logging.getLogger("fanloop").setLevel(logging.ERROR)  # the screen shows timeouts and retries itself
         given = None if agent_name is None else load_agent(agent_name)
         local_tools = [each for name in tools for each in load_tools(name)]
+        servers = load_servers(mcp, mcp_approval)
         run_until_stopped(work)
 
 

@@ -55,7 +55,7 @@ def demo_agent() -> Agent[Any, str]:
 
 
 def _fan_out(_: dict[str, Any]) -> Reply:
-    calls = [call("calculator", expression="2 + 2"), *(call("weather", city=city) for city in _WEATHER), call("search")]
+    calls = [call("search"), *(call("weather", city=city) for city in _WEATHER), call("calculator", expression="2 + 2")]
     return _paced("I will look all of that up at once.", *calls)
 
 
@@ -63,7 +63,7 @@ def _follow_up(request: dict[str, Any]) -> Reply:
     cold, warm = _forecasts(request)
     plan = f"The search said: {_results(request, 'search')[0]} I will narrow it to {warm['city']}."
     gap = call("calculator", expression=f"{warm['celsius']} - {cold['celsius']}")
-    return _paced(plan, gap, call("search", city=warm["city"]))
+    return _paced(plan, call("search", city=warm["city"]), gap)
 
 
 def _answer(request: dict[str, Any]) -> Reply:

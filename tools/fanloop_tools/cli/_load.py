@@ -1,10 +1,11 @@
-"""Finds the user's agent and tools by their import names."""
+"""Finds the user's agent, tools and MCP servers."""
 
 import importlib
 import inspect
 import os
 import sys
 import traceback
+from contextlib import AbstractAsyncContextManager, nullcontext
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -35,6 +36,20 @@ def load_tools(spec: str) -> list[Any]:
     if not tools:
         raise Exit(f"{spec} has no tools and no public functions. To name one or a list, use --tools {spec}:attribute.")
     return tools
+
+
+def load_servers(path: str | None, approval: bool) -> AbstractAsyncContextManager[list[Tool]]:
+    """Entering the result starts the servers, and gives their tools."""
+    if path is None:
+        return nullcontext([])
+    try:
+        from fanloop_tools.mcp import connect, load_config
+    except ImportError as error:
+        raise Exit("--mcp needs the mcp extra. In a clone of fanloop, run: pip install '.[mcp]'") from error
+    try:
+        return connect(load_config(path, approval=approval))
+    except (OSError, ValueError) as error:
+        raise Exit(str(error)) from error
 
 
 def _is_tool(value: object) -> bool:

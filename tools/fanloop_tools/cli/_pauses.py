@@ -4,11 +4,13 @@ import os
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from anyio import to_thread
 
-from fanloop import Conversation, PendingCall
+from fanloop import Agent, Conversation, PendingCall
 
+from ._exits import Exit
 from ._text import exact, one_line
 from ._views import Screen
 
@@ -22,6 +24,16 @@ class Decider:
     deny: Collection[str] = ()
     screen: Screen | None = None
     _unattended = 0
+
+    def check(self, agent: Agent[Any, Any], pending: list[PendingCall]) -> None:
+        """Refuse a name that would do nothing: whoever denies a tool expects it not to run."""
+        known = [each.name for each in agent.tools if each.approval or each.external] + [call.id for call in pending]
+        for name in (*self.approve, *self.deny):
+            if name not in known:
+                raise Exit(
+                    "--approve and --deny take a tool that needs approval or, with no new prompt, a waiting call's id. "
+                    f"{name!r} is neither. The choices are: {', '.join(known) or 'none'}."
+                )
 
     async def settle(self, conversation: Conversation) -> bool:
         """Decide what can be decided, and say whether the run can go on."""
