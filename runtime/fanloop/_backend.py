@@ -53,6 +53,7 @@ class Backend:
     def __init__(self) -> None:
         token = current_token().native_token
         self.token: Any = token
+        self._context = contextvars.copy_context()  # a cancelled timer keeps its context, so not that of a call
         self.is_asyncio = isinstance(token, asyncio.AbstractEventLoop)
         self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
         self.interruptible: Callable[[], Any] = _NativeScope if self.is_asyncio else anyio.CancelScope
@@ -71,7 +72,7 @@ class Backend:
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
         if self.is_asyncio:
-            return self.token.call_later(min(delay, _YEAR), callback)  # type: ignore[no-any-return]
+            return self.token.call_later(min(delay, _YEAR), callback, context=self._context)  # type: ignore[no-any-return]
         scope = anyio.CancelScope()
 
         async def wait() -> None:

@@ -92,6 +92,7 @@ class Batch:
             self._spawn(ready)
             if not self._results:
                 if not self._running:
+                    self._jobs.clear()  # they point back here, and a cycle would keep the history until a collection
                     return
                 await self._changed()
 

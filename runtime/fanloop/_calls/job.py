@@ -1,6 +1,7 @@
 """One call, from the queue to its outcome. Whatever the tool does, the job settles exactly once, and in time."""
 
 import inspect
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -90,7 +91,8 @@ class Job(Caller):
                 await self._hold.take(slots, patience=min(self._timeout, 5))
         # The clock starts only now: time in a queue is not the tool's.
         self._begin()
-        self._timer = self.scope.backend.call_later(self._timeout, self._time_out)
+        if self._timeout < math.inf:
+            self._timer = self.scope.backend.call_later(self._timeout, self._time_out)
         handler: ToolNext = partial(self._invoke, tool)
         for middleware in reversed(self._middleware):
             handler = partial(_call_middleware, middleware, handler)

@@ -103,8 +103,7 @@ class Model:
             try:
                 await gate.enter(_BUSY_BEFORE_FALLBACK if has_fallback else retry.attempts)
                 try:
-                    body = setup.body(model, history, self.container_id)
-                    sending = partial(self._send, line, body, setup.betas, gate, failures == 0)
+                    sending = partial(self._send, line, setup, model, history, gate, failures == 0)
                     return await self._attempt(request, model, failures + 1, sending, early)
                 finally:
                     gate.leave()
@@ -134,8 +133,9 @@ class Model:
         gates: dict[str, Gate] = by_client.setdefault(client, {})
         return gates.get(model) or gates.setdefault(model, Gate(self._scope.backend.now))
 
-    async def _send(self, line: Line, body: list[bytes], betas: Sequence[str], gate: Gate, first: bool) -> Response:
-        response = await line.send(body, betas, traced=self._traced, first=first)
+    async def _send(self, line: Line, setup: Setup, model: str, history: History, gate: Gate, first: bool) -> Response:
+        body = setup.body(model, history, self.container_id)
+        response = await line.send(body, setup.betas, traced=self._traced, first=first)
         gate.admitted()
         return response
 

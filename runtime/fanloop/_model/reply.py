@@ -60,7 +60,7 @@ class ReplyBuilder:
         self.counted = Usage(requests=1)
         self.blocks: list[_Growing] = []
         self.ended = False
-        self._limits, self._on_delta, self._on_call = limits, on_delta, on_call
+        self._limits, self.on_delta, self.on_call = limits, on_delta, on_call
         self._showing: list[_Growing] = []
         self._calls: deque[_Growing] = deque()
 
@@ -82,7 +82,7 @@ class ReplyBuilder:
             elif kind == "content_block_stop":
                 if event.get("incomplete"):
                     del blocks[event["index"]]
-                    self._on_call = None
+                    self.on_call = None
                 else:
                     self._stop(blocks[event["index"]])
             elif kind == "message_start":
@@ -101,8 +101,8 @@ class ReplyBuilder:
                 raise stream_failure(event.get("error"))
         self._show()
         # A cut-off call is closed too, so only the start of a later block shows that its input is whole.
-        while self._on_call and self._calls and self._calls[0].stopped and self._calls[0] is not blocks[-1]:
-            self._on_call(self._calls.popleft().block)
+        while self.on_call and self._calls and self._calls[0].stopped and self._calls[0] is not blocks[-1]:
+            self.on_call(self._calls.popleft().block)
 
     def _update(self, fields: dict[str, Any], usage: dict[str, Any] | None) -> None:
         self.message.update({key: value for key, value in fields.items() if value is not None})
@@ -117,7 +117,7 @@ class ReplyBuilder:
             self._calls.append(growing)
         elif block["type"] == "fallback":
             self.message["model"] = block["to"]["model"]
-            self._on_call = None
+            self.on_call = None
 
     def _rare_delta(self, growing: _Growing, event: dict[str, Any]) -> None:
         block, delta = growing.block, event["delta"]
@@ -147,8 +147,8 @@ class ReplyBuilder:
         for growing in self._showing:
             if text := "".join(growing.parts[growing.shown :]):
                 growing.shown = len(growing.parts)
-                if self._on_delta:
-                    self._on_delta(growing.field, text)
+                if self.on_delta:
+                    self.on_delta(growing.field, text)
         if self._showing and self._showing[0].stopped:
             self._showing = [growing for growing in self._showing if not growing.stopped]
 

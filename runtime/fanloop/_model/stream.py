@@ -34,6 +34,7 @@ class Attempt:
                 await self._read(await sending)
         finally:
             self._timer.cancel()
+            del self.builder.on_delta, self.builder.on_call  # they lead back here, in a cycle
         # Gateways leave out `message_stop`, so the stop reason is what makes a reply whole.
         if not self.builder.message.get("stop_reason"):
             raise Transient(self._timeout or "the stream ended early")
