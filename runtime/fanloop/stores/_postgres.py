@@ -122,17 +122,19 @@ class _Postgres:
     def _run(self, statement: str, **values: Any) -> list[Any]:
         import psycopg
 
+        def execute(connection: "psycopg.Connection[Any]") -> list[Any]:
+            cursor = connection.execute(statement, self._ours | values, binary=True)
+            return [] if cursor.rownumber is None else cursor.fetchall()
+
         if self._connection:
             try:
-                cursor = self._connection.execute(statement, self._ours | values, binary=True)
-                return cursor.fetchall() if cursor.rownumber is not None else []
+                return execute(self._connection)
             except psycopg.OperationalError:
                 # The server may have restarted or dropped an idle connection. Every statement is safe to repeat.
                 self._connection.close()
                 self._connection = None
         self._connection = psycopg.connect(autocommit=True, **self._settings)
-        cursor = self._connection.execute(statement, self._ours | values, binary=True)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+        return execute(self._connection)
 
     def connect(self) -> None:
         # Looked up first, so that a role which may not create tables can use those that are there.

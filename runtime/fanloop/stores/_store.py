@@ -128,7 +128,7 @@ class Store:
             async with self._claim(_Lease(self, id, key)) as head:
                 with self._failing(f"delete conversation {id!r}"):
                     if not await self._worker.write(self._database.delete, key):
-                        raise ValueError("its lease was lost")
+                        raise RuntimeError("its lease was lost")
         return head.length > 0
 
     @property
@@ -182,8 +182,10 @@ class Store:
             if self._running is worker:
                 try:
                     await worker.write(database.release, lease.key)
-                except Exception:
+                except BaseException as error:
                     self._unreleased.append(lease.key)
+                    if not isinstance(error, Exception):
+                        raise
 
     async def _load(self, lease: "_Lease") -> Conversation:
         def load() -> tuple[Head, Conversation]:
@@ -225,7 +227,7 @@ class _Lease:
         after = Head(position + len(entries), crc32(lines, self.head.checksum))
         with store._failing(f"save conversation {self.id!r}"):
             if not await store._worker.write(store._database.append, Append(self.key, self.head, after, lines)):
-                raise ValueError("its lease was lost, or it has changed since it was read. Open it again.")
+                raise RuntimeError("its lease was lost, or it has changed since it was read. Open it again.")
         self.head = after
 
 

@@ -1,0 +1,69 @@
+"""The real databases and servers that tests use. `source .ci/services` starts them."""
+
+import os
+import subprocess
+import sys
+import uuid
+from contextlib import contextmanager
+from functools import partial
+
+import anyio
+import pytest
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from fanloop.stores import PostgresStore, SQLiteStore
+
+
+def address(variable):
+    if variable not in os.environ:
+        reason = f"{variable} is not set; `source .ci/services` starts the server and sets it"
+        (pytest.fail if os.getenv("CI") == "true" else pytest.skip)(reason)
+    return os.environ[variable]
+
+
+@contextmanager
+def empty_schema():
+    """The DSN of a PostgreSQL schema that is dropped afterwards."""
+    server, schema = address("FANLOOP_TEST_POSTGRES"), f"test_{uuid.uuid4().hex}"
+    import psycopg
+
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE SCHEMA {schema}")
+        yield psycopg.conninfo.make_conninfo(server, options=f"-c search_path={schema}", application_name=schema)
+        connection.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+@contextmanager
+def store_maker(kind, folder):
+    """A function that makes stores, all on the same empty database. It can be pickled."""
+    if kind == "sqlite":
+        yield partial(SQLiteStore, folder / "store.db")
+    else:
+        with empty_schema() as dsn:
+            yield partial(PostgresStore, dsn)
+
+
+class Child:
+    """A Python process that is killed, at the latest, when the block ends."""
+
+    def __init__(self, *arguments):
+        self._command = [sys.executable, *map(str, arguments)]
+
+    async def __aenter__(self):
+        self.process = await anyio.open_process(self._command, stdin=subprocess.PIPE, stderr=None)
+        self._lines = BufferedByteReceiveStream(self.process.stdout)
+        return self
+
+    async def __aexit__(self, *_):
+        with anyio.CancelScope(shield=True):
+            await self.kill()
+            await self.process.aclose()
+
+    async def line(self):
+        with anyio.fail_after(60):
+            return (await self._lines.receive_until(b"\n", 100_000)).decode()
+
+    async def kill(self):
+        if self.process.returncode is None:
+            self.process.kill()
+            await self.process.wait()

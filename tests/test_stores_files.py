@@ -1,0 +1,122 @@
+"""The stored format, and what is particular to SQLite files."""
+
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import anyio
+import pytest
+from support import contents, scripted
+
+from fanloop import Conversation, Usage
+from fanloop.stores import SQLiteStore, StoreError
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ID = "order/7 \xe9"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return Path(shutil.copy(FIXTURES / "v1.sqlite", tmp_path / "my store.db"))
+
+
+async def assert_is_the_version_1_conversation(conversation):
+    kinds = {json.loads(entry)["type"] for entry in conversation.entries}
+    assert kinds == {"input", "reply", "spent", "started", "waiting", "decision", "result", "restart"}
+    assert conversation.messages == json.loads((FIXTURES / "v1-messages.json").read_bytes())
+    assert conversation.usage == Usage(input_tokens=1122, output_tokens=128, requests=4)
+    assert [(call.id, call.input, call.kind) for call in conversation.pending] == [("c6", {"amount": 2}, "approval")]
+
+    def pay(amount: int) -> str:
+        return f"paid {amount}"
+
+    agent, model = scripted("Done.", tools=[pay])
+    await conversation.approve("c6")
+    assert (await agent.run(conversation=conversation)).text == "Done."
+    assert contents(model.requests[0]) == ["paid 2"]
+
+
+# Users have files like these. Never regenerate them: add new ones for a new version.
+async def test_the_version_1_file_opens_and_resumes(path):
+    async with SQLiteStore(path) as store, store.open(ID) as conversation:
+        await assert_is_the_version_1_conversation(conversation)
+
+
+async def test_the_version_1_document_opens_and_resumes():
+    await assert_is_the_version_1_conversation(Conversation.from_json((FIXTURES / "v1.json").read_bytes()))
+
+
+def run_sql(path, statement):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(statement)
+
+
+def other_database(path):
+    path.unlink()
+    run_sql(path, "CREATE TABLE customers (name)")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda path: run_sql(path, "PRAGMA user_version = 2"), "format version 2"),
+        (other_database, "another program's database"),
+        (lambda path: shutil.copy(FIXTURES / "v1.json", path), "not a database"),
+        (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "malformed"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), "malformed"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b'"amount":2', b'"amount":3')), "damaged"),
+    ],
+    ids=["newer", "foreign", "text", "cut short", "bad page", "one bit"],
+)
+async def test_a_newer_or_damaged_file_is_refused_by_name_and_left_untouched(path, spoil, reason):
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=rf"my store\.db.*{reason}"):
+        async with SQLiteStore(path) as store, store.open(ID):
+            pass
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["no such folder/a.db", "."])
+async def test_an_unusable_path_is_named(tmp_path, name):
+    with pytest.raises(StoreError, match=f"{tmp_path.name}.*could not be opened"):
+        await SQLiteStore(tmp_path / name).__aenter__()
+
+
+async def test_a_new_file_is_private_and_its_name_is_taken_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with SQLiteStore(name := "file:a?mode=memory") as store:
+        await store.add("a", Conversation.from_messages([{"role": "user", "content": "Hi."}]))
+        assert {each.stat().st_mode & 0o777 for each in tmp_path.iterdir()} == {0o600}
+    assert [each.name for each in tmp_path.iterdir()] == [name]
+
+
+async def test_deleted_text_leaves_the_file(path):
+    async with SQLiteStore(path) as store:
+        await store.delete(ID)
+    assert b"Pay the order" not in await anyio.Path(path).read_bytes()
+
+
+def test_sqlite_needs_no_extra():
+    program = """
+import sys, anyio
+sys.modules["psycopg"] = sys.modules["temporalio"] = None
+from fanloop.stores import PostgresStore, SQLiteStore
+
+async def main():
+    async with SQLiteStore(":memory:") as store:
+        print(await store.list())
+
+anyio.run(main)
+for attempt in (lambda: PostgresStore(""), lambda: __import__("fanloop.temporal")):
+    try:
+        attempt()
+    except ImportError as error:
+        print(error)
+"""
+    listed, postgres, temporal = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert listed == "[]" and "extra `postgres`" in postgres and "extra `temporal`" in temporal
