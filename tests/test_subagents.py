@@ -42,6 +42,7 @@ async def test_sub_agents_overlap_with_live_events_deps_and_usage():
 
     wrapped = of_type(events, "subagent_event")
     assert contents(model.requests[1]) == ["shared", "shared"]
+    assert "What to do" in model.requests[0]["tools"][0]["input_schema"]["properties"]["task"]["description"]
     assert {event.call_id for event in wrapped} == {"a", "b"}
     assert json.loads(wrapped[-1].to_json())["event"]["type"] == "run_finished"
     assert result.usage.requests == 6 and result.conversation.usage == result.usage

@@ -51,7 +51,7 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], name: str, raw: bool) -> None:
         source = innermost(function)
-        doc = docstring_parser.parse(inspect.getdoc(source) or "")
+        doc = docstring_parser.parse(source.__doc__ or inspect.getdoc(source) or "")
         self.description = "\n\n".join(filter(None, [doc.short_description, doc.long_description]))
         self._context: str | None = None
         self._positional: list[str] = []
