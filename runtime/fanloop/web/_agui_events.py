@@ -2,17 +2,20 @@
 
 AG-UI cannot take back a delta, only replace the client's whole list of messages. So this keeps that list as the
 client has it, to send without the reply that was discarded.
+
+The events that come with every delta and call are plain dicts: the protocol's models would double a round's CPU.
 """
 
+import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import msgspec
 from ag_ui import core as ag
-from ag_ui.encoder import EventEncoder
+from sse_starlette import ServerSentEvent
 
 View = dict[str, Any]
-Events = Iterator[ag.BaseEvent]
+Events = Iterator[ag.BaseEvent | View]
 
 _APPROVAL = {
     "type": "object",
@@ -20,7 +23,6 @@ _APPROVAL = {
     "required": ["approved"],
     "additionalProperties": False,
 }
-_encode = EventEncoder().encode
 
 
 class Translator:
@@ -38,7 +40,9 @@ class Translator:
         self._pending: list[View] = []
 
     def encode(self, view: View) -> bytes:
-        return "".join(map(_encode, self._translate(view))).encode()
+        events = [each if isinstance(each, dict) else each.model_dump(by_alias=True) for each in self._translate(view)]
+        # `json`, as other encoders raise on a lone surrogate, which a message from the browser may hold.
+        return b"".join([ServerSentEvent(json.dumps(each), sep="\n").encode() for each in events])
 
     def _translate(self, view: View) -> Events:
         match view["type"]:
@@ -62,7 +66,7 @@ class Translator:
                 yield ag.StepStartedEvent(step_name=f"round {view['round']}")
             case "round_finished":
                 yield from self._end_message()
-                yield ag.StepFinishedEvent(step_name=f"round {view['round']}", metadata={"fanloop": view})
+                yield {"type": "STEP_FINISHED", "stepName": f"round {view['round']}", "metadata": {"fanloop": view}}
             case "run_started":
                 thread_id, run_id = self._request.thread_id, self._request.run_id
                 yield ag.RunStartedEvent(thread_id=thread_id, run_id=run_id, protocol_version=ag.PROTOCOL_VERSION)
@@ -74,7 +78,7 @@ class Translator:
             case "run_finished":
                 yield self._ending(view)
             case kind:
-                yield ag.CustomEvent(name=f"fanloop.{kind}", value=view)
+                yield {"type": "CUSTOM", "name": f"fanloop.{kind}", "value": view}
 
     def _add(self, view: View, role: str) -> View:
         self._messages.append(message := {"id": f"{view['run_id']}-{view['seq']}", "role": role})
@@ -92,8 +96,8 @@ class Translator:
                 yield ag.ReasoningStartEvent(message_id=self._streaming["id"])
                 yield ag.ReasoningMessageStartEvent(message_id=self._streaming["id"])
         self._deltas.append(view["text"])
-        content = ag.TextMessageContentEvent if role == "assistant" else ag.ReasoningMessageContentEvent
-        yield content(message_id=self._streaming["id"], delta=view["text"])
+        kind = "TEXT_MESSAGE_CONTENT" if role == "assistant" else "REASONING_MESSAGE_CONTENT"
+        yield {"type": kind, "messageId": self._streaming["id"], "delta": view["text"]}
 
     def _end_message(self) -> Events:
         if message := self._streaming:
@@ -112,17 +116,18 @@ class Translator:
         reply = self._reply or self._add(view, "assistant")
         function = {"name": call["name"], "arguments": msgspec.json.encode(call.get("input", {})).decode()}
         reply.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
-        yield ag.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=call["name"], parent_message_id=reply["id"])
-        yield ag.ToolCallArgsEvent(tool_call_id=call_id, delta=function["arguments"])
-        yield ag.ToolCallEndEvent(tool_call_id=call_id)
+        start = {"toolCallId": call_id, "toolCallName": call["name"], "parentMessageId": reply["id"]}
+        yield {"type": "TOOL_CALL_START", **start}
+        yield {"type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": function["arguments"]}
+        yield {"type": "TOOL_CALL_END", "toolCallId": call_id}
 
-    def _result(self, call_id: str, outcome: str, content: str | list[View]) -> ag.BaseEvent:
+    def _result(self, call_id: str, outcome: str, content: str | list[View]) -> View:
         if not isinstance(content, str):
             content = "\n".join(block.get("text", f"[{block['type']}]") for block in content)
-        message_id, fields = f"{call_id}-result", {"tool_call_id": call_id, "content": content}
-        result: View = {**fields, "role": "tool", "metadata": {"outcome": outcome}}
+        message_id = f"{call_id}-result"
+        result = {"toolCallId": call_id, "content": content, "role": "tool", "metadata": {"outcome": outcome}}
         self._messages.append({"id": message_id, **result})
-        return ag.ToolCallResultEvent(message_id=message_id, **result)
+        return {"type": "TOOL_CALL_RESULT", "messageId": message_id, **result}
 
     def _discard(self) -> Events:
         yield from self._end_message()

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from .. import Event, RunError
+import msgspec
+
+from .. import Event, PendingCall, RunError
 
 _STAMP = ("type", "run_id", "seq", "round", "time")
 _ALWAYS = {
@@ -51,41 +53,42 @@ class Show:
 
     def view(self, event: Event) -> dict[str, Any] | None:
         """The event as JSON-ready data with only what is allowed, or `None` if none of it is."""
-        kind = event.type
-        if (
-            kind not in _ALWAYS
-            or (kind == "thinking_delta" and not self.thinking)
-            or (event.type == "tool_progress" and not _allows(self.progress, event.name))
-        ):
+        if event.type not in _ALWAYS:
             return None
-        if event.type == "subagent_event":
-            inner = self.view(event.event) if self.subagent_text or event.event.type != "text_delta" else None
-            return inner and {name: getattr(event, name) for name in (*_STAMP, *_ALWAYS[kind])} | {"event": inner}
-        whole = event.to_dict()
-        view = {name: whole[name] for name in (*_STAMP, *_ALWAYS[kind], *self._optional(event)) if name in whole}
-        if kind == "run_paused":
-            view["pending"] = [
-                {name: call[name] for name in ("id", "name", "kind", *self._input(call["name"]))}
-                for call in whole["pending"]
-            ]
-        # Any other exception's message was not written to be shown.
-        elif event.type == "run_finished" and self.errors is True and isinstance(event.exception, RunError):
-            view["message"] = str(event.exception)
-        return view
+        view = {name: getattr(event, name) for name in _STAMP + _ALWAYS[event.type]}
+        match event.type:
+            case "thinking_delta" if not self.thinking:
+                return None
+            case "tool_progress" if not _allows(self.progress, event.name):
+                return None
+            case "tool_started" if _allows(self.arguments, event.name):
+                view["input"] = event.input
+            case "tool_finished" if _allows(self.errors if event.is_error else self.results, event.name):
+                view["content"] = event.content
+            case "request_finished" if self.errors is True:
+                view["error"] = event.error
+            case "reply_discarded" if self.errors is True:
+                view["reason"] = event.reason
+            case "history_compacted" if self.summaries:
+                view["summary"] = event.summary
+            case "subagent_event":
+                if (event.event.type == "text_delta" and not self.subagent_text) or not (
+                    inner := self.view(event.event)
+                ):
+                    return None
+                view["event"] = inner
+            case "run_paused":
+                view["pending"] = [self._pending(call) for call in event.pending]
+            # Any other exception's message was not written to be shown.
+            case "run_finished" if self.errors is True and isinstance(event.exception, RunError):
+                view["message"] = str(event.exception)
+        if self.usage:
+            view |= {name: getattr(event, name) for name in ("model", "usage") if hasattr(event, name)}
+        return msgspec.to_builtins(view)  # type: ignore[no-any-return]
 
-    def _optional(self, event: Event) -> tuple[str, ...]:
-        if event.type == "tool_started":
-            return self._input(event.name)
-        if event.type == "tool_finished":
-            return ("content",) if _allows(self.errors if event.is_error else self.results, event.name) else ()
-        return (
-            *(("usage", "model") if self.usage else ()),
-            *(("error", "reason") if self.errors is True else ()),
-            *(("summary",) if self.summaries else ()),
-        )
-
-    def _input(self, tool: str) -> tuple[str, ...]:
-        return ("input",) if _allows(self.arguments, tool) else ()
+    def _pending(self, call: PendingCall) -> dict[str, Any]:
+        shown = {"input": call.input} if _allows(self.arguments, call.name) else {}
+        return {"id": call.id, "name": call.name, "kind": call.kind, **shown}
 
 
 def _allows(setting: bool | Collection[str], tool: str) -> bool:

@@ -1,0 +1,225 @@
+"""Tracing, with the real OpenTelemetry SDK."""
+
+import anyio
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+from support import MODEL, scripted
+
+from fanloop import Agent, RequestRejected, ToolError, tool
+from fanloop.otel import Tracing
+from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
+
+CHAT = f"chat {MODEL}"
+
+
+class Recorder:
+    def __init__(self):
+        self.exporter, self.reader = InMemorySpanExporter(), InMemoryMetricReader()
+        self.traces = TracerProvider(shutdown_on_exit=False)
+        self.traces.add_span_processor(SimpleSpanProcessor(self.exporter))
+        self.meters = MeterProvider([self.reader], shutdown_on_exit=False)
+        self.span = self.traces.get_tracer("application").start_as_current_span
+
+    def tracing(self, *name, **options):
+        return [Tracing(*name, tracer_provider=self.traces, meter_provider=self.meters, **options)]
+
+    def named(self, name):
+        return [span for span in self.exporter.get_finished_spans() if span.name == name]
+
+    def paths(self):
+        spans = {span.context.span_id: span for span in self.exporter.get_finished_spans()}
+
+        def path(span):
+            return f"{path(spans[span.parent.span_id])} > {span.name}" if span.parent else span.name
+
+        return sorted(map(path, spans.values()))
+
+    def points(self, name):
+        scopes = self.reader.get_metrics_data().resource_metrics[0].scope_metrics
+        return [p for scope in scopes for each in scope.metrics if each.name == name for p in each.data.data_points]
+
+    def everything(self):
+        return "".join(span.to_json() for span in self.exporter.get_finished_spans()) + str(
+            self.reader.get_metrics_data()
+        )
+
+
+@pytest.fixture
+def otel(caplog):
+    yield Recorder()
+    # The SDK reports a bad attribute or a context that is detached out of order only in its log.
+    assert not [record for record in caplog.get_records("call") if record.name.startswith("opentelemetry")]
+
+
+async def test_spans_nest_across_concurrent_calls_threads_and_subagents(otel):
+    arrived = {"a": anyio.Event(), "b": anyio.Event()}
+
+    async def meet(me: str, other: str) -> str:
+        arrived[me].set()
+        await arrived[other].wait()
+        with otel.span(f"inside {me}"):
+            return me
+
+    def blocking() -> str:
+        with otel.span("in a thread"):
+            return "done"
+
+    helper, _ = scripted(call("blocking"), "Helped.", tools=[blocking], observers=otel.tracing("its own"))
+    tools = [tool(meet, name="a", read_only=True), tool(meet, name="b"), helper.as_tool("helper", "Helps.")]
+    calls = [call("a", me="a", other="b"), call("b", me="b", other="a"), call("helper", task="go")]
+    agent, _ = scripted(calls, "Done.", tools=tools, observers=otel.tracing("desk"))
+    with otel.span("route") as route:
+        await agent.run("go")
+        assert trace.get_current_span() is route
+    top = "route > invoke_agent desk"
+    sub = f"{top} > execute_tool helper > invoke_agent helper"
+    assert otel.paths() == sorted(
+        [
+            *("route", top, sub, f"{top} > execute_tool helper"),
+            *[f"{top} > {CHAT}", f"{sub} > {CHAT}"] * 2,
+            *(f"{top} > execute_tool {name}{below}" for name in "ab" for below in ("", f" > inside {name}")),
+            *(f"{sub} > execute_tool blocking{below}" for below in ("", " > in a thread")),
+        ]
+    )
+
+
+async def test_concurrent_runs_have_a_trace_each(otel):
+    async def noop() -> None: ...
+
+    agent, _ = scripted(
+        respond=lambda request: "Done." if len(request["messages"]) > 1 else call("noop"),
+        tools=[noop],
+        observers=otel.tracing(),
+    )
+    async with anyio.create_task_group() as group:
+        for _ in range(10):
+            group.start_soon(agent.run, "go")
+    traces = [span.context.trace_id for span in otel.exporter.get_finished_spans()]
+    assert [traces.count(each) for each in set(traces)] == [4] * 10
+
+
+async def test_a_call_still_starts_while_its_reply_streams(otel):
+    ran = anyio.Event()
+
+    @tool(read_only=True)
+    async def early() -> None:
+        ran.set()
+
+    agent, _ = scripted(Reply(call("early"), "More.", ran.wait), "Done.", tools=[early], observers=otel.tracing())
+    with anyio.fail_after(10):
+        await agent.run("go")
+    assert otel.named("execute_tool early")[0].start_time < otel.named(CHAT)[0].end_time
+    assert "invoke_agent > execute_tool early" in otel.paths()
+
+
+@pytest.mark.parametrize("sdk_middleware", [False, True])
+async def test_a_request_has_one_span_though_the_sdk_traces_too(otel, sdk_middleware):
+    async def passing(request, call_next):
+        return await call_next(request)
+
+    options = {"open_telemetry": {"tracer_provider": otel.traces}, "middleware": [passing] * sdk_middleware}
+    client = ScriptedModel("One.", "Two.").client(**options)
+    await Agent(MODEL, client=client).run("go")
+    assert len(otel.paths()) == 1  # the SDK's own
+    otel.exporter.clear()
+    await Agent(MODEL, client=client, observers=otel.tracing()).run("go")
+    assert otel.paths() == ["invoke_agent", f"invoke_agent > {CHAT}"]
+
+
+async def test_attributes_and_metrics_follow_the_conventions(otel):
+    usage = {"input_tokens": 10, "output_tokens": 5, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 20}
+
+    async def noop() -> None: ...
+
+    steps = Reply({**call("noop"), "id": "x"}, usage=usage), Reply("Done.", usage=usage)
+    await scripted(*steps, tools=[noop], observers=otel.tracing("desk"))[0].run("go")
+    [run], chat, [noop_span] = otel.named("invoke_agent desk"), otel.named(CHAT)[0], otel.named("execute_tool noop")
+    assert (run.kind, chat.kind, noop_span.kind) == (SpanKind.INTERNAL, SpanKind.CLIENT, SpanKind.INTERNAL)
+    expected = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "anthropic",
+        "gen_ai.request.model": MODEL,
+        "gen_ai.response.model": MODEL,
+        "gen_ai.response.finish_reasons": ("tool_use",),
+        "gen_ai.usage.input_tokens": 130,
+        "gen_ai.usage.output_tokens": 5,
+        "gen_ai.usage.cache_read.input_tokens": 100,
+        "gen_ai.usage.cache_write.input_tokens": 20,
+    }
+    assert {name: chat.attributes[name] for name in expected} == expected
+    assert (run.attributes["gen_ai.agent.name"], run.attributes["gen_ai.usage.input_tokens"]) == ("desk", 260)
+    assert (noop_span.attributes["gen_ai.tool.name"], noop_span.attributes["gen_ai.tool.call.id"]) == ("noop", "x")
+    tokens = {p.attributes["gen_ai.token.type"]: p.sum for p in otel.points("gen_ai.client.token.usage")}
+    durations = {p.attributes["gen_ai.operation.name"]: p for p in otel.points("gen_ai.client.operation.duration")}
+    assert tokens == {"input": 260, "output": 10}
+    assert {name: point.count for name, point in durations.items()} == {"invoke_agent": 1, "chat": 2, "execute_tool": 1}
+    assert durations["invoke_agent"].sum > durations["chat"].sum > 0
+
+
+@pytest.mark.parametrize("tool_content", [False, True])
+async def test_failures_are_recorded_by_type_and_content_only_when_asked_for(otel, tool_content):
+    async def echo(text: str) -> str:
+        return "private result"
+
+    async def refuse() -> str:
+        raise ToolError("private refusal")
+
+    async def crash() -> str:
+        raise OSError("SECRET exception")
+
+    @tool(timeout=0.001)
+    async def hang() -> None:
+        await anyio.sleep_forever()
+
+    calls = call("echo", text="private argument"), call("refuse"), call("crash"), call("hang")
+    agent, _ = scripted(
+        Failure(529, message="SECRET overload"),
+        [thinking("SECRET thought"), "SECRET words", *calls],
+        Failure(400, message="SECRET rejection"),
+        system="SECRET system",
+        tools=[echo, refuse, crash, hang],
+        observers=otel.tracing(tool_content=tool_content),
+    )
+    with pytest.raises(RequestRejected):
+        await agent.run("SECRET prompt")
+    recorded = otel.everything()
+    assert "SECRET" not in recorded
+    assert [f"private {kind}" in recorded for kind in ("argument", "result", "refusal")] == [tool_content] * 3
+    spans = otel.exporter.get_finished_spans()
+    errors = {span.name: span.attributes["error.type"] for span in spans if span.status.status_code is StatusCode.ERROR}
+    assert errors == {
+        "execute_tool refuse": "ToolError",
+        "execute_tool crash": "OSError",
+        "execute_tool hang": "timeout",
+        CHAT: "RequestRejected",
+        "invoke_agent": "RequestRejected",
+    }
+    assert [(span.attributes["fanloop.attempt"], span.status.is_ok) for span in otel.named(CHAT)[:2]] == [
+        (1, False),
+        (2, True),
+    ]
+
+
+async def test_a_cancelled_run_ends_every_span_and_is_no_error(otel):
+    @tool(read_only=True)
+    async def hang() -> None:
+        await anyio.sleep_forever()
+
+    agent, _ = scripted(Reply(call("hang"), "More.", Fault.SILENCE), tools=[hang], observers=otel.tracing())
+    async with agent.stream("go") as run:
+        async for event in run:
+            if event.type == "tool_started":
+                break
+    assert otel.paths() == ["invoke_agent", f"invoke_agent > {CHAT}", "invoke_agent > execute_tool hang"]
+    assert all(span.status.is_ok for span in otel.exporter.get_finished_spans())
+    assert otel.named("invoke_agent")[0].attributes["fanloop.outcome"] == "cancelled"
+
+
+async def test_without_an_sdk_a_run_is_unchanged():
+    assert (await scripted("Hello.", observers=[Tracing()])[0].run("go")).text == "Hello."

@@ -1,0 +1,123 @@
+"""What reaches a browser, in either protocol."""
+
+import json
+import re
+import typing
+
+import httpx2
+import pytest
+from ag_ui.core import RunAgentInput
+from support import scripted
+
+from fanloop import Context, Conversation, Event, ToolError, tool
+from fanloop.testing import Failure, Reply, call, thinking
+from fanloop.web import AGUIResponse, Show, SSEResponse
+
+
+@tool
+async def look(ctx: Context, query: str) -> str:
+    ctx.progress({"step": "SECRET_progress"})
+    return "SECRET_result"
+
+
+@tool
+async def fail() -> str:
+    raise ToolError("SECRET_error")
+
+
+@tool
+async def crash() -> str:
+    raise RuntimeError("SECRET_exception")
+
+
+@tool(approval=True)
+async def pay(to: str) -> str:
+    return "paid"
+
+
+def whole_reply(*parts):
+    return Reply(*parts, delta_size=1000)
+
+
+def busy_reply(*more):
+    return whole_reply(
+        thinking("SECRET_thinking"), call("look", query="SECRET_argument"), call("fail"), call("crash"), *more
+    )
+
+
+async def served(protocol, agent, show, conversation=None):
+    conversation = conversation or Conversation()
+    if protocol == "sse":
+        response = SSEResponse(agent, "hi", conversation=conversation, show=show)
+    else:
+        request = RunAgentInput(thread_id="t", run_id="r", messages=[{"id": "u", "role": "user", "content": "hi"}])
+        response = AGUIResponse(agent, request, conversation=conversation, show=show)
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(response), trust_env=False) as client:
+        return (await client.post("http://app.invalid/")).text
+
+
+def secrets(stream):
+    return set(re.findall(r"SECRET_([a-z]+)", stream))
+
+
+@pytest.mark.parametrize("protocol", ["sse", "agui"])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "shown"),
+    [
+        ({}, set()),
+        ({"arguments": True}, {"argument", "pending"}),
+        ({"arguments": ["pay"]}, {"pending"}),
+        ({"results": ["look", "fail"]}, {"result"}),
+        ({"progress": True}, {"progress"}),
+        ({"progress": ["pay"], "results": ["pay"], "errors": ["look"], "usage": True}, set()),
+        ({"errors": True}, {"error"}),
+        ({"thinking": True}, {"thinking"}),
+        ({"subagent_text": True}, {"words"}),
+    ],
+)
+async def test_each_setting_shows_its_own_kind_and_no_other(protocol, nested, settings, shown):
+    tools, pending = [look, fail, crash], call("pay", to="SECRET_pending")
+    if nested:
+        inner, _ = scripted(busy_reply(), whole_reply("SECRET_words"), tools=tools)
+        middle, _ = scripted(call("inner", task="go"), "Done.", tools=[inner.as_tool("inner", "Helps.")])
+        agent, _ = scripted(call("middle", task="go"), pending, tools=[middle.as_tool("middle", "Helps."), pay])
+    else:
+        agent, _ = scripted(busy_reply(pending), tools=[*tools, pay])
+    stream = await served(protocol, agent, Show(**settings) if settings else None)
+    assert secrets(stream) == (shown if nested else shown - {"words"})
+    assert all(f'"{name}"' in stream for name in ("look", "fail", "crash", "pay"))
+    assert ("_tokens" in stream) == ("claude-" in stream or "Tokens" in stream) == ("usage" in settings)
+
+
+@pytest.mark.parametrize("protocol", ["sse", "agui"])
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_a_summary_and_the_cause_of_a_failure_are_shown_only_when_allowed(protocol, allowed):
+    history = [{"role": role, "content": "words " * 200} for role in ("user", "assistant") * 4]
+    too_long = Failure(400, message="prompt is too long: 9 tokens > 8 maximum")
+    agent, _ = scripted(too_long, "SECRET_summary", Failure(401, message="SECRET_cause"))
+    stream = await served(protocol, agent, Show(summaries=allowed, errors=allowed), Conversation.from_messages(history))
+    assert "history_compacted" in stream and "RequestRejected" in stream
+    assert secrets(stream) == ({"summary", "cause"} if allowed else set())
+
+
+async def test_the_message_of_an_unexpected_exception_is_never_shown():
+    async def broken(request, next):
+        raise KeyError("SECRET_bug")
+
+    stream = await served("sse", scripted(model_middleware=[broken])[0], Show(errors=True))
+    assert json.loads(stream.rpartition("data: ")[2])["error"] == "KeyError" and not secrets(stream)
+
+
+def test_every_type_of_event_has_been_given_a_view():
+    blanks = {"pending": (), "event": None}
+    everything = Show(progress=True, thinking=True)
+    for kind in typing.get_args(Event):
+        event = kind(**{name: blanks.get(name, 0) for name in kind.__struct_fields__ if name != "type"})
+        if event.type != "subagent_event":
+            assert everything.view(event)["type"] == event.type
+
+
+def test_one_name_in_place_of_a_list_is_refused():
+    with pytest.raises(TypeError, match=r"\['look_up'\]"):
+        Show(results="look_up")

@@ -1,0 +1,84 @@
+"""A real uvicorn for the web tests, and what reads its streams."""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import socket
+from contextlib import asynccontextmanager
+
+import aiohttp
+import anyio
+import pytest
+import uvicorn
+
+
+def missing(reason):
+    (pytest.fail if os.getenv("CI") == "true" else pytest.skip)(f"{reason}: source .ci/browser")
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} is not installed")
+
+
+async def until(condition):
+    """For state that no event announces."""
+    with anyio.fail_after(30):
+        while not condition():
+            await anyio.sleep(0.005)
+
+
+def problems(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@asynccontextmanager
+async def serving(app):
+    """Yields the server, with its `url`, an `http` session to it, and `idle()`, which waits out its requests."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+        server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server.idle = lambda: until(lambda: not server.server_state.tasks)
+        server.task = asyncio.create_task(server.serve([listener]))
+        await until(lambda: server.started or server.task.done())
+        try:
+            async with session(server.url) as server.http:
+                yield server
+        finally:
+            server.should_exit = True
+            await asyncio.wait_for(server.task, 30)
+
+
+def session(url):
+    connector, jar = aiohttp.TCPConnector(limit=0), aiohttp.CookieJar(unsafe=True)
+    return aiohttp.ClientSession(url, connector=connector, cookie_jar=jar, timeout=aiohttp.ClientTimeout(60))
+
+
+async def read_events(response, until=None):
+    """Every event, or those up to the first of type `until`."""
+    assert response.status == 200, await response.text()
+    events = []
+    async for line in response.content:
+        if line.startswith(b"data: "):
+            events.append(json.loads(line[6:]))
+            if events[-1]["type"] == until:
+                break
+    return events
+
+
+async def post(http, path="/", until=None, **body):
+    """With `until`, the client disconnects there."""
+    async with http.post(path, json=body) as response:
+        events = await read_events(response, until)
+        if until:
+            response.close()
+        return events
+
+
+def only(events, kind):
+    return [event for event in events if event["type"] == kind]
+
+
+def text_of(events):
+    return "".join(event["text"] for event in only(events, "text_delta"))
