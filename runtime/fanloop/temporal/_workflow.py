@@ -1,0 +1,137 @@
+"""The workflow: run the conversation, and while calls wait, wait for decisions. Its state is ids; the rest is stored.
+
+Running workflows are replayed against this code, so a change to what it schedules needs `workflow.patched`.
+"""
+
+import asyncio
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from .._conversation.conversation import Conversation
+
+RUN, DECIDE = "fanloop.run", "fanloop.decide"
+BAD_DECISION = "BadDecision"
+
+
+@dataclass(frozen=True)
+class Job:
+    conversation_id: str
+    heartbeat_timeout: float
+    attempts: int
+    pending: list[str] | None = None  # set where a paused workflow continues as new
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`kind` is approve, deny (`value` is the reason) or answer."""
+
+    call_id: str
+    kind: str
+    value: Any = None
+
+    async def apply(self, conversation: Conversation) -> None:
+        if self.kind == "approve":
+            await conversation.approve(self.call_id)
+        elif self.kind == "deny":
+            await conversation.deny(self.call_id, self.value or "")
+        else:
+            await conversation.answer(self.call_id, self.value)
+
+
+# The sandbox would import all of fanloop again for each run, and this class touches nothing but Temporal.
+@workflow.defn(name="fanloop", sandboxed=False)
+class AgentWorkflow:
+    @workflow.init
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._pending = job.pending or []
+        self._due = job.pending is None  # the journal has changed since it was last run
+        self._ended = False
+        self._turn = asyncio.Lock()  # one activity at a time, since each needs the lease
+
+    @workflow.run
+    async def run(self, job: Job) -> None:
+        try:
+            while self._due or self._pending:
+                await workflow.wait_condition(lambda: self._due or self._should_continue_as_new())
+                if not self._due:
+                    workflow.continue_as_new(replace(job, pending=self._pending))
+                async with self._turn:
+                    self._due = False
+                    self._pending = await self._execute(RUN)
+                if self._cancelled():  # the activity ended before it heard
+                    raise asyncio.CancelledError
+        except (ActivityError, asyncio.CancelledError) as error:
+            await self._end()
+            if isinstance(error, ActivityError) and not self._cancelled():
+                raise error.cause or error from None
+            raise asyncio.CancelledError from None
+        await self._end()
+
+    @workflow.signal
+    def resume(self) -> None:
+        """Run again: the conversation has been changed in the store."""
+        self._due = True
+
+    @workflow.update
+    async def settled(self) -> bool:
+        """Wait until the run has paused (true) or ended (false)."""
+        await workflow.wait_condition(lambda: self._ended or self._paused())
+        return not self._ended
+
+    @workflow.update
+    async def decide(self, verdict: Verdict) -> None:
+        """Store a decision, and run again. One that comes while the conversation runs waits for the pause."""
+        async with self._turn:
+            self._check(verdict)
+            try:
+                await self._execute(DECIDE, verdict)
+            except ActivityError as error:
+                raise error.cause or error from None
+            self._due = True
+
+    @decide.validator
+    def _validate(self, verdict: Verdict) -> None:
+        # What is refused here leaves nothing in the history.
+        if verdict.kind not in ("approve", "deny", "answer"):
+            raise ApplicationError(f"kind is approve, deny or answer, not {verdict.kind!r}.", type=BAD_DECISION)
+        if self._paused():
+            self._check(verdict)
+
+    def _check(self, verdict: Verdict) -> None:
+        if self._ended or self._cancelled():
+            raise ApplicationError(f"Call {verdict.call_id!r} cannot be decided: the run has ended.", type=BAD_DECISION)
+        if verdict.call_id not in self._pending:
+            message = f"Call {verdict.call_id!r} is unknown or already decided. Pending: {self._pending}."
+            raise ApplicationError(message, type=BAD_DECISION)
+
+    def _paused(self) -> bool:
+        return bool(self._pending) and not (self._due or self._turn.locked())
+
+    def _cancelled(self) -> bool:
+        return workflow.cancellation_reason() is not None
+
+    def _should_continue_as_new(self) -> bool:
+        return workflow.info().is_continue_as_new_suggested() and workflow.all_handlers_finished()
+
+    async def _end(self) -> None:
+        self._ended = True
+        await workflow.wait_condition(workflow.all_handlers_finished)
+
+    async def _execute(self, activity: str, *arguments: object) -> Any:
+        job = self._job
+        return await workflow.execute_activity(
+            activity,
+            args=[job.conversation_id, *arguments],
+            # The agent's own budget and limits bound a run. Temporal just insists on a figure.
+            start_to_close_timeout=timedelta(days=365),
+            heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
+            retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=1), maximum_attempts=job.attempts),
+            # So that a cancelled workflow ends only once its tools have stopped and the journal says so.
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
