@@ -21,13 +21,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from . import report
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, HEADLINE
 from .rig import ON_DEMAND, ROOT, Rig, peers_python
 from .suite import Suite
 from .workloads import WORKLOADS, Shape
 
 PARTS = [*WORKLOADS, "width", "growth", "startup", "profile", "capacity"]
-QUICK = ["fanloop", "sdk-fastest", "floor"]
 
 
 def at_least(least, kind):
@@ -48,12 +47,12 @@ def parse_arguments():
         nargs="+",
         choices=["all", *CONTENDERS],
         metavar="NAME",
-        help=f"all, or some of: {', '.join(CONTENDERS)}. Default: all, or {', '.join(QUICK)} when parts are named",
+        help=f"all, or some of: {', '.join(CONTENDERS)}. Default: all, or {', '.join(HEADLINE)} when parts are named",
     )
     parser.add_argument(
         "--repeats", type=at_least(1, int), help="runs of each contender (default: 1 to 7, by its speed)"
     )
-    parser.add_argument("--limit", type=at_least(1, int), default=45, help="seconds after which a run is given up")
+    parser.add_argument("--limit", type=at_least(1, int), default=60, help="seconds after which a run is given up")
     parser.add_argument("--tiny", action="store_true", help="shrink everything, to check that the suite works")
     parser.add_argument("--out", type=Path, help="folder for the JSON, the tables and the plots")
     shape = parser.add_argument_group("shape", "Change the workloads named, or what `profile` and `capacity` run.")
@@ -111,7 +110,7 @@ def main():
     options = parse_arguments()
     whole, only_capacity = not options.parts, options.parts == ["capacity"]
     parts = options.parts or [part for part in PARTS if options.tiny or part != "capacity"]
-    chosen = options.contenders or (["all"] if whole or only_capacity else QUICK)
+    chosen = options.contenders or (["all"] if whole or only_capacity else HEADLINE)
     names = [name for name in CONTENDERS if name in chosen or "all" in chosen]
     with_peers = any(CONTENDERS[name].on_demand for name in names)
     standard = (whole or only_capacity) and not (options.tiny or options.changes or options.contenders)
@@ -127,7 +126,7 @@ def main():
 
     sections = {"capacity-machine" if only_capacity else "machine": report.machine(machine)}
     sections |= {name: getattr(report, name)(figures) for name, figures in data.items()}
-    if "workloads" in data and not (options.changes or options.tiny) and set(QUICK) <= set(names):
+    if "workloads" in data and not (options.changes or options.tiny) and set(HEADLINE) <= set(names):
         sections["targets"] = report.targets(data["workloads"])
     report.publish(out / "benchmarks.md", sections)
     print("", *sections.values(), sep="\n\n")

@@ -7,8 +7,15 @@ from pathlib import Path
 
 REST = "the rest: loop, journal, events, task switches"
 PARTS = {
-    "the SDK's request path (anthropic, httpx2)": ("/anthropic/", "/httpx2/"),
-    "socket and HTTP parsing (aiohttp)": ("/aiohttp/", "/yarl/", "/selector_events.py", "/selectors.py"),
+    "the SDK (anthropic, httpx2)": ("/anthropic/", "/httpx2/"),
+    "encoding the request": ("/_model/request.py",),
+    "socket and HTTP parsing (aiohttp)": (
+        "/_model/direct.py",
+        "/aiohttp/",
+        "/yarl/",
+        "/selector_events.py",
+        "/selectors.py",
+    ),
     "stream decoding": ("/_model/sse.py", "/_model/reply.py", "/_model/stream.py"),
     "calls: validate, schedule, run, shape": ("/_calls/", "/_conversation/content.py"),
     REST: ("/fanloop/", "/_model/", "/_conversation/", "/benchmarks/"),

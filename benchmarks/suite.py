@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, replace
 
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, HEADLINE, PEERS
 from .workloads import TENFOLD, WIDTH, WORKLOADS, percentile
 
 
@@ -25,16 +25,20 @@ class Suite:
         # A few paced conversations leave the machine idle, so the contenders can wait at the same time.
         together = not shape.instant and shape.conversations <= 10 and shape.delta_delay >= 0.01
         seconds = 0.3 if shape.instant and not self.tiny else 0
-        # By default a slow contender gets fewer runs, which keeps the whole suite to minutes.
         repeats = repeats or self.repeats
-        most, budget = (repeats, math.inf) if repeats else (3, math.inf) if together else (7, 4) if seconds else (3, 16)
+
+        def runs_again(name):
+            """By default a slow contender gets fewer runs, and those that the targets name get more."""
+            budget = (4 if shape.instant else 16) / (1 if name in HEADLINE else 3)
+            return "cpu_ms" in runs[name][-1] and (repeats or together or sum(r["took_s"] for r in runs[name]) < budget)
+
         self.rig.prepare(names)
-        for _ in range(most):
+        for _ in range(repeats or (2 if together else 7 if shape.instant else 3)):
             for group in [names] if together else [[name] for name in names]:
                 options = {"setup": setup, "seconds": seconds, "limit": limit or self.limit}
                 for name, result in self.rig.trials(title, group, shape, **options).items():
                     runs[name].append(result)
-            names = [n for n in names if "cpu_ms" in runs[n][-1] and sum(r["took_s"] for r in runs[n]) < budget]
+            names = list(filter(runs_again, names))
         ideals = shape.ideals()
         ideal = {"p50_ms": 1e3 * percentile(ideals, 0.5), "p99_ms": 1e3 * percentile(ideals, 0.99)}
         return {"shape": asdict(shape), "ideal": ideal, "runs": runs}
@@ -54,15 +58,16 @@ class Suite:
             shape = WORKLOADS[name]
             names = ["fanloop", "sdk-fastest"] if shape.instant else ["fanloop"]
             larger = replace(shape, **{field: 10 * getattr(shape, field)})
+            options = {"limit": 10} if shape.instant else {"repeats": 1}
             figures[name] = {
-                "base": base.get(name) or self.compare(name, names, shape, repeats=1),
-                "tenfold": self.compare(f"{name} x10", names, larger, repeats=1, limit=10 if shape.instant else 90),
+                "base": base.get(name) or self.compare(name, names, shape),
+                "tenfold": self.compare(f"{name} x10", names, larger, **options),
             }
         return figures
 
     def startup(self):
         names = [name for name in self.names if name not in ("sdk", "handwritten", "floor")]
-        runs = [{name: self.rig.startup(name) for name in names} for _ in range(self.repeats or 3)]
+        runs = [{name: self.rig.startup(name) for name in names} for _ in range(self.repeats or 2)]
         return {name: [run[name] for run in runs] for name in names}
 
     def profile(self, shape):
@@ -78,11 +83,11 @@ class Suite:
         """Bracket and bisect the most conversations whose p99 stays within 5% of the contender's own schedule."""
         contender, probes = CONTENDERS[name], []
         held, lost = 0, math.inf
-        count = 50 if contender.on_demand else 800 if name in ("fanloop", "floor") else 200
-        while len(probes) < (1 if self.tiny else 5) and held < count < lost:
+        count, most = (800, 5) if name not in PEERS else (40, 4) if contender.on_demand else (200, 4)
+        while len(probes) < (1 if self.tiny else most) and held < count < lost:
             sized = self.sized(replace(shape, conversations=count))
             own = sized.ideals(early=contender.early, overlap=contender.overlap)
-            limit = math.ceil((shape.rounds + 1) * max(own)) + 5
+            limit = self.limit if self.tiny else math.ceil(shape.rounds * max(own)) + 5
             probe = self.rig.trials(f"{count} conversations", [name], sized, limit=limit)[name]
             probe["conversations"] = sized.conversations
             probe["own_p99_ms"] = 1e3 * percentile(own, 0.99)

@@ -74,7 +74,7 @@ class Setup:
     """How a contender is used."""
 
     loop: str = "asyncio"
-    client: str = "aiohttp"  # For fanloop, this is its default client. Others: "httpx2", "middleware".
+    client: str = "default"  # fanloop's own; the SDK on aiohttp for the rest. Or "aiohttp", "httpx2", "middleware".
     events: bool = True
     early: bool = True
     sync: bool = False
@@ -112,7 +112,8 @@ WIDTH = {
     "trio": Setup(loop="trio"),
     "sync tools": Setup(sync=True),
     "tools with side effects": Setup(early=False),
-    "a user's httpx2 client": Setup(client="httpx2"),
+    "a user's SDK client, aiohttp": Setup(client="aiohttp"),
+    "a user's SDK client, httpx2": Setup(client="httpx2"),
     "the `create()` path (SDK middleware)": Setup(client="middleware"),
     "structlog, JSON renderer": Setup(logs=True),
     "200 tools": Setup(tools=200),

@@ -30,4 +30,5 @@ CONTENDERS = {
     "langgraph": Contender("LangGraph", "langgraph_agent", "langchain.agents, langchain_anthropic", on_demand=True),
     "floor": Contender("bare socket (floor)", "floor", "asyncio, msgspec", early=True),
 }
+HEADLINE = ["fanloop", "sdk-fastest", "floor"]
 PEERS = [name for name in CONTENDERS if name not in ("fanloop", "floor")]

@@ -22,7 +22,7 @@ async def connect(setup):
             ],
             logger_factory=structlog.WriteLoggerFactory(open(os.devnull, "w")),  # noqa: SIM115 (for the process's life)
         )
-    if setup.client == "aiohttp":
+    if setup.client == "default":
         yield None
     else:
         from . import sdk_runner

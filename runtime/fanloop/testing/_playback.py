@@ -42,7 +42,7 @@ class Playback:
                     break
                 # Waiting until a time, not for one, keeps one late wake-up from delaying all that follows.
                 await anyio.sleep_until(self._start + at)
-                self._reached = at
+                self._reached = max(at, anyio.current_time() - self._start)
             if isinstance(piece, bytes):
                 if piece:
                     due.append(piece)
@@ -57,7 +57,7 @@ class Playback:
                 return [PING]
             else:
                 await piece()
-                self._start = anyio.current_time() - at
+                self._start, self._reached = anyio.current_time() - at, at
             pieces.popleft()
         return due
 
