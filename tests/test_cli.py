@@ -203,11 +203,11 @@ import fanloop_tools.cli.__main__
 
 def test_piped_output_is_the_answer_alone_and_all_else_is_defused_on_stderr(serve):
     first = Reply(thinking("hm"), "Let me see.", call("noisy", text=HOSTILE))
-    model = serve(first, Reply(within("A wrong start", Fault.CUT, after=1)), Reply(f"Done\r\n{HOSTILE}", delta_size=1))
+    model = serve(first, Reply(within("A wrong start", Fault.CUT, after=1)), Reply(f"Déjà\r\n{HOSTILE}", delta_size=1))
     url = os.environ.pop("ANTHROPIC_BASE_URL")
     options = "--base-url", url, "--model", "other", "--system", "Be brief.", "--tools", "kit"
     code, out, err = run(FANLOOP, "run", *options, "Review:", "-", stdin="\ufeffnaïve".encode())
-    assert (code, out) == (0, f"Done\r\n{DEFUSED}\n")
+    assert (code, out) == (0, f"Déjà\r\n{DEFUSED}\n")
     assert_inert(err)
     for line in ("imported", f"printed {DEFUSED}", f"written {DEFUSED}", f"ValueError: {DEFUSED}"):
         assert line in err.splitlines()
@@ -274,15 +274,16 @@ def test_leaving_an_approval_prompt_runs_nothing(serve, key, code):
     assert not Path("deleted").exists()
 
 
-def test_a_piped_run_approves_nothing_unasked_and_can_be_resumed(serve):
-    model = serve(call("delete", path="a"), "Deleted.", call("delete", path="b"), "Kept.")
+def test_a_piped_run_approves_nothing_unasked_and_can_be_resumed(serve, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")  # answers are UTF-8 all the same
+    model = serve(call("delete", path="a"), "Deleted.", call("delete", path="b"), "Gardé.")
     with Terminal("run", "go", "--tools", "kit", *STORE, stdout=subprocess.PIPE) as terminal:
         assert terminal.wait() == 3
         assert terminal.process.stdout.read() == b""
     assert not Path("deleted").exists()
     command, [call_id] = ["run", "--tools", "kit", *STORE], re.findall(r"toolu_\w+", terminal.text)
     ends = in_turn([*command, "--approve", call_id], command, [*command, "again", "--deny", "delete"])
-    assert [end[:2] for end in ends] == [(0, "Deleted.\n"), (0, "Deleted.\n"), (0, "Kept.\n")]
+    assert [end[:2] for end in ends] == [(0, "Deleted.\n"), (0, "Deleted.\n"), (0, "Gardé.\n")]
     assert Path("deleted").read_text() == "a"
     assert len(model.requests[-1]["messages"]) == 7
 

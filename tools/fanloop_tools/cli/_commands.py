@@ -81,7 +81,12 @@ def demo(as_json: bool) -> None:
 
 @fanloop.command()
 @click.argument("words", metavar="[PROMPT]...", nargs=-1)
-@click.option("--agent", "agent_name", metavar="MODULE:ATTRIBUTE", help="Your Agent, in place of the next six options.")
+@click.option(
+    "--agent",
+    "agent_name",
+    metavar="MODULE:ATTRIBUTE",
+    help="Your Agent, in place of the options from --model to --mcp.",
+)
 @click.option("--model", metavar="NAME", help=f"By default {DEFAULT_MODEL}.")
 @click.option("--base-url", metavar="URL", help="Where the Messages API is. It is sent your key.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
@@ -157,7 +162,7 @@ def run(
 
 def _read_prompt(words: tuple[str, ...]) -> str | None:
     # Stdin is read only when asked for: one that was merely inherited may never end.
-    if not words and not sys.stdin.isatty():
+    if not words and sys.stdin and not sys.stdin.isatty():
         words = ("-",)
     text = " ".join(words)
     if "-" in words:

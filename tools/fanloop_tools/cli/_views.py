@@ -132,7 +132,7 @@ class Screen(AnswerOnly):
             again = "" if event.retry_in is None else f" Trying again in {duration(event.retry_in)}."
             self._has_text = False
             self._make_room()
-            self._line(Text(f"{what} ({one_line(event.reason)}).{again}", "yellow"))
+            self.console.print(f"{what} ({one_line(event.reason)}).{again}", style="yellow")
         elif event.type == "history_compacted":
             self._make_room()
             self._line(Text(f"The first {event.replaced} messages were summarised.", "dim"))
