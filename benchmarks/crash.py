@@ -50,10 +50,6 @@ def empty_database(dsn):
             connection.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
-def add_postgres_option(parser):
-    parser.add_argument("--postgres", metavar="DSN", default=os.getenv("FANLOOP_TEST_POSTGRES"), help="a test server")
-
-
 def databases(dsn):
     if not dsn:
         print("PostgreSQL is left out: give --postgres, or `source .ci/services`.", file=sys.stderr)
@@ -242,7 +238,7 @@ def main():
     parser.add_argument("--races", type=int, default=20, help="for each store")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tiny", action="store_true", help="8 kills and 3 races")
-    add_postgres_option(parser)
+    parser.add_argument("--postgres", metavar="DSN", default=os.getenv("FANLOOP_TEST_POSTGRES"), help="a test server")
     options = parser.parse_args()
     kills, races = (8, 3) if options.tiny else (options.kills, options.races)
     anyio.run(build_agent(os.devnull, finish=True).run, "Warm up.")
