@@ -90,6 +90,13 @@ class Backend:
             (self.token.call_soon_threadsafe if self.is_asyncio else self.token.run_sync_soon)(callback)
 
 
+async def absorb_cancellation() -> None:
+    """On asyncio, take any cancellation that a tool left pending on its own task, which would cancel its group."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+
+
 async def wait_through_cancellation(flag: Flag) -> None:
     """Wait for `flag` even when cancelled. `asyncio.wait_for` and `task.cancel()` cut through a plain shield."""
     cancelled = None

@@ -154,7 +154,7 @@ class Run(Generic[Out]):
             await loop.close()
         except StoreError as raised:
             error = error if isinstance(error, StoreError) else raised
-        error = error or scope.observer_error
+        error = error or scope.failure
         self.conversation._busy = False
         outcome, pending = "failed" if error else outcome, self.conversation.pending
         self._result = Result(
@@ -173,7 +173,7 @@ class Run(Generic[Out]):
             scope.emit(RunPaused(*scope.stamp(), tuple(pending)))
         name = type(error).__name__ if error else None
         scope.emit(RunFinished(*scope.stamp(), outcome, scope.usage, perf_counter() - began, name, error))
-        self._error = error or scope.observer_error
+        self._error = error or scope.failure
 
     def _release(self) -> None:
         self._ended.set()

@@ -41,7 +41,7 @@ class Scope:
         self.usage = Usage()
         self.outbox: Outbox | None = None
         self.cancel_scope = anyio.CancelScope()
-        self.observer_error: Exception | None = None
+        self.failure: BaseException | None = None
         self._seq = -1
         self._usd = 0.0
         caller = calling.get()
@@ -70,12 +70,21 @@ class Scope:
                 for observer in self.observers:
                     observer(event)
         except Exception as error:
-            self.observer_error = self.observer_error or error
-            self.cancel_scope.cancel()
+            self.fail(error)
         if self.outbox:
             self.outbox.put(event)
         if (caller := self.caller) and not caller.settled:
             caller.scope.emit(SubagentEvent(*caller.scope.stamp(), caller.id, event))
+
+    def fail(self, error: BaseException) -> None:
+        """End the run from any of its tasks. Its caller gets `error` as it is."""
+        self.failure = self.failure or error
+        self.cancel_scope.cancel()
+
+    @property
+    def backlog(self) -> int:
+        """How many events the slowest consumer has yet to read."""
+        return max(len(scope.outbox.events) if scope.outbox else 0 for scope in self.lineage())
 
     @property
     def crowded(self) -> bool:

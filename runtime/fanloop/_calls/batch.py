@@ -27,6 +27,7 @@ from .job import Job
 from .tool import Tool
 
 _RESERVED_CHARS = 2000  # of the round's allowance, for each call that has yet to finish
+_MARKER_CHARS = 100  # cutting a result shorter than its marker saves nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Batch:
         self._scope, self._toolbox, self._conversation, self._group = scope, toolbox, conversation, group
         self._journal = conversation._journal
         self._starting: deque[Job] = deque()
+        self._stuck: list[tuple[Job, bool]] = []  # given up on, each with whether it is exclusive
         self._wake: Flag | None = None
         self._reset()
 
@@ -81,7 +83,6 @@ class Batch:
         self._streaming = False
         self._plan()
         while True:
-            await checkpoint_if_cancelled()
             self._record()
             ready = self._take()
             for job in ready:
@@ -89,6 +90,7 @@ class Batch:
                     self._journal.add(Started(job.id))
             # One write for the reply, the results so far and these starts. No side effect begins before it is durable.
             await self._conversation._save()
+            await checkpoint_if_cancelled()
             self._spawn(ready)
             if not self._results:
                 if not self._running:
@@ -163,6 +165,10 @@ class Batch:
             exclusive = job.tool is not None and job.tool.exclusive
             if self._running and (exclusive or self._alone):
                 break
+            if any(each.still_running and (exclusive or was_alone) for each, was_alone in self._stuck):
+                job.problem = (
+                    job.problem or "Not run: an earlier call timed out but still runs, and they may not overlap."
+                )
             self._alone, self._running[job.id] = exclusive, job
             ready.append(self._queue.popleft())
         return ready
@@ -179,8 +185,10 @@ class Batch:
         scope, ended = self._scope, perf_counter()
         self._running.pop(job.id, None)
         self._unsettled -= 1
+        if job.still_running and job.tool and (job.tool.exclusive or not job.tool.read_only):
+            self._stuck.append((job, job.tool.exclusive))
         reserved = min(self._unsettled * _RESERVED_CHARS, self._chars * self._unsettled // (self._unsettled + 1))
-        allowed = min(scope.limits.result_chars, self._chars - reserved)
+        allowed = min(scope.limits.result_chars, max(self._chars - reserved, _MARKER_CHARS))
         outcome, exception = job.outcome, job.exception
         try:
             content, chars, media = result_content(job.value, outcome != "ok", allowed, self._media)

@@ -5,6 +5,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -13,7 +14,7 @@ from weakref import WeakKeyDictionary
 import anyio
 from structlog.contextvars import bind_contextvars
 
-from .._backend import Cancellable
+from .._backend import Cancellable, absorb_cancellation
 from .._conversation.content import json_data
 from .._errors import ToolError
 from .._scope import Caller, Scope, calling
@@ -53,7 +54,7 @@ class Job(Caller):
         """A call with a `problem`, which one with no `tool` always has, fails with that text."""
         self.scope, self.id, self.call, self.tool = scope, call.id, call, tool
         self.queued_at = perf_counter()
-        self._problem, self._middleware, self._on_settled = problem, middleware, on_settled
+        self.problem, self._middleware, self._on_settled = problem, middleware, on_settled
         self._timeout = timeout if tool is None or tool.timeout is None else tool.timeout
 
     async def run(self) -> None:
@@ -65,8 +66,9 @@ class Job(Caller):
             try:
                 with self.scope.backend.interruptible() as self._interrupt:
                     value = await self._attempt()
-            except (KeyboardInterrupt, GeneratorExit):
-                raise
+            except KeyboardInterrupt as raised:  # Ctrl-C lands in whichever code is running
+                self._stopping = "interrupted"
+                self.scope.fail(raised)
             except BaseException as raised:  # even a CancelledError or SystemExit of its own is only a result
                 error = raised
             finally:
@@ -77,12 +79,18 @@ class Job(Caller):
                     self._hold.close()
             if not self._should_retry(error):
                 self._settle(value, error)
+        if self.scope.backend.is_asyncio:
+            await absorb_cancellation()
+
+    @property
+    def still_running(self) -> bool:
+        return self._interrupt is not None or bool(self._hold and self._hold.in_thread)
 
     async def _attempt(self) -> Any:
         tool = self.tool
-        if tool is None or self._problem:
+        if tool is None or self.problem:
             self._begin()
-            raise ToolError(self._problem)
+            raise ToolError(self.problem)
         self._hold = Hold(self.scope) if tool.limit or not tool._is_async else None
         if self.attempts > 1:
             await anyio.sleep(min(0.05 * 2**self.attempts, 5) * random.uniform(0.5, 1))
@@ -171,16 +179,17 @@ class Job(Caller):
             effect = "" if self.tool and self.tool.read_only else _MAY_TAKE_EFFECT
             self.outcome = self._stopping
             if self._stopping == "timeout":
-                running = self._hold and self._hold.in_thread
-                self.value = f"Timed out after {self._timeout:g} s.{_MAY_TAKE_EFFECT if running else effect}"
+                self.value = f"Timed out after {self._timeout:g} s.{_MAY_TAKE_EFFECT if self.still_running else effect}"
             else:
                 self.value = f"The call was interrupted.{effect}" if self.began else "Not run: the run was interrupted."
         elif error is None:
             self.outcome, self.value = "ok", value
         else:
             self._begin()
-            # Any other exception's message may hold a secret.
-            told = str(error).strip() if isinstance(error, ToolError) else ""
+            told = ""
+            if isinstance(error, ToolError):  # any other exception's message may hold a secret
+                with suppress(Exception):
+                    told = str(error).strip()
             self.outcome, self.value = "error", told or f"The tool failed with {type(error).__name__}."
         self._on_settled(self)
 
@@ -198,7 +207,7 @@ class Job(Caller):
     def _deliver_progress(self, reports: deque[Any]) -> None:
         if self.settled:
             return
-        if self.scope.crowded:
+        if self.scope.backlog > _PROGRESS_KEPT:
             self.scope.backend.call_later(0.02, partial(self._deliver_progress, reports))
         else:
             self._progress_due = False

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import imagesize  # type: ignore[import-untyped]
@@ -80,7 +81,7 @@ def mend_image(block: Block) -> str | None:
     """Correct an image's media type in place, or say why the API would refuse it."""
     source = block.get("source") or {}
     if source.get("type") != "base64":
-        return None if source.get("type") in ("url", "file") else "has no usable source"
+        return None if isinstance(source.get("url") or source.get("file_id"), str) else "has no usable source"
     try:
         if len(source["data"]) > IMAGE_CHARS:
             return f"is {len(source['data']):,} bytes as base64, over the limit of {IMAGE_CHARS:,}"
@@ -90,7 +91,9 @@ def mend_image(block: Block) -> str | None:
         return "is not valid base64"
     if not (match := _IMAGE.match(data)):
         return "is not PNG, JPEG, GIF or WebP"
-    if max(imagesize.get(io.BytesIO(data))) > IMAGE_PIXELS:
+    if min(sides := imagesize.get(io.BytesIO(data))) <= 0:
+        return "is damaged"
+    if max(sides) > IMAGE_PIXELS:
         return f"is over {IMAGE_PIXELS} pixels on a side"
     source["media_type"] = f"image/{match.lastgroup}"
     return None
@@ -172,7 +175,7 @@ def _to_json(value: Any) -> str:
         return pydantic_core.to_json(value, fallback=str).decode()
     except pydantic_core.PydanticSerializationError:
         # It holds a lone surrogate, or bytes that are not text.
-        return json.dumps(pydantic_core.to_jsonable_python(value, bytes_mode="base64", fallback=str))
+        return json.dumps(value, default=partial(pydantic_core.to_jsonable_python, bytes_mode="base64", fallback=str))
 
 
 def json_data(value: Any) -> Any:

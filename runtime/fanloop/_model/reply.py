@@ -67,7 +67,7 @@ class ReplyBuilder:
     def feed(self, events: list[Any]) -> None:
         blocks = self.blocks
         for event in events:
-            kind = event["type"]
+            kind = event.get("type")
             if kind == "content_block_delta":
                 growing = blocks[event["index"]]
                 piece = event["delta"].get(growing.field)

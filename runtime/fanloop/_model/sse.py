@@ -7,8 +7,8 @@ import msgspec
 
 from .._errors import LimitReached
 
-# Every event names its type in its data, so other fields are skipped. Gateways add `[DONE]`.
-_DATA = re.compile(rb"\ndata:(?! ?\[DONE\])(.*)")
+# Every event names its type in its data, so other fields are skipped. Gateways add `[DONE]`, and odd pings.
+_DATA = re.compile(rb"\ndata:(?<!: ping\ndata:)(?<!:ping\ndata:)(?! ?\[DONE\])(.*)")
 # JSON values may be separated by any white space, so this also joins an event's several `data:` lines.
 _decode = msgspec.json.Decoder().decode_lines
 
