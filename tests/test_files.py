@@ -146,6 +146,11 @@ async def test_other_encodings_are_named_and_left_unharmed(root, tools):
     assert {name: (root / name).read_bytes() for name in files} == files
 
 
+async def test_a_search_finds_an_accent_that_is_saved_after_its_letter(root, tools):
+    put(root, {"f": "cafe\u0301".encode()})
+    assert await use(tools, call("search_files", pattern="café")) == ["f:1: café"]
+
+
 async def test_an_edit_must_be_unambiguous(root, tools):
     put(root, {"f": b"aaa b b"})
     absent, twice, overlapping, everywhere = await use(

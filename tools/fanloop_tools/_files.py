@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Annotated, TextIO
 
 import anyio
@@ -145,11 +146,7 @@ class _Files:
             top = await anyio.to_thread.run_sync(self._resolve, path)
             await anyio.Path(top).stat()
         job = {"root": str(self._root), "top": str(top), "pattern": pattern, "glob": glob or "*"}
-        done = await anyio.run_process(
-            [sys.executable, "-I", "-S", _scan.__file__],
-            input=json.dumps({**job, "ignore_case": ignore_case, "seconds": self._search_timeout}).encode(),
-            check=False,
-        )
+        done = await _run_search({**job, "ignore_case": ignore_case, "seconds": self._search_timeout})
         found = "\n".join(json.loads(line) for line in done.stdout.split(b"\n")[:-1])
         if b"Timeout (" in done.stderr:
             raise ToolError(
@@ -205,6 +202,19 @@ class _Files:
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise ValueError("it is not a regular file")  # opening a pipe would wait for ever
         return path
+
+
+async def _run_search(job: dict[str, object]) -> CompletedProcess[bytes]:
+    done = []
+
+    async def run() -> None:
+        command = [sys.executable, "-I", "-S", _scan.__file__]
+        done.append(await anyio.run_process(command, input=json.dumps(job).encode(), check=False))
+
+    # After a native cancel `run_process` waits for its process. The group turns that into a cancel that kills it.
+    async with anyio.create_task_group() as group:
+        group.start_soon(run)
+    return done[0]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
+from unicodedata import normalize
 
 SKIPPED_FOLDERS = (".git", ".hg", ".venv", "__pycache__", "node_modules")
 FILE_BYTES = 32 * 2**20
@@ -73,7 +74,8 @@ def shown(root: str, path: str) -> str:
 
 
 def search(root: str, top: str, pattern: str, glob: str, ignore_case: bool) -> Iterator[str]:
-    find = re.compile(pattern, re.IGNORECASE if ignore_case else 0).search
+    # An accent may be saved with its letter or after it, and looks the same either way.
+    find = re.compile(normalize("NFC", pattern), re.IGNORECASE if ignore_case else 0).search
     unreadable: list[str] = []
     notes = {"Not searched, since it cannot be read": unreadable}
     count = 0
@@ -110,7 +112,7 @@ def _load(path: str) -> tuple[str, str | None]:
             return "", f"Not searched, since {NOT_TEXT}"
         text = file.read().decode("utf-8-sig", "replace")
     note = "Not all UTF-8, so matches outside ASCII may be missing" if "\ufffd" in text else None
-    return text.replace("\r\n", "\n").replace("\r", "\n"), note
+    return normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n"), note
 
 
 if __name__ == "__main__":

@@ -33,6 +33,9 @@ def load_config(path: str | os.PathLike[str], **options: Any) -> list[Server]:
     """
     try:
         config = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        hint = "JSON allows no comments or trailing commas." if error.doc.strip() else "The file is empty."
+        raise ValueError(f"{path} cannot be read as JSON: {error}. {hint}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}") from None
     entries = config.get("mcpServers") if isinstance(config, dict) else None

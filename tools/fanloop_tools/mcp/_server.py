@@ -108,7 +108,7 @@ class Server:
             raise
 
     async def aclose(self) -> None:
-        """Fail the calls under way, and wait, even when cancelled, until the connection and its process have ended."""
+        """Fail the calls under way, and end the connection and its process. They end even if this is cancelled."""
         await _close([self])
 
     async def __aenter__(self) -> Self:
