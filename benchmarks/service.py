@@ -16,8 +16,10 @@ import uuid
 from dataclasses import asdict
 
 from .rig import Rig
-from .workloads import MODEL, WORKLOADS, filler
+from .workloads import MODEL, WORKLOADS, Shape, filler
 
+# An instant model's deltas arrive joined. In `trickle` each comes alone, as Claude's do, and costs a write of its own.
+SHAPES = WORKLOADS | {"trickle": Shape(rounds=2, calls=4, text_deltas=60, delta_delay=0.001)}
 VARIANTS = {
     "run": "`agent.run()` in a route",
     "sse": "`SSEResponse`",
@@ -100,23 +102,28 @@ def measure(url, variant, shape, laps):
     return (json.load(fetch(f"{url}/cpu")) - before) * 1000 / laps / (shape.rounds + 1)
 
 
+def cell(turns, variant):
+    cost = statistics.median(turn[variant] for turn in turns)
+    return f"{cost:.2f} ms ({statistics.median(turn[variant] / turn['run'] for turn in turns):.2f}x)"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["round", "small", "wide"], help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=["small", "round", "wide", "trickle"], help=", ".join(SHAPES))
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     arguments = parser.parse_args()
     columns = []
     with Rig(strict=False) as rig:
         url = rig.read(rig.start(sys.executable, "service", "--serve")).strip()
         for name in arguments.workloads:
-            shape = WORKLOADS[name].tiny() if arguments.tiny else WORKLOADS[name]
-            turns, laps = (1, 1) if arguments.tiny else (7, max(1, 320 // (shape.rounds * (shape.calls + 8))))
+            shape = SHAPES[name].tiny() if arguments.tiny else SHAPES[name]
+            turns = 1 if arguments.tiny else 11
+            laps = max(1, 160 // (shape.rounds * (shape.calls + 8))) if shape.instant and not arguments.tiny else 1
             taken = [{each: measure(url, each, shape, laps) for each in VARIANTS} for _ in range(turns + 1)]
-            columns.append({each: statistics.median(turn[each] for turn in taken[1:]) for each in VARIANTS})
+            columns.append(taken[1:])  # the first turn warms up
     print("| CPU per round |", " | ".join(arguments.workloads), "|\n|---" + "|---:" * len(columns) + "|")
     for variant, title in VARIANTS.items():
-        cells = [f"{column[variant]:.2f} ms ({column[variant] / column['run']:.2f}x)" for column in columns]
-        print(f"| {title} |", " | ".join(cells), "|")
+        print(f"| {title} |", " | ".join(cell(turns, variant) for turns in columns), "|")
 
 
 if __name__ == "__main__":

@@ -203,6 +203,19 @@ async def test_a_failed_run_ends_its_stream_and_only_the_operator_gets_the_detai
     assert "sk-123" not in str(events) and "sk-123" in caplog.text and len(problems(caplog)) == 1
 
 
+async def test_a_sync_route_can_return_it_with_a_cookie():
+    (agent, _), app = scripted("Hello."), FastAPI()
+
+    @app.post("/")
+    def route():
+        response = SSEResponse(agent, "hi")
+        response.set_cookie("seen", "yes")
+        return response
+
+    async with serving(app) as server, server.http.post("/") as response:
+        assert (text_of(await read_events(response)), response.cookies["seen"].value) == ("Hello.", "yes")
+
+
 async def test_a_head_request_starts_no_run():
     (agent, _), conversation, app = scripted(), Conversation(), FastAPI()
     app.add_route("/", lambda request: SSEResponse(agent, "hi", conversation=conversation))

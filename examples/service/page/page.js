@@ -43,6 +43,7 @@ function showCall({ call_id, name, input, outcome, content, duration }) {
 
 function showRound({ duration, first_token, streaming, stop_reason, calls }) {
   const model = [["first token", "idle", 0, first_token], ["reply", "streaming", first_token, streaming]];
+  calls.sort((a, b) => a.start - b.start);
   const lanes = [...(stop_reason ? model : []), ...calls.map((c) => [c.name, c.outcome, c.start, c.duration])];
   if (!lanes.length) return;
   const section = make("section", "", make("h3", "", `Round ${$("#rounds").children.length + 1}, ${ms(duration)}`));
