@@ -56,6 +56,12 @@ class Run(Generic[Out]):
             raise RuntimeError("The run has not ended. Read `result` after its `async for` or its `async with`.")
         return self._result
 
+    @property
+    def buffered(self) -> int:
+        """How many events can be read now without waiting, so that a consumer can write them out together."""
+        self._entered()
+        return len(self._outbox.events)
+
     def send(self, text: "Prompt") -> None:
         """Steer: the model reads `text` after this round's results. Raises `RuntimeError` once the run has ended."""
         if (inbox := self._entered().inbox) is None:
