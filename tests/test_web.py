@@ -346,6 +346,7 @@ async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_cal
                 before = asyncio.all_tasks()
                 streams = await asyncio.gather(*map(client, range(clients)))
                 await server.idle()
+                await server.http.close()  # it keeps the connections of finished responses for reuse
                 await until(lambda: not server.server_state.connections and not model.open_responses)
                 await sdk.close()  # the scripted server has a task for each pooled connection
                 await until(lambda: asyncio.all_tasks() <= before)
@@ -356,7 +357,7 @@ async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_cal
             assert [event["outcome"] for event in only(events, "tool_finished")] == ["ok"] * 3
             assert events[-1]["outcome"] == "answered"
     assert len(outcomes) == clients + 1 and set(outcomes) == {"answered", "cancelled"}
-    assert not running and not problems(caplog)
+    assert (running, problems(caplog)) == (set(), [])
     checker, _ = scripted(respond=lambda _: "Still sendable.", tools=[work])
     for n in leaves_at:
         async with store.open(str(n)) as conversation:

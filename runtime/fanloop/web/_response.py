@@ -1,29 +1,29 @@
 """The life of a run that is a response: lease the conversation, refuse or start, relay events, stop, release.
 
 All of it happens when the response is sent, not when it is made, so a response that is dropped holds nothing.
-The request's task reads the run; a second task writes to the client, and may end first.
+The request's task holds the conversation and the run. A second task reads the run and writes to the client, so a slow
+client holds the run back; if that task ends early, the first reads the rest.
 """
 
 import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
 from typing import Any, TypedDict
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from .. import Agent, Conversation, ConversationBusy, InvalidOutput, Refused, Run, StoreError
+from .. import Agent, Conversation, ConversationBusy, Event, InvalidOutput, Refused, Run, StoreError
 from ._show import Show
 
 Source = Conversation | AbstractAsyncContextManager[Conversation]
 
-_BUFFERED_EVENTS = 256
+_WRITE_BYTES = 2**16
 _log = logging.getLogger(__name__)
 
 
@@ -38,7 +38,7 @@ class Options(TypedDict, total=False):
 class RunResponse(EventSourceResponse):
     """A subclass says how its request starts a run, and how an event looks on the wire."""
 
-    _frames: MemoryObjectReceiveStream[bytes]
+    _run: Run[Any]
 
     def __init__(
         self,
@@ -56,9 +56,16 @@ class RunResponse(EventSourceResponse):
         self._agent, self._source, self._deps, self._show = agent, conversation, deps, show or Show()
         self._grace, self._shutdown = shutdown_grace, anyio.Event()
         self._resuming = self._unwanted = False
-        # Unlimited, as `_wind_down` ends the stream itself, with the run's last event.
-        shutdown: dict[str, Any] = {"shutdown_event": self._shutdown, "shutdown_grace_period": math.inf}
-        super().__init__(self._chunks(), ping=ping, send_timeout=send_timeout, sep="\n", **shutdown)
+        self._read, self._released = anyio.Event(), anyio.Event()
+        super().__init__(
+            self._chunks(),
+            ping=ping,
+            send_timeout=send_timeout,
+            sep="\n",
+            data_sender_callable=self._wind_down,
+            shutdown_event=self._shutdown,
+            shutdown_grace_period=math.inf,  # `_wind_down` ends the stream itself, with the run's last event
+        )
 
     async def _prepare(self, conversation: Conversation) -> Run[Any]:
         """Check the whole request, and only then record its decisions. Returns `_run_for`'s run."""
@@ -80,41 +87,29 @@ class RunResponse(EventSourceResponse):
         respond = partial(super().__call__, scope, receive, send)
         if scope.get("method") == "HEAD":
             return await respond()
-        sink, self._frames = anyio.create_memory_object_stream[bytes](_BUFFERED_EVENTS)
         try:
-            with self._frames:
-                async with anyio.create_task_group() as group:
-                    with sink:
-                        await self._serve(group, respond, sink)
+            async with anyio.create_task_group() as group:
+                await self._serve(group, respond)
         except ExceptionGroup as errors:
             # The application's exception handlers do not look inside a group.
             if len(errors.exceptions) == 1:
                 raise errors.exceptions[0] from errors.exceptions[0].__cause__
             raise
 
-    async def _serve(self, group: TaskGroup, respond: Any, sink: MemoryObjectSendStream[bytes]) -> None:
-        ending = b""
-        try:
-            async with AsyncExitStack() as stack:
-                run = await self._start(stack)
-                self.data_sender_callable = partial(self._wind_down, run)
-                group.start_soon(self._write, respond, run)
-                async for event in run:
-                    if self._resuming and event.type in ("request_started", "round_finished"):
-                        self._resuming = False
-                        if self._unwanted:
-                            run.cancel()
-                    frame = self._encode(view) if (view := self._show.view(event)) else b""
-                    if event.type in ("run_paused", "run_finished"):
-                        ending += frame
-                    else:
-                        await _put(sink, frame)
-        except Exception as error:
-            if not ending:
-                raise
-            _log_failure(event.run_id, error)
-        # Held back until the conversation is free, as a client may answer it with its next request at once.
-        await _put(sink, ending)
+    async def _serve(self, group: TaskGroup, respond: Callable[[], Awaitable[None]]) -> None:
+        async with AsyncExitStack() as stack:
+            self._run = await self._start(stack)
+            group.start_soon(self._write, respond)
+            await self._read.wait()
+            try:
+                async for event in self._run:
+                    self._follow(event)
+            except Exception as error:
+                # The client is told by the last event, and no caller is left to raise it to.
+                may_quote_the_reply = isinstance(error, InvalidOutput | Refused)
+                details = None if may_quote_the_reply else error
+                _log.error("run_failed run_id=%r error=%r", self._run_id, type(error).__name__, exc_info=details)
+        self._released.set()
 
     async def _start(self, stack: AsyncExitStack) -> Run[Any]:
         try:
@@ -135,41 +130,44 @@ class RunResponse(EventSourceResponse):
             _log.error("conversation_unavailable", exc_info=error)
             raise HTTPException(503, "The conversation could not be read or saved.") from error
 
-    async def _write(self, respond: Any, run: Run[Any]) -> None:
+    async def _write(self, respond: Callable[[], Awaitable[None]]) -> None:
         # An OSError is a client that has gone, or that has read nothing for `send_timeout`.
-        with self._frames, suppress(OSError):
+        with suppress(OSError):
             await respond()
-        self._stop(run)
+        self._stop()
+        self._read.set()
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         """One write for all the events that are ready."""
-        frames = self._frames
-        async for first in frames:
-            yield b"".join([first, *(frames.receive_nowait() for _ in range(frames.statistics().current_buffer_used))])
+        chunk = bytearray()
+        async for event in self._run:
+            self._follow(event)
+            if view := self._show.view(event):
+                chunk += self._encode(view)
+            if event.type == "run_finished":
+                break
+            if chunk and event.type != "run_paused" and (not self._run.buffered or len(chunk) > _WRITE_BYTES):
+                yield bytes(chunk)
+                chunk.clear()
+        self._read.set()
+        # Held back until the conversation is free, as a client may answer it with its next request at once.
+        await self._released.wait()
+        yield bytes(chunk)
 
-    async def _wind_down(self, run: Run[Any]) -> None:
+    async def _wind_down(self) -> None:
         await self._shutdown.wait()
         await anyio.sleep(self._grace)
-        self._stop(run)
+        self._stop()
 
-    def _stop(self, run: Run[Any]) -> None:
+    def _stop(self) -> None:
         """Cancel the run, but let the calls that it resumes finish first: somebody has approved them."""
         self._unwanted = True
         if not self._resuming:
-            run.cancel()
+            self._run.cancel()
 
-
-async def _put(sink: MemoryObjectSendStream[bytes], frame: bytes) -> None:
-    if frame:
-        with suppress(anyio.BrokenResourceError):
-            try:
-                sink.send_nowait(frame)  # `send` would give the writer a turn after every event
-            except anyio.WouldBlock:
-                await sink.send(frame)
-
-
-def _log_failure(run_id: str, error: Exception) -> None:
-    """The client is told by the last event, and no caller is left to raise it to."""
-    may_quote_the_reply = isinstance(error, InvalidOutput | Refused)
-    name = type(error).__name__
-    _log.error("run_failed run_id=%r error=%r", run_id, name, exc_info=None if may_quote_the_reply else error)
+    def _follow(self, event: Event) -> None:
+        self._run_id = event.run_id
+        if self._resuming and event.type in ("request_started", "round_finished"):
+            self._resuming = False
+            if self._unwanted:
+                self._run.cancel()
