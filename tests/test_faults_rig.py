@@ -1,0 +1,101 @@
+"""The rig that the fault tests stand on, and proof that it notices what it is there to notice."""
+
+import os
+import time
+import warnings
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import patch
+
+import anyio
+import pytest
+from blockbuster import BlockingError
+from support import MODEL, QUICK, scripted
+
+from fanloop import Agent
+from fanloop.testing import Fault, Reply, ScriptedModel, call
+
+TRANSPORTS = ["in process", "loopback"]
+BACKENDS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": ("trio", {})}
+both_transports = pytest.mark.parametrize("transport", TRANSPORTS)
+
+
+def on(*backends):
+    return pytest.mark.parametrize("anyio_backend", [BACKENDS[name] for name in backends], ids=backends)
+
+
+@asynccontextmanager
+async def rig(*steps, transport="in process", model=None, rejects=False, patience=10, **settings):
+    """An agent and its model. On leaving, no request was invalid, and no task or response is left.
+
+    Over loopback the agent uses the default client, which is made once per event loop: use one such rig in a test.
+    """
+    model = model or ScriptedModel(*steps)
+    await anyio.wait_all_tasks_blocked()
+    before = set(anyio.get_running_tasks())
+    async with AsyncExitStack() as stack:
+        if transport == "loopback":
+            url = await stack.enter_async_context(model.serve())
+            stack.enter_context(patch.dict(os.environ, ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY="dummy"))
+        else:
+            settings["client"] = model.client()
+        with anyio.fail_after(60):
+            yield Agent(MODEL, **{"retry": QUICK, **settings}), model
+        assert await eventually(lambda: not model.open_responses, patience), "a response is still open"
+    assert await eventually(lambda: set(anyio.get_running_tasks()) <= before, patience), "a task is still running"
+    assert rejects or not model.rejected, model.rejected
+
+
+async def eventually(condition, patience=10):
+    with anyio.move_on_after(patience):
+        while not condition():
+            await anyio.sleep(0.001)
+    return condition()
+
+
+def assert_paired(events):
+    """Whatever started has finished, once, inside what holds it."""
+    opened = []
+    for event in events:
+        kind, _, edge = event.type.partition("_")
+        key = kind, getattr(event, "call_id", None)
+        if edge == "started":
+            assert key not in opened
+            opened.append(key)
+        elif edge in ("finished", "progress"):
+            assert key in opened
+            if edge == "finished":
+                assert kind in ("tool", "request") or key == opened[-1]
+                opened.remove(key)
+    assert not opened
+    assert [event.seq for event in events] == list(range(len(events)))
+    assert (events[0].type, events[-1].type) == ("run_started", "run_finished")
+
+
+@both_transports
+async def test_the_rig_notices_an_open_response(transport):
+    async with AsyncExitStack() as outside:
+        with pytest.raises(AssertionError, match="a response is still open"):
+            async with rig(Reply("Hi", Fault.SILENCE), transport=transport, patience=0.01) as (agent, _):
+                async for event in await outside.enter_async_context(agent.stream("go")):
+                    if event.type == "text_delta":
+                        break
+
+
+async def test_the_rig_notices_a_stray_task():
+    async with anyio.create_task_group() as tasks:
+        with pytest.raises(AssertionError, match="a task is still running"):
+            async with rig(patience=0.01):
+                tasks.start_soon(anyio.sleep_forever)
+        tasks.cancel_scope.cancel()
+
+
+@on("asyncio")
+async def test_the_suite_notices_a_blocking_call():
+    agent, _ = scripted(call("f"), "done")
+    with pytest.raises(BlockingError):
+        await agent.run("go", on_event=lambda event: time.sleep(0.001))
+
+
+def test_the_suite_takes_an_unclosed_resource_for_an_error():
+    with pytest.raises(ResourceWarning):
+        warnings.warn("unclosed", ResourceWarning, stacklevel=1)
