@@ -20,6 +20,7 @@ class Link:
 
     marker = b"started"
     fault = None
+    latency = 0
 
     def __init__(self):
         self.connections = []
@@ -45,6 +46,7 @@ class Link:
                             if fault == "silence":
                                 await anyio.sleep_forever()
                             break
+                        await anyio.sleep(self.latency)
                         await sink.send(data)
                 pumps.cancel_scope.cancel()
 
@@ -108,6 +110,19 @@ async def test_a_silent_server_stops_the_run_and_another_store_takes_over(dsn):
             assert (await agent.run(conversation=resumed)).text == "Done."
         link.drop()
     assert "unknown" in resumed.messages[2]["content"][0]["content"] and not paid
+
+
+async def test_a_queue_that_moves_is_no_timeout(dsn):
+    link, listed = Link(), []
+
+    async def look():
+        listed.append(await store.list())
+
+    async with link.to(dsn) as relayed, PostgresStore(relayed, timeout=1) as store, anyio.create_task_group() as tasks:
+        link.latency = 0.02
+        for _ in range(35):
+            tasks.start_soon(look)
+    assert listed == [[]] * 35
 
 
 async def test_errors_name_the_server_and_never_the_password():

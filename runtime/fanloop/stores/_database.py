@@ -44,8 +44,8 @@ class Database(Protocol):
     def renew(self) -> None:
         """Extend all our leases."""
 
-    def read(self, id: bytes) -> tuple[Head, list[bytes]]:
-        """A journal's head and the lines of each append, from one snapshot."""
+    def read(self, id: bytes) -> tuple[Head, bytes]:
+        """A journal's head and all its lines, from one snapshot. As one row, since each row costs a turn at the GIL."""
 
     def select(self, low: bytes, high: bytes, limit: int, offset: int) -> Sequence[tuple[bytes, float, int]]:
         """Id, time of the last append and length of the conversations in a range of ids, latest first."""

@@ -76,8 +76,9 @@ _DELETE = f"""
     SELECT id FROM fanloop_conversations WHERE id = ANY (%(ids)b::bytea[]) EXCEPT SELECT id FROM deleted
 """
 _READ = """
-    SELECT length, checksum, coalesce(lines, '') FROM fanloop_conversations
-    LEFT JOIN fanloop_entries ON conversation = key WHERE id = %(id)b ORDER BY position
+    SELECT length, checksum,
+    (SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_entries WHERE conversation = key)
+    FROM fanloop_conversations WHERE id = %(id)b
 """
 _SELECT = """
     SELECT id, updated, length FROM fanloop_conversations WHERE id >= %(low)b AND id < %(high)b AND length > 0
@@ -166,9 +167,9 @@ class _Postgres:
     def renew(self) -> None:
         self._run(_RENEW)
 
-    def read(self, id: bytes) -> tuple[Head, list[bytes]]:
-        rows = self._run(_READ, id=id)
-        return Head(*rows[0][:2]) if rows else Head(), [row[2] for row in rows]
+    def read(self, id: bytes) -> tuple[Head, bytes]:
+        [(length, checksum, lines)] = self._run(_READ, id=id) or [(0, 0, None)]
+        return Head(length, checksum), lines or b""
 
     def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[tuple[bytes, float, int]]:
         return self._run(_SELECT, low=low, high=high, limit=limit, offset=offset)

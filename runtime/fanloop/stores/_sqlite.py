@@ -146,13 +146,14 @@ class _SQLite:
     def renew(self) -> None:
         self._run("INSERT OR REPLACE INTO holders VALUES (?, ?)", (self._holder, time.time() + self._lease))
 
-    def read(self, id: bytes) -> tuple[Head, list[bytes]]:
-        rows = self._run(
-            "SELECT length, checksum, CAST(coalesce(lines, '') AS BLOB) FROM conversations"
-            " LEFT JOIN entries ON conversation = key WHERE id = ? ORDER BY position",
+    def read(self, id: bytes) -> tuple[Head, bytes]:
+        length, checksum, lines = self._run(
+            "SELECT length, checksum, (SELECT CAST(group_concat(lines, '') AS BLOB)"
+            " FROM (SELECT lines FROM entries WHERE conversation = key ORDER BY position))"
+            " FROM conversations WHERE id = ?",
             (id,),
-        ).fetchall()
-        return Head(*rows[0][:2]) if rows else Head(), [row[2] for row in rows]
+        ).fetchone() or (0, 0, None)
+        return Head(length, checksum), lines or b""
 
     def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[tuple[bytes, float, int]]:
         return self._run(

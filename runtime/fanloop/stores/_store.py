@@ -189,8 +189,7 @@ class Store:
 
     async def _load(self, lease: "_Lease") -> Conversation:
         def load() -> tuple[Head, Conversation]:
-            head, appends = self._database.read(lease.key)
-            lines = b"".join(appends)
+            head, lines = self._database.read(lease.key)
             entries = lines.split(b"\n")[:-1]
             if head != (len(entries), crc32(lines)):
                 raise ValueError("it is damaged, for its entries do not match their count and checksum")

@@ -1,5 +1,6 @@
 """A store's one thread. What queues up while it commits shares the next commit."""
 
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 
+import anyio
 from anyio.lowlevel import current_token
 
 from .._backend import Backend, Flag, wait_through_cancellation
@@ -38,7 +40,7 @@ class Worker:
         self._backend = Backend()
         self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
         self._stopped = self._backend.flag()
-        self._next_tick = 0.0
+        self._next_tick = self._last_read = -math.inf
         # A daemon, so that a database that hangs cannot keep the process from ending.
         threading.Thread(target=self._work, name="fanloop store", daemon=True).start()
 
@@ -46,32 +48,43 @@ class Worker:
         return current_token().native_token is self._backend.token
 
     async def read(self, function: Callable[[], T]) -> T:
-        return await self._submit(_Job(None, function, self._backend.flag()))  # type: ignore[no-any-return]
+        """Have `function` called. A long queue is no failure, so the timeout runs from the last read that worked."""
+        self._inbox.put(job := _Job(None, function, self._backend.flag()))
+        try:
+            seconds = self._timeout
+            while seconds > 0:
+                with anyio.move_on_after(seconds):
+                    await job.flag.wait()
+                seconds = 0 if job.over else self._last_read + self._timeout - monotonic()
+            return self._outcome(job)  # type: ignore[no-any-return]
+        finally:
+            job.over = True
 
     async def write(self, function: Callable[[list[Item]], Sequence[T] | None], item: Item) -> T:
         """Have `function` called with `item` among others. Cancellation waits, so that writes keep their order."""
-        return await self._submit(_Job(function, item, self._backend.flag()))  # type: ignore[no-any-return]
+        self._inbox.put(job := _Job(function, item, self._backend.flag()))
+        try:
+            await self._wait(job.flag)
+            return self._outcome(job)  # type: ignore[no-any-return]
+        finally:
+            job.over = True
 
     async def stop(self, *, wait: bool) -> None:
         """End the thread, after the work that it has."""
         self._inbox.put(None)
         if wait:
-            timer = self._backend.call_later(self._timeout, self._stopped.set)
-            try:
-                await wait_through_cancellation(self._stopped)
-            finally:
-                timer.cancel()
+            await self._wait(self._stopped)
 
-    async def _submit(self, job: _Job) -> Any:
-        self._inbox.put(job)
-        timer = self._backend.call_later(self._timeout, job.flag.set)
+    async def _wait(self, flag: Flag) -> None:
+        timer = self._backend.call_later(self._timeout, flag.set)
         try:
-            await (wait_through_cancellation(job.flag) if job.write else job.flag.wait())
-            if not job.over:
-                raise TimeoutError(f"no answer within timeout={self._timeout} seconds")
+            await wait_through_cancellation(flag)
         finally:
-            job.over = True
             timer.cancel()
+
+    def _outcome(self, job: _Job) -> Any:
+        if not job.over:
+            raise TimeoutError(f"no answer within timeout={self._timeout} seconds")
         if job.error:
             raise job.error
         return job.value
@@ -121,6 +134,7 @@ class Worker:
             if not (job := reads.popleft()).over:
                 try:
                     job.value = job.item()
+                    self._last_read = monotonic()
                 except Exception as error:
                     job.error = error
                 done.append(job)
