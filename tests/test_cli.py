@@ -178,7 +178,7 @@ def test_the_demo_streams_and_draws_and_leaves_the_environments_endpoint_alone(s
     with Terminal("demo") as terminal:
         for text in ("model is scripted", "running", "Timed out", "Round 1", "held up by search", "2 plus 2 is 4."):
             terminal.expect(text)
-        assert terminal.wait() == 0
+        assert terminal.wait() == 0, terminal.text
     assert "19 degrees warmer" in terminal.text
     assert model.requests == model.rejected == []
 
@@ -237,7 +237,7 @@ def test_a_terminal_gets_no_sequence_or_markup_from_a_model_a_tool_or_a_log(serv
         Failure(400, message=HOSTILE),
     )
     with Terminal("run", "go", "--tools", "kit") as terminal:
-        assert terminal.wait() == 9
+        assert terminal.wait() == 9, terminal.text
     assert_inert(terminal.text)
     lines = terminal.text.splitlines()
     assert lines.count(DEFUSED) == 2
@@ -259,7 +259,7 @@ def test_a_terminal_asks_about_each_call_though_the_prompt_came_from_a_pipe(serv
             terminal.expect(question)
             terminal.type(answer + "\n")
         terminal.expect("Finished.")
-        assert terminal.wait() == 0
+        assert terminal.wait() == 0, terminal.text
     assert Path("deleted").read_text() == "b"
     assert contents(model.requests[1]) == ["Denied by the user.", "gone", "Denied by the user. keep it", "Because."]
 
@@ -270,7 +270,7 @@ def test_leaving_an_approval_prompt_runs_nothing(serve, key, code):
     with Terminal("run", "go", "--tools", "kit") as terminal:
         terminal.expect("[y/N")
         terminal.type(key)
-        assert terminal.wait() == code
+        assert terminal.wait() == code, terminal.text
     assert not Path("deleted").exists()
 
 
@@ -278,7 +278,7 @@ def test_a_piped_run_approves_nothing_unasked_and_can_be_resumed(serve, monkeypa
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")  # answers are UTF-8 all the same
     model = serve(call("delete", path="a"), "Deleted.", call("delete", path="b"), "Gardé.")
     with Terminal("run", "go", "--tools", "kit", *STORE, stdout=subprocess.PIPE) as terminal:
-        assert terminal.wait() == 3
+        assert terminal.wait() == 3, terminal.text
         assert terminal.process.stdout.read() == b""
     assert not Path("deleted").exists()
     command, [call_id] = ["run", "--tools", "kit", *STORE], re.findall(r"toolu_\w+", terminal.text)
@@ -294,7 +294,7 @@ def test_ctrl_c_lets_tools_clean_up_and_keeps_the_conversation(serve):
         terminal.expect("hang {}  half way")
         terminal.type("\x03")
         terminal.expect("interrupted")
-        assert terminal.wait() == 130
+        assert terminal.wait() == 130, terminal.text
     assert terminal.text.endswith("fanloop: Stopped.\r\n")
     assert Path("cleaned").exists()
     assert run(FANLOOP, "run", "--tools", "kit", *STORE)[:2] == (0, "Resumed.\n")
@@ -310,7 +310,7 @@ def test_a_held_conversation_is_busy_and_sigterm_still_ends_the_events(serve):
         first.expect("hanging")
         assert run(FANLOOP, "run", "me too", *STORE)[0] == 13
         first.process.send_signal(signal.SIGTERM)
-        assert first.wait() == 143
+        assert first.wait() == 143, first.text
     assert json.loads(Path("events").read_text().splitlines()[-1])["outcome"] == "cancelled"
 
 
@@ -414,7 +414,7 @@ server.run()
     with Terminal("run", "go", "--mcp", "mcp.json", "--mcp-approval") as terminal:
         terminal.expect("Run echo__shout?")
         terminal.type("y\n")
-        assert terminal.wait() == 0
+        assert terminal.wait() == 0, terminal.text
     assert "heard" in json.dumps(contents(model.requests[1]))
     assert DEFUSED in terminal.text.splitlines()
     assert_inert(terminal.text)

@@ -13,7 +13,6 @@ from signal import SIGINT
 from typing import IO, Any
 
 import click
-from rich.console import Console
 
 from fanloop import Agent, Conversation
 from fanloop.stores import SQLiteStore
@@ -25,7 +24,7 @@ from ._load import load_agent, load_servers, load_tools
 from ._pauses import Decider
 from ._streams import take_over
 from ._text import safe
-from ._views import AnswerOnly, JsonLines, Screen
+from ._views import AnswerOnly, JsonLines, Output, Screen
 from ._waterfall import draw_legend
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
@@ -189,7 +188,7 @@ def timeline(events: IO[str], summary: bool, svg: Path | None) -> None:
     """
     rounds = _timeline.read_rounds(events)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    console = Console(file=io.StringIO(), record=True, width=90) if svg else Console()
+    console = Output(file=io.StringIO(), record=True, width=90) if svg else Output()
     if not summary:
         _timeline.draw_rounds(console, rounds)
     _timeline.draw_summary(console, rounds)

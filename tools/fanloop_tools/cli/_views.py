@@ -19,6 +19,11 @@ from ._text import duration, one_line, safe
 from ._waterfall import COLOURS, draw_round
 
 
+class Output(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means a bug
+
+
 class AnswerOnly:
     """Nothing is written before the run ends, since text that has gone down a pipe cannot be taken back."""
 
@@ -54,7 +59,7 @@ class Screen(AnswerOnly):
 
     def __init__(self, out: TextIO, err: TextIO, *, timelines: bool = False) -> None:
         super().__init__(out, err)
-        self.console = Console(file=out, markup=False, emoji=False, highlight=False)
+        self.console = Output(file=out, markup=False, emoji=False, highlight=False)
         self._timelines = timelines
         self._busy: dict[tuple[str, str], tuple[str, float]] = {}  # by run and call: a label, and when it began
         self._progress: dict[tuple[str, str], str] = {}
