@@ -1,17 +1,29 @@
 """An agent's grouped settings. docs/reference.md gives each in full."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ._usage import billed_parts, count_request
 
 
 def require_at_least(least: float, **values: Any) -> None:
-    """Refuse settings below `least`. A `least` of 0.001 stands for "a positive time"."""
+    """Refuse settings below `least`, which is 0.001 for a time that must be positive. `None` passes."""
     for name, value in values.items():
         if value is not None and not (isinstance(value, int | float) and value >= least):
             raise ValueError(f"{name} must be a number of at least {least}, not {value!r}.")
+
+
+def _check_numbers(settings: Any, may_be_zero: Container[str]) -> None:
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if field.type in (int, float):
+            if not isinstance(value, int | field.type):
+                kind = "a whole number" if field.type is int else "a number, or math.inf for no limit"
+                raise ValueError(f"{field.name} must be {kind}, not {value!r}.")
+            require_at_least(
+                0 if field.name in may_be_zero else 1 if field.type is int else 0.001, **{field.name: value}
+            )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,8 +47,7 @@ class Limits:
     compactions: int = 2
 
     def __post_init__(self) -> None:
-        for name in self.__dataclass_fields__:
-            require_at_least(0 if name in ("repairs", "compactions") else 0.001, **{name: getattr(self, name)})
+        _check_numbers(self, ("repairs", "compactions"))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -50,10 +61,7 @@ class Retry:
     fallback_models: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        require_at_least(1, attempts=self.attempts)
-        require_at_least(
-            0, first_delay=self.first_delay, max_delay=self.max_delay, max_retry_after=self.max_retry_after
-        )
+        _check_numbers(self, ("first_delay", "max_delay", "max_retry_after"))
         if isinstance(self.fallback_models, str):
             raise TypeError(f"fallback_models takes a list: [{self.fallback_models!r}].")
 

@@ -187,7 +187,7 @@ class Batch:
         self._unsettled -= 1
         if job.still_running and job.tool and (job.tool.exclusive or not job.tool.read_only):
             self._stuck.append((job, job.tool.exclusive))
-        reserved = min(self._unsettled * _RESERVED_CHARS, self._chars * self._unsettled // (self._unsettled + 1))
+        reserved = self._unsettled * min(_RESERVED_CHARS, scope.limits.round_chars // (2 * len(self._jobs)))
         allowed = min(scope.limits.result_chars, max(self._chars - reserved, _MARKER_CHARS))
         outcome, exception = job.outcome, job.exception
         try:

@@ -34,7 +34,7 @@ class Line(NamedTuple):
     client: Any
     direct: "Direct | None" = None
 
-    async def send(self, body: list[bytes], betas: Sequence[str], *, traced: bool, first: bool) -> Response:
+    async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> Response:
         """`traced` says that the request has a span already, so that the SDK's would be a duplicate."""
         client, headers = self.client, {}
         if betas:

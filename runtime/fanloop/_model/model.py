@@ -1,6 +1,5 @@
 """A run's line to the model: middleware, then retries and fallback, around single attempts."""
 
-import random
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import perf_counter
@@ -14,17 +13,15 @@ from .._errors import ModelUnavailable
 from .._scope import Scope
 from .._settings import Retry
 from ..events import ReplyDiscarded, RequestFinished, RequestStarted, TextDelta, ThinkingDelta
-from .client import Line, Response, default_line
+from .client import Line, default_line
 from .failures import Transient
-from .gate import Gate, GaveUp
 from .reply import ModelReply, ReplyBuilder, check_reply
 from .request import History, ModelRequest, Setup
+from .retry import Gate, Tries
 from .stream import Attempt
 
 ModelNext = Callable[[ModelRequest], Awaitable[ModelReply]]
 ModelMiddleware = Callable[[ModelRequest, ModelNext], Awaitable[ModelReply]]
-
-_BUSY_BEFORE_FALLBACK = 3
 
 
 class EarlyStart(Protocol):
@@ -89,38 +86,28 @@ class Model:
         self._scope.emit((TextDelta if kind == "text" else ThinkingDelta)(*self._scope.stamp(), text))
 
     async def _retrying(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
-        scope, retry, setup = self._scope, self._retry, self._setup
+        scope, retry, setup, shown = self._scope, self._retry, self._setup, request.purpose == "reply"
         line = self._line = self._line or await default_line(scope.shared, scope.backend.is_asyncio)
         if not (request.system is setup.system and request.tools is setup.tools and request.params is setup.params):
             setup = Setup(request.system, request.tools, request.params)
         history = history or History(request.messages)
         history.update()
-        models = [request.model, *retry.fallback_models]
-        failures = busy = 0
+        tries = None
         while True:
-            model, has_fallback = models[self._fallen_back], self._fallen_back + 1 < len(models)
-            gate = self._gate(line.client, model)
+            model, *fallbacks = [request.model, *retry.fallback_models][self._fallen_back :]
+            tries = tries or Tries(retry, self._gate(line.client, model), bool(fallbacks))
             try:
-                await gate.enter(_BUSY_BEFORE_FALLBACK if has_fallback else retry.attempts)
-                try:
-                    sending = partial(self._send, line, setup, model, history, gate, failures == 0)
-                    return await self._attempt(request, model, failures + 1, sending, early)
-                finally:
-                    gate.leave()
+                async with tries:
+                    return await self._attempt(line, setup, history, model, tries.failures + 1, shown, early)
             except Transient as failure:
-                failures, busy = failures + 1, busy + 1 if failure.busy else 0
-                told = failure.retry_after is not None and failure.retry_after > 0
-                delay = min(retry.first_delay * 2 ** min(failures - 1, 30), retry.max_delay) * random.uniform(0.5, 1)
-                if told and failure.retry_after:
-                    delay = min(failure.retry_after * random.uniform(1, 1.2), retry.max_retry_after)
-                if failure.busy and not isinstance(failure, GaveUp):
-                    gate.push_back(delay, told)
-                spent = failures >= retry.attempts or isinstance(failure, GaveUp)
-                if has_fallback and (spent or busy >= _BUSY_BEFORE_FALLBACK):
-                    self._fallen_back, failures, busy, delay = self._fallen_back + 1, 0, 0, 0
-                elif spent:
+                delay = tries.failed(failure)
+                if tries.spent and not fallbacks:
                     self.discard(failure.reason)
-                    raise ModelUnavailable(f"{model} gave no reply (attempts: {failures}): {failure}") from failure
+                    raise ModelUnavailable(
+                        f"{model} gave no reply (attempts: {tries.failures}): {failure}"
+                    ) from failure
+                if tries.spent:
+                    self._fallen_back, tries, delay = self._fallen_back + 1, None, 0
                 self.attempt = None
                 scope.emit(ReplyDiscarded(*scope.stamp(), failure.reason, delay))
             if early:
@@ -133,28 +120,18 @@ class Model:
         gates: dict[str, Gate] = by_client.setdefault(client, {})
         return gates.get(model) or gates.setdefault(model, Gate(self._scope.backend.now))
 
-    async def _send(self, line: Line, setup: Setup, model: str, history: History, gate: Gate, first: bool) -> Response:
-        body = setup.body(model, history, self.container_id)
-        response = await line.send(body, setup.betas, traced=self._traced, first=first)
-        gate.admitted()
-        return response
-
     async def _attempt(
-        self,
-        request: ModelRequest,
-        model: str,
-        number: int,
-        sending: Callable[[], Awaitable[Response]],
-        early: EarlyStart | None,
+        self, line: Line, setup: Setup, history: History, model: str, number: int, shown: bool, early: EarlyStart | None
     ) -> ModelReply:
-        scope, shown = self._scope, request.purpose == "reply"
+        scope = self._scope
         builder = ReplyBuilder(scope.limits, self._show if shown else None, early.offer if early else None)
         attempt = Attempt(scope, builder)
         self.attempt = attempt if shown else None
         began, stop_reason, error_name = perf_counter(), None, None
         scope.emit(RequestStarted(*scope.stamp(), model, number))
         try:
-            reply = await attempt.run(sending())
+            sending = line.send(setup.body(model, history, self.container_id), setup.betas, self._traced, number == 1)
+            reply = await attempt.run(sending)
             stop_reason = reply.stop_reason
         except BaseException as error:
             error_name = error.reason if isinstance(error, Transient) else type(error).__name__

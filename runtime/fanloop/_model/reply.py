@@ -140,8 +140,8 @@ class ReplyBuilder:
             block[growing.field] = text
         elif text.strip():
             block["input"] = _parse_input(text, self._limits)
-        elif block["type"] in _GROWS_BY:
-            block.setdefault("input", {})
+        elif block["type"] in _GROWS_BY:  # the input came whole, or there is none
+            block["input"] = _parse_input(msgspec.json.encode(block.get("input") or {}).decode(), self._limits)
 
     def _show(self) -> None:
         for growing in self._showing:
