@@ -58,7 +58,7 @@ class Suite:
             shape = WORKLOADS[name]
             names = ["fanloop", "sdk-fastest"] if shape.instant else ["fanloop"]
             larger = replace(shape, **{field: 10 * getattr(shape, field)})
-            options = {"limit": 10} if shape.instant else {"repeats": 1}
+            options = {"limit": 10} if shape.instant else {"repeats": 1, "limit": 90}
             figures[name] = {
                 "base": base.get(name) or self.compare(name, names, shape),
                 "tenfold": self.compare(f"{name} x10", names, larger, **options),
