@@ -337,7 +337,8 @@ async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_cal
     model = ScriptedModel(respond=respond, record=False)
     async with model.serve() as url:
         transport = anthropic.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=clients), trust_env=False)
-        async with model.client(url, http_client=transport) as sdk:
+        # The clients, the service and the model share one loop, which on a busy machine outlasts the 5 s to connect.
+        async with model.client(url, http_client=transport, timeout=60) as sdk:
             outcomes = []
             note = [lambda event: event.type == "run_finished" and outcomes.append(event.outcome)]
             async with serving(app_for(Agent(MODEL, client=sdk, tools=[work], observers=note), store.open)) as server:
