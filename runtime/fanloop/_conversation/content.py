@@ -21,6 +21,7 @@ IMAGE_PIXELS = 8000
 MEDIA_CHARS = 16_000_000
 
 _IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
+_SOURCES = {"base64": "data", "text": "data", "content": "content", "url": "url", "file": "file_id"}
 # Required fields with their types, and optional ones. Anything else is the tool's data, however like a block it looks.
 _RESULT_BLOCKS: dict[str, tuple[dict[str, type], set[str]]] = {
     "text": ({"text": str}, {"citations"}),
@@ -66,8 +67,8 @@ def prompt_blocks(prompt: Any) -> list[Block]:
     for block in blocks:
         if not isinstance(block, dict) or "type" not in block or block["type"] in ("tool_result", "tool_use"):
             raise TypeError("A prompt is text, or a list of content blocks. For messages, use from_messages().")
-        if block["type"] == "image" and (problem := mend_image(block)):
-            raise ValueError(f"The prompt has an image that {problem}.")
+        if problem := mend_file(block):
+            raise ValueError(f"The prompt's {block['type']} {problem}.")
     if not (blocks := [block for block in blocks if not is_blank(block)]):
         raise ValueError("The prompt is empty. To resume a conversation, give no prompt.")
     return blocks
@@ -77,26 +78,32 @@ def is_blank(block: Block) -> bool:
     return block["type"] == "text" and not (block.get("text") or "").strip()
 
 
-def mend_image(block: Block) -> str | None:
-    """Correct an image's media type in place, or say why the API would refuse it."""
-    source = block.get("source") or {}
-    if source.get("type") != "base64":
-        return None if isinstance(source.get("url") or source.get("file_id"), str) else "has no usable source"
+def mend_file(block: Block) -> str | None:
+    """Correct an image's or a document's media type in place, or say why the API would refuse it."""
+    if block["type"] not in ("image", "document"):
+        return None
+    is_image, source = block["type"] == "image", block.get("source")
+    needs = _SOURCES.get(str(source.get("type"))) if isinstance(source, dict) else None
+    if not (source and needs and source.get(needs)) or (is_image and source["type"] in ("text", "content")):
+        return "has no usable source"
+    if source["type"] != "base64":
+        return None
     try:
-        if len(source["data"]) > IMAGE_CHARS:
+        if is_image and len(source["data"]) > IMAGE_CHARS:
             return f"is {len(source['data']):,} bytes as base64, over the limit of {IMAGE_CHARS:,}"
         source["data"] = "".join(source["data"].split())
         data = base64.b64decode(source["data"], validate=True)
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError):
         return "is not valid base64"
+    if not is_image:
+        source["media_type"] = "application/pdf"
+        return None if b"%PDF-" in data[:1024] else "is not a PDF"
     if not (match := _IMAGE.match(data)):
         return "is not PNG, JPEG, GIF or WebP"
     if min(sides := imagesize.get(io.BytesIO(data))) <= 0:
         return "is damaged"
-    if max(sides) > IMAGE_PIXELS:
-        return f"is over {IMAGE_PIXELS} pixels on a side"
     source["media_type"] = f"image/{match.lastgroup}"
-    return None
+    return f"is over {IMAGE_PIXELS} pixels on a side" if max(sides) > IMAGE_PIXELS else None
 
 
 def result_content(value: Any, is_error: bool, chars: int, media: int = MEDIA_CHARS) -> tuple[Content, int, int]:
@@ -140,7 +147,7 @@ def _fit_blocks(blocks: list[Block], is_error: bool, chars: int, media: int) -> 
         is_file = kind in ("image", "document") and block["source"].get("type") == "base64"
         size = len(block["text"] if kind == "text" else pydantic_core.to_json(block))
         problem = "is not allowed in an error result" if is_error and kind != "text" else None
-        problem = problem or (mend_image(block) if kind == "image" else None)
+        problem = problem or mend_file(block)
         if not problem and is_file and size > media - media_used:
             problem = f"is {size:,} bytes, more than this round has room for"
         if problem or kind == "text":

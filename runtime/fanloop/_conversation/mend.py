@@ -5,7 +5,7 @@ import sys
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
-from .content import Block, Content, is_blank, mend_image, result_content, text_block
+from .content import Block, Content, is_blank, mend_file, result_content, text_block
 
 Message: TypeAlias = dict[str, Any]
 
@@ -124,8 +124,8 @@ def _mend_user_turn(blocks: list[Block], calls: list[tuple[Any, Block]]) -> list
     for block in blocks:
         if block["type"] == "tool_result":
             found.setdefault(block.get("tool_use_id"), []).append(block)
-        elif block["type"] == "image" and (problem := mend_image(block)):
-            others.append(text_block(f"[image left out: it {problem}]"))
+        elif problem := mend_file(block):
+            others.append(text_block(f"[{block['type']} left out: it {problem}]"))
         elif not is_blank(block):
             others.append(block)
     results = []

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from .._conversation.content import Block, is_blank, text_block, text_of
+from .._conversation.mend import SERVER_CALLS, is_fresh_id
 from .._settings import Limits
 from .._usage import Usage, count_request
 from .failures import stream_failure
@@ -171,15 +172,18 @@ class ReplyBuilder:
 
 
 def check_reply(reply: ModelReply) -> None:
-    """Raise unless the reply has every field that the journal reads, so that no bad reply gets halfway in."""
-    texts = [reply.stop_reason, reply.model, reply.container["id"] if reply.container else ""]
+    """Raise for a malformed reply, which once in the journal would fail every later request."""
+    texts = [reply.stop_reason, reply.model, "" if reply.container is None else reply.container["id"]]
+    objects = [reply.stop_details]
     for block in reply.content:
-        texts += [block["type"], block.get("tool_use_id", ""), *map(block.get, _NEEDS.get(block["type"], ()))]
-    if not all(isinstance(text, str) for text in texts) or not isinstance(reply.stop_details, dict | None):
-        raise ValueError("a block of the reply lacks its text, name or id")
-
-
-_NEEDS = {"text": ["text"], "tool_use": ["name"], "server_tool_use": ["id"], "mcp_tool_use": ["id"]}
+        kind = block["type"]
+        texts += [kind, block.get("tool_use_id", ""), block.get("signature") or ""]
+        texts.append(block.get("text") if kind == "text" else block.get("name") if kind == "tool_use" else "")
+        objects.append(block.get("caller"))
+        if kind in ("tool_result", "document") or (kind in SERVER_CALLS and not is_fresh_id(block.get("id"), ())):
+            raise ValueError(f"the reply has a {kind} block that cannot be sent back")
+    if not all(isinstance(text, str) for text in texts) or not all(isinstance(each, dict | None) for each in objects):
+        raise ValueError("a field of the reply is missing, or of the wrong type")
 
 
 def _parse_input(text: str, limits: Limits) -> dict[str, Any] | str:
