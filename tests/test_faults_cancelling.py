@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -10,10 +11,10 @@ from contextlib import suppress
 import anyio
 import pytest
 from anthropic.types import Message, TextBlock, ToolUseBlock
-from support import assert_each_extends_the_last, contents, of_type, results, unmarked
+from support import MODEL, assert_each_extends_the_last, contents, of_type, results, unmarked
 from test_faults_rig import assert_paired, both_transports, eventually, on, rig
 
-from fanloop import Context, Conversation, ConversationBusy, Limits, ModelUnavailable, Retry
+from fanloop import Agent, Context, Conversation, ConversationBusy, Limits, ModelUnavailable, Retry
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, text, thinking, within
 
 everywhere = on("asyncio", "uvloop", "trio")
@@ -205,6 +206,28 @@ async def test_asyncios_own_cancellation_leaves_nothing_behind(way, moment, tran
     await leave(way, moment, transport)
 
 
+@everywhere
+@both_transports
+async def test_cancelling_at_every_turn_of_the_event_loop_leaves_nothing_behind(transport):
+    def respond(request):
+        return ["Hm", call("fast")] if request["messages"][-1]["content"][-1].get("text") == "go" else "done"
+
+    model = ScriptedModel(respond=respond)
+    async with rig(model=model, tools=[fast], transport=transport) as (agent, _):
+        await agent.run("again")
+        for turns in itertools.count():
+            events = []
+            async with agent.stream("go", on_event=events.append) as run:
+                for _ in range(turns):
+                    await anyio.lowlevel.checkpoint()
+            assert_paired(events)
+            if run.result.outcome == "answered":
+                break
+            if turns % 2:  # otherwise the next run has to connect anew
+                await agent.run("again", conversation=run.conversation)
+    gc.collect()
+
+
 @on("asyncio", "uvloop")
 async def test_a_generator_that_is_dropped_stops_its_run():
     async with rig(Reply("Hm", Fault.PINGS)) as (agent, model):
@@ -216,13 +239,34 @@ async def test_a_generator_that_is_dropped_stops_its_run():
         assert await eventually(lambda: not model.open_responses)
 
 
+@everywhere
+@pytest.mark.parametrize("first", [call("slow"), Reply("Hm", Fault.PINGS)], ids=["tool", "reply"])
+def test_an_event_loop_that_ends_under_a_run_stops_it(anyio_backend, first):
+    conversation, model, held = Conversation(), ScriptedModel(first, "done"), []
+
+    async def slow() -> None:
+        await anyio.sleep_forever()
+
+    async def walk_away():
+        held.append(relay(Agent(MODEL, client=model.client(), tools=[slow]), conversation))
+        while (await anext(held[0])).type not in ("tool_started", "text_delta"):
+            pass
+
+    async def come_back():
+        return await Agent(MODEL, client=model.client(), tools=[slow]).run("again", conversation=conversation)
+
+    anyio.run(walk_away, backend=anyio_backend[0], backend_options=anyio_backend[1])
+    assert model.open_responses == 0
+    assert anyio.run(come_back).text == "done"
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT to one process")
 @everywhere
 @pytest.mark.parametrize("lands", ["in the event loop", "in the tool"])
 def test_ctrl_c_cleans_up_and_raises_a_plain_keyboard_interrupt(anyio_backend, lands):
     program = f"""
 import os, signal, threading, anyio
-from fanloop import Agent, Conversation
+from fanloop import Agent, Agent, Conversation
 from fanloop.testing import ScriptedModel, call
 
 async def slow() -> None:

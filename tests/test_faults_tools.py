@@ -27,7 +27,7 @@ from support import contents, of_type, results, scripted
 from test_faults_rig import assert_paired, both_transports, eventually, on, rig
 
 from fanloop import Limits, ToolError, tool
-from fanloop.testing import call
+from fanloop.testing import ScriptedModel, call
 
 
 async def ok() -> str:
@@ -596,6 +596,30 @@ async def test_a_round_of_large_images_fits_a_request(transport):
     async with rig([call("photo")] * 8, "done", tools=[photo], transport=transport) as (agent, model):
         await agent.run("go")
     assert {block["type"] for [block] in contents(model.requests[1])} == {"image", "text"}
+
+
+async def test_images_that_outgrow_a_request_over_several_rounds_do_not_end_the_run():
+    async def photo() -> bytes:
+        return png(padding=3_500_000)
+
+    steps = [[call("photo")] * 3] * 4 + ["done"]
+    model = ScriptedModel(respond=lambda request: steps.pop(0) if "tools" in request else "Some photos.")
+    async with rig(model=model, tools=[photo], rejects=True) as (agent, _):
+        assert (await agent.run("go")).text == "done"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "document", "source": {}},
+        {"type": "document", "source": {"type": "base64", "media_type": "application/zip", "data": "UEsDBA=="}},
+        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}},
+    ],
+    ids=["no source", "zip", "empty"],
+)
+async def test_a_document_that_the_api_would_refuse_is_not_sent_as_one(block):
+    content = (await result_for(block))["content"]
+    assert isinstance(content, str) or [each["type"] for each in content] == ["text"]
 
 
 async def test_an_image_in_an_error_result_becomes_an_explanation():

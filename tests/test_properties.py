@@ -14,7 +14,7 @@ from itertools import count, pairwise
 
 import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import MODEL, assert_each_extends_the_last, of_type
 from test_faults_rig import BACKENDS, assert_paired, rig
@@ -271,5 +271,10 @@ async def check_damage(pieces):
 
 @settings(max_examples=4 * EXAMPLES)
 @given(pieces=damaged_streams())
+@example(pieces=[SOUND.replace(b'"caller":{"type":"direct"}', b'"caller":"direct"')])
+@example(pieces=[SOUND.replace(b'"signature":"s"', b'"signature":true')])
+@example(pieces=[SOUND.replace(b'"container":{', b'"container":"","was":{')])
+@example(pieces=[SOUND.replace(b'"web_search_tool_result"', b'"tool_result"')])
+@example(pieces=[SOUND.replace(b"srvtoolu_1", b"srvtoolu 1")])
 def test_a_damaged_stream_gives_a_reply_or_a_typed_error_and_never_hangs(anyio_backend, pieces):
     anyio.run(check_damage, pieces, backend=anyio_backend)

@@ -22,15 +22,15 @@ def always(step):
     return ScriptedModel(respond=lambda request: step)
 
 
-def on_a_virtual_clock(model, runs, **settings):
-    """How `runs` runs ended, and after how long. Default settings wait for minutes, which only trio can skip."""
+def on_a_virtual_clock(model, work, *args, **settings):
+    """What `work(agent, *args)` gave, and after how long. Only trio can skip the default settings' minutes."""
 
     async def main():
         client = model.client()
         # A client's first request waits for a thread, which the clock would take for silence.
         await client.messages.count_tokens(model=MODEL, messages=[])
         clock.autojump_threshold = 0
-        return await many(Agent(MODEL, client=client, **settings), runs)
+        return await work(Agent(MODEL, client=client, **settings), *args)
 
     clock = MockClock()
     return trio.run(main, clock=clock), clock.current_time()
@@ -132,7 +132,9 @@ async def test_retry_after_is_obeyed_up_to_a_cap(headers, least, most, transport
 def test_backoff_grows_to_its_cap_with_jitter_and_is_really_waited():
     def gaps():
         times = []
-        on_a_virtual_clock(ScriptedModel(respond=lambda request: times.append(trio.current_time()) or Failure(500)), 1)
+        on_a_virtual_clock(
+            ScriptedModel(respond=lambda request: times.append(trio.current_time()) or Failure(500)), many, 1
+        )
         return [later - earlier for earlier, later in pairwise(times)]
 
     assert gaps() != gaps()
@@ -178,7 +180,7 @@ def test_the_same_holds_at_real_speeds(seconds, retry_after):
         return Reply("done", first_token=seconds * luck.uniform(0.5, 1.5))
 
     luck, model = random.Random(0), ScriptedModel(respond=respond, max_concurrent=5, retry_after=retry_after)
-    endings, took = on_a_virtual_clock(model, 200)
+    endings, took = on_a_virtual_clock(model, many, 200)
     assert endings == {"done": 200}
     assert len(model.rejected) < 400
     assert took < 2 * (200 * seconds / 5)
@@ -224,8 +226,8 @@ async def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it(tran
     "failure", [Failure(529), Failure(429, retry_after=30), Reply(Failure(529))], ids=["529", "429", "mid-stream"]
 )
 def test_an_outage_ends_100_runs_about_as_soon_as_one_and_without_a_storm(failure):
-    _, alone = on_a_virtual_clock(always(failure), 1)
-    endings, together = on_a_virtual_clock(model := always(failure), 100)
+    _, alone = on_a_virtual_clock(always(failure), many, 1)
+    endings, together = on_a_virtual_clock(model := always(failure), many, 100)
     assert endings == {"unavailable": 100}
     assert together < 5 * alone
     assert len(model.requests) < 100 * Retry().attempts / 2
@@ -233,13 +235,13 @@ def test_an_outage_ends_100_runs_about_as_soon_as_one_and_without_a_storm(failur
 
 def test_an_outage_that_one_run_would_outlast_loses_none_of_100():
     model = ScriptedModel(respond=lambda request: Failure(529) if trio.current_time() < 10 else "done")
-    assert on_a_virtual_clock(model, 100)[0] == {"done": 100}
+    assert on_a_virtual_clock(model, many, 100)[0] == {"done": 100}
 
 
 def test_a_server_that_turns_away_one_request_in_five_loses_no_run_and_serves_them_together():
     luck = random.Random(0)
     model = ScriptedModel(respond=lambda _: Failure(529) if luck.random() < 0.2 else Reply("done", first_token=5))
-    endings, took = on_a_virtual_clock(model, 100)
+    endings, took = on_a_virtual_clock(model, many, 100)
     assert endings == {"done": 100}
     assert took < 60
 
@@ -291,3 +293,21 @@ async def test_200_runs_fall_back_without_each_trying_the_overloaded_model_in_fu
     async with rig(model=model, retry=falling_back("second")) as (agent, _):
         assert await many(agent, 200) == {"done": 200}
     assert Counter(request["model"] for request in model.requests)[MODEL] < 400
+
+
+@pytest.mark.parametrize("failure", [Failure(529), Failure(429, retry_after=30)], ids=["529", "429"])
+def test_runs_fall_back_at_once_while_the_model_is_known_to_be_down_and_return_when_it_is_up(failure):
+    def respond(request):
+        return failure if request["model"] == MODEL and trio.current_time() < 300 else request["model"]
+
+    async def a_run_every_ten_seconds(agent):
+        served = []
+        while (began := trio.current_time()) < 400:
+            served.append((began, (await agent.run("go")).text, trio.current_time() - began))
+            await trio.sleep(10)
+        return served
+
+    retry = Retry(fallback_models=["second"])
+    served, _ = on_a_virtual_clock(ScriptedModel(respond=respond), a_run_every_ten_seconds, retry=retry)
+    assert max(took for _, _, took in served[1:]) < 2
+    assert {model for began, model, _ in served if began > 350} == {MODEL}
