@@ -151,7 +151,8 @@ async def converse(number, counts):
                     kind, _, edge = event.type.partition("_")
                     edges[kind] += (edge == "started") - (edge == "finished")
                     if event.seq == cancel_at:
-                        cancel_at = run.cancel()
+                        cancel_at = None
+                        run.cancel()
         except RunError as error:
             counts[f"ended in {type(error).__name__}"] += 1
         counts["unpaired events"] += any(edges.values())

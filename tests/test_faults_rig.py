@@ -1,5 +1,6 @@
 """The rig that the fault tests stand on, and proof that it notices what it is there to notice."""
 
+import gc
 import os
 import time
 import warnings
@@ -33,6 +34,9 @@ async def rig(*steps, transport="in process", model=None, rejects=False, patienc
     await anyio.wait_all_tasks_blocked()
     before = set(anyio.get_running_tasks())
     async with AsyncExitStack() as stack:
+        # A full collection can take longer than the shortened time limits of a test.
+        gc.disable()
+        stack.callback(gc.enable)
         if transport == "loopback":
             url = await stack.enter_async_context(model.serve())
             stack.enter_context(patch.dict(os.environ, ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY="dummy"))

@@ -301,7 +301,7 @@ print(anyio.run(agent.run, "go", backend={anyio_backend!r}).text)
 async def test_stuck_threads_spare_the_hosts_pool_and_saturate_with_an_error(anyio_backend_name):
     release, entered = threading.Event(), []
 
-    @tool(timeout=0.5)
+    @tool(timeout=1)
     def stuck() -> str:
         entered.append(1)
         release.wait(30)

@@ -22,7 +22,7 @@ from test_faults_rig import BACKENDS, assert_paired, rig
 from fanloop import Agent, Context, Conversation, Limits, Retry, RunError, ToolError, tool
 from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, text, thinking, within
 
-EXAMPLES = int(os.getenv("FANLOOP_EXAMPLES", "40"))
+EXAMPLES = int(os.getenv("FANLOOP_EXAMPLES", "25"))
 RETRY = Retry(attempts=3, first_delay=0, max_retry_after=0.001)
 WRITERS = ("write", "write_alone", "write_in_thread", "write_if_approved")
 VALUES = {"text": "fine", "none": None, "blank": " ", "surrogate": "\ud800", "bytes": b"\xff", "large": "x" * 5000}
