@@ -118,6 +118,31 @@ async def test_approvals_denials_and_answers_are_messages(rig):
     assert contents(model.requests[1]) == ["paid 1", "Denied by the user. Too much.", '{"n":1}'] and paid == [1]
 
 
+async def test_more_waiters_and_decisions_than_temporal_takes_at_once(rig):
+    (agent, _, paid), runs = gated_agent([call("pay", amount=n) for n in range(15)], "Done."), rig.runs
+    async with rig.worker(agent):
+        await runs.start("a", "Go.")
+        paused, *_ = await asyncio.gather(*(runs.wait("a") for _ in range(15)))
+        await asyncio.gather(*(runs.approve("a", each.id) for each in paused.pending))
+        assert last_text(await runs.wait("a")) == "Done." and sorted(paid) == list(range(15))
+
+
+async def test_a_worker_that_shuts_down_hands_its_run_on(rig):
+    began = anyio.Event()
+
+    async def stuck() -> None:
+        began.set()
+        await anyio.sleep_forever()
+
+    agent, model = scripted(call("stuck"), "Done.", tools=[stuck])
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        await began.wait()
+    async with rig.worker(agent):
+        assert last_text(await rig.runs.wait("a")) == "Done."
+    assert "may have taken effect" in contents(model.requests[1])[0]
+
+
 async def test_a_new_prompt_wakes_a_paused_run_and_denies_its_calls(rig):
     agent, _, paid = gated_agent(call("pay", amount=1), "Fine.")
     with pytest.raises(KeyError):
@@ -145,6 +170,8 @@ async def test_cancel_stops_the_tools_and_the_run_can_be_resumed(rig):
         await began.wait()
         with pytest.raises(ConversationBusy):
             await runs.start("a", "Meanwhile.")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(runs.wait("a"), 0.1)
         await runs.cancel("a")
         assert cleaned and (await rig.store.read("a")).messages[-1]["content"][0]["is_error"]
         with pytest.raises(WorkflowFailureError) as raised:
@@ -164,8 +191,12 @@ async def test_a_cancelled_pause_takes_no_approval_until_it_is_resumed(rig):
         await runs.cancel("a")
         with pytest.raises(ValueError, match="no run in progress"):
             await runs.approve("a", waiting.id)
-        await runs.start("a")
-        await runs.approve("a", waiting.id)
+    await runs.start("a")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(runs.wait("a"), 0.1)
+    approval = asyncio.create_task(runs.approve("a", waiting.id))  # it reaches the workflow before its first run
+    async with rig.worker(agent):
+        await approval
         assert last_text(await runs.wait("a")) == "Paid." and paid == [1]
 
 

@@ -3,7 +3,7 @@
 try:
     import temporalio  # noqa: F401
 except ImportError as error:
-    raise ImportError("fanloop.temporal needs temporalio: install fanloop with its extra `temporal`.") from error
+    raise ImportError("fanloop.temporal needs temporalio: install fanloop with its `temporal` extra.") from error
 
 from ._client import Runs
 from ._worker import create_worker

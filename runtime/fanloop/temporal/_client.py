@@ -1,14 +1,22 @@
 """The caller's side: prompts go into the store, and Temporal is told the id."""
 
+import asyncio
 import json
 import sys
 from collections.abc import Awaitable
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
+from uuid import uuid4
 
-from temporalio.client import Client, WorkflowFailureError, WorkflowHandle, WorkflowUpdateFailedError
+from temporalio.client import (
+    Client,
+    WorkflowFailureError,
+    WorkflowHandle,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -18,8 +26,6 @@ from .._conversation.conversation import Conversation
 from .._settings import require_at_least
 from ..stores import Store
 from ._workflow import BAD_DECISION, AgentWorkflow, Job, Verdict
-
-T = TypeVar("T")
 
 _MESSAGE_BYTES = 32_000  # a longer answer or reason goes by way of the store, to keep it out of the history
 
@@ -70,10 +76,10 @@ class Runs:
         """
         handle, paused = self.handle(id), False
         with suppress(_NotRunning):
-            paused = await _if_running(handle.execute_update(AgentWorkflow.settled))
+            paused = await _update(handle, "settled")
         if not paused:
             with suppress(_NotRunning):  # Temporal forgets a workflow some days after its end
-                await _if_running(handle.result())
+                await _if_found(handle.result())
         return await self._store.read(id)
 
     async def approve(self, id: str, call_id: str) -> None:
@@ -93,7 +99,7 @@ class Runs:
         """Stop the run, if there is one, and wait until it has stopped. `start` can resume the conversation."""
         handle = self.handle(id)
         with suppress(_NotRunning, WorkflowFailureError):
-            await _if_running(handle.cancel())
+            await _if_found(handle.cancel())
             await handle.result()
 
     async def _resume(self, id: str) -> None:
@@ -107,8 +113,9 @@ class Runs:
         handle = self.handle(id)
         try:
             if len(json.dumps(verdict.value)) <= _MESSAGE_BYTES:
-                return await _if_running(handle.execute_update(AgentWorkflow.decide, verdict))
-            if not await _if_running(handle.execute_update(AgentWorkflow.settled)):
+                await _update(handle, "decide", verdict)
+                return
+            if not await _update(handle, "settled"):
                 raise _NotRunning
         except _NotRunning:
             raise ValueError(f"Call {verdict.call_id!r} cannot be decided: {id!r} has no run in progress.") from None
@@ -121,7 +128,27 @@ class Runs:
         await self._resume(id)
 
 
-async def _if_running(request: Awaitable[T]) -> T:
+async def _update(handle: WorkflowHandle[Any, None], name: str, *arguments: object) -> Any:
+    """Send an update until it is answered. Under one id, Temporal takes it once."""
+    update_id = uuid4().hex
+    while True:
+        try:
+            return await handle.execute_update(name, args=arguments, id=update_id)
+        except WorkflowUpdateRPCTimeoutOrCancelledError as error:
+            if isinstance(error.__cause__, asyncio.CancelledError):  # the caller's own, which must pass through
+                raise error.__cause__ from None
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                # It may have met the old run at the moment that the workflow continued as new.
+                if (await _if_found(handle.describe())).status.name not in ("RUNNING", "CONTINUED_AS_NEW"):
+                    raise _NotRunning from error
+            # A workflow takes ten updates at a time. They all end at its next pause, which this would wait for anyway.
+            elif error.status != RPCStatusCode.RESOURCE_EXHAUSTED:
+                raise
+        await asyncio.sleep(0.2)
+
+
+async def _if_found(request: Awaitable[Any]) -> Any:
     try:
         return await request
     except RPCError as error:

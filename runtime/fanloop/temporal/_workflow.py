@@ -88,7 +88,9 @@ class AgentWorkflow:
     async def decide(self, verdict: Verdict) -> None:
         """Store a decision, and run again. One that comes while the conversation runs waits for the pause."""
         async with self._turn:
-            self._check(verdict)
+            if self._ended or self._cancelled():
+                message = f"Call {verdict.call_id!r} cannot be decided: the run has ended."
+                raise ApplicationError(message, type=BAD_DECISION)
             try:
                 await self._execute(DECIDE, verdict)
             except ActivityError as error:
@@ -100,13 +102,8 @@ class AgentWorkflow:
         # What is refused here leaves nothing in the history.
         if verdict.kind not in ("approve", "deny", "answer"):
             raise ApplicationError(f"kind is approve, deny or answer, not {verdict.kind!r}.", type=BAD_DECISION)
-        if self._paused():
-            self._check(verdict)
-
-    def _check(self, verdict: Verdict) -> None:
-        if self._ended or self._cancelled():
-            raise ApplicationError(f"Call {verdict.call_id!r} cannot be decided: the run has ended.", type=BAD_DECISION)
-        if verdict.call_id not in self._pending:
+        # At any other time only the journal knows what is pending.
+        if self._paused() and verdict.call_id not in self._pending:
             message = f"Call {verdict.call_id!r} is unknown or already decided. Pending: {self._pending}."
             raise ApplicationError(message, type=BAD_DECISION)
 
