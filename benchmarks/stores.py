@@ -4,7 +4,7 @@
 
 Durability is the same: SQLite in WAL mode with synchronous=FULL, and each step on disk before the next begins, which
 LangGraph calls durability="sync". Tools have side effects. The files are in the temporary folder, so set TMPDIR to a
-real disk. A round's time is taken by the server, from one request to the next.
+real disk. A round's time is taken by the server, from one request to the next. Shares are of LangGraph's cost.
 """
 
 import argparse
@@ -105,23 +105,28 @@ def compare(databases, options):
         if not options.tiny:
             rows[PEER] = rig.start(peers_python(), "stores", "--worker", "langgraph"), None
 
-        def round_ms(worker, dsn, shape, stored):
+        def measure(worker, dsn, shape, stored):
             job = {"stored": stored, "dsn": dsn, "shape": asdict(shape), "seconds": 0 if options.tiny else 0.2}
             print(json.dumps(job), file=worker.stdin)
-            return json.loads(rig.read(worker))["mean_ms"]
+            return json.loads(rig.read(worker))
 
-        print("| workload | store | round in memory, ms | the store adds, ms | share of LangGraph's |")
+        def added(pairs, figure):
+            return median(stored[figure] - bare[figure] for bare, stored in pairs)
+
+        print("| workload | store | round in memory, ms | the store adds, ms | its CPU in the process, ms |")
         print("|---|---|--:|--:|--:|")
         for title, shape in shapes.items():
-            bare, added = {name: [] for name in rows}, {name: [] for name in rows}
+            pairs = {name: [] for name in rows}
             for _ in range(1 if options.tiny else options.repeats):
                 for name, row in rows.items():
-                    bare[name].append(round_ms(*row, shape, False))
-                    added[name].append(round_ms(*row, shape, True) - bare[name][-1])
+                    pairs[name].append((measure(*row, shape, False), measure(*row, shape, True)))
             for name in rows:
-                cost = median(added[name])
-                share = f"{cost / median(added[PEER]):.0%}" if PEER in rows else ""
-                print(f"| {title} | {name} | {median(bare[name]):.2f} | {cost:.2f} | {share} |", flush=True)
+                cells = [title, name, f"{median(bare['mean_ms'] for bare, _ in pairs[name]):.2f}"]
+                for figure in ("mean_ms", "cpu_ms"):
+                    cost = added(pairs[name], figure)
+                    share = f" ({cost / added(pairs[PEER], figure):.0%})" if PEER in rows else ""
+                    cells.append(f"{cost:.2f}{share}")
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def instant_agent(rounds, asked):
@@ -182,7 +187,7 @@ def main():
     rounds, conversations = (20, 10) if options.tiny else (1000, 2000)
     print(
         f"\n| store | a round among the first {rounds // 10}, ms | among the last of {rounds:,}, ms "
-        f"| opening those {rounds:,} rounds, ms | {conversations:,} at once, 3 rounds each: ms a conversation |"
+        f"| opening those {rounds:,} rounds, ms | {conversations:,} at once, 3 rounds each: total ms a conversation |"
     )
     print("|---|--:|--:|--:|--:|")
     for name, dsn in chosen.items():
