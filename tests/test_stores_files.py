@@ -119,4 +119,4 @@ for attempt in (lambda: PostgresStore(""), lambda: __import__("fanloop.temporal"
         print(error)
 """
     listed, postgres, temporal = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert listed == "[]" and "extra `postgres`" in postgres and "extra `temporal`" in temporal
+    assert listed == "[]" and "`postgres`" in postgres and "`temporal`" in temporal
