@@ -280,4 +280,6 @@ async def test_half_an_emoji_in_the_browsers_history_does_not_break_a_snapshot(c
 def test_only_an_external_tool_can_be_the_browsers():
     request = RunAgentInput.model_validate(body())
     with pytest.raises(ValueError, match="pick_colour"):
-        AGUIResponse(scripted(tools=[pay, pick_colour])[0], request, conversation=Conversation(), browser_tools=["pay"])
+        AGUIResponse(
+            scripted(tools=[pay, pick_colour])[0], request, conversation=Conversation(), deps=[], browser_tools=["pay"]
+        )

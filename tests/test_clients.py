@@ -116,3 +116,16 @@ async def test_a_missing_key_is_one_clear_error():
     client.api_key = None
     with pytest.raises(RequestRejected, match="Set ANTHROPIC_API_KEY"):
         await Agent(MODEL, client=client).run("Go")
+
+
+async def test_the_default_client_takes_a_late_key_and_lets_custom_headers_win(monkeypatch, tmp_path):
+    model = ScriptedModel("Done.")
+    async with model.serve() as url:
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        with pytest.raises(RequestRejected, match="Set ANTHROPIC_API_KEY"):
+            await Agent(MODEL).run("Go")
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+        monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "authorization: Bearer gateway")
+        await Agent(MODEL).run("Go")
+    assert model.headers[0]["authorization"] == "Bearer gateway" and "dummy" not in repr(model.headers)

@@ -1,13 +1,16 @@
 """Pausing, steering and resuming."""
 
+import dataclasses
+import enum
 import json
 
 import anyio
 import pytest
+from anthropic import beta_async_tool
 from support import MODEL, assert_each_extends_the_last, contents, of_type, scripted, unmarked
 
-from fanloop import Agent, Conversation, ConversationBusy, PendingCall, StoreError, tool
-from fanloop.testing import Reply, ScriptedModel, call, thinking
+from fanloop import Agent, Conversation, ConversationBusy, PendingCall, RequestRejected, StoreError, tool
+from fanloop.testing import Failure, Reply, ScriptedModel, call, thinking
 
 
 def named(name, id=None, **input):
@@ -248,3 +251,64 @@ async def test_from_json_names_what_is_wrong(damage, message):
         Conversation.from_json(damage(text))
     saved_by_an_editor = "\ufeff" + json.dumps(json.loads(text), indent=2).replace("\n", "\r\n")
     assert Conversation.from_json(saved_by_an_editor.encode()).to_json() == text
+
+
+class Stage(enum.Enum):
+    TEST = "test"
+    LIVE = "live"
+
+
+async def test_a_predicate_sees_what_the_function_would_get(caplog):
+    async def deploy(stage: Stage): ...
+
+    @beta_async_tool
+    async def remove(recursive: bool = True): ...
+
+    tools = [
+        tool(deploy, approval=lambda call: call.input["stage"] is Stage.LIVE),
+        tool(remove, approval=lambda call: call.input["recursive"] is True),
+        tool(deploy, name="typo", approval=lambda call: call.input["stgae"]),
+    ]
+    calls = [named("deploy", stage="live"), named("remove"), named("remove", "spelt", recursive="true")]
+    agent, _ = scripted([*calls, named("deploy", "safe", stage="test"), named("typo", stage="test")], tools=tools)
+    assert [each.id for each in (await agent.run("Go")).pending] == ["deploy", "remove", "spelt", "typo"]
+    assert "approval_check_failed" in caplog.text and "stgae" in caplog.text
+
+
+async def test_an_exclusive_call_does_not_overtake_one_that_waits():
+    ran = []
+    tools = bank(ran, backup={"approval": True}, look={}, wipe={"exclusive": True})
+    agent, _ = scripted([named(each.name) for each in tools], "Done.", tools=tools)
+    result = await agent.run("Go")
+    assert json.loads(json.dumps(dataclasses.asdict(result.pending[0])))["name"] == "backup"
+    await result.conversation.approve("backup")
+    await agent.run(conversation=result.conversation)
+    assert ran == ["look", "backup", "wipe"]
+
+
+@pytest.mark.parametrize("source", ["prompt", "result"])
+async def test_a_file_that_the_api_rejects_does_not_block_later_prompts(source):
+    gone = {"type": "image", "source": {"type": "url", "url": "https://gone.example/a.png"}}
+
+    async def fetch():
+        return gone
+
+    def respond(request):
+        if "gone.example" in json.dumps(request):
+            return Failure(400, message="Unable to download the file. Please verify the URL and try again.")
+        return "Done." if "Never mind" in json.dumps(request) else call("fetch")
+
+    agent, model = scripted(respond=respond, tools=[fetch])
+    with pytest.raises(RequestRejected) as raised:
+        await agent.run([gone, "My question"] if source == "prompt" else "My question")
+    assert (await agent.run("Never mind", conversation=moved(raised.value.result.conversation))).text == "Done."
+    assert "My question" in json.dumps(model.requests[-1]) and "image left out" in json.dumps(model.requests[-1])
+
+
+async def test_a_container_goes_only_where_a_server_tool_may_use_it():
+    model = ScriptedModel(Reply("One.", container="box"), "Two.", "Three.")
+    coder = Agent(MODEL, client=model.client(), tools=[{"type": "code_execution_20250825", "name": "code_execution"}])
+    conversation = (await coder.run("Go")).conversation
+    await coder.run("More", conversation=conversation)
+    await Agent(MODEL, client=model.client()).run("Else", conversation=conversation)
+    assert [request.get("container") for request in model.requests] == [None, "box", None]

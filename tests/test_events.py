@@ -129,3 +129,14 @@ assert not structlog.is_configured() and not logging.root.handlers
 print(*[name for name in ("anthropic", "trio", "fanloop.testing", "fanloop.stores") if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
+
+
+async def test_a_traceback_shows_no_arguments_whatever_the_renderer(lines, capsys):
+    async def broken(word: str):
+        raise KeyError("for the operator")
+
+    structlog.configure(processors=[structlog.dev.ConsoleRenderer()])
+    agent, _ = scripted(call("broken", word="pri" + "vate"), "Done.", tools=[broken])
+    await agent.run("Go")
+    printed = capsys.readouterr().out
+    assert "for the operator" in printed and "private" not in printed

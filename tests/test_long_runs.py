@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import MODEL, contents, of_type, scripted
+from support import MODEL, contents, of_type, scripted, unmarked
 
 from fanloop import Agent, ContextOverflow, Conversation, Limits, tool
 from fanloop.testing import Reply, ScriptedModel, call, thinking
@@ -53,14 +53,23 @@ async def test_a_prompt_that_cannot_fit_raises_and_a_later_one_goes_on():
     assert (await agent.run("Short", conversation=raised.value.result.conversation)).text == "Done."
 
 
-async def test_a_prompt_that_cannot_fit_costs_no_history():
-    agent, _ = reader(1, 10, window=1000)
+async def test_a_prompt_that_cannot_fit_costs_little_and_no_history():
+    agent, model = reader(1, 10, window=2000)
     conversation = (await agent.run("The task")).conversation
     before = [block for message in conversation.messages for block in message["content"] if block["type"] != "thinking"]
-    with pytest.raises(ContextOverflow):
-        await agent.run("long " * 2000, conversation=conversation)
-    assert [block for message in conversation.messages for block in message["content"]] == before
-    assert (await agent.run("Short", conversation=conversation)).text == "Done."
+    with pytest.raises(ContextOverflow) as raised:
+        await agent.run("long " * 200_000, conversation=conversation)
+    assert raised.value.result.usage.input_tokens < 2000
+    await agent.run("Short", conversation=conversation)
+    sent = [block for message in unmarked(model.requests[-1]["messages"]) for block in message["content"]]
+    assert sent == [*before, {"type": "text", "text": "Short"}]
+
+
+async def test_an_imported_history_keeps_its_latest_task():
+    agent, model = reader(30, 300, window=2000)
+    said = [("user", "Hello"), ("assistant", "Hi"), ("user", "The task")]
+    await agent.run(conversation=Conversation.from_messages([{"role": role, "content": text} for role, text in said]))
+    assert [block["text"] for block in model.requests[-1]["messages"][0]["content"][:2]] == ["Hello", "The task"]
 
 
 async def test_a_reply_that_runs_out_of_window_is_asked_for_again():

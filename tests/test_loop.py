@@ -281,7 +281,8 @@ async def test_the_users_markers_never_add_up_to_an_invalid_request():
     conversation = Conversation()
     for turn in range(8):
         marked = [{"type": "text", "text": f"Part {n}", "cache_control": hour} for n in range(turn % 3)]
-        await agent.run([*marked, "Question"], conversation=conversation)
+        found = {"type": "search_result", "source": "s", "title": "t", "content": marked}
+        await agent.run([*marked, found if marked else "Nothing", "Question"], conversation=conversation)
     assert model.rejected == [] and markers(model.requests[-1]) == 4
 
 
@@ -289,6 +290,7 @@ async def test_the_users_markers_never_add_up_to_an_invalid_request():
     ("settings", "message"),
     [
         ({"params": {"system": "S"}}, r"Agent\(system"),
+        ({"observers": [echo]}, "on_event"),
         ({"max_rounds": 0}, "max_rounds"),
         ({"client": object()}, "async SDK client"),
     ],

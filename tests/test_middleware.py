@@ -6,7 +6,7 @@ import pytest
 from support import contents, of_type, scripted
 
 from fanloop import Conversation, ModelReply, ToolError
-from fanloop.testing import call
+from fanloop.testing import Fault, Reply, call
 
 
 async def echo(word: str):
@@ -82,3 +82,30 @@ async def test_tool_middleware_changes_input_and_result_or_refuses():
     await agent.run("Go", deps="b")
     assert contents(model.requests[1]) == ["aa!", "Not that word."]
     assert model.requests[1]["messages"][1]["content"][0]["input"] == {"word": "a"}
+
+
+async def test_a_cancel_keeps_no_text_that_middleware_has_not_seen():
+    async def guard(request, next):
+        return await next(request)
+
+    agent, _ = scripted(Reply("Unvetted.", Fault.SILENCE), model_middleware=[guard])
+    events = []
+    async with agent.stream("Go", on_event=events.append) as run:
+        async for event in run:
+            if event.type == "text_delta":
+                run.cancel()
+    assert (shown_text(events), run.result.text, len(run.conversation.messages)) == ("", "", 1)
+
+
+async def test_a_blocked_prompt_does_not_reach_the_model_with_the_next_one():
+    async def guard(request, next):
+        if "forbidden" in json.dumps(request.messages[-1]):
+            raise PermissionError
+        return await next(request)
+
+    agent, model = scripted("One.", "Two.", model_middleware=[guard])
+    conversation = (await agent.run("Hello")).conversation
+    with pytest.raises(PermissionError):
+        await agent.run("Something forbidden", conversation=conversation)
+    await agent.run("Something else", conversation=conversation)
+    assert "forbidden" not in json.dumps(model.requests) and len(model.requests[1]["messages"]) == 3

@@ -55,7 +55,14 @@ async def test_asking_again_is_bounded():
         _ = raised.value.result.output
 
 
-@pytest.mark.parametrize("output", [dict, dict[str, int], Tally, list[Any], Any, Agent])
+@pytest.mark.parametrize("output", [dict, dict[str, int], Tally, list[Any], tuple[int, str], Any, Agent])
 def test_a_type_that_the_api_cannot_express_is_refused(output):
     with pytest.raises(TypeError, match="cannot be an output type"):
         Agent(MODEL, output=output)
+
+
+async def test_narration_before_a_server_tool_is_not_part_of_the_output():
+    search = {"type": "server_tool_use", "id": "srv", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srv", "content": []}
+    agent, _ = scripted(["Let me search.", search, found, '{"stars": ', "3}"], output=Score)
+    assert (await agent.run("Go")).output == Score(stars=3)

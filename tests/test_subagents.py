@@ -103,6 +103,7 @@ async def test_a_budget_covers_sub_agents_and_leaves_a_conversation_that_resumes
         await parent.run("Go")
     assert (raised.value.limit, raised.value.result.usage.total_tokens) == (limit, 300_000)
     assert len(child_model.requests) == 2
+    assert raised.value.result.usd is None if limit == "tokens" else raised.value.result.usd >= 0.5
     assert (await parent.run(conversation=raised.value.result.conversation)).text == "Done."
 
 
@@ -123,7 +124,7 @@ async def test_a_last_answer_is_asked_for_without_tools_and_marked():
     with pytest.raises(LimitReached) as raised:
         await agent.run("Go")
     result = raised.value.result
-    assert (result.text, result.last_answer) == ("Best guess.", True)
+    assert (result.text, result.output, result.last_answer) == ("Best guess.", "Best guess.", True)
     assert model.requests[1]["tool_choice"] == {"type": "none"}
     assert (await agent.run(conversation=result.conversation)).text == "Done."
 
@@ -133,3 +134,25 @@ def test_a_money_budget_needs_a_price_for_every_model():
         Agent("homemade", budget=Budget(usd=1))
     with pytest.raises(ValueError, match="No price is known for 'homemade'"):
         Agent(MODEL, budget=Budget(usd=1), tools=[Agent("homemade").as_tool("child", "Helps.")])
+
+
+async def test_a_run_that_outlives_the_call_that_started_it_is_on_its_own():
+    asked, parent_ended, answers = anyio.Event(), anyio.Event(), []
+
+    async def background():
+        answers.append((await child.run("Go")).text)
+
+    async def hold():
+        asked.set()
+        await parent_ended.wait()
+
+    async def start():
+        group.start_soon(background)
+        await asked.wait()
+
+    child, _ = scripted(Reply(hold, call("noop")), "Late.", tools=[noop])
+    parent, _ = scripted(call("start"), costs(5000, "Done."), tools=[start], budget=Budget(tokens=4000))
+    async with anyio.create_task_group() as group:
+        await parent.run("Go")
+        parent_ended.set()
+    assert answers == ["Late."]

@@ -18,6 +18,7 @@ from support import MODEL, contents, of_type, results, scripted
 
 from fanloop import Agent, Context, ToolError, tool
 from fanloop.testing import call
+from fanloop_tools import shell_tool
 
 
 class Unit(enum.Enum):
@@ -115,7 +116,7 @@ async def test_content_blocks_pass_and_data_that_looks_like_them_stays_data():
     blocks = [{"type": "text", "text": "See"}, {"type": "image", "source": {"type": "url", "url": "https://a.example"}}]
 
     async def show(rows: bool):
-        return [{"type": "text", "text": "row", "id": 1}] if rows else blocks
+        return [{"type": "text", "text": "row", "id": 1}] if rows else ["See", blocks[1]]
 
     shown = await run_calls([show], call("show", rows=False), call("show", rows=True))
     assert shown == [blocks, '[{"type":"text","text":"row","id":1}]']
@@ -224,9 +225,26 @@ def generator():
         (lambda: tool(tool(typed)), r"\.function"),
         (lambda: Agent(MODEL, tools=[typed, typed]), "Rename one"),
         (lambda: Agent(MODEL, tools=[typed, {"type": "web_search_20250305", "name": "typed"}]), "Rename one"),
+        (lambda: tool(functools.partial(tool(typed), a=1)), "outermost"),
+        (lambda: Agent(MODEL, tools=[shell_tool]), "Call it"),
+        (lambda: Agent(MODEL, tools=tool(typed)), "takes a list"),
+        (lambda: Agent(MODEL, tools=[{"name": "mine", "input_schema": {}}]), "no function"),
+        (lambda: Agent(MODEL, budget=1.0), "fanloop.Budget"),
         (lambda: Agent(MODEL, tools=["typed"]), "A tool is a function"),
     ],
 )
 def test_a_bad_definition_raises_at_once_and_says_how_to_mend_it(define, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         define()
+
+
+async def test_missing_deps_raise_before_anything_runs():
+    async def needs(ctx: Context[Place]): ...
+    async def may(ctx: Context[Place | None], other: int): ...
+    async def bare(ctx: Context): ...
+
+    child = Agent(MODEL, tools=[needs])
+    for tools in ([needs], [child.as_tool("child", "Helps.")]):
+        with pytest.raises(TypeError, match="Pass deps="):
+            await run_calls(tools)
+    assert await run_calls([may, bare], call("bare")) == ["null"]

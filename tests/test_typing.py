@@ -9,6 +9,7 @@ from functools import partial
 from typing import assert_type
 
 from fanloop import Agent, Context, tool
+from fanloop.web import SSEResponse
 
 @dataclass
 class Deps:
@@ -40,6 +41,7 @@ async def main() -> None:
     assert_type((await Agent("m").run("Go")).output, str)
     assert_type((await Agent("m", tools=[free, plain], output=list[Answer]).run("Go")).output, list[Answer])
     assert_type((await Agent("m", output=Answer | Deps).run("Go")).output, Answer | Deps)
+    SSEResponse(agent, "Go", deps=Deps("u"))
     assert_type(free(1), int)
     async with Agent("m", tools=[agent.as_tool("a", "b")]).stream("Go", deps=Deps("u")) as run:
         async for event in run:
@@ -49,6 +51,7 @@ async def main() -> None:
     await agent.run("Go", deps=3)  # wrong
     await agent.run("Go")  # wrong
     agent.stream("Go", deps="u")  # wrong
+    SSEResponse(agent, "Go", deps=3)  # wrong
     result.output.missing  # wrong
     free("one")  # wrong
     Agent[Deps, str]("m", tools=[mine, other])  # wrong

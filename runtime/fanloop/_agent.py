@@ -1,5 +1,6 @@
 """An agent: settings, checked once, and the ways to start a run."""
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, overload
@@ -9,7 +10,7 @@ from typing_extensions import TypeForm
 from ._calls.batch import Toolbox
 from ._calls.context import Context, ToolMiddleware
 from ._calls.tool import Deps, Made, Tool, ToolLike, ToolOptions, check_name, tool
-from ._conversation.content import encodable, plain
+from ._conversation.content import as_blocks, encodable, plain
 from ._conversation.conversation import Conversation
 from ._errors import RunError, ToolError
 from ._model.model import ModelMiddleware
@@ -33,6 +34,7 @@ _NOT_PARAMS = {
     **{name: f"use Agent({name}=...)" for name in ("model", "tools", "system", "max_tokens")},
     **dict.fromkeys(("messages", "stream", "thread", "compaction"), "the loop manages the history"),
     **dict.fromkeys(("extra_headers", "extra_query", "extra_body", "timeout"), "it is no field of the request"),
+    **dict.fromkeys(("workspace_id", "user_profile_id"), "it is a header, so put it in the client's default_headers"),
 }
 
 
@@ -65,7 +67,12 @@ class Agent(Generic[Deps, Out]):
         if not isinstance(model, str) or not model:
             raise TypeError(f"model takes a model's name, not {model!r}. For several, use Retry(fallback_models=...).")
         if client is not None and not hasattr(client, "__aenter__"):
-            raise TypeError(f"client takes an async SDK client, such as AsyncAnthropic(), not {type(client).__name__}.")
+            raise TypeError("client takes an async SDK client, as AsyncAnthropic() or model.client() gives.")
+        for name, value, kind in ("budget", budget, Budget), ("limits", limits, Limits), ("retry", retry, Retry):
+            if not isinstance(value, kind | None):
+                raise TypeError(f"{name} takes a fanloop.{kind.__name__}(...), not {value!r}.")
+        if any(map(inspect.iscoroutinefunction, observers)):
+            raise TypeError("An observer is a plain `def`. For an async listener, use run(on_event=...).")
         require_at_least(1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls)
         require_at_least(0.001, tool_timeout=tool_timeout)
         fields: dict[str, Any] = plain(params or {})
@@ -81,11 +88,12 @@ class Agent(Generic[Deps, Out]):
         runnable, definitions = _collect(tools)
         self.model = model
         self.tools: Sequence[Tool[Deps]] = tuple(runnable.values())
+        self._needs_deps = next((each.name for each in self.tools if each._needs_deps), None)
         self._client, self._max_rounds = client, max_rounds
         self._budget, self._limits, self._retry = budget or _NO_BUDGET, limits or _LIMITS, retry or _RETRY
         self._model_middleware, self._observers = tuple(model_middleware), tuple(observers)
         self._toolbox = Toolbox(runnable, tool_timeout or math.inf, max_parallel_calls, tuple(tool_middleware))
-        system = (encodable(system) if system.strip() else None) if isinstance(system, str) else plain(system)
+        system = (encodable(system) if system.strip() else None) if isinstance(system, str) else as_blocks(system or [])
         self._setup = Setup(system, definitions, {"max_tokens": max_tokens, **fields})
         self._models = (model, *self._retry.fallback_models, *(name for each in self.tools for name in each._models))
         if self._budget.usd is not None:
@@ -178,7 +186,7 @@ class Agent(Generic[Deps, Out]):
 
         options.setdefault("timeout", math.inf)
         made = tool(delegate, name=name, description=description, **options)
-        made._models = self._models
+        made._models, made._needs_deps = self._models, self._needs_deps is not None
         return made
 
 
@@ -186,9 +194,12 @@ def _collect(tools: Iterable[Any]) -> tuple[dict[str, Tool[Any]], tuple[dict[str
     """The tools that run here, by name, and the definitions of all."""
     runnable: dict[str, Tool[Any]] = {}
     definitions: dict[object, dict[str, Any]] = {}
+    if not isinstance(tools, Iterable):
+        raise TypeError(f"tools takes a list: [{tools!r}].")
     for given in tools:
         if isinstance(given, Mapping):
-            definition = plain(given)
+            if "input_schema" in (definition := plain(given)):
+                raise TypeError(f"Tool {given.get('name')!r} has no function to run. Use tool(function, schema=...).")
         else:
             made = given if isinstance(given, Tool) else Tool(given)
             if made._signature.needs_self and made._origin is made:

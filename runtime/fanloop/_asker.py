@@ -10,8 +10,9 @@ from . import _compact
 from ._conversation.content import text_block
 from ._conversation.conversation import Conversation
 from ._conversation.entries import Restart, Spent
+from ._conversation.mend import without_loose_ends
 from ._conversation.stops import stop_for
-from ._errors import ContextOverflow, RequestRejected
+from ._errors import ContextOverflow, RequestRejected, RunError
 from ._model.model import EarlyStart, Model
 from ._model.reply import ModelReply
 from ._model.request import History, ModelRequest, Setup, live_container
@@ -23,16 +24,19 @@ if TYPE_CHECKING:
     from ._agent import Agent
 
 _STALE_THINKING = re.compile(r"(?=.*thinking).*(signature|b[io]u?nd|prefix|modified)", re.I | re.S)
+_BAD_CONTENT = re.compile(r"messages\.\d|\b(image|document|pdf|file|url)\b", re.I)
 
 
 class Asker:
     def __init__(self, agent: "Agent[Any, Any]", scope: Scope, conversation: Conversation) -> None:
         self.text = ""  # of this run's last reply, kept or not
         self.model = Model(scope, agent._client, agent._setup, agent._retry, agent._model_middleware)
-        self.model.container_id = live_container(conversation._journal.container)
         self._agent, self._scope, self._conversation = agent, scope, conversation
         self._journal = conversation._journal
         self._recorded = Usage()
+        # The API refuses a container unless a server tool may use it.
+        if self._journal.setup == agent._setup.fingerprint or any("type" in tool for tool in agent._setup.tools):
+            self.model.container_id = live_container(self._journal.container)
 
     async def ask(self, early: EarlyStart | None, **params: Any) -> ModelReply:
         """The model's next reply. `params` are request fields for this request alone."""
@@ -48,16 +52,23 @@ class Asker:
                 self.model.discard(reply.stop_reason)
             except ContextOverflow:
                 if not may_compact:
-                    if uncompacted:
-                        journal.withdraw_prompt(uncompacted)
+                    if uncompacted:  # the summaries did not help, so they must not cost the history
+                        journal.add(Restart("withdrawn", without_loose_ends(uncompacted), len(journal.messages)))
+                    self.record(ModelReply([], "too_large"))
                     raise
             except RequestRejected as error:
                 # Thinking from an imported history is bound to a system prompt and tools that we never saw.
                 if not (may_drop_thinking and _STALE_THINKING.match(str(error))):
+                    if error.status == 400 and _BAD_CONTENT.search(str(error)):
+                        self.record(ModelReply([], "rejected"))
                     raise
                 may_drop_thinking = False
                 journal.add(Restart("setup"))
                 continue
+            except Exception as error:
+                if self._agent._model_middleware and not isinstance(error, RunError):
+                    self.record(ModelReply([], "blocked"))
+                raise
             uncompacted, compactions = uncompacted or journal.messages, compactions - 1
             if early:
                 await early.discard()
@@ -88,7 +99,9 @@ class Asker:
             request = self._request(self._agent._setup, params, messages, "reply")
             return await self.model.ask(request, conversation._encoded, early)
         except anyio.get_cancelled_exc_class():
-            if self.model.attempt and (text := self.model.attempt.builder.text_so_far()):
+            if self._agent._model_middleware:
+                self.model.discard("interrupted")  # no guardrail has passed this text
+            elif self.model.attempt and (text := self.model.attempt.builder.text_so_far()):
                 self.record(ModelReply(text, "interrupted"))
             raise
 
@@ -96,7 +109,7 @@ class Asker:
         self._scope.check_budgets()
         given = self._agent._setup.params
         params = {key: given[key] for key in ("metadata", "inference_geo", "service_tier") if key in given}
-        params |= {"max_tokens": min(given["max_tokens"], 8000), "cache_control": None}
+        params |= {"max_tokens": 4096, "cache_control": None}
         messages = [{"role": "user", "content": [text_block(transcript)]}]
         request = self._request(Setup(_compact.SYSTEM, (), params), params, messages, "summary")
         reply = await self.model.ask(request, None, None)

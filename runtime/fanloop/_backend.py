@@ -51,10 +51,9 @@ class Backend:
     """The running event loop."""
 
     def __init__(self) -> None:
-        token = current_token().native_token
-        self.token: Any = token
+        self.token: Any = current_token().native_token
         self._context = contextvars.copy_context()  # a cancelled timer keeps its context, so not that of a call
-        self.is_asyncio = isinstance(token, asyncio.AbstractEventLoop)
+        self.is_asyncio = issubclass(type(self.token), asyncio.AbstractEventLoop)
         self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
         self.interruptible: Callable[[], Any] = _NativeScope if self.is_asyncio else anyio.CancelScope
         self.now: Callable[[], float] = self.token.time if self.is_asyncio else anyio.current_time

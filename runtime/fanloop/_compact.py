@@ -7,7 +7,7 @@ from msgspec.json import encode
 from ._conversation.content import Block, cut, text_block
 from ._conversation.entries import Input, Restart
 from ._conversation.journal import Journal
-from ._conversation.mend import THINKING, Message
+from ._conversation.mend import THINKING
 from ._errors import ContextOverflow
 
 SYSTEM = (
@@ -38,9 +38,17 @@ async def compact(journal: Journal, summarise: Callable[[str], Awaitable[str]]) 
                 raise
         return await condense(await condense(notes, text[: len(text) // 2]), text[len(text) // 2 :])
 
-    summary = await condense("", "\n".join(map(_transcribe, messages[:replaced])))
+    task = _task(journal, total // 4)
+    whole = set(map(id, task))  # these stay, so the summary needs only their gist
+    lines = [
+        f"{message['role']}: {cut(_describe(block), 2000) if id(block) in whole else _describe(block)}"
+        for message in messages[:replaced]
+        for block in message["content"]
+        if block["type"] not in THINKING
+    ]
+    summary = await condense("", "\n".join(lines))
     in_tail = {id(block) for message in messages[replaced:] for block in message["content"]}
-    task = [block for block in _task(journal, total // 4) if id(block) not in in_tail]
+    task = [block for block in task if id(block) not in in_tail]
     opening = {"role": "user", "content": [*task, text_block(_HEADING + summary)]}
     return Restart("compaction", [opening], replaced), summary
 
@@ -50,17 +58,17 @@ def _task(journal: Journal, room: int) -> list[Block]:
     prompts: list[list[Block]] = []
     for entry in journal.entries:
         if isinstance(entry, Restart) and entry.reason == "import" and entry.messages:
-            prompts.append(list(entry.messages[0]["content"]))
+            prompts = [
+                list(m["content"])
+                for m in entry.messages
+                if m["role"] == "user" and m["content"][0]["type"] != "tool_result"
+            ]
         elif isinstance(entry, Input) and entry.source != "runtime":
             if entry.source == "prompt" or not prompts:
                 prompts.append([])
             prompts[-1] += entry.content
     first = prompts[0] if len(prompts) > 1 and len(encode(prompts[0])) <= room else []
-    return first + prompts[-1]
-
-
-def _transcribe(message: Message) -> str:
-    return f"{message['role']}: " + "\n".join(_describe(b) for b in message["content"] if b["type"] not in THINKING)
+    return first + (prompts[-1] if prompts else [])
 
 
 def _describe(block: Block) -> str:

@@ -1,10 +1,11 @@
 """Log lines, through the host's structlog configuration. They hold names, ids, counts and times only."""
 
 import logging
+import traceback
+from logging import ERROR, INFO, WARNING
 from typing import Any
 
 import structlog
-from msgspec.structs import asdict
 
 from ._errors import ToolError
 from .events import Event
@@ -13,32 +14,46 @@ LOGGED = frozenset({"run_finished", "round_finished", "tool_finished", "reply_di
 _stdlib = logging.getLogger("fanloop")
 
 
-def log(event: Event) -> None:
-    level = logging.WARNING
-    fields: dict[str, Any]
+def log_event(event: Event) -> None:
     if event.type == "tool_finished":
         if event.outcome not in ("error", "timeout"):
             return
-        name = "tool_failed"
-        fields = {"call_id": event.call_id, "tool": event.name, "outcome": event.outcome, "duration": event.duration}
-        # A ToolError's text is a result, and may quote the arguments.
-        if event.exception is not None and not isinstance(event.exception, ToolError):
-            level, fields["exc_info"] = logging.ERROR, event.exception
+        # A ToolError is an expected result, and its text may quote the arguments.
+        expected = isinstance(event.exception, ToolError)
+        exception = None if expected else event.exception
+        level = INFO if expected else ERROR if exception else WARNING
+        error = type(event.exception).__name__ if event.exception else None
+        log(
+            level,
+            "tool_failed",
+            exception,
+            **_fields(event, "call_id", "outcome", "duration"),
+            tool=event.name,
+            error=error,
+        )
     elif event.type == "reply_discarded" and event.retry_in is not None:
-        name, fields = "request_retried", {"reason": event.reason, "retry_in": event.retry_in}
+        log(WARNING, "request_retried", None, **_fields(event, "reason", "retry_in"))
     elif event.type == "round_finished":
-        level, name = logging.INFO, event.type
-        fields = {key: getattr(event, key) for key in ("stop_reason", "duration", "first_token", "tool_wait")}
-        fields |= {"calls": len(event.calls), **asdict(event.usage)}
+        times = _fields(event, "stop_reason", "duration", "first_token", "tool_wait")
+        log(INFO, event.type, None, **times, calls=len(event.calls), **vars(event.usage))
     elif event.type == "run_finished":
-        level, name = logging.INFO, event.type
-        fields = {"outcome": event.outcome, "error": event.error, "duration": event.duration, **asdict(event.usage)}
-    else:
+        log(INFO, event.type, None, **_fields(event, "outcome", "error", "duration"), **vars(event.usage))
+
+
+def _fields(event: Event, *names: str) -> dict[str, Any]:
+    return {name: getattr(event, name) for name in ("run_id", "round", *names)}
+
+
+def log(level: int, name: str, exception: BaseException | None, /, **fields: Any) -> None:
+    configured = structlog.is_configured()
+    if not (configured or _stdlib.isEnabledFor(level)):
         return
-    fields = {"run_id": event.run_id, "round": event.round, **fields}
-    if structlog.is_configured():
-        getattr(structlog.get_logger("fanloop"), logging.getLevelName(level).lower())(name, **fields)
-    elif _stdlib.isEnabledFor(level):
-        # Unconfigured structlog would print every level to stdout.
-        exception = fields.pop("exc_info", None)
-        _stdlib.log(level, "%s %s", name, " ".join(f"{k}={v!r}" for k, v in fields.items()), exc_info=exception)
+    fields = {key: round(value, 6) if isinstance(value, float) else value for key, value in fields.items()}
+    # As text: given the exception itself, structlog's renderers show each frame's locals, so arguments and deps.
+    trace = "".join(traceback.format_exception(exception)) if exception else ""
+    if configured:
+        write = getattr(structlog.get_logger("fanloop"), logging.getLevelName(level).lower())
+        write(name, **fields, **({"exception": trace} if trace else {}))
+    else:  # unconfigured structlog would print every level to stdout
+        line = " ".join([name, *(f"{key}={value!r}" for key, value in fields.items())])
+        _stdlib.log(level, "%s", f"{line}\n{trace}".rstrip())

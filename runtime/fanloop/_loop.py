@@ -1,6 +1,8 @@
 """The loop: ask the model, run its calls, and repeat until it has answered. Every entry point drives this one."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import takewhile
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,11 +14,11 @@ from anyio.lowlevel import checkpoint
 from ._asker import Asker
 from ._calls.batch import Batch
 from ._calls.signature import explain
-from ._conversation.content import Block
+from ._conversation.content import Block, text_of
 from ._conversation.conversation import Conversation
 from ._conversation.entries import Input
 from ._conversation.stops import stop_for
-from ._errors import InvalidOutput, LimitReached
+from ._errors import InvalidOutput, LimitReached, RunError
 from ._scope import Scope
 from .events import RoundFinished, RoundStarted
 
@@ -44,7 +46,8 @@ class Loop:
         except LimitReached as error:
             spent = error.limit in ("max_rounds", "tokens", "usd", "seconds")
             if spent and budget.last_answer and not self._journal.open:
-                await self._round(group, self._take_last_answer)
+                with suppress(RunError):  # the limit is still why the run ends
+                    await self._round(group, self._take_last_answer)
             raise
 
     async def _converse(self, group: TaskGroup) -> Literal["answered", "paused"]:
@@ -110,17 +113,25 @@ class Loop:
                 raise stop.error(f"No answer: {stop.why} ({reply.stop_details or reason}).{stop.advice}")
 
     async def _take_last_answer(self, _: Batch) -> None:
-        self._journal.add_note("A limit is reached. Use no more tools: give your best answer, and say what is left.")
-        reply = await self.asker.ask(None, tool_choice={"type": "none"})
+        self._journal.add_note("A limit is reached. For this one reply use no tools, and give your best answer.")
+        reply = await self.asker.ask(None, tool_choice={"type": "none"} if self._agent._setup.tools else None)
         stop, self._stop_reason = stop_for(reply.stop_reason), reply.stop_reason
         # Not recorded as an answer, so that a resume carries on with the task.
         self.asker.record(reply.replace(stop_reason="limit") if stop.keep else reply)
         self.gave_last_answer = stop.then == "answer"
+        with suppress(pydantic.ValidationError):
+            self._read_output()
+
+    def _read_output(self) -> None:
+        reply = self._journal.reply
+        self.asker.text = text_of(reply)
+        # Narration may come before a server tool's blocks, so the answer is the text after the last of those.
+        answer = text_of([*takewhile(lambda block: block["type"] == "text", reversed(reply))][::-1])
+        self.output = self._agent._output.validate_json(answer) if self._agent._output else self.asker.text
 
     def _accept_answer(self) -> bool:
-        text = self.asker.text = self._journal.text
         try:
-            self.output = self._agent._output.validate_json(text) if self._agent._output else text
+            self._read_output()
         except pydantic.ValidationError as error:
             if not self._may_repair():
                 raise InvalidOutput(f"The answer does not fit the output type:\n{explain(error)}") from error

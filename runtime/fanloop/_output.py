@@ -24,13 +24,19 @@ def _refuse_open_objects(schema: Any, where: str) -> None:
     """The API closes every object, so a `dict` could only ever come back empty."""
     if not isinstance(schema, dict):
         return
-    if schema.get("type") == "object" and "properties" not in schema:
+    if (
+        schema.get("type") == "object"
+        and not schema.get("properties")
+        and schema.get("additionalProperties", "properties" not in schema)
+    ):
         raise ValueError(f"{where} is a dict, whose keys the API's schemas cannot leave open. Use a list of models")
+    if "prefixItems" in schema:
+        raise ValueError(f"{where} is a tuple, which the API's schemas cannot express. Use a model or a list")
     for key in ("properties", "$defs"):
         for name, inner in schema.get(key, {}).items():
             _refuse_open_objects(inner, repr(name))
     for inner in [
         schema.get("items"),
-        *(s for key in ("anyOf", "oneOf", "allOf", "prefixItems") for s in schema.get(key, ())),
+        *(s for key in ("anyOf", "oneOf", "allOf") for s in schema.get(key, ())),
     ]:
         _refuse_open_objects(inner, where)

@@ -14,7 +14,7 @@ Out = TypeVar("Out", covariant=True, default=str)
 
 @dataclass(frozen=True, slots=True)
 class Result(Generic[Out]):
-    """How a run ended. `usage` covers this run and its sub-agents.
+    """How a run ended. `usage` covers this run and its sub-agents, as does `usd` under a money budget.
 
     `last_answer` marks `text` as what the model said when a limit forced it to stop.
     """
@@ -22,6 +22,7 @@ class Result(Generic[Out]):
     outcome: RunOutcome
     conversation: Conversation
     usage: Usage
+    usd: float | None
     rounds: int
     pending: list[PendingCall]
     last_answer: bool
@@ -41,6 +42,6 @@ class Result(Generic[Out]):
     @property
     def output(self) -> Out:
         """The validated answer: an instance of the agent's `output` type, or else the text."""
-        if self.outcome != "answered":
+        if self.outcome != "answered" and not (self.last_answer and self._output is not None):
             raise RuntimeError(f"No output: the outcome is {self.outcome!r}, with {len(self.text)} characters of text.")
         return self._output  # type: ignore[no-any-return]

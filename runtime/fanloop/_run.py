@@ -42,7 +42,12 @@ class Run(Generic[Out]):
         streamed: bool,
     ) -> None:
         if not isinstance(conversation, Conversation | None):
-            raise TypeError("conversation takes a Conversation. For a list, use Conversation.from_messages(messages).")
+            raise TypeError(
+                "conversation takes a Conversation: Conversation.from_messages(messages) for a list, or what "
+                "`async with store.open(id)` gives."
+            )
+        if deps is None and agent._needs_deps:
+            raise TypeError(f"Tool {agent._needs_deps!r} takes deps. Pass deps=... to every run, a resume included.")
         self.conversation = Conversation() if conversation is None else conversation
         self._prompt = None if prompt is None else prompt_blocks(prompt)
         self._agent, self._deps, self._on_event, self._streamed = agent, deps, on_event, streamed
@@ -163,16 +168,9 @@ class Run(Generic[Out]):
         error = error or scope.failure
         self.conversation._busy = False
         outcome, pending = "failed" if error else outcome, self.conversation.pending
-        self._result = Result(
-            outcome,
-            self.conversation,
-            scope.usage,
-            scope.round,
-            pending,
-            loop.gave_last_answer,
-            loop.asker.text,
-            loop.output,
-        )
+        usd = None if scope.budget.usd is None else scope.usd
+        spent, answer = (scope.usage, usd, scope.round), (loop.gave_last_answer, loop.asker.text, loop.output)
+        self._result = Result(outcome, self.conversation, *spent, pending, *answer)
         if isinstance(error, RunError):
             error.result = self._result
         if outcome == "paused":

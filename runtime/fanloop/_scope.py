@@ -10,7 +10,7 @@ import anyio
 
 from ._backend import Backend, Shared
 from ._errors import LimitReached
-from ._log import LOGGED, log
+from ._log import LOGGED, log_event
 from ._outbox import Outbox
 from ._settings import Budget, Limits, price
 from ._usage import Usage
@@ -43,7 +43,7 @@ class Scope:
         self.cancel_scope = anyio.CancelScope()
         self.failure: BaseException | None = None
         self._seq = -1
-        self._usd = 0.0
+        self.usd = 0.0
         caller = calling.get()
         # The context is also inherited by a task that outlives its call, and by a thread with a loop of its own.
         nested = caller and not caller.settled and caller.scope.backend.token is self.backend.token
@@ -52,9 +52,9 @@ class Scope:
         self.observers: Sequence[Observer] = [*inherited, *(each for each in observers if each not in inherited)]
 
     def lineage(self) -> Iterator["Scope"]:
-        """This run, then each run above it."""
+        """This run, then each run above it, for as long as the call that started it lasts."""
         yield self
-        if self.caller:
+        if self.caller and not self.caller.settled:
             yield from self.caller.scope.lineage()
 
     def stamp(self) -> tuple[str, int, int, float]:
@@ -65,7 +65,7 @@ class Scope:
     def emit(self, event: Event) -> None:
         try:
             if event.type in LOGGED:
-                log(event)
+                log_event(event)
             if self.observers and event.type != "subagent_event":
                 for observer in self.observers:
                     observer(event)
@@ -88,7 +88,9 @@ class Scope:
 
     @property
     def crowded(self) -> bool:
-        return bool((self.outbox and self.outbox.crowded) or (self.caller and self.caller.scope.crowded))
+        if self.outbox and self.outbox.crowded:
+            return True
+        return self.caller is not None and not self.caller.settled and self.caller.scope.crowded
 
     async def room(self) -> None:
         """Wait until every consumer of this run's events has caught up."""
@@ -105,12 +107,12 @@ class Scope:
         if priced := [scope for scope in scopes if scope.budget.usd is not None]:
             usd = price(model, wire_usage)
             for scope in priced:
-                scope._usd += usd
+                scope.usd += usd
 
     def check_budgets(self) -> None:
         for scope in self.lineage():
             budget = scope.budget
             if budget.tokens is not None and (used := scope.usage.total_tokens) >= budget.tokens:
                 raise LimitReached(f"Used {used} tokens of Budget(tokens={budget.tokens}).", "tokens")
-            if budget.usd is not None and scope._usd >= budget.usd:
-                raise LimitReached(f"Used ${scope._usd:.4f} of Budget(usd={budget.usd}).", "usd")
+            if budget.usd is not None and scope.usd >= budget.usd:
+                raise LimitReached(f"Used ${scope.usd:.4f} of Budget(usd={budget.usd}).", "usd")

@@ -1,13 +1,12 @@
 """Token counts."""
 
+from dataclasses import dataclass
 from operator import add, sub
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import astuple
 
-
-class Usage(Struct, frozen=True, gc=False):
+@dataclass(frozen=True)
+class Usage:
     """What some requests used, failed attempts included. `input_tokens` leaves out both cache counts."""
 
     input_tokens: int = 0
@@ -21,10 +20,10 @@ class Usage(Struct, frozen=True, gc=False):
         return self.input_tokens + self.output_tokens + self.cache_read_input_tokens + self.cache_creation_input_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*map(add, astuple(self), astuple(other)))
+        return Usage(*map(add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "Usage") -> "Usage":
-        return Usage(*map(sub, astuple(self), astuple(other)))
+        return Usage(*map(sub, vars(self).values(), vars(other).values()))
 
 
 def billed_parts(usage: dict[str, Any]) -> list[dict[str, Any]]:
@@ -33,11 +32,12 @@ def billed_parts(usage: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def count_request(usage: dict[str, Any]) -> Usage:
-    total = Usage(requests=1)
+    counts = [0, 0, 0, 0, 1]
     for part in billed_parts(usage):
-        total += Usage(*[int(part.get(name) or 0) for name in _TOKENS])
-    return total
+        for place, name in enumerate(_TOKENS):
+            counts[place] += int(part.get(name) or 0)
+    return Usage(*counts)
 
 
 _BILLED_APART = ("compaction", "advisor_message")
-_TOKENS = Usage.__struct_fields__[:4]
+_TOKENS = list(vars(Usage()))[:4]

@@ -1,5 +1,6 @@
 """What a run reports. Events are frozen, and `to_dict()` and `to_json()` serialise them. Durations are seconds."""
 
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -11,7 +12,8 @@ RunOutcome: TypeAlias = Literal["answered", "paused", "cancelled", "failed"]
 CallOutcome: TypeAlias = Literal["ok", "error", "timeout", "interrupted", "discarded"]
 
 
-class PendingCall(Struct, frozen=True):
+@dataclass(frozen=True)
+class PendingCall:
     """A call that waits for `approve` or `deny` (kind `approval`), or for `answer` (kind `external`)."""
 
     id: str

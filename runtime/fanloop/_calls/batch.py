@@ -7,6 +7,7 @@ Calls start in the model's order, and overlap. An `exclusive` call runs alone. W
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from logging import ERROR, WARNING
 from time import perf_counter
 from typing import Any, Literal
 
@@ -15,11 +16,12 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._backend import Flag
-from .._conversation.content import MEDIA_CHARS, Block, json_data, result_content
+from .._conversation.content import MEDIA_CHARS, Block, result_content
 from .._conversation.conversation import Conversation
 from .._conversation.entries import Result, Started, Waiting
 from .._conversation.mend import UNKNOWN_OUTCOME, is_fresh_id
 from .._errors import ToolError
+from .._log import log
 from .._scope import Scope
 from ..events import CallOutcome, CallTiming, ToolFinished
 from .context import Call, ToolMiddleware
@@ -107,13 +109,21 @@ class Batch:
             self._record()
 
     def _plan(self) -> None:
-        held_back = False
+        waiting = held_back = False
         for call_id, call in list(self._journal.open.items()):
             if call_id in self._jobs:
                 continue
             tool, problem = self._toolbox.tools.get(call.block["name"]), call.problem
             if call.started and not (tool and tool.idempotent):
                 self._journal.add(Result(call_id, UNKNOWN_OUTCOME, True))
+                log(
+                    WARNING,
+                    "outcome_unknown",
+                    None,
+                    run_id=self._scope.run_id,
+                    call_id=call_id,
+                    tool=call.block["name"],
+                )
                 continue
             if tool and not (call.waiting or problem or call.started):
                 gate = self._gate(tool, call.block, call.approved)
@@ -121,9 +131,9 @@ class Batch:
                     problem = str(gate) or "The call was refused."
                 elif gate:
                     self._journal.add(Waiting(call_id, gate))
-            if call.waiting:
-                held_back |= bool(tool and tool.exclusive)
-            elif not held_back:
+            waiting |= call.waiting is not None
+            held_back |= waiting and tool is not None and tool.exclusive
+            if not (call.waiting or held_back):
                 self._queue.append(self._job(call.block, problem))
 
     def _gate(
@@ -134,14 +144,15 @@ class Batch:
             return None
         needed = bool(tool.approval) and not approved
         try:
-            arguments = tool._signature.validate(self._call(block).input)
+            call = self._call(block)
+            arguments = tool._judged.validate(call.input)
             if needed and callable(tool.approval):
                 # The predicate judges what the tool would get, not how the model spelt it.
-                needed = tool.approval(self._call(block).replace(input=json_data(arguments)))
+                needed = tool.approval(call.replace(input=arguments))
         except ToolError as error:
             return error
-        except Exception:
-            pass  # a broken predicate leaves the call to a person
+        except Exception as error:  # a broken predicate leaves the call to a person
+            log(ERROR, "approval_check_failed", error, run_id=self._scope.run_id, call_id=block["id"], tool=tool.name)
         return "approval" if needed else "external" if tool.external else None
 
     def _call(self, block: Block) -> Call:

@@ -17,9 +17,10 @@ from structlog.contextvars import bind_contextvars
 from .._backend import Cancellable, absorb_cancellation
 from .._conversation.content import json_data
 from .._errors import ToolError
+from .._middleware import through
 from .._scope import Caller, Scope, calling
 from ..events import CallOutcome, ToolProgress, ToolStarted
-from .context import Call, Context, ToolMiddleware, ToolNext
+from .context import Call, Context, ToolMiddleware
 from .slots import Hold, Slots
 from .tool import Tool
 
@@ -100,11 +101,8 @@ class Job(Caller):
         # The clock starts only now: time in a queue is not the tool's.
         self._begin()
         if self._timeout < math.inf:
-            self._timer = self.scope.backend.call_later(self._timeout, self._time_out)
-        handler: ToolNext = partial(self._invoke, tool)
-        for middleware in reversed(self._middleware):
-            handler = partial(_call_middleware, middleware, handler)
-        return await handler(self.call)
+            self._timer = self.scope.backend.call_later(self._timeout, partial(self.stop, "timeout"))
+        return await through(self._middleware, partial(self._invoke, tool), self.call)
 
     async def _invoke(self, tool: Tool[Any], call: Call) -> Any:
         args, kwargs = tool._signature.bind(call.input, self._context)
@@ -142,9 +140,6 @@ class Job(Caller):
         if self._stopping:
             return self._stopping == "timeout"
         return isinstance(error, Exception) and not isinstance(error, ToolError)
-
-    def _time_out(self) -> None:
-        self.stop("timeout")
 
     def stop(self, outcome: CallOutcome) -> None:
         """Cancel the tool, and give its clean-up a grace period."""
@@ -216,7 +211,3 @@ class Job(Caller):
     def _emit_progress(self, reports: deque[Any]) -> None:
         for _ in range(len(reports)):
             self.scope.emit(ToolProgress(*self.scope.stamp(), self.id, self.call.name, json_data(reports.popleft())))
-
-
-async def _call_middleware(middleware: ToolMiddleware, inner: ToolNext, call: Call) -> Any:
-    return await middleware(call, inner)

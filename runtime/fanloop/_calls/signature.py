@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,8 @@ from .._errors import ToolError
 from .context import Context
 
 _CONTEXT = re.compile(r"['\"]?(\w+\.)?Context\b")
+_DEPS = re.compile(r"Context\[(.*)\]")
+_ADMITS_NONE = re.compile(r"^([\w.]*\.)?(None|NoneType|object|Any|[+~-]\w+)$|^(typing\.)?Optional\[|\| None$|^None \|")
 _read: WeakKeyDictionary[Any, dict[object, "Signature"]] = WeakKeyDictionary()
 
 
@@ -53,19 +55,22 @@ class Signature:
         source = innermost(function)
         doc = docstring_parser.parse(source.__doc__ or inspect.getdoc(source) or "")
         self.description = "\n\n".join(filter(None, [doc.short_description, doc.long_description]))
+        self.needs_deps = False
         self._context: str | None = None
         self._positional: list[str] = []
         self._adapter: pydantic.TypeAdapter[dict[str, Any]] | None = None
         # What a partial has bound, such as a key, is not the model's to see or override.
         self._bound = set(function.keywords) if isinstance(function, partial) else set()
         parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in self._bound]
-        self.needs_self = bool(parameters) and parameters[0].name == "self" and parameters[0].annotation is _EMPTY
+        self.needs_self = bool(parameters) and parameters[0].name == "self"
         fields = []
         for parameter in parameters[self.needs_self :]:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(parameter.name)
             if _is_context(parameter.annotation, source):
                 self._context = parameter.name
+                named = _DEPS.search(str(parameter.annotation))
+                self.needs_deps = named is not None and not _ADMITS_NONE.search(named[1])
             elif not raw:
                 hint = _hint(parameter, source, name)
                 fields.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint))
@@ -130,7 +135,10 @@ def _is_context(annotation: Any, source: Any) -> bool:
             annotation = _resolve(annotation.strip("'\"").partition("[")[0], source)
         except Exception:
             return bool(_CONTEXT.match(annotation))
-    return (typing.get_origin(annotation) or annotation) is Context
+    choices = (
+        typing.get_args(annotation) if typing.get_origin(annotation) in (typing.Union, UnionType) else [annotation]
+    )
+    return any((typing.get_origin(choice) or choice) is Context for choice in choices)
 
 
 def _hint(parameter: inspect.Parameter, source: Any, name: str) -> Any:
@@ -138,7 +146,8 @@ def _hint(parameter: inspect.Parameter, source: Any, name: str) -> Any:
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         raise TypeError(f"{where} is variadic. Name each parameter, or give the schema with @tool(schema=...).")
     if parameter.annotation is _EMPTY:
-        raise TypeError(f"{where} has no type. Annotate it, as in `{parameter.name}: str`.")
+        example = "Context" if parameter.name in ("ctx", "context") else "str"
+        raise TypeError(f"{where} has no type. Annotate it, as in `{parameter.name}: {example}`.")
     try:
         return _resolve(parameter.annotation, source)
     except NameError as error:

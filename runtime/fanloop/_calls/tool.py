@@ -63,14 +63,20 @@ class Tool(Generic[Deps, Function]):
         params: Mapping[str, Any] | None = None,
     ) -> None:
         given: dict[str, Any] = {}
-        if isinstance(function, Tool):
-            raise TypeError(f"{function.name!r} is a tool already. To change its options, wrap its `.function`.")
+        original: Any = function
+        if isinstance(inner := inspect.unwrap(getattr(function, "func", function)), Tool):
+            raise TypeError(f"{inner.name!r} is a tool already. Put @tool outermost, or wrap its `.function`.")
         if hasattr(function, "to_dict") and hasattr(function, "call"):
             function, given = adapt(function)  # type: ignore[assignment]
             exclusive |= "input_schema" not in given  # built-in tools, such as memory, expect to run in order
         elif not callable(function):
-            raise TypeError(f"A tool is a function, an SDK tool or a raw definition (a dict), not {function!r}.")
+            raise TypeError(
+                f"A tool is a function, an SDK tool or a server tool's dict, not {function!r}. Unpack a list with *, "
+                "use agent.as_tool(...) for an agent, and server.tools for an MCP server."
+            )
         source = innermost(function)
+        if __name__ in repr(getattr(source, "__annotations__", {}).get("return")):
+            raise TypeError(f"{source.__name__} makes tools, and is none itself. Call it: {source.__name__}(...).")
         self.name: str = name or given.get("name") or getattr(source, "__name__", "")
         if self.name == "__call__":
             self.name = type(function).__name__
@@ -92,6 +98,10 @@ class Tool(Generic[Deps, Function]):
         self.__doc__ = source.__doc__
         self._is_async = inspect.iscoroutinefunction(source)
         self._signature = read_signature(function, self.name, raw=schema is not None or bool(given))
+        # An SDK tool checks its input itself, too late for a predicate.
+        behind = getattr(original, "func", None) if given and callable(approval) else None
+        self._judged = read_signature(behind, self.name, raw=False) if behind else self._signature
+        self._needs_deps = self._signature.needs_deps
         self._origin = self  # shared with bound copies, so that they share `limit`
         self._models: tuple[str, ...] = ()  # of a sub-agent, for a money budget to check
         if not given:
@@ -163,20 +173,6 @@ def tool(**options: Unpack[_Definition]) -> _Decorator: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
     """Make a tool of a function. Its schema comes from the signature and the docstring.
 
-    A tool that declares nothing is taken to have side effects.
-
-    Args:
-        name: Instead of the function's name.
-        description: Instead of the docstring.
-        schema: Instead of the signature. The function gets the arguments as keywords, unchecked.
-        timeout: Seconds per attempt, instead of the agent's `tool_timeout`. `math.inf` means none.
-        read_only: It changes nothing, so it may start while the reply still streams. Implies `idempotent`.
-        idempotent: Running it twice is as good as once, so it may be retried, and run again after a crash.
-        exclusive: It waits for the calls before it, and holds back those after it.
-        limit: The most calls at once, across the runs of an event loop.
-        retries: Further attempts after a timeout, or an exception other than `ToolError`.
-        approval: Pause the run until the call is approved. A predicate gets the call with validated input.
-        external: Pause the run until `conversation.answer` gives the result. The function is never run.
-        params: Further fields of the definition, such as `strict` or `defer_loading`.
+    A tool that declares nothing is taken to have side effects. docs/tools.md describes the options.
     """
     return partial(Tool, **options) if function is None else Tool(function, **options)

@@ -58,16 +58,21 @@ def plain(value: Any) -> Any:
     return pydantic_core.to_jsonable_python(value)
 
 
+def as_blocks(content: Any) -> list[Any]:
+    """A copy of text, a block, or a list of either, as a list of blocks."""
+    items = items if isinstance(items := plain(content), list) else [items]
+    return [text_block(item) if isinstance(item, str) else item for item in items]
+
+
 def prompt_blocks(prompt: Any) -> list[Block]:
     """Raises for a prompt that the API would refuse, so that it never enters a conversation."""
-    items = plain([prompt] if isinstance(prompt, str | Mapping) else prompt)
-    blocks = [
-        text_block(item) if isinstance(item, str) else item for item in (items if isinstance(items, list) else [items])
-    ]
+    blocks = as_blocks(prompt)
     for block in blocks:
         if not isinstance(block, dict) or "type" not in block or block["type"] in ("tool_result", "tool_use"):
             raise TypeError("A prompt is text, or a list of content blocks. For messages, use from_messages().")
-        if problem := mend_file(block):
+        if block["type"] == "text" and not isinstance(block.get("text"), str):
+            raise TypeError("A prompt's text block needs a `text` that is a string.")
+        if problem := mend_block(block):
             raise ValueError(f"The prompt's {block['type']} {problem}.")
     if not (blocks := [block for block in blocks if not is_blank(block)]):
         raise ValueError("The prompt is empty. To resume a conversation, give no prompt.")
@@ -78,11 +83,17 @@ def is_blank(block: Block) -> bool:
     return block["type"] == "text" and not (block.get("text") or "").strip()
 
 
-def mend_file(block: Block) -> str | None:
-    """Correct an image's or a document's media type in place, or say why the API would refuse it."""
+def mend_block(block: Block) -> str | None:
+    """Mend a user's or a tool's block in place, or say why the API would refuse it."""
+    is_image, source = block["type"] == "image", block.get("source")
+    inner = source.get("content") if isinstance(source, dict) else block.get("content")
+    parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
+    for part in parts:
+        part.pop("cache_control", None)  # only the markers of whole blocks are counted
+    if block["type"] == "search_result" and not (parts and all(str(part.get("text") or "").strip() for part in parts)):
+        return "has no text"
     if block["type"] not in ("image", "document"):
         return None
-    is_image, source = block["type"] == "image", block.get("source")
     needs = _SOURCES.get(str(source.get("type"))) if isinstance(source, dict) else None
     if not (source and needs and source.get(needs)) or (is_image and source["type"] in ("text", "content")):
         return "has no usable source"
@@ -112,8 +123,8 @@ def result_content(value: Any, is_error: bool, chars: int, media: int = MEDIA_CH
         value = _from_bytes(bytes(value))
     if not isinstance(value, str):
         blocks = value if isinstance(value, list | tuple) else [value]
-        if blocks and all(map(_is_block, blocks)):
-            return _fit_blocks(plain(blocks), is_error, chars, media)
+        if all(isinstance(each, str) or _is_block(each) for each in blocks) and any(map(_is_block, blocks)):
+            return _fit_blocks(as_blocks(blocks), is_error, chars, media)
         value = _to_json(value)
     text = encodable(cut(value, chars))
     return (text if text.strip() else json.dumps(text)), min(len(value), chars), 0
@@ -147,7 +158,7 @@ def _fit_blocks(blocks: list[Block], is_error: bool, chars: int, media: int) -> 
         is_file = kind in ("image", "document") and block["source"].get("type") == "base64"
         size = len(block["text"] if kind == "text" else pydantic_core.to_json(block))
         problem = "is not allowed in an error result" if is_error and kind != "text" else None
-        problem = problem or mend_file(block)
+        problem = problem or mend_block(block)
         if not problem and is_file and size > media - media_used:
             problem = f"is {size:,} bytes, more than this round has room for"
         if problem or kind == "text":

@@ -118,6 +118,8 @@ class Conversation:
         await self._decide(call_id, "external", Result(call_id, content))
 
     async def _decide(self, call_id: str, kind: str | None, *entries: Entry) -> None:
+        if not isinstance(call_id, str):
+            raise TypeError(f"A call is named by its id, as in pending[0].id, not by {type(call_id).__name__}.")
         call = self._journal.open.get(call_id)
         if call is None or call.waiting is None:
             state = "is already decided" if call_id in self._journal.call_ids else "is unknown"

@@ -60,7 +60,7 @@ class Result(_Entry, frozen=True):
 class Restart(_Entry, frozen=True):
     """Requests now begin with `messages` in place of the first `replaced`. The rest lose their thinking."""
 
-    reason: Literal["import", "compaction", "setup", "unfinished"]
+    reason: Literal["import", "compaction", "setup", "unfinished", "withdrawn"]
     messages: list[Message] = []
     replaced: int = 0
 

@@ -9,9 +9,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._usage import Usage
-from .content import Block, text_block, text_of
+from .content import Block, text_block
 from .entries import Decision, Entry, Input, Reply, Restart, Result, Spent, Started, Waiting
-from .mend import SERVER_CALLS, UNKNOWN_OUTCOME, Message, mend_reply, result_block, without_loose_ends
+from .mend import (
+    SERVER_CALLS,
+    UNKNOWN_OUTCOME,
+    Message,
+    mend_reply,
+    result_block,
+    without_files,
+    without_loose_ends,
+)
 from .stops import stop_for
 
 
@@ -31,11 +39,12 @@ class Journal:
         self.usage = Usage()
         self.open: dict[str, OpenCall] = {}
         self.call_ids: set[str] = set()
-        self.text = ""
+        self.reply: list[Block] = []  # the last one's content
         self.setup: str | None = None
         self.container: dict[str, Any] | None = None
         self.answered = False
         self._mid_turn = False
+        self._stop_reason = ""  # of the last reply, until more input comes
         self._results: dict[str, Block] = {}
         self._queued: list[Block] = []
         self._server_calls: set[str] = set()
@@ -55,7 +64,7 @@ class Journal:
                 self._apply_reply(entry)
             case Input():
                 self._queued += entry.content
-                self.answered = False
+                self.answered, self._stop_reason = False, ""
             case Spent():
                 self.usage += entry.usage
                 self._last_was_sent = True
@@ -75,7 +84,7 @@ class Journal:
             raise ValueError("a reply follows a call that has no result")
         self.usage += reply.usage
         self.setup, self.container = reply.setup, reply.container or self.container
-        self.text, self._last_was_sent = text_of(reply.content), True
+        self.reply, self._stop_reason, self._last_was_sent = reply.content, reply.stop_reason, True
         if reply.content:
             self.messages.append({"role": "assistant", "content": reply.content})
         for block in reply.content:
@@ -98,7 +107,7 @@ class Journal:
         self._server_calls.clear()
         self.call_ids.update(b["id"] for m in restart.messages for b in m["content"] if b["type"] == "tool_use")
         if restart.reason == "import" and self.messages and self.messages[-1]["role"] == "assistant":
-            self.answered, self.text = True, text_of(self.messages[-1]["content"])
+            self.answered, self.reply = True, self.messages[-1]["content"]
 
     def _deliver(self) -> None:
         # A message that was sent is never edited. The API joins adjacent user messages itself.
@@ -116,6 +125,8 @@ class Journal:
             self.add(Result(call_id, UNKNOWN_OUTCOME if call.started else denied, True))
         if self._server_calls:
             self.add(Restart("unfinished"))
+        if self._stop_reason in ("too_large", "rejected", "blocked"):
+            self._withdraw()
         self.add(Input(content, "prompt"))
 
     def add_note(self, text: str) -> None:
@@ -136,11 +147,17 @@ class Journal:
         if self._server_calls and not self._mid_turn:
             self.add(Restart("unfinished"))
 
-    def withdraw_prompt(self, uncompacted: list[Message]) -> None:
-        """Undo summaries that could not make room for a prompt, and drop that prompt: it would block later ones."""
-        *before, last = uncompacted
-        if before[-1]["role"] == "assistant" and not any(block["type"] == "tool_result" for block in last["content"]):
-            self.add(Restart("compaction", without_loose_ends(before), len(self.messages)))
+    def _withdraw(self) -> None:
+        """Take out what the API or a guardrail turned down, which would otherwise fail every later request too."""
+        kept = self.messages
+        if self._stop_reason == "rejected":
+            last = without_files(kept[-1])
+            kept = [*kept[:-1], last] if last != kept[-1] else list(map(without_files, kept))
+        elif kept[-1]["role"] == "user":
+            results = [block for block in kept[-1]["content"] if block["type"] == "tool_result"]
+            kept = [*kept[:-1], {"role": "user", "content": results}]
+        if kept != self.messages:
+            self.add(Restart("withdrawn", without_loose_ends(kept), len(self.messages)))
 
     def prepare_request(self, setup: str) -> None:
         """Add what the history needs before it can be sent under `setup`."""

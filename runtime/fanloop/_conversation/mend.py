@@ -5,7 +5,7 @@ import sys
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
-from .content import Block, Content, is_blank, mend_file, result_content, text_block
+from .content import Block, Content, is_blank, mend_block, result_content, text_block
 
 Message: TypeAlias = dict[str, Any]
 
@@ -60,6 +60,18 @@ def mend_reply(blocks: list[Block], taken: set[str], mid_turn: bool) -> tuple[li
             block = {key: value for key, value in block.items() if key != "parsed_output"}
         kept.append(block)
     return kept, problems
+
+
+def without_files(message: Message) -> Message:
+    """A user message with a note in place of each block that is neither text nor a result."""
+
+    def strip(block: Block) -> Block:
+        if block["type"] == "tool_result" and isinstance(block["content"], list):
+            return {**block, "content": list(map(strip, block["content"]))}
+        is_safe = block["type"] in ("text", "tool_result", "tool_reference")
+        return block if is_safe else text_block(f"[{block['type']} left out: the API refused the request]")
+
+    return {**message, "content": list(map(strip, message["content"]))} if message["role"] == "user" else message
 
 
 def without_loose_ends(messages: list[Message], keep_thinking: bool = False) -> list[Message]:
@@ -124,7 +136,7 @@ def _mend_user_turn(blocks: list[Block], calls: list[tuple[Any, Block]]) -> list
     for block in blocks:
         if block["type"] == "tool_result":
             found.setdefault(block.get("tool_use_id"), []).append(block)
-        elif problem := mend_file(block):
+        elif problem := mend_block(block):
             others.append(text_block(f"[{block['type']} left out: it {problem}]"))
         elif not is_blank(block):
             others.append(block)

@@ -13,7 +13,8 @@ import anyio
 import msgspec
 
 from .._backend import Shared
-from .failures import sdk_failure
+from .._errors import RequestRejected
+from .failures import NO_KEY, sdk_failure
 
 if TYPE_CHECKING:
     import httpx2
@@ -77,6 +78,8 @@ def _new_line(is_asyncio: bool) -> Line:
         client = anthropic.AsyncAnthropic(http_client=transport(limits=limits))
     except anthropic.AnthropicError as error:
         raise sdk_failure(error, False) or error from error
+    if not (client.credentials or {"authorization", "x-api-key"} & set(map(str.lower, client.default_headers))):
+        raise RequestRejected(NO_KEY)  # before the client is kept, so that setting a key mends it
     return Line(client, Direct.standing_in_for(client) if is_asyncio else None)
 
 

@@ -28,7 +28,9 @@ class Direct:
     def standing_in_for(cls, client: anthropic.AsyncAnthropic) -> Self | None:
         """`None` where the SDK has more to do: refresh a token, use a proxy, or report a bad key. This blocks."""
         base = client.base_url
-        headers = {name: value.strip() for name, value in client.default_headers.items() if isinstance(value, str)}
+        headers = {
+            name.lower(): value.strip() for name, value in client.default_headers.items() if isinstance(value, str)
+        }
         proxies = urllib.request.getproxies().keys() & {base.scheme, "all"}
         if client.credentials or not (client.api_key or client.auth_token) or base.userinfo or base.query:
             return None

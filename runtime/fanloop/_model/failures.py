@@ -11,7 +11,9 @@ from typing import Any
 from .._errors import ContextOverflow, RequestRejected
 
 _OVERFLOW = re.compile(
-    r"(prompt|input) is too long|exceeds? .*context (size|window|limit)|too many (images|total)", re.I
+    r"(prompt|input) is too long|exceeds? .*context (size|window|limit)"
+    r"|too many (images|total)|many-image|too much media|maximum of \d+ PDF pages",
+    re.I,
 )
 _BUSY_TYPES = ("overloaded_error", "rate_limit_error", "throttlingException", "serviceUnavailableException")
 _FINAL_TYPES = {
@@ -23,6 +25,7 @@ _FINAL_TYPES = {
     "not_found_error": 404,
     "request_too_large": 413,
 }
+NO_KEY = "No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=...)."
 _HINTS = {401: " Check the API key.", 404: " Check the model's name and the base URL."}
 
 
@@ -66,7 +69,7 @@ def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
     if isinstance(error, anthropic.CredentialsError):
         return RequestRejected(f"The credentials could not be loaded: {error}")
     if isinstance(error, TypeError) and "Could not resolve authentication" in str(error):
-        return RequestRejected("No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=...).")
+        return RequestRejected(NO_KEY)
     return None
 
 

@@ -1,7 +1,6 @@
 """A run's line to the model: middleware, then retries and fallback, around single attempts."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -10,6 +9,7 @@ import anyio
 
 from .._conversation.content import Block, plain
 from .._errors import ModelUnavailable
+from .._middleware import through
 from .._scope import Scope
 from .._settings import Retry
 from ..events import ReplyDiscarded, RequestFinished, RequestStarted, TextDelta, ThinkingDelta
@@ -59,11 +59,12 @@ class Model:
             streamed = await self._retrying(request, history if request.messages is shown.messages else None, None)
             return streamed
 
-        handler: ModelNext = innermost
-        for middleware in reversed(self._middleware):
-            handler = partial(_call_middleware, middleware, handler)
         try:
-            reply = await handler(shown)
+            reply = await through(self._middleware, innermost, shown)
+            if not isinstance(reply, ModelReply):
+                raise TypeError(
+                    f"Model middleware must return a ModelReply, as `await next(request)` does, not {reply!r}."
+                )
         except Exception:
             self.discard("middleware rejected the reply")
             raise
@@ -130,7 +131,8 @@ class Model:
         began, stop_reason, error_name = perf_counter(), None, None
         scope.emit(RequestStarted(*scope.stamp(), model, number))
         try:
-            sending = line.send(setup.body(model, history, self.container_id), setup.betas, self._traced, number == 1)
+            container_id = self.container_id if shown else None
+            sending = line.send(setup.body(model, history, container_id), setup.betas, self._traced, number == 1)
             reply = await attempt.run(sending)
             stop_reason = reply.stop_reason
         except BaseException as error:
@@ -144,10 +146,3 @@ class Model:
             took = perf_counter() - began
             scope.emit(RequestFinished(*scope.stamp(), served_by, reply_id, stop_reason, usage, took, error_name))
         return reply
-
-
-async def _call_middleware(middleware: ModelMiddleware, inner: ModelNext, request: ModelRequest) -> ModelReply:
-    reply = await middleware(request, inner)
-    if not isinstance(reply, ModelReply):
-        raise TypeError(f"Model middleware must return a ModelReply, such as `await next(request)`, not {reply!r}.")
-    return reply

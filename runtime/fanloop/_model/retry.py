@@ -87,7 +87,7 @@ class Tries:
         self.failures = 0
         self.spent = False
         self._retry, self._gate, self._has_fallback = retry, gate, has_fallback
-        self._since = gate.cool_downs
+        self._since = 0 if has_fallback else gate.cool_downs  # with a fallback, a known outage is not waited out
         self._busy = self._probes = 0
         self._probing = False
 
@@ -116,5 +116,6 @@ class Tries:
         delay = min(told * random.uniform(1, 1.2), retry.max_retry_after) if told else backoff * random.uniform(0.5, 1)
         if failure.busy:
             self._gate.push_back(delay, bool(told))
-        self.spent = own >= retry.attempts or (self._has_fallback and self._busy >= _BUSY_BEFORE_FALLBACK)
+        overloads = max(self._busy, self._gate.outage)
+        self.spent = own >= retry.attempts or (self._has_fallback and overloads >= _BUSY_BEFORE_FALLBACK)
         return delay

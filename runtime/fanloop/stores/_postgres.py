@@ -98,7 +98,7 @@ class PostgresStore(Store):
         try:
             import psycopg
         except ImportError as error:
-            raise ImportError("PostgresStore needs psycopg: install fanloop with its extra `postgres`.") from error
+            raise ImportError("PostgresStore needs psycopg: install fanloop with its `postgres` extra.") from error
         try:
             given = psycopg.conninfo.conninfo_to_dict(dsn)
         except psycopg.ProgrammingError:

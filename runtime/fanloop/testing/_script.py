@@ -136,6 +136,8 @@ def call(name: str, /, **input: Any) -> Json:
 
     `{**call("f"), "id": "x"}` fixes the id, and `{**call("f"), "input": '{"a": '}` streams that string as the JSON.
     """
+    if not isinstance(name, str):
+        raise TypeError(f"call() takes a tool's name, not {name!r}")
     return {"type": "tool_use", "name": name, "input": input}
 
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from .. import Agent, Conversation, Run
 from ._agui_events import Translator
-from ._response import Options, RunResponse, Source
+from ._response import D, Options, RunResponse, Source
 
 
 class AGUIResponse(RunResponse):
@@ -25,12 +25,12 @@ class AGUIResponse(RunResponse):
 
     def __init__(
         self,
-        agent: Agent[Any, Any],
+        agent: Agent[D, Any],
         request: ag.RunAgentInput,
         *,
         conversation: Source,
         browser_tools: Collection[str] = (),
-        **options: Unpack[Options],
+        **options: Unpack[Options[D]],
     ) -> None:
         super().__init__(agent, conversation, **options)
         if not isinstance(request, ag.RunAgentInput):

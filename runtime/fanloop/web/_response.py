@@ -10,7 +10,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, Generic, TypedDict, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,16 +19,17 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from .. import Agent, Conversation, ConversationBusy, Event, InvalidOutput, Refused, Run, StoreError
+from .._log import log
 from ._show import Show
 
 Source = Conversation | AbstractAsyncContextManager[Conversation]
 
 _WRITE_BYTES = 2**16
-_log = logging.getLogger(__name__)
+D = TypeVar("D")
 
 
-class Options(TypedDict, total=False):
-    deps: Any
+class Options(TypedDict, Generic[D], total=False):
+    deps: D
     show: Show
     ping: float
     send_timeout: float
@@ -53,6 +54,7 @@ class RunResponse(EventSourceResponse):
     ) -> None:
         if not isinstance(agent, Agent):
             raise TypeError(f"A response takes the Agent and starts the run itself, not a {type(agent).__name__}.")
+        agent.stream(deps=deps)  # missing deps are the application's mistake, so they raise here, not as a 422
         self._agent, self._source, self._deps, self._show = agent, conversation, deps, show or Show()
         self._grace, self._shutdown = shutdown_grace, anyio.Event()
         self._resuming = self._unwanted = False
@@ -108,7 +110,7 @@ class RunResponse(EventSourceResponse):
                 # The client is told by the last event, and no caller is left to raise it to.
                 may_quote_the_reply = isinstance(error, InvalidOutput | Refused)
                 details = None if may_quote_the_reply else error
-                _log.error("run_failed run_id=%r error=%r", self._run_id, type(error).__name__, exc_info=details)
+                log(logging.ERROR, "run_failed", details, run_id=self._run_id, error=type(error).__name__)
         self._released.set()
 
     async def _start(self, stack: AsyncExitStack) -> Run[Any]:
@@ -127,7 +129,7 @@ class RunResponse(EventSourceResponse):
         except ConversationBusy as error:
             raise HTTPException(409, "The conversation is in use by another request.", {"Retry-After": "1"}) from error
         except StoreError as error:
-            _log.error("conversation_unavailable", exc_info=error)
+            log(logging.ERROR, "conversation_unavailable", error)
             raise HTTPException(503, "The conversation could not be read or saved.") from error
 
     async def _write(self, respond: Callable[[], Awaitable[None]]) -> None:

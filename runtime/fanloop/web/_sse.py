@@ -8,7 +8,7 @@ from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 
 from .. import Agent, Conversation, Run
-from ._response import Options, RunResponse, Source
+from ._response import D, Options, RunResponse, Source
 
 
 class SSEResponse(RunResponse):
@@ -24,12 +24,12 @@ class SSEResponse(RunResponse):
 
     def __init__(
         self,
-        agent: Agent[Any, Any],
+        agent: Agent[D, Any],
         prompt: str | Sequence[str | Mapping[str, Any]] | None = None,
         *,
         conversation: Source | None = None,
         approvals: Mapping[str, bool] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[D]],
     ) -> None:
         super().__init__(agent, Conversation() if conversation is None else conversation, **options)
         self._prompt, self._approvals = prompt, approvals or {}

@@ -143,6 +143,7 @@ def run(
                     conversation = await stack.enter_async_context(opened.open(conversation_id))
                 remote_tools = await stack.enter_async_context(servers)
                 agent = given or Agent(model or DEFAULT_MODEL, system=system, tools=[*local_tools, *remote_tools])
+                agent.stream(deps=None)  # refuses tools that need deps, which a command line cannot give
             except (TypeError, ValueError, ConnectionError) as error:
                 raise Exit(str(error)) from error
             if prompt is None and not conversation.entries:
