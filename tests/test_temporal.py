@@ -242,6 +242,23 @@ async def test_what_a_retry_cannot_mend_is_not_retried(rig, step, kind):
     assert (raised.value.cause.type, raised.value.cause.non_retryable, len(model.requests)) == (kind, True, 1)
 
 
+async def test_a_guardrails_exception_is_not_retried(rig):
+    async def guard(request, next):
+        await next(request)
+        raise PermissionError
+
+    agent, model = scripted("Bad.", model_middleware=[guard])
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        with pytest.raises(WorkflowFailureError) as raised:
+            await rig.runs.wait("a")
+    assert (raised.value.cause.type, raised.value.cause.non_retryable, len(model.requests)) == (
+        "PermissionError",
+        True,
+        1,
+    )
+
+
 @pytest.mark.parametrize(("table", "message"), [("entries", "damaged"), ("conversations", "share one store")])
 async def test_a_damaged_or_missing_conversation_is_not_retried(rig, dsn, table, message):
     import psycopg

@@ -10,7 +10,7 @@ import contextvars
 import math
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import anyio
 from anyio.lowlevel import RunVar, current_token
@@ -51,9 +51,9 @@ class Backend:
     """The running event loop."""
 
     def __init__(self) -> None:
-        self.token: Any = current_token().native_token
+        self.token = cast(Any, current_token().native_token)
         self._context = contextvars.copy_context()  # a cancelled timer keeps its context, so not that of a call
-        self.is_asyncio = issubclass(type(self.token), asyncio.AbstractEventLoop)
+        self.is_asyncio = isinstance(self.token, asyncio.AbstractEventLoop)
         self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
         self.interruptible: Callable[[], Any] = _NativeScope if self.is_asyncio else anyio.CancelScope
         self.now: Callable[[], float] = self.token.time if self.is_asyncio else anyio.current_time

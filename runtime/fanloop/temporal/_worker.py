@@ -13,7 +13,7 @@ from temporalio.worker import Worker
 
 from .._conversation.content import cut, result_content
 from .._conversation.conversation import Conversation
-from .._conversation.entries import Decision, Entry, Result
+from .._conversation.entries import Decision, Entry, Reply, Result
 from .._errors import ModelUnavailable, RunError, StoreError
 from .._settings import Limits
 from ..stores import Store
@@ -36,7 +36,17 @@ def create_worker(
     @activity.defn(name=RUN)
     async def run_conversation(id: str) -> list[str]:
         async with _attempt(store, id) as conversation:
-            await run(id, conversation)
+            before = len(entries := conversation._journal.entries)
+            try:
+                await run(id, conversation)
+            except Exception as error:
+                # A mistake in the code, or a guardrail's verdict, would only be repeated, perhaps at a request's cost.
+                blocked = any(isinstance(each, Reply) and each.stop_reason == "blocked" for each in entries[before:])
+                if isinstance(error, TypeError | ValueError) or (blocked and not isinstance(error, ApplicationError)):
+                    raise ApplicationError(
+                        cut(str(error), 2000), type=type(error).__name__, non_retryable=True
+                    ) from None
+                raise
             return [call.id for call in conversation.pending]
 
     @activity.defn(name=DECIDE)
