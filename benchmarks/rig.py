@@ -15,7 +15,14 @@ from pathlib import Path
 from .contenders import CONTENDERS
 
 ROOT = Path(__file__).parent.parent
-ON_DEMAND = ["pydantic-ai-slim[anthropic]", "langchain", "langchain-anthropic", "langgraph", "langgraph-checkpoint-sqlite", "matplotlib"]
+ON_DEMAND = [
+    "pydantic-ai-slim[anthropic]",
+    "langchain",
+    "langchain-anthropic",
+    "langgraph",
+    "langgraph-checkpoint-sqlite",
+    "matplotlib",
+]
 QUIET = {
     "ANTHROPIC_API_KEY": "benchmark-needs-no-key",
     "DO_NOT_TRACK": "1",
