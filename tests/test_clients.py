@@ -6,6 +6,7 @@ import anthropic
 import anyio
 import httpx2
 import pytest
+from anyio.abc import SocketAttribute
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -129,3 +130,28 @@ async def test_the_default_client_takes_a_late_key_and_lets_custom_headers_win(m
         monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "authorization: Bearer gateway")
         await Agent(MODEL).run("Go")
     assert model.headers[0]["authorization"] == "Bearer gateway" and "dummy" not in repr(model.headers)
+
+
+@pytest.mark.parametrize("path", ["", "/", "/gateway/a%20b"])
+async def test_the_default_client_asks_as_the_sdk_does(monkeypatch, path):
+    seen = []
+
+    async def note(stream):
+        async with stream:
+            line, *fields = (await stream.receive()).split(b"\r\n\r\n")[0].decode().lower().split("\r\n")
+            wanted = ("authorization", "x-api-key", "anthropic-", "content-type", "host")
+            seen.append({line, *(field for field in fields if field.startswith(wanted))})
+            await stream.send(b"HTTP/1.1 403 No\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
+            async for _ in stream:
+                pass
+
+    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener, anyio.create_task_group() as group:
+        group.start_soon(listener.serve, note)
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}{path}")
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy\n")
+        async with await anyio.to_thread.run_sync(anthropic.AsyncAnthropic) as theirs:
+            for client in (None, theirs):
+                with pytest.raises(RequestRejected, match="403"):
+                    await Agent(MODEL, client=client, params={"betas": ["new-2027"]}).run("Go")
+        group.cancel_scope.cancel()
+    assert seen[0] == seen[1] and len(seen[0]) == 6

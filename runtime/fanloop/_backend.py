@@ -47,6 +47,17 @@ class _NativeScope:
         return self._cancels > 0 and kind is asyncio.CancelledError
 
 
+class _Alarm:
+    __slots__ = ("_backend", "due")
+
+    def __init__(self, backend: "Backend", due: float) -> None:
+        self._backend, self.due = backend, due
+
+    def cancel(self) -> None:
+        if self._backend._alarms.pop(self, None) and not self._backend._alarms:
+            self._backend._arm(math.inf)
+
+
 class Backend:
     """The running event loop."""
 
@@ -57,6 +68,9 @@ class Backend:
         self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
         self.interruptible: Callable[[], Any] = _NativeScope if self.is_asyncio else anyio.CancelScope
         self.now: Callable[[], float] = self.token.time if self.is_asyncio else anyio.current_time
+        self._alarms: dict[_Alarm, Callable[[], object]] = {}
+        self._timer: Cancellable | None = None
+        self._due = math.inf
 
     def spawn(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Start a task that no cancel scope of the caller reaches. It must not raise."""
@@ -70,13 +84,35 @@ class Backend:
             trio.lowlevel.spawn_system_task(function, name="fanloop", context=contextvars.copy_context())
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
+        """Nearly all of these are cancelled before their time, so they share one real timer, set for the earliest."""
+        alarm = _Alarm(self, self.now() + delay)
+        self._alarms[alarm] = callback
+        if alarm.due < self._due:
+            self._arm(alarm.due)
+        return alarm
+
+    def _arm(self, due: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._due, self._timer = due, self._start_timer(due - self.now(), self._ring) if due < math.inf else None
+
+    def _ring(self) -> None:
+        now, self._timer = max(self.now(), self._due), None
+        try:
+            for alarm in [alarm for alarm in self._alarms if alarm.due <= now]:
+                if callback := self._alarms.pop(alarm, None):
+                    callback()
+        finally:
+            self._arm(min((alarm.due for alarm in self._alarms), default=math.inf))
+
+    def _start_timer(self, delay: float, callback: Callable[[], object]) -> Cancellable:
         if self.is_asyncio:
             return self.token.call_later(min(delay, _YEAR), callback, context=self._context)  # type: ignore[no-any-return]
         scope = anyio.CancelScope()
 
         async def wait() -> None:
             with scope:
-                await anyio.sleep(delay)
+                await anyio.sleep(max(delay, 0))
                 if not scope.cancel_called:
                     callback()
 

@@ -1,7 +1,6 @@
 """One call, from the queue to its outcome. Whatever the tool does, the job settles exactly once, and in time."""
 
 import inspect
-import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -100,8 +99,7 @@ class Job(Caller):
                 await self._hold.take(slots, patience=min(self._timeout, 5))
         # The clock starts only now: time in a queue is not the tool's.
         self._begin()
-        if self._timeout < math.inf:
-            self._timer = self.scope.backend.call_later(self._timeout, partial(self.stop, "timeout"))
+        self._timer = self.scope.backend.call_later(self._timeout, partial(self.stop, "timeout"))
         return await through(self._middleware, partial(self._invoke, tool), self.call)
 
     async def _invoke(self, tool: Tool[Any], call: Call) -> Any:

@@ -6,11 +6,12 @@ passes a client has it already.
 
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
 import msgspec
+from opentelemetry import trace
 
 from .._backend import Shared
 from .._errors import RequestRejected
@@ -18,8 +19,6 @@ from .failures import NO_KEY, sdk_failure
 
 if TYPE_CHECKING:
     import httpx2
-
-    from .direct import Direct
 
 _copies: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 
@@ -31,21 +30,24 @@ class Response(Protocol):
     async def close(self) -> None: ...
 
 
-class Line(NamedTuple):
-    client: Any
-    direct: "Direct | None" = None
+class Line(Protocol):
+    client: Any  # runs with the same one share their cool-down
 
     async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> Response:
-        """`traced` says that the request has a span already, so that the SDK's would be a duplicate."""
+        """`traced`: the request has a span already, so the SDK's would be a duplicate. `first`: it is no retry."""
+
+
+class SdkLine:
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> Response:
         client, headers = self.client, {}
         if betas:
             theirs = [value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta"]
             headers["anthropic-beta"] = ",".join([*filter(None, theirs), *betas])
-        wants_span = not traced and _makes_spans(client)
-        if self.direct and not wants_span:
-            return await self.direct.send(body, headers)
         try:
-            return _SdkResponse(await _post(client, b"".join(body), headers, wants_span, traced))
+            return _SdkResponse(await _post(client, b"".join(body), headers, traced))
         except Exception as error:
             # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
             if failure := sdk_failure(error, first and getattr(client, "credentials", None) is not None):
@@ -53,23 +55,25 @@ class Line(NamedTuple):
             raise
 
 
-async def default_line(shared: Shared, is_asyncio: bool) -> Line:
-    """One per event loop, as its connections belong to that loop."""
-    values = shared.values
-    if "line" not in values:
+async def default_line(shared: Shared, is_asyncio: bool, traced: bool) -> Line:
+    """Kept for each event loop, as its connections belong to that loop."""
+    values, key = shared.values, ("line", is_asyncio and (traced or not _is_tracing(None)))
+    if key not in values:
         async with values.setdefault("line lock", anyio.Lock()):
-            if "line" not in values:
-                values["line"] = line = await anyio.to_thread.run_sync(_new_line, is_asyncio, limiter=shared.threads)
-                for part in filter(None, line):
-                    shared.closing.push_async_callback(part.close)
-    return values["line"]  # type: ignore[no-any-return]
+            if key not in values:
+                values[key] = await anyio.to_thread.run_sync(_new_line, is_asyncio, key[1], limiter=shared.threads)
+                shared.closing.push_async_callback(values[key].client.close)
+    return values[key]  # type: ignore[no-any-return]
 
 
-def _new_line(is_asyncio: bool) -> Line:
+def _new_line(is_asyncio: bool, may_be_direct: bool) -> Line:
+    if may_be_direct:
+        from .direct import DirectLine
+
+        if line := DirectLine.from_environment():
+            return line
     import anthropic
     import httpx2
-
-    from .direct import Direct
 
     # The SDK's five seconds of keep-alive would cost a new TLS handshake after every slow tool.
     limits = httpx2.Limits(max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30)
@@ -80,13 +84,15 @@ def _new_line(is_asyncio: bool) -> Line:
         raise sdk_failure(error, False) or error from error
     if not (client.credentials or {"authorization", "x-api-key"} & set(map(str.lower, client.default_headers))):
         raise RequestRejected(NO_KEY)  # before the client is kept, so that setting a key mends it
-    return Line(client, Direct.standing_in_for(client) if is_asyncio else None)
+    return SdkLine(client)
 
 
-async def _post(client: Any, body: bytes, headers: dict[str, str], wants_span: bool, traced: bool) -> Any:
+async def _post(client: Any, body: bytes, headers: dict[str, str], traced: bool) -> Any:
     import anthropic
     import httpx2
 
+    tracing = client.open_telemetry
+    wants_span = not traced and tracing["traces"]["enabled"] and _is_tracing(tracing.get("tracer_provider"))
     # Ready bytes skip the SDK's span, what middleware reads of the body, and the rewriting for these two clouds.
     rewrites = isinstance(client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex)
     if wants_span or client.middleware or rewrites:
@@ -116,14 +122,9 @@ class _SdkResponse:
                 await self._response.aclose()
 
 
-def _makes_spans(client: Any) -> bool:
-    from opentelemetry import trace
-
-    options = client.open_telemetry
-    if not options["traces"]["enabled"]:
-        return False
-    provider = options.get("tracer_provider") or trace.get_tracer_provider()
-    idle = isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+def _is_tracing(provider: Any) -> bool:
+    """Whether the SDK would record or propagate a span, with this tracer provider or else the global one."""
+    idle = isinstance(provider or trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
     return not idle or trace.get_current_span().get_span_context().is_valid
 
 

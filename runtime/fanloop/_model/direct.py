@@ -1,44 +1,52 @@
-"""The default client's short cut on asyncio: the SDK finds the URL, key and headers once, and aiohttp sends.
+"""The default client in its usual case, a key in the environment and asyncio: straight through aiohttp.
 
-The SDK builds these anew for every request, which costs more CPU than all the rest of a small round.
+The SDK's request path costs more CPU than all the rest of a small round. Its import takes over a second, and leaves so
+many objects that each full garbage collection stalls the event loop for a fifth of a second.
 """
 
+import os
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Self
 
 import aiohttp
-import anthropic
 import httpx2
 import yarl
 from aiohttp.abc import AbstractStreamWriter
 
 from .failures import Transient, status_failure
 
+_API_VERSION = "2026-10-21"  # a test holds this, and the form of the key, to the SDK's
 _ERROR_BYTES = 2**16
+_FOR_THE_SDK = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_LOG", "ANTHROPIC_PROFILE")
 
 
-class Direct:
-    def __init__(self, url: yarl.URL, headers: dict[str, str]) -> None:
-        self._url, self._headers = url, headers
+class DirectLine:
+    def __init__(self, url: yarl.URL, key: str) -> None:
+        self.client = self
+        self._url = url
+        self._headers = {"authorization": f"Bearer {key}", "anthropic-version": _API_VERSION, "user-agent": "fanloop"}
         self._ssl = httpx2.create_ssl_context()
         self._session: aiohttp.ClientSession | None = None
 
     @classmethod
-    def standing_in_for(cls, client: anthropic.AsyncAnthropic) -> Self | None:
-        """`None` where the SDK has more to do: refresh a token, use a proxy, or report a bad key. This blocks."""
-        base = client.base_url
-        headers = {
-            name.lower(): value.strip() for name, value in client.default_headers.items() if isinstance(value, str)
-        }
-        proxies = urllib.request.getproxies().keys() & {base.scheme, "all"}
-        if client.credentials or not (client.api_key or client.auth_token) or base.userinfo or base.query:
+    def from_environment(cls) -> Self | None:
+        """`None` where the SDK has more to do: other credentials or headers, a proxy, an odd URL. This blocks."""
+        key = os.environ.get("ANTHROPIC_API_KEY", "").strip()
+        base = yarl.URL(os.environ.get("ANTHROPIC_BASE_URL", "https://api.anthropic.com"))
+        if (
+            not (key and key.isprintable() and base.host)
+            or base.user
+            or base.query
+            or any(map(os.getenv, _FOR_THE_SDK))
+        ):
             return None
-        if (proxies and not urllib.request.proxy_bypass(base.host)) or not "".join(headers.values()).isprintable():
+        if urllib.request.getproxies().keys() & {base.scheme, "all"} and not urllib.request.proxy_bypass(base.host):
             return None
-        return cls(yarl.URL(f"{str(base).rstrip('/')}/v1/messages", encoded=True), headers)
+        return cls(base / "v1/messages", key)
 
-    async def send(self, body: list[bytes], headers: Mapping[str, str]) -> "_Response":
+    async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> "_Response":
+        headers = {"anthropic-beta": ",".join(betas)} if betas else None
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30, ssl=self._ssl),
@@ -47,8 +55,9 @@ class Direct:
                 timeout=aiohttp.ClientTimeout(sock_connect=10),
             )
         try:
-            response = await self._session.post(self._url, data=_Pieces(body), headers=headers or None)
+            response = await self._session.post(self._url, data=_Pieces(body), headers=headers)
             if response.status < 300:
+                body.clear()  # the response keeps its request, for as long as the reply streams
                 return _Response(response)
             async with response:
                 text = b""
@@ -92,5 +101,5 @@ class _Pieces(aiohttp.Payload):
         return b"".join(self._pieces).decode(*args, **kwargs)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for piece in self._pieces:
+        for piece in self._pieces.copy():
             await writer.write(piece)

@@ -13,7 +13,7 @@ from .._middleware import through
 from .._scope import Scope
 from .._settings import Retry
 from ..events import ReplyDiscarded, RequestFinished, RequestStarted, TextDelta, ThinkingDelta
-from .client import Line, default_line
+from .client import Line, SdkLine, default_line
 from .failures import Transient
 from .reply import ModelReply, ReplyBuilder, check_reply
 from .request import History, ModelRequest, Setup
@@ -39,7 +39,7 @@ class Model:
         self.container_id: str | None = None
         self.attempt: Attempt | None = None  # the one whose deltas the consumer has seen
         self._scope, self._setup, self._retry, self._middleware = scope, setup, retry, middleware
-        self._line = Line(client) if client else None
+        self._line: Line | None = SdkLine(client) if client else None
         self._traced = any(getattr(observer, "traces_requests", False) for observer in scope.observers)
         self._fallen_back = 0
 
@@ -88,7 +88,7 @@ class Model:
 
     async def _retrying(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
         scope, retry, setup, shown = self._scope, self._retry, self._setup, request.purpose == "reply"
-        line = self._line = self._line or await default_line(scope.shared, scope.backend.is_asyncio)
+        line = self._line = self._line or await default_line(scope.shared, scope.backend.is_asyncio, self._traced)
         if not (request.system is setup.system and request.tools is setup.tools and request.params is setup.params):
             setup = Setup(request.system, request.tools, request.params)
         history = history or History(request.messages)

@@ -141,6 +141,7 @@ class ReplyBuilder:
             block[growing.field] = text
         elif text.strip():
             block["input"] = _parse_input(text, self._limits)
+            growing.parts.clear()
         elif block["type"] in _GROWS_BY:  # the input came whole, or there is none
             block["input"] = _parse_input(msgspec.json.encode(block.get("input") or {}).decode(), self._limits)
 
