@@ -29,7 +29,7 @@ class Flag(Protocol):
 class _NativeScope:
     """A cancel scope that cancels its asyncio task once per `cancel()`."""
 
-    __slots__ = ("_cancels", "_task")
+    __slots__ = ("_cancels", "_task", "left_pending")
 
     def __enter__(self) -> "_NativeScope":
         self._task: Any = asyncio.current_task()
@@ -43,7 +43,7 @@ class _NativeScope:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         for _turn in range(self._cancels):
             self._task.uncancel()
-        self._task = None
+        self.left_pending, self._task = self._task.cancelling() > 0, None
         return self._cancels > 0 and kind is asyncio.CancelledError
 
 
@@ -54,14 +54,16 @@ class _Alarm:
         self._backend, self.due = backend, due
 
     def cancel(self) -> None:
-        if self._backend._alarms.pop(self, None) and not self._backend._alarms:
-            self._backend._arm(math.inf)
+        self._backend._alarms.pop(self, None)
+        if not self._backend._busy:
+            self._backend.rest()
 
 
 class Backend:
-    """The running event loop."""
+    """The running event loop. One that is `busy` leaves its timer set between alarms, until it is told to `rest`."""
 
-    def __init__(self) -> None:
+    def __init__(self, busy: bool = False) -> None:
+        self._busy = busy
         self.token = cast(Any, current_token().native_token)
         self._context = contextvars.copy_context()  # a cancelled timer keeps its context, so not that of a call
         self.is_asyncio = isinstance(self.token, asyncio.AbstractEventLoop)
@@ -90,6 +92,11 @@ class Backend:
         if alarm.due < self._due:
             self._arm(alarm.due)
         return alarm
+
+    def rest(self) -> None:
+        self._busy = False
+        if not self._alarms:
+            self._arm(math.inf)
 
     def _arm(self, due: float) -> None:
         if self._timer:
@@ -126,10 +133,9 @@ class Backend:
 
 
 async def absorb_cancellation() -> None:
-    """On asyncio, take any cancellation that a tool left pending on its own task, which would cancel its group."""
-    if (task := asyncio.current_task()) and task.cancelling():
-        with suppress(asyncio.CancelledError):
-            await asyncio.sleep(0)
+    """Take a cancellation that a tool left pending on its own asyncio task, which would cancel the task's group."""
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(0)
 
 
 async def wait_through_cancellation(flag: Flag) -> None:

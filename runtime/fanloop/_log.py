@@ -33,6 +33,8 @@ def log_event(event: Event) -> None:
         )
     elif event.type == "reply_discarded" and event.retry_in is not None:
         log(WARNING, "request_retried", None, **_fields(event, "reason", "retry_in"))
+    elif not (structlog.is_configured() or _stdlib.isEnabledFor(INFO)):
+        return  # spares every round the making of a line that nobody reads
     elif event.type == "round_finished":
         times = _fields(event, "stop_reason", "duration", "first_token", "tool_wait")
         log(INFO, event.type, None, **times, calls=len(event.calls), **vars(event.usage))

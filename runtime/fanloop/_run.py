@@ -180,5 +180,6 @@ class Run(Generic[Out]):
         self._error = error or scope.failure
 
     def _release(self) -> None:
+        self._scope.backend.rest()
         self._ended.set()
         self._outbox.put(None)

@@ -34,7 +34,7 @@ class Scope:
     shared: Shared
 
     def __init__(self, limits: Limits, budget: Budget, observers: Sequence[Observer], deps: Any) -> None:
-        self.backend = Backend()
+        self.backend = Backend(busy=True)
         self.limits, self.budget, self.deps = limits, budget, deps
         self.run_id = "run_" + os.urandom(12).hex()
         self.round = 0

@@ -176,7 +176,7 @@ class Batch:
             exclusive = job.tool is not None and job.tool.exclusive
             if self._running and (exclusive or self._alone):
                 break
-            if any(each.still_running and (exclusive or was_alone) for each, was_alone in self._stuck):
+            if self._stuck and any(each.still_running and (exclusive or alone) for each, alone in self._stuck):
                 job.problem = (
                     job.problem or "Not run: an earlier call timed out but still runs, and they may not overlap."
                 )

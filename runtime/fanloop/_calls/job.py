@@ -72,15 +72,15 @@ class Job(Caller):
             except BaseException as raised:  # even a CancelledError or SystemExit of its own is only a result
                 error = raised
             finally:
-                self._interrupt = None
+                left_pending, self._interrupt = getattr(self._interrupt, "left_pending", False), None
                 if self._timer:
                     self._timer.cancel()
                 if self._hold:
                     self._hold.close()
             if not self._should_retry(error):
                 self._settle(value, error)
-        if self.scope.backend.is_asyncio:
-            await absorb_cancellation()
+            if left_pending:
+                await absorb_cancellation()
 
     @property
     def still_running(self) -> bool:

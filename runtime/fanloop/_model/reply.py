@@ -174,17 +174,16 @@ class ReplyBuilder:
 
 def check_reply(reply: ModelReply) -> None:
     """Raise for a malformed reply, which once in the journal would fail every later request."""
-    texts = [reply.stop_reason, reply.model, "" if reply.container is None else reply.container["id"]]
-    objects = [reply.stop_details]
+    container_id = "" if reply.container is None else reply.container["id"]
+    sound = type(reply.stop_reason) is type(reply.model) is type(container_id) is str
     for block in reply.content:
-        kind = block["type"]
-        texts += [kind, block.get("tool_use_id", ""), block.get("signature") or ""]
-        texts.append(block.get("text") if kind == "text" else block.get("name") if kind == "tool_use" else "")
-        objects.append(block.get("caller"))
-        if kind in ("tool_result", "document") or (kind in SERVER_CALLS and not is_fresh_id(block.get("id"), ())):
-            raise ValueError(f"the reply has a {kind} block that cannot be sent back")
-    if not all(isinstance(text, str) for text in texts) or not all(isinstance(each, dict | None) for each in objects):
-        raise ValueError("a field of the reply is missing, or of the wrong type")
+        kind, get = block["type"], block.get
+        needed = get("text") if kind == "text" else get("name") if kind == "tool_use" else kind
+        sound &= type(needed) is type(get("tool_use_id", "")) is type(get("signature") or "") is str
+        sound &= isinstance(get("caller"), dict | None) and kind not in ("tool_result", "document")
+        sound &= kind not in SERVER_CALLS or is_fresh_id(get("id"), ())
+    if not (sound and isinstance(reply.stop_details, dict | None)):
+        raise ValueError("the reply has a field or a block that cannot be sent back")
 
 
 def _parse_input(text: str, limits: Limits) -> dict[str, Any] | str:
