@@ -22,9 +22,9 @@ import anyio.to_process
 import pytest
 from anthropic.lib.tools import ToolError as SdkToolError
 from anthropic.lib.tools import beta_async_tool
-from fault_support import assert_paired, both_transports, eventually, on, rig
 from pydantic import BaseModel
 from support import contents, of_type, results, scripted
+from test_faults_rig import assert_paired, both_transports, eventually, on, rig
 
 from fanloop import Limits, ToolError, tool
 from fanloop.testing import ScriptedModel, call

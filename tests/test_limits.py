@@ -9,8 +9,8 @@ from typing import Any
 
 import anyio
 import pytest
-from fault_support import assert_paired, both_transports, eventually, rig
 from support import contents, of_type, results
+from test_faults_rig import assert_paired, both_transports, eventually, rig
 
 from fanloop import (
     Context,

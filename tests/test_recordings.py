@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from fault_support import assert_paired, both_transports, rig
 from support import assert_each_extends_the_last, of_type
+from test_faults_rig import assert_paired, both_transports, rig
 
 from fanloop import (
     ContextOverflow,

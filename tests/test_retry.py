@@ -10,8 +10,8 @@ from itertools import groupby, pairwise
 import anyio
 import pytest
 import trio
-from fault_support import assert_paired, both_transports, eventually, rig
 from support import MODEL, QUICK, of_type
+from test_faults_rig import assert_paired, both_transports, eventually, rig
 from trio.testing import MockClock
 
 from fanloop import Agent, Conversation, ModelUnavailable, RequestRejected, Retry
