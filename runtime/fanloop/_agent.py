@@ -163,7 +163,7 @@ class Agent(Generic[Deps, Out]):
         """As `run`, for `async with`. The `Run` yields events, can be steered and cancelled, and has the `result`."""
         return Run(self, prompt, conversation, deps, on_event, streamed=True)
 
-    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> Made[Deps]:
+    def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> "Made[Deps]":
         """This agent as a tool of another. Each call is a new conversation, with the parent's deps and budget."""
         if gated := [each.name for each in self.tools if each.approval or each.external]:
             raise ValueError(
