@@ -172,7 +172,7 @@ async def test_a_pause_is_an_interrupt_and_each_decision_is_obeyed():
 
 async def test_a_new_message_can_come_with_a_cancelled_interrupt():
     agent, model = scripted({**call("pay", euros=1), "id": "x"}, "Dropped.", tools=[pay])
-    async with front_end(agent) as turn:
+    async with front_end(agent, deps=[]) as turn:
         await turn("Pay")
         state = await turn("Never mind", resume=[{"interruptId": "x", "status": "cancelled"}])
     assert outline(state)[-1] == ("assistant", "Dropped.")
