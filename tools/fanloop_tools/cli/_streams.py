@@ -35,7 +35,11 @@ def take_over(make_view: Callable[[TextIO, TextIO], View]) -> Iterator[View]:
         os.dup2(out.fileno(), 1)
         os.dup2(err.fileno(), 2)
         relay.join(1)  # a tool may have left a process behind that holds the pipe open
-        view.close()
+        try:
+            view.close()
+        finally:
+            with suppress(BrokenPipeError):  # or Python 3.13 reports it when the stream is collected
+                out.close()
 
 
 def _copy(stream: TextIO) -> TextIO:
