@@ -153,7 +153,7 @@ def capacity(data):
         rows.append(
             [
                 CONTENDERS[name].label,
-                f"{max(within):,}" if within else "none tried",
+                f"{max(within):,}" if within else "none",
                 f"{largest['own_p99_ms'] / largest['ideal_p99_ms'] - 1:+.0%}",
                 f"{held['conversations']:,}" if held else "none tried",
                 f"{lost:,}" if lost else "none tried",

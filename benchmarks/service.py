@@ -7,6 +7,7 @@ the median of its turns. Tracing is the real SDK with its batch processor, whose
 
 import argparse
 import json
+import random
 import socket
 import statistics
 import sys
@@ -119,7 +120,9 @@ def main():
             shape = SHAPES[name].tiny() if arguments.tiny else SHAPES[name]
             turns = 1 if arguments.tiny else 11
             laps = max(1, 160 // (shape.rounds * (shape.calls + 8))) if shape.instant and not arguments.tiny else 1
-            taken = [{each: measure(url, each, shape, laps) for each in VARIANTS} for _ in range(turns + 1)]
+            # In a fixed order, the periodic full garbage collection would land on the same variant in every turn.
+            orders = [random.Random(turn).sample(list(VARIANTS), len(VARIANTS)) for turn in range(turns + 1)]
+            taken = [{each: measure(url, each, shape, laps) for each in order} for order in orders]
             columns.append(taken[1:])  # the first turn warms up
     print("| CPU per round |", " | ".join(arguments.workloads), "|\n|---" + "|---:" * len(columns) + "|")
     for variant, title in VARIANTS.items():
