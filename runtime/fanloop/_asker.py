@@ -15,7 +15,7 @@ from ._conversation.stops import stop_for
 from ._errors import ContextOverflow, RequestRejected, RunError
 from ._model.model import EarlyStart, Model
 from ._model.reply import ModelReply
-from ._model.request import History, ModelRequest, Setup, live_container
+from ._model.request import History, ModelRequest, live_container
 from ._scope import Scope
 from ._usage import Usage
 from .events import HistoryCompacted
@@ -96,7 +96,7 @@ class Asker:
         if conversation._encoded is None or conversation._encoded.messages is not messages:
             conversation._encoded = History(messages)
         try:
-            request = self._request(self._agent._setup, params, messages, "reply")
+            request = self._request(self._agent._setup.system, self._agent._setup.tools, params, messages, "reply")
             return await self.model.ask(request, conversation._encoded, early)
         except anyio.get_cancelled_exc_class():
             if self._agent._model_middleware:
@@ -111,15 +111,12 @@ class Asker:
         params = {key: given[key] for key in ("metadata", "inference_geo", "service_tier") if key in given}
         params |= {"max_tokens": 4096, "cache_control": None}
         messages = [{"role": "user", "content": [text_block(transcript)]}]
-        request = self._request(Setup(_compact.SYSTEM, (), params), params, messages, "summary")
-        reply = await self.model.ask(request, None, None)
+        reply = await self.model.ask(self._request(_compact.SYSTEM, (), params, messages, "summary"), None, None)
         stop = stop_for(reply.stop_reason)
         if not stop.keep or not reply.text.strip():
             raise (ContextOverflow if stop.keep else stop.error)(f"The model gave no summary ({reply.stop_reason}).")
         return reply.text
 
-    def _request(self, setup: Setup, params: Mapping[str, Any], messages: Any, purpose: Any) -> ModelRequest:
+    def _request(self, system: Any, tools: Any, params: Mapping[str, Any], messages: Any, purpose: Any) -> ModelRequest:
         scope, model = self._scope, self._agent.model
-        return ModelRequest(
-            model, setup.system, setup.tools, params, messages, purpose, scope.run_id, scope.round, scope.deps
-        )
+        return ModelRequest(model, system, tools, params, messages, purpose, scope.run_id, scope.round, scope.deps)

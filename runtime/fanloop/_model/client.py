@@ -1,4 +1,4 @@
-"""Sends a request through an SDK client, as that client is configured, and returns the raw response.
+"""Picks the line that a request takes, and sends through an SDK client as that client is configured.
 
 `anthropic` takes over a second to import, so it is imported only when needed, and never on the event loop: whoever
 passes a client has it already.
