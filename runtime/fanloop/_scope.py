@@ -47,15 +47,20 @@ class Scope:
         caller = calling.get()
         # The context is also inherited by a task that outlives its call, and by a thread with a loop of its own.
         nested = caller and not caller.settled and caller.scope.backend.token is self.backend.token
-        self.caller = caller if nested else None
+        self._caller = caller if nested else None
         inherited = self.caller.scope.observers if self.caller else ()
         self.observers: Sequence[Observer] = [*inherited, *(each for each in observers if each not in inherited)]
 
+    @property
+    def caller(self) -> Caller | None:
+        """The call that started this run, for as long as that call lasts."""
+        return self._caller if self._caller and not self._caller.settled else None
+
     def lineage(self) -> Iterator["Scope"]:
-        """This run, then each run above it, for as long as the call that started it lasts."""
+        """This run, then each run above it."""
         yield self
-        if self.caller and not self.caller.settled:
-            yield from self.caller.scope.lineage()
+        if caller := self.caller:
+            yield from caller.scope.lineage()
 
     def stamp(self) -> tuple[str, int, int, float]:
         """The fields that every event begins with."""
@@ -73,7 +78,7 @@ class Scope:
             self.fail(error)
         if self.outbox:
             self.outbox.put(event)
-        if (caller := self.caller) and not caller.settled:
+        if caller := self.caller:
             caller.scope.emit(SubagentEvent(*caller.scope.stamp(), caller.id, event))
 
     def fail(self, error: BaseException) -> None:
@@ -90,7 +95,7 @@ class Scope:
     def crowded(self) -> bool:
         if self.outbox and self.outbox.crowded:
             return True
-        return self.caller is not None and not self.caller.settled and self.caller.scope.crowded
+        return self.caller is not None and self.caller.scope.crowded
 
     async def room(self) -> None:
         """Wait until every consumer of this run's events has caught up."""
