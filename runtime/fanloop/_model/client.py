@@ -1,7 +1,7 @@
 """Picks the line that a request takes, and sends through an SDK client as that client is configured.
 
-`anthropic` takes over a second to import, so it is imported only when needed, and never on the event loop: whoever
-passes a client has it already.
+`anthropic` takes over a second to import, so the default client imports it only when it must, and in a thread.
+Whoever passes a client has it already.
 """
 
 from collections.abc import Awaitable, Sequence
