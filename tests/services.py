@@ -6,6 +6,7 @@ import sys
 import uuid
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import anyio
 import pytest
@@ -50,7 +51,11 @@ class Child:
         self._command = [sys.executable, *map(str, arguments)]
 
     async def __aenter__(self):
-        self.process = await anyio.open_process(self._command, stdin=subprocess.PIPE, stderr=None)
+        # A test file that runs as a script imports the helpers beside this file.
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+        self.process = await anyio.open_process(
+            self._command, stdin=subprocess.PIPE, stderr=None, env=os.environ | {"PYTHONPATH": path}
+        )
         self._lines = BufferedByteReceiveStream(self.process.stdout)
         return self
 

@@ -25,7 +25,7 @@ from temporalio.exceptions import CancelledError
 
 from fanloop.temporal import Runs, create_worker
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "temporal_refunds.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "temporal_refunds.py"
 
 
 @pytest.fixture

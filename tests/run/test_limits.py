@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 import pytest
 from support import contents, of_type, results
-from test_faults_rig import assert_paired, both_transports, eventually, rig
+from rig import assert_paired, both_transports, eventually, rig
 
 from fanloop import (
     Context,

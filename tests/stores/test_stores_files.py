@@ -15,7 +15,7 @@ from support import contents, scripted
 from fanloop import Conversation, Usage
 from fanloop.stores import SQLiteStore, StoreError
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 ID = "order/7 \xe9"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import assert_each_extends_the_last, of_type
-from test_faults_rig import assert_paired, both_transports, rig
+from rig import assert_paired, both_transports, rig
 
 from fanloop import (
     ContextOverflow,
@@ -23,7 +23,7 @@ from fanloop import (
 )
 from fanloop.testing import Failure, ScriptedModel, text
 
-FOLDER = Path(__file__).resolve().parents[2] / "shared" / "recordings"
+FOLDER = Path(__file__).resolve().parents[3] / "shared" / "recordings"
 STREAMS = sorted(FOLDER.glob("*/*.sse"))
 # The SDK passes these off as whole.
 CUT_INPUT = {"sdk-incomplete-partial-json-response", "max-tokens-in-tool"}

@@ -11,7 +11,7 @@ import anyio
 import pytest
 import trio
 from support import MODEL, QUICK, of_type
-from test_faults_rig import assert_paired, both_transports, eventually, rig
+from rig import assert_paired, both_transports, eventually, rig
 from trio.testing import MockClock
 
 from fanloop import Agent, Conversation, ModelUnavailable, RequestRejected, Retry

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 from support import assert_each_extends_the_last, contents, of_type, results, unmarked
-from test_faults_rig import assert_paired, both_transports, eventually, rig
+from rig import assert_paired, both_transports, eventually, rig
 
 from fanloop import (
     ContextOverflow,

@@ -24,7 +24,7 @@ from anthropic.lib.tools import ToolError as SdkToolError
 from anthropic.lib.tools import beta_async_tool
 from pydantic import BaseModel
 from support import contents, of_type, results, scripted
-from test_faults_rig import assert_paired, both_transports, eventually, on, rig
+from rig import assert_paired, both_transports, eventually, on, rig
 
 from fanloop import Limits, ToolError, tool
 from fanloop.testing import ScriptedModel, call
@@ -638,7 +638,7 @@ async def test_an_image_in_an_error_result_becomes_an_explanation():
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds child processes in /proc")
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])
 async def test_the_recipe_for_killable_work_kills_it(ending, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     search = tool(importlib.import_module("killable").search.function, timeout=0.2 if ending == "timeout" else None)
     # Started ahead, the worker is at its work when the call ends.
     assert await search("a!", "aa!") == ["a!"]

@@ -16,8 +16,8 @@ from tool_support import is_running, until, use
 from fanloop.testing import call
 from fanloop_tools.mcp import Server, connect, load_config
 
-BARE = str(Path(__file__).parent / "mcp_servers" / "bare.py")
-OFFICIAL = str(Path(__file__).parent / "mcp_servers" / "official.py")
+BARE = str(Path(__file__).parents[1] / "mcp_servers" / "bare.py")
+OFFICIAL = str(Path(__file__).parents[1] / "mcp_servers" / "official.py")
 RIGHT = {"Authorization": "Bearer right"}
 PIXEL = "R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs="
 

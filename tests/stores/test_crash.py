@@ -91,7 +91,7 @@ async def test_a_frozen_holder_wakes_to_find_that_it_may_not_act(new_store):
 
 def test_random_kills_and_racing_approvals():
     command = [sys.executable, "-m", "benchmarks.crash", "--tiny", "--postgres", address("FANLOOP_TEST_POSTGRES")]
-    table = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "| SQLite | 4 |" in table and "| PostgreSQL | 4 |" in table
 
 

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import MODEL, assert_each_extends_the_last, of_type
-from test_faults_rig import BACKENDS, assert_paired, rig
+from rig import BACKENDS, assert_paired, rig
 
 from fanloop import Agent, Context, Conversation, Limits, Retry, RunError, ToolError, tool
 from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, text, thinking, within

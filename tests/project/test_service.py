@@ -20,7 +20,7 @@ from web_support import only, program
 
 from fanloop.testing import ScriptedModel
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 expect.set_options(timeout=30_000)
 
 

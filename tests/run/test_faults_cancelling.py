@@ -12,7 +12,7 @@ import anyio
 import pytest
 from anthropic.types import Message, TextBlock, ToolUseBlock
 from support import MODEL, assert_each_extends_the_last, contents, of_type, results, unmarked
-from test_faults_rig import assert_paired, both_transports, eventually, on, rig
+from rig import assert_paired, both_transports, eventually, on, rig
 
 from fanloop import Agent, Context, Conversation, ConversationBusy, Limits, ModelUnavailable, Retry
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, text, thinking, within

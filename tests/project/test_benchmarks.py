@@ -10,7 +10,7 @@ import pytest
 
 from fanloop.testing import Failure, ScriptedModel, call
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 AGENT = '''
 from fanloop import Agent
 

@@ -14,7 +14,7 @@ from anyio.from_thread import start_blocking_portal
 
 from fanloop.testing import ScriptedModel
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 # These two need servers, and have tests of their own.
