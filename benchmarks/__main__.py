@@ -50,28 +50,54 @@ def parse_arguments():
         help=f"all, or some of: {', '.join(CONTENDERS)}. Default: all, or {', '.join(HEADLINE)} when parts are named",
     )
     parser.add_argument(
-        "--repeats", type=at_least(1, int), help="runs of each contender (default: 1 to 7, by its speed)"
+        "--repeats",
+        type=at_least(1, int),
+        help="runs of each contender (default: 1 to 7, by its speed)",
     )
-    parser.add_argument("--limit", type=at_least(1, int), default=60, help="seconds after which a run is given up")
-    parser.add_argument("--tiny", action="store_true", help="shrink everything, to check that the suite works")
+    parser.add_argument(
+        "--limit", type=at_least(1, int), default=60, help="seconds after which a run is given up"
+    )
+    parser.add_argument(
+        "--tiny", action="store_true", help="shrink everything, to check that the suite works"
+    )
     parser.add_argument("--out", type=Path, help="folder for the JSON, the tables and the plots")
-    shape = parser.add_argument_group("shape", "Change the workloads named, or what `profile` and `capacity` run.")
+    shape = parser.add_argument_group(
+        "shape", "Change the workloads named, or what `profile` and `capacity` run."
+    )
     for field in fields(Shape):
         parse = at_least(1 if field.type is int else 0, field.type)
-        shape.add_argument(f"--{field.name.replace('_', '-')}", type=parse, metavar="N", help=field.metadata["help"])
+        shape.add_argument(
+            f"--{field.name.replace('_', '-')}",
+            type=parse,
+            metavar="N",
+            help=field.metadata["help"],
+        )
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
-    options.changes = {f.name: value for f in fields(Shape) if (value := getattr(options, f.name)) is not None}
-    if options.changes and (not options.parts or {"width", "growth", "startup"} & set(options.parts)):
+    options.changes = {
+        f.name: value for f in fields(Shape) if (value := getattr(options, f.name)) is not None
+    }
+    if options.changes and (
+        not options.parts or {"width", "growth", "startup"} & set(options.parts)
+    ):
         parser.error("to change a shape, name what to start from: a workload, profile or capacity")
     return options
 
 
 def describe_machine(with_peers):
-    versions = {name: version(name) for name in ("fanloop", "anthropic", "aiohttp", "anyio", "pydantic")}
+    versions = {
+        name: version(name) for name in ("fanloop", "anthropic", "aiohttp", "anyio", "pydantic")
+    }
     if with_peers:
-        listing = [peers_python(), "-m", "pip", "list", "--format=json", "--disable-pip-version-check"]
+        listing = [
+            peers_python(),
+            "-m",
+            "pip",
+            "list",
+            "--format=json",
+            "--disable-pip-version-check",
+        ]
         wanted = {name.partition("[")[0] for name in ON_DEMAND} - {"matplotlib"}
         installed = json.loads(subprocess.check_output(listing))
         versions |= {each["name"]: each["version"] for each in installed if each["name"] in wanted}
@@ -113,27 +139,45 @@ def main():
     chosen = options.contenders or (["all"] if whole or only_capacity else HEADLINE)
     names = [name for name in CONTENDERS if name in chosen or "all" in chosen]
     with_peers = any(CONTENDERS[name].on_demand for name in names)
-    standard = (whole or only_capacity) and not (options.tiny or options.changes or options.contenders)
-    out = (options.out or (ROOT / "docs" if standard else Path(tempfile.mkdtemp(prefix="benchmarks-")))).resolve()
+    standard = (whole or only_capacity) and not (
+        options.tiny or options.changes or options.contenders
+    )
+    out = (
+        options.out or (ROOT / "docs" if standard else Path(tempfile.mkdtemp(prefix="benchmarks-")))
+    ).resolve()
     out.mkdir(parents=True, exist_ok=True)
 
     machine = describe_machine(with_peers)
     with Rig(strict=options.tiny) as rig:
-        suite = Suite(rig, names, options.repeats or (1 if options.tiny else None), options.limit, options.tiny)
+        suite = Suite(
+            rig,
+            names,
+            options.repeats or (1 if options.tiny else None),
+            options.limit,
+            options.tiny,
+        )
         data = measure(suite, parts, options.changes)
     source = out / ("benchmarks-capacity.json" if only_capacity else "benchmarks.json")
     source.write_text(json.dumps({"machine": machine, **data}) + "\n")
 
     sections = {"capacity-machine" if only_capacity else "machine": report.machine(machine)}
     sections |= {name: getattr(report, name)(figures) for name, figures in data.items()}
-    if "workloads" in data and not (options.changes or options.tiny) and set(HEADLINE) <= set(names):
+    if (
+        "workloads" in data
+        and not (options.changes or options.tiny)
+        and set(HEADLINE) <= set(names)
+    ):
         sections["targets"] = report.targets(data["workloads"])
     report.publish(out / "benchmarks.md", sections)
     print("", *sections.values(), sep="\n\n")
     if "profile" in options.parts:
         print("\n" + report.profile(data["profile"], "functions"))
     if whole and with_peers:
-        subprocess.run([peers_python(), "-m", f"{__package__}.plots", source, out / "img"], cwd=ROOT, check=True)
+        subprocess.run(
+            [peers_python(), "-m", f"{__package__}.plots", source, out / "img"],
+            cwd=ROOT,
+            check=True,
+        )
     print(f"\nWritten to {out}")
     if rig.failures:
         sys.exit(f"{rig.failures} runs failed; their errors are above")

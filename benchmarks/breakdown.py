@@ -46,11 +46,18 @@ class Sampler:
         """A sample goes to the innermost frame that belongs to a part, so library code counts for its caller."""
         parts, functions, total = Counter(dict.fromkeys(PARTS, 0)), Counter(), self.stacks.total()
         for stack, count in self.stacks.items():
-            owners = ((part, code) for code in stack for part, paths in PARTS.items() if _is_in(code, paths))
+            owners = (
+                (part, code)
+                for code in stack
+                for part, paths in PARTS.items()
+                if _is_in(code, paths)
+            )
             part, code = next(owners, (REST, stack[0] if stack else None))
             parts[part] += count / total
             if code:
-                functions[f"{'/'.join(Path(code.co_filename).parts[-2:])} {code.co_qualname}"] += count / total
+                functions[f"{'/'.join(Path(code.co_filename).parts[-2:])} {code.co_qualname}"] += (
+                    count / total
+                )
         return {"samples": total, "parts": parts, "functions": dict(functions.most_common(30))}
 
 

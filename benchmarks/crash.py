@@ -45,7 +45,10 @@ def empty_database(dsn):
     with psycopg.connect(dsn, autocommit=True) as connection:
         connection.execute(f"CREATE SCHEMA {(schema := f'benchmark_{uuid.uuid4().hex}')}")
         try:
-            yield partial(PostgresStore, psycopg.conninfo.make_conninfo(dsn, options=f"-c search_path={schema}"))
+            yield partial(
+                PostgresStore,
+                psycopg.conninfo.make_conninfo(dsn, options=f"-c search_path={schema}"),
+            )
         finally:
             connection.execute(f"DROP SCHEMA {schema} CASCADE")
 
@@ -100,7 +103,9 @@ def work(new_store, ledger, ready, finish):
     async def converse(store, agent, id):
         async with store.open(id) as conversation:
             ready.send(id)
-            result = await agent.run(None if conversation.entries else id, conversation=conversation)
+            result = await agent.run(
+                None if conversation.entries else id, conversation=conversation
+            )
             while result.pending:
                 await conversation.approve(result.pending[0].id)
                 result = await agent.run(conversation=conversation)
@@ -129,15 +134,27 @@ def started(target, *arguments):
 async def stored(new_store):
     async with new_store() as store:
         listed = await store.list()
-        return {each.id: [json.loads(entry) for entry in (await store.read(each.id)).entries] for each in listed}
+        return {
+            each.id: [json.loads(entry) for entry in (await store.read(each.id)).entries]
+            for each in listed
+        }
 
 
 def read_ledger(ledger, kind):
-    return [fields[1:] for fields in map(json.loads, ledger.read_text().splitlines()) if fields[0] == kind]
+    return [
+        fields[1:]
+        for fields in map(json.loads, ledger.read_text().splitlines())
+        if fields[0] == kind
+    ]
 
 
 def of_type(journals, kind):
-    return {entry["id"]: entry for entries in journals.values() for entry in entries if entry["type"] == kind}
+    return {
+        entry["id"]: entry
+        for entries in journals.values()
+        for entry in entries
+        if entry["type"] == kind
+    }
 
 
 def live(new_store, ledger, kills, draw):
@@ -155,10 +172,18 @@ def live(new_store, ledger, kills, draw):
             sys.exit(f"A worker ended with status {worker.exitcode}.")
         tally["kills"] += not finish
         now, ran = anyio.run(stored, new_store), read_ledger(ledger, "ran")
-        runs, starts, results = Counter(id for id, *_ in ran), of_type(now, "started"), of_type(now, "result")
-        tally["lost"] += sum(now.get(id, [])[: len(entries)] != entries for id, entries in before.items())
+        runs, starts, results = (
+            Counter(id for id, *_ in ran),
+            of_type(now, "started"),
+            of_type(now, "result"),
+        )
+        tally["lost"] += sum(
+            now.get(id, [])[: len(entries)] != entries for id, entries in before.items()
+        )
         tally["lost"] += sum(id not in starts for id, name, _ in ran if name != "look")
-        tally["lost"] += sum(results.get(id, {}).get("content") != text for id, text in read_ledger(ledger, "shown"))
+        tally["lost"] += sum(
+            results.get(id, {}).get("content") != text for id, text in read_ledger(ledger, "shown")
+        )
         tally["repeated"] += sum(runs[id] != runs_before[id] for id in of_type(before, "result"))
         before, runs_before = now, runs
 
@@ -166,12 +191,16 @@ def live(new_store, ledger, kills, draw):
     tally["effects"] = len(steps)
     tally["repeated"] += steps.total() - len(steps)
     replies = [entry for entries in now.values() for entry in entries if entry["type"] == "reply"]
-    for block in (block for reply in replies for block in reply["content"] if block["type"] == "tool_use"):
+    for block in (
+        block for reply in replies for block in reply["content"] if block["type"] == "tool_use"
+    ):
         result, is_idempotent = results[block["id"]], block["name"] in ("look", "upsert")
         unknown = "outcome of this call is unknown" in result["content"]
         tally["unknown"] += unknown
         tally["again"] += runs[block["id"]] > 1
-        tally["wrong"] += is_idempotent if unknown else bool(result.get("is_error")) or not runs[block["id"]]
+        tally["wrong"] += (
+            is_idempotent if unknown else bool(result.get("is_error")) or not runs[block["id"]]
+        )
     return tally
 
 
@@ -204,7 +233,9 @@ def race(new_store, ledger, races):
     ids, barrier = [f"race {number}" for number in range(races)], processes.Barrier(2)
     anyio.run(pause)
     with ExitStack() as stack:
-        workers = [stack.enter_context(started(approve, new_store, ledger, barrier, ids)) for _ in range(2)]
+        workers = [
+            stack.enter_context(started(approve, new_store, ledger, barrier, ids)) for _ in range(2)
+        ]
         for worker in workers:
             worker.join(60)
     if any(worker.exitcode for worker in workers):
@@ -233,16 +264,28 @@ COLUMNS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--kills", type=int, default=200, help="shared out among the stores")
     parser.add_argument("--races", type=int, default=20, help="for each store")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tiny", action="store_true", help="8 kills and 3 races")
-    parser.add_argument("--postgres", metavar="DSN", default=os.getenv("FANLOOP_TEST_POSTGRES"), help="a test server")
+    parser.add_argument(
+        "--postgres",
+        metavar="DSN",
+        default=os.getenv("FANLOOP_TEST_POSTGRES"),
+        help="a test server",
+    )
     options = parser.parse_args()
     kills, races = (8, 3) if options.tiny else (options.kills, options.races)
     anyio.run(build_agent(os.devnull, finish=True).run, "Warm up.")
-    draw, chosen, failed, began = random.Random(options.seed), databases(options.postgres), False, time.monotonic()
+    draw, chosen, failed, began = (
+        random.Random(options.seed),
+        databases(options.postgres),
+        False,
+        time.monotonic(),
+    )
     print(f"| store | {' | '.join(COLUMNS.values())} |\n|---|{'--:|' * len(COLUMNS)}")
     for name, dsn in chosen.items():
         tally = Counter()
@@ -252,7 +295,9 @@ def main():
         with empty_database(dsn) as new_store, empty_ledger() as ledger:
             tally += race(new_store, ledger, races)
         print(f"| {name} | {' | '.join(str(tally[key]) for key in COLUMNS)} |", flush=True)
-        failed |= bool(tally["lost"] or tally["repeated"] or tally["wrong"] or tally["once"] != races)
+        failed |= bool(
+            tally["lost"] or tally["repeated"] or tally["wrong"] or tally["once"] != races
+        )
     print(f"{time.monotonic() - began:.0f} s", file=sys.stderr)
     sys.exit(failed)
 

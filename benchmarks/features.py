@@ -44,15 +44,21 @@ async def fetch() -> str:
 
 
 def agent_for(*steps, respond=None, window=None, **settings):
-    model = ScriptedModel(*steps, respond=respond, context_window=window, record=False, strict=False)
-    return Agent(MODEL, client=model.client(), max_rounds=10_000, max_parallel_calls=256, **settings)
+    model = ScriptedModel(
+        *steps, respond=respond, context_window=window, record=False, strict=False
+    )
+    return Agent(
+        MODEL, client=model.client(), max_rounds=10_000, max_parallel_calls=256, **settings
+    )
 
 
 async def one_round(tools, calls, expected):
     agent = agent_for(Reply(*calls, delta_size=4096), "Done.", tools=tools)
     results = (await agent.run("Go.")).conversation.messages[2]["content"]
     assert len(results) == len(calls)
-    assert all(expected in each["content"] and not each.get("is_error") for each in results), results[0]
+    assert all(expected in each["content"] and not each.get("is_error") for each in results), (
+        results[0]
+    )
 
 
 async def subagents(size):
@@ -65,7 +71,10 @@ async def subagents(size):
 
 async def typed_output(size):
     text = json.dumps({"rows": [{"id": n, "name": f"row {n}"} for n in range(size)]})
-    assert len((await agent_for(Reply(text, delta_size=256), output=Table).run("Go.")).output.rows) == size
+    assert (
+        len((await agent_for(Reply(text, delta_size=256), output=Table).run("Go.")).output.rows)
+        == size
+    )
 
 
 async def rounds(size, **settings):
@@ -91,7 +100,9 @@ async def compaction(size):
 
 
 async def calculate(size):
-    await one_round([calculator], [call("calculator", expression="(17.5 + 4) * 2 ** 10")] * size, "22016")
+    await one_round(
+        [calculator], [call("calculator", expression="(17.5 + 4) * 2 ** 10")] * size, "22016"
+    )
 
 
 def plain(run, **settings):
@@ -114,7 +125,9 @@ async def mcp_calls(size, **where):
 async def mcp_over_http(size):
     with subprocess.Popen([sys.executable, MCP_SERVER, "0"], stdout=subprocess.PIPE) as process:
         try:
-            async with mcp_calls(size, url=f"http://127.0.0.1:{int(process.stdout.readline())}/mcp") as run:
+            async with mcp_calls(
+                size, url=f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+            ) as run:
                 yield run
         finally:
             process.kill()
@@ -160,7 +173,13 @@ CASES = [
     ("Sub-agents at once, two requests each", "sub-agents", 1, 100, plain(subagents)),
     ("Typed output", "rows", 1, 10_000, plain(typed_output)),
     ("Plain run, to compare with the next four", "rounds", 10, 200, plain(rounds)),
-    ("Budget of tokens and seconds", "rounds", 10, 200, plain(rounds, budget=Budget(tokens=10**9, seconds=600))),
+    (
+        "Budget of tokens and seconds",
+        "rounds",
+        10,
+        200,
+        plain(rounds, budget=Budget(tokens=10**9, seconds=600)),
+    ),
     ("Budget of money", "rounds", 10, 200, plain(rounds, budget=Budget(usd=1000))),
     (
         "Five model and five tool middleware",
@@ -170,9 +189,21 @@ CASES = [
         plain(rounds, model_middleware=[pass_on] * 5, tool_middleware=[pass_on] * 5),
     ),
     ("Compaction, window of 1,000 tokens", "rounds", 10, 500, plain(compaction)),
-    ("MCP over stdio, one round", "calls", 1, 200, partial(mcp_calls, command=sys.executable, args=[MCP_SERVER])),
+    (
+        "MCP over stdio, one round",
+        "calls",
+        1,
+        200,
+        partial(mcp_calls, command=sys.executable, args=[MCP_SERVER]),
+    ),
     ("MCP over HTTP, one round", "calls", 1, 200, mcp_over_http),
-    ("Search, 2 kB a file", "files", 10, 10_000, partial(in_a_tree, call("search_files", pattern=r"needle \d"))),
+    (
+        "Search, 2 kB a file",
+        "files",
+        10,
+        10_000,
+        partial(in_a_tree, call("search_files", pattern=r"needle \d")),
+    ),
     ("List by glob", "files", 10, 10_000, partial(in_a_tree, call("list_files", glob="**/*.md"))),
     ("Read the last ten lines", "lines", 10, 200_000, partial(in_a_file, read_end, "needle")),
     ("Write", "lines", 10, 20_000, partial(in_a_file, write, "Wrote")),
@@ -204,7 +235,9 @@ async def main(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="run only the features whose names hold this text")
+    parser.add_argument(
+        "only", nargs="?", default="", help="run only the features whose names hold this text"
+    )
     parser.add_argument("--tiny", action="store_true", help="small sizes, to check that it works")
     parser.add_argument("--repeats", type=int, default=3)
     anyio.run(main, parser.parse_args())

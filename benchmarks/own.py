@@ -24,7 +24,9 @@ def figures(event):
     """One round, in seconds. Its ideal is the same reply and calls, with no call queued and no gap after the last."""
     reply = event.first_token + event.streaming
     # A call that started after the reply could have started at its end, but not sooner.
-    ideal = max([reply, *(min(call.start - call.queued, reply) + call.duration for call in event.calls)])
+    ideal = max(
+        [reply, *(min(call.start - call.queued, reply) + call.duration for call in event.calls)]
+    )
     return {
         "round": event.duration,
         "ideal": ideal,
@@ -67,13 +69,17 @@ def main():
     parser.add_argument("prompt")
     parser.add_argument("--deps", help="the deps to pass, as module:name")
     parser.add_argument("--runs", type=int, default=3, help="runs, one after another (default 3)")
-    parser.add_argument("--conversations", type=int, default=1, help="such series at once (default 1)")
+    parser.add_argument(
+        "--conversations", type=int, default=1, help="such series at once (default 1)"
+    )
     parser.add_argument("--json", type=Path, help="file for every measured time")
     options = parser.parse_args()
     if min(options.runs, options.conversations) < 1:
         parser.error("--runs and --conversations must be at least 1")
     try:
-        agent, deps = (pkgutil.resolve_name(name) if name else None for name in (options.agent, options.deps))
+        agent, deps = (
+            pkgutil.resolve_name(name) if name else None for name in (options.agent, options.deps)
+        )
     except (ImportError, AttributeError, ValueError) as error:
         parser.error(f"{error}. Name it as module:name, with its folder on PYTHONPATH")
     if not isinstance(agent, Agent):
@@ -83,11 +89,17 @@ def main():
 
     data = anyio.run(measure, agent, options.prompt, deps, options.runs, options.conversations)
     rows = [
-        [name, str(len(values)), *(number(1e3 * percentile(values, share)) for share in (0.5, 0.99))]
+        [
+            name,
+            str(len(values)),
+            *(number(1e3 * percentile(values, share)) for share in (0.5, 0.99)),
+        ]
         for name, values in data["seconds"].items()
     ]
     print(table(["", "Count", "p50, ms", "p99, ms"], rows))
-    print(f"\nCPU a round, tools included: {number(1e3 * data['cpu_s'] / max(len(data['seconds']['round']), 1))} ms")
+    print(
+        f"\nCPU a round, tools included: {number(1e3 * data['cpu_s'] / max(len(data['seconds']['round']), 1))} ms"
+    )
     print("Runs: " + ", ".join(f"{count} {ending}" for ending, count in data["endings"].items()))
     if options.json:
         options.json.write_text(json.dumps(data) + "\n")

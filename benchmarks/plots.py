@@ -23,8 +23,15 @@ def draw(path, title, panels):
         values = [median(each, key) for each in runs.values()]
         lengths = [0 if math.isnan(value) else value for value in values]
         colours = [COLOURS.get(contender, "#8a929e") for contender in runs]
-        bars = chart.barh([CONTENDERS[contender].label for contender in runs], lengths, color=colours)
-        chart.bar_label(bars, ["did not finish" if math.isnan(v) else number(v) for v in values], padding=3, size=9)
+        bars = chart.barh(
+            [CONTENDERS[contender].label for contender in runs], lengths, color=colours
+        )
+        chart.bar_label(
+            bars,
+            ["did not finish" if math.isnan(v) else number(v) for v in values],
+            padding=3,
+            size=9,
+        )
         if ideal:
             chart.axvline(ideal, color="black", linestyle=":", linewidth=1)
         chart.set_title(name, loc="left", size=10)
@@ -43,10 +50,18 @@ def main(source, folder):
             cpu.append((name, figures["runs"], "cpu_ms", None))
         else:
             kind = "p99" if figures["shape"]["conversations"] > 1 else "p50"
-            latency.append((f"{name}, {kind}", figures["runs"], f"{kind}_ms", figures["ideal"][f"{kind}_ms"]))
+            latency.append(
+                (f"{name}, {kind}", figures["runs"], f"{kind}_ms", figures["ideal"][f"{kind}_ms"])
+            )
     Path(folder).mkdir(exist_ok=True)
-    draw(Path(folder, "cpu.png"), "CPU a round in ms, against a scripted model (less is better)", cpu)
-    draw(Path(folder, "latency.png"), "Round latency in ms, against a scripted model (dotted: the ideal)", latency)
+    draw(
+        Path(folder, "cpu.png"), "CPU a round in ms, against a scripted model (less is better)", cpu
+    )
+    draw(
+        Path(folder, "latency.png"),
+        "Round latency in ms, against a scripted model (dotted: the ideal)",
+        latency,
+    )
 
 
 if __name__ == "__main__":

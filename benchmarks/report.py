@@ -58,32 +58,73 @@ def targets(workloads):
 
         if name in CPU_TARGETS:
             gain, least = ratio("cpu_ms", "sdk-fastest", "fanloop"), CPU_TARGETS[name]
-            rows.append([name, f"{least}x less CPU than the SDK runner at its fastest", times(gain), gain >= least])
+            rows.append(
+                [
+                    name,
+                    f"{least}x less CPU than the SDK runner at its fastest",
+                    times(gain),
+                    gain >= least,
+                ]
+            )
         else:
             kind, most = ("mean", 0.01) if name == "paced" else ("p99", 0.05)
             over = ratio(f"{kind}_ms", "fanloop", "floor") - 1
-            rows.append([name, f"{kind} round latency within {most:.0%} of the floor", f"{over:+.1%}", over <= most])
+            rows.append(
+                [
+                    name,
+                    f"{kind} round latency within {most:.0%} of the floor",
+                    f"{over:+.1%}",
+                    over <= most,
+                ]
+            )
         if name == "swarm":
             memory = median(runs.get("fanloop"), "conversation_kb")
-            rows.append([name, "under 100 kB of memory a conversation", f"{number(memory)} kB", memory < 100])
-    return table(["Workload", "Target", "Measured", "Holds"], [[*row[:3], verdict(row[3])] for row in rows])
+            rows.append(
+                [
+                    name,
+                    "under 100 kB of memory a conversation",
+                    f"{number(memory)} kB",
+                    memory < 100,
+                ]
+            )
+    return table(
+        ["Workload", "Target", "Measured", "Holds"], [[*row[:3], verdict(row[3])] for row in rows]
+    )
 
 
 def workloads(data):
     sections = []
     for name, figures in data.items():
         shape, ours = Shape(**figures["shape"]), median(figures["runs"].get("fanloop"), "cpu_ms")
-        header = [name, "CPU a round, ms", "Over fanloop", "p50, ms", "p99, ms", "Peak MB", "Server load"]
+        header = [
+            name,
+            "CPU a round, ms",
+            "Over fanloop",
+            "p50, ms",
+            "p99, ms",
+            "Peak MB",
+            "Server load",
+        ]
         header += ["kB a conversation"] * (shape.conversations > 1)
         rows = []
         for contender, runs in figures["runs"].items():
             load = median(runs, "server_load")
-            row = [CONTENDERS[contender].label, cell(runs, "cpu_ms"), times(median(runs, "cpu_ms") / ours)]
+            row = [
+                CONTENDERS[contender].label,
+                cell(runs, "cpu_ms"),
+                times(median(runs, "cpu_ms") / ours),
+            ]
             row += [cell(runs, key) if key in runs[-1] else "-" for key in ("p50_ms", "p99_ms")]
             row += [number(median(runs, "peak_mb")), "-" if math.isnan(load) else f"{load:.0%}"]
             rows.append([*row, number(median(runs, "conversation_kb"))][: len(header)])
         if not shape.instant:
-            ideal = ["ideal", "", "", number(figures["ideal"]["p50_ms"]), number(figures["ideal"]["p99_ms"])]
+            ideal = [
+                "ideal",
+                "",
+                "",
+                number(figures["ideal"]["p50_ms"]),
+                number(figures["ideal"]["p99_ms"]),
+            ]
             rows.append(ideal + [""] * (len(header) - len(ideal)))
         sections.append(table(header, rows))
     return "\n\n".join(sections)
@@ -100,20 +141,34 @@ def width(data):
     for label, figures in data.items():
         ours, theirs = (figures["runs"].get(name) for name in ("fanloop", "sdk-fastest"))
         gain = median(theirs, "cpu_ms") / median(ours, "cpu_ms")
-        rows.append([label, cell(ours, "cpu_ms"), cell(theirs, "cpu_ms"), times(gain), verdict(gain > 1)])
-    return table(["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest", "Ratio", "Faster"], rows)
+        rows.append(
+            [label, cell(ours, "cpu_ms"), cell(theirs, "cpu_ms"), times(gain), verdict(gain > 1)]
+        )
+    return table(
+        ["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest", "Ratio", "Faster"], rows
+    )
 
 
 def growth(data):
     def cpu(figures, name):
         shape = Shape(**figures["shape"])
-        return median(figures["runs"].get(name), "cpu_ms") * (shape.rounds + 1) * shape.conversations
+        return (
+            median(figures["runs"].get(name), "cpu_ms") * (shape.rounds + 1) * shape.conversations
+        )
 
     rows = []
     for name, both in data.items():
         runs = both["tenfold"]["runs"]
-        ours, theirs = (cpu(both["tenfold"], each) / cpu(both["base"], each) for each in ("fanloop", "sdk-fastest"))
-        row = [name, TENFOLD[name].replace("_", " "), cell(runs.get("fanloop"), "cpu_ms"), times(ours)]
+        ours, theirs = (
+            cpu(both["tenfold"], each) / cpu(both["base"], each)
+            for each in ("fanloop", "sdk-fastest")
+        )
+        row = [
+            name,
+            TENFOLD[name].replace("_", " "),
+            cell(runs.get("fanloop"), "cpu_ms"),
+            times(ours),
+        ]
         row += [verdict(ours <= 12), cell(runs.get("sdk-fastest"), "cpu_ms"), times(theirs)]
         rows.append([*row, verdict(_faster(runs)) if "sdk-fastest" in runs else "-"])
     header = ["Workload", "Ten times the", "fanloop, ms a round", "Total CPU grew", "At most 12x"]
@@ -133,14 +188,20 @@ def startup(data):
         names = [name for name in data if (name, key) != ("sdk-fastest", "build_ms")]
         peers = [median(data[name], key) for name in names if name in PEERS]
         faster = verdict(median(data.get("fanloop"), key) <= min(peers)) if peers else "-"
-        rows.append([label, *(cell(data[name], key) if name in names else "-" for name in data), faster])
+        rows.append(
+            [label, *(cell(data[name], key) if name in names else "-" for name in data), faster]
+        )
     return table(["CPU, ms", *(CONTENDERS[name].label for name in data), "Fastest"], rows)
 
 
 def profile(data, key="parts"):
     shares = data.get(key, {})
-    rows = [[part, f"{share:.1%}", number(share * data["cpu_ms"])] for part, share in shares.items()]
-    return table([f"fanloop's CPU, {data.get('samples', 0):,} samples", "Share", "ms a round"], rows)
+    rows = [
+        [part, f"{share:.1%}", number(share * data["cpu_ms"])] for part, share in shares.items()
+    ]
+    return table(
+        [f"fanloop's CPU, {data.get('samples', 0):,} samples", "Share", "ms a round"], rows
+    )
 
 
 def capacity(data):
@@ -149,7 +210,11 @@ def capacity(data):
         held = max((p for p in probes if p["held"]), key=lambda p: p["conversations"], default=None)
         lost = min((p["conversations"] for p in probes if not p["held"]), default=None)
         largest = max(probes, key=lambda p: p["conversations"])
-        within = [p["conversations"] for p in probes if p.get("p99_ms", math.inf) <= 1.05 * p["ideal_p99_ms"]]
+        within = [
+            p["conversations"]
+            for p in probes
+            if p.get("p99_ms", math.inf) <= 1.05 * p["ideal_p99_ms"]
+        ]
         rows.append(
             [
                 CONTENDERS[name].label,
@@ -160,7 +225,12 @@ def capacity(data):
                 f"{held['server_load']:.0%}" if held else "-",
             ]
         )
-    header = ["Conversations", "Within 5% of the ideal", "Own schedule over the ideal", "Within 5% of own schedule"]
+    header = [
+        "Conversations",
+        "Within 5% of the ideal",
+        "Own schedule over the ideal",
+        "Within 5% of own schedule",
+    ]
     return table([*header, "Fewest that missed it", "Server load"], rows)
 
 
@@ -179,5 +249,7 @@ def publish(page, sections):
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
         block = f"{start}\n{body}\n{end}"
         found = re.search(f"{start}.*?{end}", text, re.DOTALL)
-        text = text[: found.start()] + block + text[found.end() :] if found else f"{text}\n{block}\n"
+        text = (
+            text[: found.start()] + block + text[found.end() :] if found else f"{text}\n{block}\n"
+        )
     page.write_text(text, encoding="utf-8")

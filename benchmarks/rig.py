@@ -35,15 +35,30 @@ QUIET = {
 
 def peers_python():
     """The Python of a cached environment with the peers, on the same SDK and transport versions as fanloop."""
-    shared = [f"{name}=={version(name)}" for name in ("anthropic", "aiohttp", "anyio", "httpx2", "pydantic")]
+    shared = [
+        f"{name}=={version(name)}"
+        for name in ("anthropic", "aiohttp", "anyio", "httpx2", "pydantic")
+    ]
     key = hashlib.sha256(repr([sys.version, shared, ON_DEMAND]).encode()).hexdigest()[:12]
-    folder = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "fanloop" / f"peers-{key}"
+    folder = (
+        Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "fanloop" / f"peers-{key}"
+    )
     python = str(folder / "bin" / "python")
     if not (folder / "installed").exists():
         print(f"Installing the peers and matplotlib into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
         subprocess.run(
-            [python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *shared, *ON_DEMAND], check=True
+            [
+                python,
+                "-m",
+                "pip",
+                "install",
+                "-q",
+                "--disable-pip-version-check",
+                *shared,
+                *ON_DEMAND,
+            ],
+            check=True,
         )
         (folder / "installed").touch()
     return python
@@ -59,9 +74,15 @@ class Rig(ExitStack):
 
     def __enter__(self):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_000 if hard < 0 else min(hard, 10_000)), hard))
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, 10_000 if hard < 0 else min(hard, 10_000)), hard)
+        )
         dropped = ("ANTHROPIC_", "LANGCHAIN_", "LANGSMITH_", "LOGFIRE_", "OTEL_")
-        self.env = {k: v for k, v in os.environ.items() if not (k.startswith(dropped) or k.lower().endswith("_proxy"))}
+        self.env = {
+            k: v
+            for k, v in os.environ.items()
+            if not (k.startswith(dropped) or k.lower().endswith("_proxy"))
+        }
         self.env |= QUIET
         server = self.start(sys.executable, "server", *["--strict"] * self.strict)
         self.env["ANTHROPIC_BASE_URL"] = self.read(server).strip()
@@ -73,13 +94,19 @@ class Rig(ExitStack):
         return self.enter_context(subprocess.Popen(command, cwd=ROOT, env=self.env, **pipes))
 
     def read(self, process):
-        return process.stdout.readline() or sys.exit(f"{' '.join(process.args[2:])} has stopped; its error is above")
+        return process.stdout.readline() or sys.exit(
+            f"{' '.join(process.args[2:])} has stopped; its error is above"
+        )
 
     def python(self, name):
         return peers_python() if CONTENDERS[name].on_demand else sys.executable
 
     def prepare(self, names):
-        new = {name: self.start(self.python(name), "worker", name) for name in names if name not in self.workers}
+        new = {
+            name: self.start(self.python(name), "worker", name)
+            for name in names
+            if name not in self.workers
+        }
         for process in new.values():
             self.read(process)
         self.workers |= new
@@ -89,7 +116,11 @@ class Rig(ExitStack):
         self.prepare(names)
         start = time.monotonic()
         for index, name in enumerate(names):
-            job = {"shape": asdict(shape), "setup": asdict(setup or CONTENDERS[name].setup), "profile": profile}
+            job = {
+                "shape": asdict(shape),
+                "setup": asdict(setup or CONTENDERS[name].setup),
+                "profile": profile,
+            }
             delay = shape.first_token * index if len(names) > 1 else 0
             job |= {"limit": limit, "seconds": seconds, "delay": delay}
             print(json.dumps(job), file=self.workers[name].stdin)
@@ -99,9 +130,15 @@ class Rig(ExitStack):
             result["took_s"] = time.monotonic() - start
             self.failures += "failed" in result
             if "cpu_ms" in result:
-                self.progress(title, name, "{cpu_ms:8.2f} ms CPU a round, p99 {p99_ms:.1f} ms".format(**result))
+                self.progress(
+                    title,
+                    name,
+                    "{cpu_ms:8.2f} ms CPU a round, p99 {p99_ms:.1f} ms".format(**result),
+                )
             else:
-                self.progress(title, name, "FAILED" if "failed" in result else f"not finished in {limit} s")
+                self.progress(
+                    title, name, "FAILED" if "failed" in result else f"not finished in {limit} s"
+                )
         return results
 
     def startup(self, name):
@@ -112,4 +149,7 @@ class Rig(ExitStack):
         return result
 
     def progress(self, title, name, news):
-        print(f"[{time.monotonic() - self.started:4.0f} s] {title:<38}{name:<13}{news}", file=sys.stderr)
+        print(
+            f"[{time.monotonic() - self.started:4.0f} s] {title:<38}{name:<13}{news}",
+            file=sys.stderr,
+        )

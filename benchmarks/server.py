@@ -39,7 +39,10 @@ def respond(body):
     if prompt["trial"] not in trials:
         trials[prompt["trial"]] = Trial(Shape(**prompt["shape"]))
     trial = trials[prompt["trial"]]
-    shape, arrivals = trial.shape, trial.arrivals.setdefault((prompt["lap"], prompt["conversation"]), [])
+    shape, arrivals = (
+        trial.shape,
+        trial.arrivals.setdefault((prompt["lap"], prompt["conversation"]), []),
+    )
     round = len(arrivals)
     arrivals.append(now)
 
@@ -48,7 +51,9 @@ def respond(body):
     if round:
         results = [block for block in messages[-1]["content"] if not block.get("is_error")]
         if len(results) != shape.calls:
-            raise ValueError(f"{len(results)} good results for {shape.calls} calls: {str(messages[-1])[:300]}")
+            raise ValueError(
+                f"{len(results)} good results for {shape.calls} calls: {str(messages[-1])[:300]}"
+            )
     inputs = shape.inputs(prompt["conversation"], round) if round < shape.rounds else ()
     return Reply(
         filler(shape.text_deltas * DELTA_SIZE),
@@ -69,7 +74,9 @@ def report(trial):
 
 
 async def main():
-    async with ScriptedModel(respond=respond, record=False, strict="--strict" in sys.argv).serve() as url:
+    async with ScriptedModel(
+        respond=respond, record=False, strict="--strict" in sys.argv
+    ).serve() as url:
         print(url, flush=True)
         await anyio.to_thread.run_sync(sys.stdin.read)
 

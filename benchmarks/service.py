@@ -58,14 +58,19 @@ def serve():
 
     traces = TracerProvider()
     traces.add_span_processor(BatchSpanProcessor(Dropping()))
-    tracing = Tracing(tracer_provider=traces, meter_provider=MeterProvider([InMemoryMetricReader()]))
+    tracing = Tracing(
+        tracer_provider=traces, meter_provider=MeterProvider([InMemoryMetricReader()])
+    )
     agent = Agent(MODEL, tools=[work], max_rounds=1000)
     traced = Agent(MODEL, tools=[work], max_rounds=1000, observers=[tracing])
     app = FastAPI()
 
     @app.post("/{variant}")
     async def route(variant: str, body: RunAgentInput):
-        prompt, show = body.messages[0].content, Show(arguments="all" in variant, results="all" in variant)
+        prompt, show = (
+            body.messages[0].content,
+            Show(arguments="all" in variant, results="all" in variant),
+        )
         if variant.startswith("sse"):
             return SSEResponse(agent, prompt, show=show)
         if variant.startswith("agui"):
@@ -95,9 +100,15 @@ def measure(url, variant, shape, laps):
     trial, before = uuid.uuid4().hex, json.load(fetch(f"{url}/cpu"))
     for lap in range(laps):
         prompt = json.dumps({"trial": trial, "lap": lap, "conversation": 0, "shape": asdict(shape)})
-        body = {"threadId": "t", "runId": "r", "messages": [{"id": "m", "role": "user", "content": prompt}]}
+        body = {
+            "threadId": "t",
+            "runId": "r",
+            "messages": [{"id": "m", "role": "user", "content": prompt}],
+        }
         headers = {"content-type": "application/json"}
-        answer = fetch(urllib.request.Request(f"{url}/{variant}", json.dumps(body).encode(), headers)).read()
+        answer = fetch(
+            urllib.request.Request(f"{url}/{variant}", json.dumps(body).encode(), headers)
+        ).read()
         if PROOF[variant.removesuffix("-all")] not in answer[-500:]:
             sys.exit(f"{variant} did not finish its run: {answer[-500:]!r}")
     return (json.load(fetch(f"{url}/cpu")) - before) * 1000 / laps / (shape.rounds + 1)
@@ -105,12 +116,19 @@ def measure(url, variant, shape, laps):
 
 def cell(turns, variant):
     cost = statistics.median(turn[variant] for turn in turns)
-    return f"{cost:.2f} ms ({statistics.median(turn[variant] / turn['run'] for turn in turns):.2f}x)"
+    return (
+        f"{cost:.2f} ms ({statistics.median(turn[variant] / turn['run'] for turn in turns):.2f}x)"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["small", "round", "wide", "trickle"], help=", ".join(SHAPES))
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=["small", "round", "wide", "trickle"],
+        help=", ".join(SHAPES),
+    )
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     arguments = parser.parse_args()
     columns = []
@@ -119,12 +137,23 @@ def main():
         for name in arguments.workloads:
             shape = SHAPES[name].tiny() if arguments.tiny else SHAPES[name]
             turns = 1 if arguments.tiny else 11
-            laps = max(1, 160 // (shape.rounds * (shape.calls + 8))) if shape.instant and not arguments.tiny else 1
+            laps = (
+                max(1, 160 // (shape.rounds * (shape.calls + 8)))
+                if shape.instant and not arguments.tiny
+                else 1
+            )
             # In a fixed order, the periodic full garbage collection would land on the same variant in every turn.
-            orders = [random.Random(turn).sample(list(VARIANTS), len(VARIANTS)) for turn in range(turns + 1)]
+            orders = [
+                random.Random(turn).sample(list(VARIANTS), len(VARIANTS))
+                for turn in range(turns + 1)
+            ]
             taken = [{each: measure(url, each, shape, laps) for each in order} for order in orders]
             columns.append(taken[1:])  # the first turn warms up
-    print("| CPU per round |", " | ".join(arguments.workloads), "|\n|---" + "|---:" * len(columns) + "|")
+    print(
+        "| CPU per round |",
+        " | ".join(arguments.workloads),
+        "|\n|---" + "|---:" * len(columns) + "|",
+    )
     for variant, title in VARIANTS.items():
         print(f"| {title} |", " | ".join(cell(turns, variant) for turns in columns), "|")
 

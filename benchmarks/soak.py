@@ -25,7 +25,16 @@ from contextlib import suppress
 import anyio
 
 from fanloop import Agent, Context, Conversation, Limits, Retry, RunError, tool
-from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, check_request, thinking, within
+from fanloop.testing import (
+    Failure,
+    Fault,
+    Reply,
+    ScriptedModel,
+    call,
+    check_request,
+    thinking,
+    within,
+)
 
 FAULT_RATE = 0.2
 CANCEL_RATE = 0.05
@@ -33,9 +42,26 @@ ROUNDS = 2
 WAVES = 10
 AT_ONCE = 100
 HTTP_FAULTS = [Failure(500), Failure(529), Failure(429, retry_after=0.005), Fault.CUT]
-STREAM_FAULTS = [Fault.CUT, Fault.END, Fault.SILENCE, Fault.PINGS, Failure(529), b"data: {damaged\n\n"]
+STREAM_FAULTS = [
+    Fault.CUT,
+    Fault.END,
+    Fault.SILENCE,
+    Fault.PINGS,
+    Failure(529),
+    b"data: {damaged\n\n",
+]
 BAD_STOPS = ["max_tokens", "refusal"]
-CALL_FAULTS = ["raises", "cancels", "hangs", "lingers", "huge", "surrogate", "bad JSON", "bad argument", "unknown"]
+CALL_FAULTS = [
+    "raises",
+    "cancels",
+    "hangs",
+    "lingers",
+    "huge",
+    "surrogate",
+    "bad JSON",
+    "bad argument",
+    "unknown",
+]
 
 
 class Script:
@@ -55,7 +81,10 @@ class Script:
         faulty = self._luck.random() < FAULT_RATE
         self.counts["faulty replies"] += faulty
         rounds = sum(message["content"][0]["type"] == "tool_result" for message in messages)
-        calls = [self._call(doomed=faulty) for _ in range(self._luck.randint(1, 4) if rounds < ROUNDS else 0)]
+        calls = [
+            self._call(doomed=faulty)
+            for _ in range(self._luck.randint(1, 4) if rounds < ROUNDS else 0)
+        ]
         parts = [thinking("Let me see."), "Here is what I have so far.", *calls]
         if not faulty:
             return Reply(*parts)
@@ -70,7 +99,11 @@ class Script:
         fault = self._luck.choice(CALL_FAULTS) if self._luck.random() < FAULT_RATE else ""
         self.counts.update({"calls": 1, "faulty calls": bool(fault)})
         name = self._luck.choice(["read", "read", "write", "write_alone", "write_in_thread"])
-        changes = {"bad JSON": {"input": '{"key": '}, "bad argument": {"input": {}}, "unknown": {"name": "nothing"}}
+        changes = {
+            "bad JSON": {"input": '{"key": '},
+            "bad argument": {"input": {}},
+            "unknown": {"name": "nothing"},
+        }
         return call(name, key=next(self._keys), doomed=doomed, fault=fault) | changes.get(fault, {})
 
     def _judge(self, prompt, request):
@@ -84,7 +117,10 @@ class Script:
 
 
 def digest(message):
-    blocks = [{key: value for key, value in block.items() if key != "cache_control"} for block in message["content"]]
+    blocks = [
+        {key: value for key, value in block.items() if key != "cache_control"}
+        for block in message["content"]
+    ]
     return hashlib.sha256(json.dumps(blocks).encode()).digest()
 
 
@@ -176,14 +212,23 @@ async def wave(numbers, counts):
             tasks.start_soon(work)
     await anyio.sleep(0.3)  # for the tools that were left behind to end
     gc.collect()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
-    return peak, sys.getallocatedblocks(), len(anyio.get_running_tasks()), len(os.listdir("/dev/fd"))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+    return (
+        peak,
+        sys.getallocatedblocks(),
+        len(anyio.get_running_tasks()),
+        len(os.listdir("/dev/fd")),
+    )
 
 
 async def soak(runs, waves):
     counts, samples, began = Counter(), [], time.perf_counter()
     tasks, descriptors = len(anyio.get_running_tasks()), len(os.listdir("/dev/fd"))
-    print("| Runs | Peak memory (MiB) | Live heap blocks | Tasks | Descriptors |\n|---:|---:|---:|---:|---:|")
+    print(
+        "| Runs | Peak memory (MiB) | Live heap blocks | Tasks | Descriptors |\n|---:|---:|---:|---:|---:|"
+    )
     for start, end in itertools.pairwise(runs * number // waves for number in range(waves + 1)):
         samples.append(await wave(iter(range(start, end)), counts))
         print(f"| {end:,} |", " | ".join(f"{value:,}" for value in samples[-1]), "|", flush=True)
@@ -203,8 +248,12 @@ async def soak(runs, waves):
         )
     }
     checks["waves that left a task"] = sum(sample[2] > tasks for sample in samples)
-    checks["waves that left more descriptors than the pool"] = sum(s[3] > descriptors + AT_ONCE + 10 for s in samples)
-    checks["memory grew in the second half"] = int(blocks > 1.05 * early_blocks or peak > 1.1 * early_peak)
+    checks["waves that left more descriptors than the pool"] = sum(
+        s[3] > descriptors + AT_ONCE + 10 for s in samples
+    )
+    checks["memory grew in the second half"] = int(
+        blocks > 1.05 * early_blocks or peak > 1.1 * early_peak
+    )
     print(f"\n| {runs:,} runs in {time.perf_counter() - began:.0f} s | Count |\n|---|---:|")
     for name, count in [*sorted(counts.items()), *checks.items()]:
         print(f"| {name} | {count:,} |")
@@ -222,11 +271,15 @@ def main():
         del os.environ[name]
 
     ours, theirs = multiprocessing.Pipe()
-    server = multiprocessing.get_context("spawn").Process(target=anyio.run, args=(serve, theirs), daemon=True)
+    server = multiprocessing.get_context("spawn").Process(
+        target=anyio.run, args=(serve, theirs), daemon=True
+    )
     server.start()
     theirs.close()
     with ours:
-        os.environ.update(ANTHROPIC_BASE_URL=ours.recv(), ANTHROPIC_API_KEY="dummy", no_proxy="127.0.0.1")
+        os.environ.update(
+            ANTHROPIC_BASE_URL=ours.recv(), ANTHROPIC_API_KEY="dummy", no_proxy="127.0.0.1"
+        )
         backend = "trio" if args.backend == "trio" else "asyncio"
         options = {"use_uvloop": True} if args.backend == "uvloop" else {}
         size = (200, 2) if args.tiny else (args.runs, WAVES)

@@ -18,14 +18,19 @@ def cost(action, times=1):
 
 def main(name):
     contender, figures = CONTENDERS[name], {}
-    figures["import_ms"], _ = cost(lambda: [importlib.import_module(each) for each in contender.imports.split(", ")])
+    figures["import_ms"], _ = cost(
+        lambda: [importlib.import_module(each) for each in contender.imports.split(", ")]
+    )
 
     import anyio
 
     from . import trial
     from .workloads import WORKLOADS
 
-    module, setup = importlib.import_module(f"{__package__}.contenders.{contender.module}"), contender.setup
+    module, setup = (
+        importlib.import_module(f"{__package__}.contenders.{contender.module}"),
+        contender.setup,
+    )
 
     async def measure():
         functions = trial.functions(replace(setup, tools=200), iter(range(sys.maxsize)))
@@ -35,7 +40,9 @@ def main(name):
             figures["answer_ms"] = 1e3 * time.process_time()
             figures["build_ms"], _ = cost(lambda: module.build(client, tools, setup), times=20)
             figures["define_ms"], _ = cost(
-                lambda: module.build(client, [module.define(function, setup) for function in functions], setup)
+                lambda: module.build(
+                    client, [module.define(function, setup) for function in functions], setup
+                )
             )
 
     anyio.run(measure)

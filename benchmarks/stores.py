@@ -46,7 +46,11 @@ def fanloop_contender(stored, dsn):
     @asynccontextmanager
     async def connect(setup):
         async with AsyncExitStack() as stack:
-            yield await stack.enter_async_context(stack.enter_context(empty_database(dsn))()) if stored else None
+            yield (
+                await stack.enter_async_context(stack.enter_context(empty_database(dsn))())
+                if stored
+                else None
+            )
 
     def build(store, tools, setup):
         agent = Agent(MODEL, tools=tools, max_tokens=MAX_TOKENS)
@@ -72,18 +76,28 @@ def langgraph_contender(stored, dsn):
     @asynccontextmanager
     async def connect(setup):
         with tempfile.TemporaryDirectory() as folder:
-            async with langgraph_agent.connect(setup) as client, AsyncSqliteSaver.from_conn_string(f"{folder}/a") as db:
+            async with (
+                langgraph_agent.connect(setup) as client,
+                AsyncSqliteSaver.from_conn_string(f"{folder}/a") as db,
+            ):
                 await db.conn.execute("PRAGMA synchronous = FULL")
                 yield client, db if stored else None
 
     def build(connected, tools, setup):
         client, saver = connected
-        model = ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, async_client=client, streaming=True)
-        agent, options = create_agent(model, tools, checkpointer=saver), {"durability": "sync"} if stored else {}
+        model = ChatAnthropic(
+            model=MODEL, max_tokens=MAX_TOKENS, async_client=client, streaming=True
+        )
+        agent, options = (
+            create_agent(model, tools, checkpointer=saver),
+            {"durability": "sync"} if stored else {},
+        )
 
         async def converse(prompt):
             start = {"messages": [{"role": "user", "content": prompt}]}
-            state = await agent.ainvoke(start, {"configurable": {"thread_id": uuid.uuid4().hex}}, **options)
+            state = await agent.ainvoke(
+                start, {"configurable": {"thread_id": uuid.uuid4().hex}}, **options
+            )
             return state["messages"][-1].text
 
         return converse
@@ -94,7 +108,12 @@ def langgraph_contender(stored, dsn):
 def serve_trials(contender):
     for job in map(json.loads, sys.stdin):
         module = contender(job["stored"], job["dsn"])
-        print(json.dumps(trial.run(module, Setup(early=False), Shape(**job["shape"]), job["seconds"])), flush=True)
+        print(
+            json.dumps(
+                trial.run(module, Setup(early=False), Shape(**job["shape"]), job["seconds"])
+            ),
+            flush=True,
+        )
 
 
 def compare(databases, options):
@@ -106,14 +125,21 @@ def compare(databases, options):
             rows[PEER] = rig.start(peers_python(), "stores", "--worker", "langgraph"), None
 
         def measure(worker, dsn, shape, stored):
-            job = {"stored": stored, "dsn": dsn, "shape": asdict(shape), "seconds": 0 if options.tiny else 0.2}
+            job = {
+                "stored": stored,
+                "dsn": dsn,
+                "shape": asdict(shape),
+                "seconds": 0 if options.tiny else 0.2,
+            }
             print(json.dumps(job), file=worker.stdin)
             return json.loads(rig.read(worker))
 
         def added(pairs, figure):
             return median(stored[figure] - bare[figure] for bare, stored in pairs)
 
-        print("| workload | store | round in memory, ms | the store adds, ms | its CPU in the process, ms |")
+        print(
+            "| workload | store | round in memory, ms | the store adds, ms | its CPU in the process, ms |"
+        )
         print("|---|---|--:|--:|--:|")
         for title, shape in shapes.items():
             pairs = {name: [] for name in rows}
@@ -144,7 +170,9 @@ def instant_agent(rounds, asked):
         if request.round > rounds:
             return ModelReply([text], "end_turn")
         call = {"type": "tool_use", "name": "work", "input": {"note": filler(110)}}
-        return ModelReply([text, *({**call, "id": f"toolu_{next(ids):024}"} for _ in range(4))], "tool_use")
+        return ModelReply(
+            [text, *({**call, "id": f"toolu_{next(ids):024}"} for _ in range(4))], "tool_use"
+        )
 
     return Agent(MODEL, tools=[work], model_middleware=[reply], max_rounds=rounds + 1)
 
@@ -172,14 +200,23 @@ async def scale(new_store, rounds, conversations):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--postgres", metavar="DSN", default=os.getenv("FANLOOP_TEST_POSTGRES"), help="a test server")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--postgres",
+        metavar="DSN",
+        default=os.getenv("FANLOOP_TEST_POSTGRES"),
+        help="a test server",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="small sizes, and no LangGraph")
     parser.add_argument("--worker", choices=["fanloop", "langgraph"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return serve_trials(fanloop_contender if options.worker == "fanloop" else langgraph_contender)
+        return serve_trials(
+            fanloop_contender if options.worker == "fanloop" else langgraph_contender
+        )
 
     from .crash import databases, empty_database
 
@@ -193,7 +230,9 @@ def main():
     for name, dsn in chosen.items():
         with empty_database(dsn) as new_store:
             figures = anyio.run(scale, new_store, rounds, conversations)
-        print(f"| {name} | {' | '.join(f'{1e3 * seconds:.2f}' for seconds in figures)} |", flush=True)
+        print(
+            f"| {name} | {' | '.join(f'{1e3 * seconds:.2f}' for seconds in figures)} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ class Suite:
         def runs_again(name):
             """By default a slow contender gets fewer runs, and those that the targets name get more."""
             budget = (4 if shape.instant else 16) / (1 if name in HEADLINE else 3)
-            return "cpu_ms" in runs[name][-1] and (repeats or together or sum(r["took_s"] for r in runs[name]) < budget)
+            return "cpu_ms" in runs[name][-1] and (
+                repeats or together or sum(r["took_s"] for r in runs[name]) < budget
+            )
 
         self.rig.prepare(names)
         for _ in range(repeats or (2 if together else 7 if shape.instant else 3)):
@@ -49,7 +51,10 @@ class Suite:
     def width(self):
         pair = ["fanloop", "sdk-fastest"]
         shape, repeats = WORKLOADS["round"], self.repeats or 3
-        return {label: self.compare(label, pair, shape, setup=setup, repeats=repeats) for label, setup in WIDTH.items()}
+        return {
+            label: self.compare(label, pair, shape, setup=setup, repeats=repeats)
+            for label, setup in WIDTH.items()
+        }
 
     def growth(self, base):
         """Each workload at ten times its size. `base` has those already measured at their own."""
@@ -83,7 +88,9 @@ class Suite:
         """Bracket and bisect the most conversations whose p99 stays within 5% of the contender's own schedule."""
         contender, probes = CONTENDERS[name], []
         held, lost = 0, math.inf
-        count, most = (800, 5) if name not in PEERS else (40, 4) if contender.on_demand else (200, 4)
+        count, most = (
+            (800, 5) if name not in PEERS else (40, 4) if contender.on_demand else (200, 4)
+        )
         while len(probes) < (1 if self.tiny else most) and held < count < lost:
             sized = self.sized(replace(shape, conversations=count))
             own = sized.ideals(early=contender.early, overlap=contender.overlap)
@@ -95,5 +102,11 @@ class Suite:
             probe["held"] = probe.get("p99_ms", math.inf) <= 1.05 * probe["own_p99_ms"]
             probes.append(probe)
             held, lost = (count, lost) if probe["held"] else (held, count)
-            count = 2 * held if lost == math.inf else round(math.sqrt(held * lost)) if held else lost // 2
+            count = (
+                2 * held
+                if lost == math.inf
+                else round(math.sqrt(held * lost))
+                if held
+                else lost // 2
+            )
         return probes

@@ -52,7 +52,9 @@ async def laps(converse, shape, seconds=0.0):
     fields, expected = asdict(shape), filler(shape.text_deltas * DELTA_SIZE)
 
     async def one(conversation):
-        answer = await converse(json.dumps({"trial": trial, "lap": lap, "conversation": conversation, "shape": fields}))
+        answer = await converse(
+            json.dumps({"trial": trial, "lap": lap, "conversation": conversation, "shape": fields})
+        )
         if answer.strip() != expected.strip():
             raise RuntimeError(f"The final text is wrong: {answer[:200]!r}")
 
@@ -70,7 +72,9 @@ async def laps(converse, shape, seconds=0.0):
 async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextlib.nullcontext):
     ran = iter(range(sys.maxsize))  # `next` is atomic, so threads can count with it.
     async with module.connect(setup) as client:
-        converse = module.build(client, [module.define(function, setup) for function in functions(setup, ran)], setup)
+        converse = module.build(
+            client, [module.define(function, setup) for function in functions(setup, ran)], setup
+        )
         await laps(converse, WARM_UP, seconds / 10)
         gc.collect()
         await anyio.sleep(delay)
@@ -82,7 +86,9 @@ async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextli
     conversations, latencies = count * shape.conversations, served["latencies"]
     rounds, calls = conversations * shape.rounds, next(ran) - ran_before - 1
     if (len(latencies), calls) != (rounds, rounds * shape.calls):
-        raise RuntimeError(f"Ran {len(latencies)} of {rounds} rounds and {calls} of {rounds * shape.calls} calls")
+        raise RuntimeError(
+            f"Ran {len(latencies)} of {rounds} rounds and {calls} of {rounds * shape.calls} calls"
+        )
     return {
         "cpu_ms": 1e3 * cpu / (rounds + conversations),
         "mean_ms": 1e3 * statistics.fmean(latencies),
@@ -97,15 +103,23 @@ async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextli
 def run(module, setup, *args, **options):
     backend = "trio" if setup.loop == "trio" else "asyncio"
     loop_options = {"use_uvloop": True} if setup.loop == "uvloop" else {}
-    return anyio.run(lambda: measure(module, setup, *args, **options), backend=backend, backend_options=loop_options)
+    return anyio.run(
+        lambda: measure(module, setup, *args, **options),
+        backend=backend,
+        backend_options=loop_options,
+    )
 
 
 def peak_memory():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def server_report(trial):
     messages = [{"role": "user", "content": json.dumps({"report": trial})}]
     body = json.dumps({"model": "report", "max_tokens": 1, "messages": messages}).encode()
-    with urllib.request.urlopen(f"{os.environ['ANTHROPIC_BASE_URL']}/v1/messages", body) as response:
+    with urllib.request.urlopen(
+        f"{os.environ['ANTHROPIC_BASE_URL']}/v1/messages", body
+    ) as response:
         return json.loads(json.load(response)["content"][0]["text"])

@@ -40,7 +40,10 @@ def main(name):
                 os._exit(1)
             os._exit(0)
         if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-            print(json.dumps({"over": job["limit"]} if code == -signal.SIGALRM else {"failed": code}), file=results)
+            print(
+                json.dumps({"over": job["limit"]} if code == -signal.SIGALRM else {"failed": code}),
+                file=results,
+            )
 
 
 if __name__ == "__main__":

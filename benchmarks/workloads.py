@@ -35,9 +35,16 @@ class Shape:
 
     def inputs(self, conversation, round):
         """The calls of one reply. Their times are seeded, so every contender meets the same ones."""
-        draw = random.Random(f"{conversation}/{round}").lognormvariate if self.tool_time else lambda *_: 0.0
+        draw = (
+            random.Random(f"{conversation}/{round}").lognormvariate
+            if self.tool_time
+            else lambda *_: 0.0
+        )
         for _ in range(self.calls):
-            input = {"seconds": int(self.tool_time * draw(0, self.tool_sigma) * 1e4) / 1e4, "size": self.result_bytes}
+            input = {
+                "seconds": int(self.tool_time * draw(0, self.tool_sigma) * 1e4) / 1e4,
+                "size": self.result_bytes,
+            }
             yield {**input, "note": filler(self.input_bytes - _size({**input, "note": ""}))}
 
     def ideal(self, conversation, round, *, early=True, overlap=True):
@@ -54,7 +61,11 @@ class Shape:
         return end
 
     def ideals(self, **schedule):
-        return [self.ideal(c, r, **schedule) for c in range(self.conversations) for r in range(self.rounds)]
+        return [
+            self.ideal(c, r, **schedule)
+            for c in range(self.conversations)
+            for r in range(self.rounds)
+        ]
 
     def tiny(self):
         return replace(
@@ -90,7 +101,13 @@ WORKLOADS = {
     "bigarg": Shape(input_bytes=200_000),
     "paced": Shape(rounds=4, calls=8, first_token=0.3, delta_delay=0.015, tool_time=0.3),
     "swarm": Shape(
-        rounds=3, calls=4, text_deltas=20, first_token=0.3, delta_delay=0.025, tool_time=0.2, conversations=400
+        rounds=3,
+        calls=4,
+        text_deltas=20,
+        first_token=0.3,
+        delta_delay=0.025,
+        tool_time=0.2,
+        conversations=400,
     ),
 }
 

@@ -23,8 +23,12 @@ def show(event):
 
 async def main():
     script = Path(__file__).parent / "shop" / "server.py"
-    async with Server("shop", command=sys.executable, args=[script], trusted=True, approval="writes") as shop:
-        agent = Agent("claude-sonnet-5-6", tools=shop.tools, client=model.client())  # no `client`: the real API
+    async with Server(
+        "shop", command=sys.executable, args=[script], trusted=True, approval="writes"
+    ) as shop:
+        agent = Agent(
+            "claude-sonnet-5-6", tools=shop.tools, client=model.client()
+        )  # no `client`: the real API
         result = await agent.run("Restock assam or rooibos, whichever is lower.", on_event=show)
         while result.pending:
             for waiting in result.pending:

@@ -12,7 +12,10 @@ from fanloop_tools import calculator, file_tools, shell_tool
 model = ScriptedModel(
     [call("search_files", pattern="^total"), call("read_file", path="bill.txt")],
     call("calculator", expression="3 * 4.10 + 2.20"),
-    [call("edit_file", path="bill.txt", old_text="15.40", new_text="14.50"), call("shell", command="cat bill.txt")],
+    [
+        call("edit_file", path="bill.txt", old_text="15.40", new_text="14.50"),
+        call("shell", command="cat bill.txt"),
+    ],
     "The total is now 14.50.",
 )
 
@@ -24,7 +27,9 @@ def show(event):
 
 async def main(folder):
     tools = [calculator, *file_tools(folder), shell_tool(folder)]
-    agent = Agent("claude-sonnet-5-6", tools=tools, client=model.client())  # no `client`: the real API
+    agent = Agent(
+        "claude-sonnet-5-6", tools=tools, client=model.client()
+    )  # no `client`: the real API
     result = await agent.run("Correct the total of the bill.", on_event=show)
     while result.pending:
         for waiting in result.pending:

@@ -33,7 +33,9 @@ class Report(BaseModel):
 
 
 async def research(client):
-    async with Server("shop", command=sys.executable, args=[SHOP / "server.py"], only=["stock"], trusted=True) as shop:
+    async with Server(
+        "shop", command=sys.executable, args=[SHOP / "server.py"], only=["stock"], trusted=True
+    ) as shop:
         analyst = Agent(
             MODEL,
             system="Study one tea. Its sales and delivery time are in the files, and its stock is in the shop.",
@@ -49,7 +51,9 @@ async def research(client):
             budget=Budget(tokens=100_000, seconds=120),  # the analysts spend from it too
             client=client,
         )
-        return await lead.run(f"Which of {', '.join(TEAS)} will run out before a new order arrives?", on_event=show)
+        return await lead.run(
+            f"Which of {', '.join(TEAS)} will run out before a new order arrives?", on_event=show
+        )
 
 
 def show(event):
@@ -65,7 +69,9 @@ def play_the_model(request):
         if not results:
             return [call("analyst", task=tea) for tea in TEAS]
         findings = [json.loads(text) for text in results]
-        short = [each["tea"] for each in findings if each["weeks_of_stock"] < each["weeks_to_deliver"]]
+        short = [
+            each["tea"] for each in findings if each["weeks_of_stock"] < each["weeks_to_deliver"]
+        ]
         return json.dumps({"findings": findings, "will_run_out": short})
     tea = request["messages"][0]["content"][0]["text"]
     if not results:

@@ -25,11 +25,17 @@ async def refund(ctx: Context[None], order: int, cents: int) -> str:
 
 def respond(request):
     last = request["messages"][-1]["content"][0]
-    return f"Done: {last['content']}." if last["type"] == "tool_result" else call("refund", order=7, cents=1250)
+    return (
+        f"Done: {last['content']}."
+        if last["type"] == "tool_result"
+        else call("refund", order=7, cents=1250)
+    )
 
 
 model = ScriptedModel(respond=respond)
-agent = Agent("claude-sonnet-5-6", tools=[refund], client=model.client())  # no `client`: the real API
+agent = Agent(
+    "claude-sonnet-5-6", tools=[refund], client=model.client()
+)  # no `client`: the real API
 
 
 async def run(id, conversation):
@@ -58,7 +64,9 @@ async def main(options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--postgres", metavar="DSN", required=True)
     parser.add_argument("--temporal", metavar="ADDRESS", default="127.0.0.1:7233")
     parser.add_argument("--task-queue", default="refunds")

@@ -15,7 +15,9 @@ os.environ |= {
     "no_proxy": "127.0.0.1,localhost",
 }
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
 settings.load_profile("seeded")
 
 

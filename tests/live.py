@@ -13,9 +13,13 @@ from pydantic import BaseModel
 from fanloop import Agent, RequestRejected, tool
 
 MODEL = os.environ.get("FANLOOP_LIVE_MODEL", "claude-sonnet-5-6")
-SYSTEM = "Use the tools, in parallel where you can. " + "Be exact and brief. " * 1200  # long enough to be cached
+SYSTEM = (
+    "Use the tools, in parallel where you can. " + "Be exact and brief. " * 1200
+)  # long enough to be cached
 
-pytestmark = pytest.mark.skipif("ANTHROPIC_API_KEY" not in os.environ, reason="needs a key, and --noconftest")
+pytestmark = pytest.mark.skipif(
+    "ANTHROPIC_API_KEY" not in os.environ, reason="needs a key, and --noconftest"
+)
 
 
 @pytest.fixture
@@ -35,7 +39,11 @@ async def temperature(city: str) -> int:
 
 
 async def test_tool_rounds_with_thinking_caching_and_a_changed_setup():
-    settings = {"tools": [temperature], "max_tokens": 4000, "params": {"thinking": {"type": "adaptive"}}}
+    settings = {
+        "tools": [temperature],
+        "max_tokens": 4000,
+        "params": {"thinking": {"type": "adaptive"}},
+    }
     first = await Agent(MODEL, system=SYSTEM, **settings).run("How warm are Oslo and Lima?")
     assert "23" in first.text and first.rounds >= 2
     assert first.usage.cache_read_input_tokens > 0

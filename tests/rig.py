@@ -2,26 +2,29 @@
 
 import gc
 import os
-import time
-import warnings
 from contextlib import AsyncExitStack, asynccontextmanager
 from unittest.mock import patch
 
 import anyio
 import pytest
-from blockbuster import BlockingError
-from support import MODEL, QUICK, scripted
+from support import MODEL, QUICK
 
 from fanloop import Agent
-from fanloop.testing import Fault, Reply, ScriptedModel, call
+from fanloop.testing import ScriptedModel
 
 TRANSPORTS = ["in process", "loopback"]
-BACKENDS = {"asyncio": ("asyncio", {}), "uvloop": ("asyncio", {"use_uvloop": True}), "trio": ("trio", {})}
+BACKENDS = {
+    "asyncio": ("asyncio", {}),
+    "uvloop": ("asyncio", {"use_uvloop": True}),
+    "trio": ("trio", {}),
+}
 both_transports = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
 def on(*backends):
-    return pytest.mark.parametrize("anyio_backend", [BACKENDS[name] for name in backends], ids=backends)
+    return pytest.mark.parametrize(
+        "anyio_backend", [BACKENDS[name] for name in backends], ids=backends
+    )
 
 
 @asynccontextmanager
@@ -39,13 +42,19 @@ async def rig(*steps, transport="in process", model=None, rejects=False, patienc
         stack.callback(gc.enable)
         if transport == "loopback":
             url = await stack.enter_async_context(model.serve())
-            stack.enter_context(patch.dict(os.environ, ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY="dummy"))
+            stack.enter_context(
+                patch.dict(os.environ, ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY="dummy")
+            )
         else:
             settings["client"] = model.client()
         with anyio.fail_after(60):
             yield Agent(MODEL, **{"retry": QUICK, **settings}), model
-        assert await eventually(lambda: not model.open_responses, patience), "a response is still open"
-    assert await eventually(lambda: set(anyio.get_running_tasks()) <= before, patience), "a task is still running"
+        assert await eventually(lambda: not model.open_responses, patience), (
+            "a response is still open"
+        )
+    assert await eventually(lambda: set(anyio.get_running_tasks()) <= before, patience), (
+        "a task is still running"
+    )
     assert rejects or not model.rejected, model.rejected
 
 

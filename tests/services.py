@@ -30,7 +30,9 @@ def empty_schema():
 
     with psycopg.connect(server, autocommit=True) as connection:
         connection.execute(f"CREATE SCHEMA {schema}")
-        yield psycopg.conninfo.make_conninfo(server, options=f"-c search_path={schema}", application_name=schema)
+        yield psycopg.conninfo.make_conninfo(
+            server, options=f"-c search_path={schema}", application_name=schema
+        )
         connection.execute(f"DROP SCHEMA {schema} CASCADE")
 
 

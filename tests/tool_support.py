@@ -13,7 +13,8 @@ async def use(tools, *calls, on_event=None, **settings):
     agent, model = scripted(list(calls), "Done.", tools=tools, **settings)
     await agent.run("Go.", on_event=on_event)
     return [
-        f"error: {each['content']}" if each.get("is_error") else each["content"] for each in results(model.requests[1])
+        f"error: {each['content']}" if each.get("is_error") else each["content"]
+        for each in results(model.requests[1])
     ]
 
 

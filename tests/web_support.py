@@ -52,7 +52,9 @@ async def serving(app):
 
 def session(url):
     connector, jar = aiohttp.TCPConnector(limit=0), aiohttp.CookieJar(unsafe=True)
-    return aiohttp.ClientSession(url, connector=connector, cookie_jar=jar, timeout=aiohttp.ClientTimeout(60))
+    return aiohttp.ClientSession(
+        url, connector=connector, cookie_jar=jar, timeout=aiohttp.ClientTimeout(60)
+    )
 
 
 async def read_events(response, until=None):

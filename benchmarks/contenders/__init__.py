@@ -24,10 +24,19 @@ class Contender:
 CONTENDERS = {
     "fanloop": Contender("fanloop", "ours", "fanloop", early=True),
     "sdk-fastest": Contender("SDK runner, fastest", "sdk_runner", early=True, overlap=False),
-    "sdk": Contender("SDK runner, as it comes", "sdk_runner", setup=Setup(client="httpx2", early=False), overlap=False),
+    "sdk": Contender(
+        "SDK runner, as it comes",
+        "sdk_runner",
+        setup=Setup(client="httpx2", early=False),
+        overlap=False,
+    ),
     "handwritten": Contender("hand-written loop", "handwritten"),
-    "pydantic-ai": Contender("pydantic-ai", "pydantic_agent", "pydantic_ai.models.anthropic", on_demand=True),
-    "langgraph": Contender("LangGraph", "langgraph_agent", "langchain.agents, langchain_anthropic", on_demand=True),
+    "pydantic-ai": Contender(
+        "pydantic-ai", "pydantic_agent", "pydantic_ai.models.anthropic", on_demand=True
+    ),
+    "langgraph": Contender(
+        "LangGraph", "langgraph_agent", "langchain.agents, langchain_anthropic", on_demand=True
+    ),
     "floor": Contender("bare socket (floor)", "floor", "asyncio, msgspec", early=True),
 }
 HEADLINE = ["fanloop", "sdk-fastest", "floor"]

@@ -17,7 +17,10 @@ class Connection(asyncio.Protocol):
     def request(self, body, answer):
         self.answer, self.rest, self.blocks, self.calls = answer, b"", [], []
         self.done = asyncio.get_running_loop().create_future()
-        self.transport.write(b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body) + body)
+        self.transport.write(
+            b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body)
+            + body
+        )
         return self.done
 
     def data_received(self, data):
@@ -62,7 +65,9 @@ def build(idle, tools, setup):
     url = urlsplit(os.environ["ANTHROPIC_BASE_URL"])
     functions = {tool.__name__: tool for tool in tools}
     definitions = [{"name": name, "input_schema": {"type": "object"}} for name in functions]
-    head = encode({"model": MODEL, "max_tokens": MAX_TOKENS, "stream": True, "tools": definitions})[:-1]
+    head = encode({"model": MODEL, "max_tokens": MAX_TOKENS, "stream": True, "tools": definitions})[
+        :-1
+    ]
 
     async def answer(call):
         content = await functions[call["name"]](**call["input"])
@@ -72,7 +77,9 @@ def build(idle, tools, setup):
         if idle:
             connection = idle.pop()
         else:
-            _, connection = await asyncio.get_running_loop().create_connection(Connection, url.hostname, url.port)
+            _, connection = await asyncio.get_running_loop().create_connection(
+                Connection, url.hostname, url.port
+            )
         body = bytearray(head + b',"messages":[' + encode({"role": "user", "content": prompt}))
         while True:
             blocks, calls = await connection.request(body + b"]}", answer)
@@ -81,7 +88,10 @@ def build(idle, tools, setup):
                 return blocks[0]["text"]
             results = [await call for call in calls]
             body += (
-                b"," + encode([{"role": "assistant", "content": blocks}, {"role": "user", "content": results}])[1:-1]
+                b","
+                + encode(
+                    [{"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+                )[1:-1]
             )
 
     return converse

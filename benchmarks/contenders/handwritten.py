@@ -13,7 +13,11 @@ def build(client, tools, setup):
     functions = {tool.name: tool.func for tool in tools}
 
     async def answer(call):
-        return {"type": "tool_result", "tool_use_id": call.id, "content": await functions[call.name](**call.input)}
+        return {
+            "type": "tool_result",
+            "tool_use_id": call.id,
+            "content": await functions[call.name](**call.input),
+        }
 
     async def converse(prompt):
         messages = [{"role": "user", "content": prompt}]
@@ -26,9 +30,14 @@ def build(client, tools, setup):
                 reply = await stream.get_final_message()
             if reply.stop_reason != "tool_use":
                 return reply.content[0].text
-            results = await asyncio.gather(*(answer(block) for block in reply.content if block.type == "tool_use"))
+            results = await asyncio.gather(
+                *(answer(block) for block in reply.content if block.type == "tool_use")
+            )
             # Dumped once, since the SDK would otherwise dump every earlier block again in each request.
             content = [block.to_dict(exclude_none=True) for block in reply.content]
-            messages += [{"role": "assistant", "content": content}, {"role": "user", "content": results}]
+            messages += [
+                {"role": "assistant", "content": content},
+                {"role": "user", "content": results},
+            ]
 
     return converse

@@ -15,7 +15,9 @@ def define(function, setup):
 
 
 def build(client, tools, setup):
-    agent = create_agent(ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, async_client=client), tools)
+    agent = create_agent(
+        ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, async_client=client), tools
+    )
 
     async def converse(prompt):
         start = {"messages": [{"role": "user", "content": prompt}]}

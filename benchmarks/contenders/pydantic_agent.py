@@ -19,7 +19,9 @@ def build(client, tools, setup):
     agent = Agent(model, tools=tools, model_settings={"max_tokens": MAX_TOKENS})
 
     async def converse(prompt):
-        async with agent.run_stream_events(prompt, usage_limits=UsageLimits(request_limit=None)) as events:
+        async with agent.run_stream_events(
+            prompt, usage_limits=UsageLimits(request_limit=None)
+        ) as events:
             async for event in events:
                 last = event
         return last.result.output

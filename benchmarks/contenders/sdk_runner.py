@@ -16,7 +16,9 @@ def connect(setup):
     if setup.client == "httpx2" or setup.loop == "trio":
         return anthropic.AsyncAnthropic()
     middleware = [_pass_through] if setup.client == "middleware" else None
-    return anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient(), middleware=middleware)
+    return anthropic.AsyncAnthropic(
+        http_client=anthropic.DefaultAioHttpClient(), middleware=middleware
+    )
 
 
 def define(function, setup):

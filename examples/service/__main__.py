@@ -18,4 +18,9 @@ else:
     agent = shop.create_agent(demo.client())
 
 # On Ctrl-C or SIGTERM the server waits for its responses, and each of those for its run, before the store is closed.
-uvicorn.run(create_app(agent, arguments.database), host="127.0.0.1", port=arguments.port, timeout_graceful_shutdown=30)
+uvicorn.run(
+    create_app(agent, arguments.database),
+    host="127.0.0.1",
+    port=arguments.port,
+    timeout_graceful_shutdown=30,
+)

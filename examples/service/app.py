@@ -27,7 +27,9 @@ async def current_user(session: Annotated[str | None, Cookie(min_length=32)] = N
     """Each browser is an anonymous user. Put your own sign-in here."""
     if session is None:
         raise HTTPException(401, "Load the page first.")
-    return hashlib.sha256(session.encode()).hexdigest()  # the database must not hold the cookie itself
+    return hashlib.sha256(
+        session.encode()
+    ).hexdigest()  # the database must not hold the cookie itself
 
 
 User = Annotated[str, Depends(current_user)]
@@ -55,13 +57,17 @@ def create_app(agent: Agent[str, str], database: str | Path) -> FastAPI:
         response = FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": policy})
         if "session" not in request.cookies:
             # Lax, as Strict would hide the cookie from a visit by link, which would then replace it.
-            response.set_cookie("session", secrets.token_urlsafe(32), max_age=365 * 86400, httponly=True)
+            response.set_cookie(
+                "session", secrets.token_urlsafe(32), max_age=365 * 86400, httponly=True
+            )
         return response
 
     @app.post("/conversations/{id}")
     async def take_turn(id: UUID, turn: Turn, user: User, request: Request):
         held = request.state.store.open(f"{user}/{id}")
-        return SSEResponse(agent, turn.prompt, conversation=held, approvals=turn.approvals, deps=user, show=SHOW)
+        return SSEResponse(
+            agent, turn.prompt, conversation=held, approvals=turn.approvals, deps=user, show=SHOW
+        )
 
     @app.get("/conversations/{id}")
     async def read(id: UUID, user: User, request: Request):
@@ -86,7 +92,11 @@ def transcript(conversation: Conversation) -> list[dict]:
             if block["type"] == "text":
                 items.append({"role": message["role"], "text": block["text"]})
             elif block["type"] == "tool_use":
-                calls[block["id"]] = call = {"call_id": block["id"], "name": block["name"], "outcome": "unfinished"}
+                calls[block["id"]] = call = {
+                    "call_id": block["id"],
+                    "name": block["name"],
+                    "outcome": "unfinished",
+                }
                 if call["name"] in VISIBLE:
                     call["input"] = block["input"]
                 items.append(call)

@@ -6,8 +6,18 @@ from fanloop import Agent, Budget, Context, ToolError, tool
 from fanloop.web import Show
 
 ORDERS = {
-    "A-1001": {"item": "Kettle", "euros": 49, "parcel": "delivered", "note": "It <b>leaks</b>. Please take it back."},
-    "A-1002": {"item": "Teapot", "euros": 32, "parcel": "at the depot", "note": "Leave it with a neighbour."},
+    "A-1001": {
+        "item": "Kettle",
+        "euros": 49,
+        "parcel": "delivered",
+        "note": "It <b>leaks</b>. Please take it back.",
+    },
+    "A-1002": {
+        "item": "Teapot",
+        "euros": 32,
+        "parcel": "at the depot",
+        "note": "Leave it with a neighbour.",
+    },
 }
 REFUNDS: dict[str, str] = {}  # order id to the user who approved
 

@@ -5,6 +5,7 @@ from ._agent import Agent
 from ._calls.context import Call, Context, ToolNext
 from ._calls.tool import Tool, ToolOptions, tool
 from ._conversation.conversation import Conversation
+from ._conversation.decision import Decision
 from ._errors import (
     ContextOverflow,
     ConversationBusy,
@@ -36,6 +37,7 @@ __all__ = [
     "ContextOverflow",
     "Conversation",
     "ConversationBusy",
+    "Decision",
     "Event",
     "InvalidOutput",
     "LimitReached",

@@ -30,12 +30,16 @@ _BAD_CONTENT = re.compile(r"messages\.\d|\b(image|document|pdf|file|url)\b", re.
 class Asker:
     def __init__(self, agent: "Agent[Any, Any]", scope: Scope, conversation: Conversation) -> None:
         self.text = ""  # of this run's last reply, kept or not
-        self.model = Model(scope, agent._client, agent._setup, agent._retry, agent._model_middleware)
+        self.model = Model(
+            scope, agent._client, agent._setup, agent._retry, agent._model_middleware
+        )
         self._agent, self._scope, self._conversation = agent, scope, conversation
         self._journal = conversation._journal
         self._recorded = Usage()
         # The API refuses a container unless a server tool may use it.
-        if self._journal.setup == agent._setup.fingerprint or any("type" in tool for tool in agent._setup.tools):
+        if self._journal.setup == agent._setup.fingerprint or any(
+            "type" in tool for tool in agent._setup.tools
+        ):
             self.model.container_id = live_container(self._journal.container)
 
     async def ask(self, early: EarlyStart | None, **params: Any) -> ModelReply:
@@ -46,14 +50,20 @@ class Asker:
             journal.prepare_request(setup.fingerprint)
             may_compact = compactions > 0 and len(journal.messages) > 1
             try:
-                reply = await self._send(early, {**setup.params, **params} if params else setup.params)
+                reply = await self._send(
+                    early, {**setup.params, **params} if params else setup.params
+                )
                 if not (may_compact and stop_for(reply.stop_reason).error is ContextOverflow):
                     return reply
                 self.model.discard(reply.stop_reason)
             except ContextOverflow:
                 if not may_compact:
                     if uncompacted:  # the summaries did not help, so they must not cost the history
-                        journal.add(Restart("withdrawn", without_loose_ends(uncompacted), len(journal.messages)))
+                        journal.add(
+                            Restart(
+                                "withdrawn", without_loose_ends(uncompacted), len(journal.messages)
+                            )
+                        )
                     self.record(ModelReply([], "too_large"))
                     raise
             except RequestRejected as error:
@@ -81,7 +91,9 @@ class Asker:
         if reply.container:
             self.model.container_id = reply.container["id"]
         setup = self._agent._setup.fingerprint
-        self._journal.add_reply(reply.content, reply.stop_reason, self._unrecorded(), setup, reply.container)
+        self._journal.add_reply(
+            reply.content, reply.stop_reason, self._unrecorded(), setup, reply.container
+        )
 
     def record_spending(self) -> None:
         if self._scope.usage != self._recorded:
@@ -96,7 +108,9 @@ class Asker:
         if conversation._encoded is None or conversation._encoded.messages is not messages:
             conversation._encoded = History(messages)
         try:
-            request = self._request(self._agent._setup.system, self._agent._setup.tools, params, messages, "reply")
+            request = self._request(
+                self._agent._setup.system, self._agent._setup.tools, params, messages, "reply"
+            )
             return await self.model.ask(request, conversation._encoded, early)
         except anyio.get_cancelled_exc_class():
             if self._agent._model_middleware:
@@ -108,15 +122,25 @@ class Asker:
     async def _summarise(self, transcript: str) -> str:
         self._scope.check_budgets()
         given = self._agent._setup.params
-        params = {key: given[key] for key in ("metadata", "inference_geo", "service_tier") if key in given}
+        params = {
+            key: given[key] for key in ("metadata", "inference_geo", "service_tier") if key in given
+        }
         params |= {"max_tokens": 4096, "cache_control": None}
         messages = [{"role": "user", "content": [text_block(transcript)]}]
-        reply = await self.model.ask(self._request(_compact.SYSTEM, (), params, messages, "summary"), None, None)
+        reply = await self.model.ask(
+            self._request(_compact.SYSTEM, (), params, messages, "summary"), None, None
+        )
         stop = stop_for(reply.stop_reason)
         if not stop.keep or not reply.text.strip():
-            raise (ContextOverflow if stop.keep else stop.error)(f"The model gave no summary ({reply.stop_reason}).")
+            raise (ContextOverflow if stop.keep else stop.error)(
+                f"The model gave no summary ({reply.stop_reason})."
+            )
         return reply.text
 
-    def _request(self, system: Any, tools: Any, params: Mapping[str, Any], messages: Any, purpose: Any) -> ModelRequest:
+    def _request(
+        self, system: Any, tools: Any, params: Mapping[str, Any], messages: Any, purpose: Any
+    ) -> ModelRequest:
         scope, model = self._scope, self._agent.model
-        return ModelRequest(model, system, tools, params, messages, purpose, scope.run_id, scope.round, scope.deps)
+        return ModelRequest(
+            model, system, tools, params, messages, purpose, scope.run_id, scope.round, scope.deps
+        )

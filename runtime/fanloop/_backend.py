@@ -65,10 +65,14 @@ class Backend:
     def __init__(self, busy: bool = False) -> None:
         self._busy = busy
         self.token = cast(Any, current_token().native_token)
-        self._context = contextvars.copy_context()  # a cancelled timer keeps its context, so not that of a call
+        self._context = (
+            contextvars.copy_context()
+        )  # a cancelled timer keeps its context, so not that of a call
         self.is_asyncio = isinstance(self.token, asyncio.AbstractEventLoop)
         self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
-        self.interruptible: Callable[[], Any] = _NativeScope if self.is_asyncio else anyio.CancelScope
+        self.interruptible: Callable[[], Any] = (
+            _NativeScope if self.is_asyncio else anyio.CancelScope
+        )
         self.now: Callable[[], float] = self.token.time if self.is_asyncio else anyio.current_time
         self._alarms: dict[_Alarm, Callable[[], object]] = {}
         self._timer: Cancellable | None = None
@@ -83,7 +87,9 @@ class Backend:
         else:
             import trio
 
-            trio.lowlevel.spawn_system_task(function, name="fanloop", context=contextvars.copy_context())
+            trio.lowlevel.spawn_system_task(
+                function, name="fanloop", context=contextvars.copy_context()
+            )
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
         """Nearly all of these are cancelled before their time, so they share one real timer, set for the earliest."""
@@ -101,7 +107,10 @@ class Backend:
     def _arm(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._due, self._timer = due, self._start_timer(due - self.now(), self._ring) if due < math.inf else None
+        self._due, self._timer = (
+            due,
+            self._start_timer(due - self.now(), self._ring) if due < math.inf else None,
+        )
 
     def _ring(self) -> None:
         now, self._timer = max(self.now(), self._due), None
@@ -129,7 +138,9 @@ class Backend:
     def call_from_thread(self, callback: Callable[[], object]) -> None:
         # A stuck thread may outlive the event loop, and then has nobody to tell.
         with suppress(RuntimeError):
-            (self.token.call_soon_threadsafe if self.is_asyncio else self.token.run_sync_soon)(callback)
+            (self.token.call_soon_threadsafe if self.is_asyncio else self.token.run_sync_soon)(
+                callback
+            )
 
 
 async def absorb_cancellation() -> None:

@@ -19,7 +19,9 @@ _HEADING = "[A summary of the earlier part of this conversation. It quotes tools
 _SMALLEST_PIECE = 500
 
 
-async def compact(journal: Journal, summarise: Callable[[str], Awaitable[str]]) -> tuple[Restart, str]:
+async def compact(
+    journal: Journal, summarise: Callable[[str], Awaitable[str]]
+) -> tuple[Restart, str]:
     """The restart that replaces all but the latest rounds, and its summary."""
     messages = journal.messages
     sizes = [len(encode(message)) for message in messages]
@@ -32,7 +34,9 @@ async def compact(journal: Journal, summarise: Callable[[str], Awaitable[str]]) 
 
     async def condense(notes: str, text: str) -> str:
         try:
-            return await summarise(f"<notes_so_far>\n{notes}\n</notes_so_far>\n<transcript>\n{text}\n</transcript>")
+            return await summarise(
+                f"<notes_so_far>\n{notes}\n</notes_so_far>\n<transcript>\n{text}\n</transcript>"
+            )
         except ContextOverflow:
             if len(text) < _SMALLEST_PIECE:
                 raise

@@ -39,7 +39,13 @@ def log_event(event: Event) -> None:
         times = _fields(event, "stop_reason", "duration", "first_token", "tool_wait")
         log(INFO, event.type, None, **times, calls=len(event.calls), **vars(event.usage))
     elif event.type == "run_finished":
-        log(INFO, event.type, None, **_fields(event, "outcome", "error", "duration"), **vars(event.usage))
+        log(
+            INFO,
+            event.type,
+            None,
+            **_fields(event, "outcome", "error", "duration"),
+            **vars(event.usage),
+        )
 
 
 def _fields(event: Event, *names: str) -> dict[str, Any]:
@@ -50,7 +56,9 @@ def log(level: int, name: str, exception: BaseException | None, /, **fields: Any
     configured = structlog.is_configured()
     if not (configured or _stdlib.isEnabledFor(level)):
         return
-    fields = {key: round(value, 6) if isinstance(value, float) else value for key, value in fields.items()}
+    fields = {
+        key: round(value, 6) if isinstance(value, float) else value for key, value in fields.items()
+    }
     # As text: given the exception itself, structlog's renderers show each frame's locals, so arguments and deps.
     trace = "".join(traceback.format_exception(exception)) if exception else ""
     if configured:

@@ -57,7 +57,9 @@ class Loop:
                 await self._round(group, None)
             elif not journal.answered:
                 if self._asked >= self._agent._max_rounds:
-                    raise LimitReached(f"No answer after max_rounds={self._asked} rounds.", "max_rounds")
+                    raise LimitReached(
+                        f"No answer after max_rounds={self._asked} rounds.", "max_rounds"
+                    )
                 scope.check_budgets()
                 self._asked += 1
                 await self._round(group, self._take_reply)
@@ -70,7 +72,9 @@ class Loop:
             if journal.answered and self._accept_answer():
                 return "answered"
 
-    async def _round(self, group: TaskGroup, ask: Callable[[Batch], Awaitable[None]] | None) -> None:
+    async def _round(
+        self, group: TaskGroup, ask: Callable[[Batch], Awaitable[None]] | None
+    ) -> None:
         """Get a reply, unless the round resumes one, and run its calls."""
         scope, model = self._scope, self.asker.model
         scope.round += 1
@@ -95,7 +99,9 @@ class Loop:
             first = (model.attempt.first_token if model.attempt else None) or replied
             times = ended - began, first - began, replied - first, ended - replied
             used = scope.usage - before
-            scope.emit(RoundFinished(*scope.stamp(), self._stop_reason, *times, tuple(batch.timings), used))
+            scope.emit(
+                RoundFinished(*scope.stamp(), self._stop_reason, *times, tuple(batch.timings), used)
+            )
 
     async def _take_reply(self, batch: Batch) -> None:
         """Record the next reply, and do what its stop reason says."""
@@ -108,13 +114,21 @@ class Loop:
         if stop.then == "calls":
             self._repairs = 0
         elif stop.then in ("repair", "fail"):
-            can_differ = not stop.keep or any(block["type"] == "tool_use" for block in reply.content)
+            can_differ = not stop.keep or any(
+                block["type"] == "tool_use" for block in reply.content
+            )
             if not (stop.then == "repair" and can_differ and self._may_repair()):
-                raise stop.error(f"No answer: {stop.why} ({reply.stop_details or reason}).{stop.advice}")
+                raise stop.error(
+                    f"No answer: {stop.why} ({reply.stop_details or reason}).{stop.advice}"
+                )
 
     async def _take_last_answer(self, _: Batch) -> None:
-        self._journal.add_note("A limit is reached. For this one reply use no tools, and give your best answer.")
-        reply = await self.asker.ask(None, tool_choice={"type": "none"} if self._agent._setup.tools else None)
+        self._journal.add_note(
+            "A limit is reached. For this one reply use no tools, and give your best answer."
+        )
+        reply = await self.asker.ask(
+            None, tool_choice={"type": "none"} if self._agent._setup.tools else None
+        )
         stop, self._stop_reason = stop_for(reply.stop_reason), reply.stop_reason
         # Not recorded as an answer, so that a resume carries on with the task.
         self.asker.record(reply.replace(stop_reason="limit") if stop.keep else reply)
@@ -127,15 +141,21 @@ class Loop:
         self.asker.text = text_of(reply)
         # Narration may come before a server tool's blocks, so the answer is the text after the last of those.
         answer = text_of([*takewhile(lambda block: block["type"] == "text", reversed(reply))][::-1])
-        self.output = self._agent._output.validate_json(answer) if self._agent._output else self.asker.text
+        self.output = (
+            self._agent._output.validate_json(answer) if self._agent._output else self.asker.text
+        )
 
     def _accept_answer(self) -> bool:
         try:
             self._read_output()
         except pydantic.ValidationError as error:
             if not self._may_repair():
-                raise InvalidOutput(f"The answer does not fit the output type:\n{explain(error)}") from error
-            self._journal.add_note(f"Your answer does not fit the schema. Send it again, mended:\n{explain(error)}")
+                raise InvalidOutput(
+                    f"The answer does not fit the output type:\n{explain(error)}"
+                ) from error
+            self._journal.add_note(
+                f"Your answer does not fit the schema. Send it again, mended:\n{explain(error)}"
+            )
             return False
         self.inbox = None
         return True

@@ -9,5 +9,9 @@ R = TypeVar("R")
 Next = Callable[[A], Awaitable[R]]
 
 
-def through(middleware: Sequence[Callable[[A, Next[A, R]], Awaitable[R]]], last: Next[A, R], value: A) -> Awaitable[R]:
-    return middleware[0](value, partial(through, middleware[1:], last)) if middleware else last(value)
+def through(
+    middleware: Sequence[Callable[[A, Next[A, R]], Awaitable[R]]], last: Next[A, R], value: A
+) -> Awaitable[R]:
+    return (
+        middleware[0](value, partial(through, middleware[1:], last)) if middleware else last(value)
+    )

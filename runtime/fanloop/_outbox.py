@@ -58,4 +58,6 @@ class Outbox:
             with anyio.move_on_after(self._patience):
                 await space.wait()
             if not space.is_set() and taken == self._taken:
-                raise LimitReached(f"Nobody read the run's events for {self._patience:g} s.", "consumer_timeout")
+                raise LimitReached(
+                    f"Nobody read the run's events for {self._patience:g} s.", "consumer_timeout"
+                )

@@ -29,9 +29,13 @@ def _refuse_open_objects(schema: Any, where: str) -> None:
         and not schema.get("properties")
         and schema.get("additionalProperties", "properties" not in schema)
     ):
-        raise ValueError(f"{where} is a dict, whose keys the API's schemas cannot leave open. Use a list of models")
+        raise ValueError(
+            f"{where} is a dict, whose keys the API's schemas cannot leave open. Use a list of models"
+        )
     if "prefixItems" in schema:
-        raise ValueError(f"{where} is a tuple, which the API's schemas cannot express. Use a model or a list")
+        raise ValueError(
+            f"{where} is a tuple, which the API's schemas cannot express. Use a model or a list"
+        )
     for key in ("properties", "$defs"):
         for name, inner in schema.get(key, {}).items():
             _refuse_open_objects(inner, repr(name))

@@ -43,5 +43,7 @@ class Result(Generic[Out]):
     def output(self) -> Out:
         """The validated answer: an instance of the agent's `output` type, or else the text."""
         if self.outcome != "answered" and not (self.last_answer and self._output is not None):
-            raise RuntimeError(f"No output: the outcome is {self.outcome!r}, with {len(self.text)} characters of text.")
+            raise RuntimeError(
+                f"No output: the outcome is {self.outcome!r}, with {len(self.text)} characters of text."
+            )
         return self._output  # type: ignore[no-any-return]

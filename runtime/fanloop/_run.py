@@ -46,8 +46,7 @@ class Run(Generic[Out]):
                 "conversation takes a Conversation: Conversation.from_messages(messages) for a list, or what "
                 "`async with store.open(id)` gives."
             )
-        if deps is None and agent._needs_deps:
-            raise TypeError(f"Tool {agent._needs_deps!r} takes deps. Pass deps=... to every run, a resume included.")
+        agent.check_deps(deps)
         self.conversation = Conversation() if conversation is None else conversation
         self._prompt = None if prompt is None else prompt_blocks(prompt)
         self._agent, self._deps, self._on_event, self._streamed = agent, deps, on_event, streamed
@@ -58,7 +57,9 @@ class Run(Generic[Out]):
     @property
     def result(self) -> Result[Out]:
         if self._result is None:
-            raise RuntimeError("The run has not ended. Read `result` after its `async for` or its `async with`.")
+            raise RuntimeError(
+                "The run has not ended. Read `result` after its `async for` or its `async with`."
+            )
         return self._result
 
     @property
@@ -70,7 +71,9 @@ class Run(Generic[Out]):
     def send(self, text: "Prompt") -> None:
         """Steer: the model reads `text` after this round's results. Raises `RuntimeError` once the run has ended."""
         if (inbox := self._entered().inbox) is None:
-            raise RuntimeError("The run has ended. Start another on run.conversation, with this as its prompt.")
+            raise RuntimeError(
+                "The run has ended. Start another on run.conversation, with this as its prompt."
+            )
         inbox.append(prompt_blocks(text))
 
     def cancel(self) -> None:
@@ -96,7 +99,11 @@ class Run(Generic[Out]):
         if self._prompt:
             journal.add_prompt(self._prompt)
         # Without a stream, the loop keeps in step with `on_event`, as if it awaited each call.
-        size, patience = (scope.limits.event_buffer, scope.limits.consumer_timeout) if self._streamed else (0, math.inf)
+        size, patience = (
+            (scope.limits.event_buffer, scope.limits.consumer_timeout)
+            if self._streamed
+            else (0, math.inf)
+        )
         self._outbox = Outbox(scope.backend, size, patience)
         scope.outbox = self._outbox if self._streamed or self._on_event else None
         self._ended = scope.backend.flag()
@@ -130,7 +137,9 @@ class Run(Generic[Out]):
         if not self._ended.is_set():
             self.cancel()
             await wait_through_cancellation(self._ended)
-        if self._on_event and self._outbox.events:  # it still listens, so what started must finish for it
+        if (
+            self._on_event and self._outbox.events
+        ):  # it still listens, so what started must finish for it
             with anyio.move_on_after(self._scope.limits.cleanup_grace, shield=True):
                 while self._outbox.events:
                     await self._notify(self._on_event, self._outbox.events.popleft())
@@ -157,7 +166,9 @@ class Run(Generic[Out]):
         try:
             with scope.cancel_scope:
                 if len(list(scope.lineage())) > (depth := scope.limits.subagent_depth) + 1:
-                    raise LimitReached(f"Sub-agents are nested more than {depth} deep.", "subagent_depth")
+                    raise LimitReached(
+                        f"Sub-agents are nested more than {depth} deep.", "subagent_depth"
+                    )
                 outcome = await loop.run(group)
         except BaseException as raised:
             error = raised
@@ -169,14 +180,19 @@ class Run(Generic[Out]):
         self.conversation._busy = False
         outcome, pending = "failed" if error else outcome, self.conversation.pending
         usd = None if scope.budget.usd is None else scope.usd
-        spent, answer = (scope.usage, usd, scope.round), (loop.gave_last_answer, loop.asker.text, loop.output)
+        spent, answer = (
+            (scope.usage, usd, scope.round),
+            (loop.gave_last_answer, loop.asker.text, loop.output),
+        )
         self._result = Result(outcome, self.conversation, *spent, pending, *answer)
         if isinstance(error, RunError):
             error.result = self._result
         if outcome == "paused":
             scope.emit(RunPaused(*scope.stamp(), tuple(pending)))
         name = type(error).__name__ if error else None
-        scope.emit(RunFinished(*scope.stamp(), outcome, scope.usage, perf_counter() - began, name, error))
+        scope.emit(
+            RunFinished(*scope.stamp(), outcome, scope.usage, perf_counter() - began, name, error)
+        )
         self._error = error or scope.failure
 
     def _release(self) -> None:

@@ -33,7 +33,9 @@ calling: ContextVar[Caller | None] = ContextVar("fanloop_calling", default=None)
 class Scope:
     shared: Shared
 
-    def __init__(self, limits: Limits, budget: Budget, observers: Sequence[Observer], deps: Any) -> None:
+    def __init__(
+        self, limits: Limits, budget: Budget, observers: Sequence[Observer], deps: Any
+    ) -> None:
         self.backend = Backend(busy=True)
         self.limits, self.budget, self.deps = limits, budget, deps
         self.run_id = "run_" + os.urandom(12).hex()
@@ -49,7 +51,10 @@ class Scope:
         nested = caller and not caller.settled and caller.scope.backend.token is self.backend.token
         self._caller = caller if nested else None
         inherited = self.caller.scope.observers if self.caller else ()
-        self.observers: Sequence[Observer] = [*inherited, *(each for each in observers if each not in inherited)]
+        self.observers: Sequence[Observer] = [
+            *inherited,
+            *(each for each in observers if each not in inherited),
+        ]
 
     @property
     def caller(self) -> Caller | None:
@@ -118,6 +123,8 @@ class Scope:
         for scope in self.lineage():
             budget = scope.budget
             if budget.tokens is not None and (used := scope.usage.total_tokens) >= budget.tokens:
-                raise LimitReached(f"Used {used} tokens of Budget(tokens={budget.tokens}).", "tokens")
+                raise LimitReached(
+                    f"Used {used} tokens of Budget(tokens={budget.tokens}).", "tokens"
+                )
             if budget.usd is not None and scope.usd >= budget.usd:
                 raise LimitReached(f"Used ${scope.usd:.4f} of Budget(usd={budget.usd}).", "usd")

@@ -19,10 +19,13 @@ def _check_numbers(settings: Any, may_be_zero: Container[str]) -> None:
         value = getattr(settings, field.name)
         if field.type in (int, float):
             if not isinstance(value, int | field.type):
-                kind = "a whole number" if field.type is int else "a number, or math.inf for no limit"
+                kind = (
+                    "a whole number" if field.type is int else "a number, or math.inf for no limit"
+                )
                 raise ValueError(f"{field.name} must be {kind}, not {value!r}.")
             require_at_least(
-                0 if field.name in may_be_zero else 1 if field.type is int else 0.001, **{field.name: value}
+                0 if field.name in may_be_zero else 1 if field.type is int else 0.001,
+                **{field.name: value},
             )
 
 
@@ -87,7 +90,9 @@ def price(model: str, usage: dict[str, Any]) -> float:
     try:
         import genai_prices
     except ImportError as error:
-        raise ImportError("Budget(usd=...) needs prices: install fanloop with its `prices` extra.") from error
+        raise ImportError(
+            "Budget(usd=...) needs prices: install fanloop with its `prices` extra."
+        ) from error
     total = 0.0
     for part in billed_parts(usage):
         name, counted = part.get("model") or model, count_request({**part, "iterations": None})
@@ -96,12 +101,16 @@ def price(model: str, usage: dict[str, Any]) -> float:
             output_tokens=counted.output_tokens,
             cache_read_tokens=counted.cache_read_input_tokens,
             cache_write_tokens=counted.cache_creation_input_tokens,
-            cache_write_1h_tokens=(part.get("cache_creation") or {}).get("ephemeral_1h_input_tokens"),
+            cache_write_1h_tokens=(part.get("cache_creation") or {}).get(
+                "ephemeral_1h_input_tokens"
+            ),
             web_searches=(part.get("server_tool_use") or {}).get("web_search_requests"),
         )
         try:
             provider = "aws" if "anthropic." in name else "anthropic"
             total += float(genai_prices.calc_price(tokens, name, provider_id=provider).total_price)
         except LookupError:
-            raise ValueError(f"No price is known for {name!r}. Upgrade genai-prices, or budget tokens.") from None
+            raise ValueError(
+                f"No price is known for {name!r}. Upgrade genai-prices, or budget tokens."
+            ) from None
     return total

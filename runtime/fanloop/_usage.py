@@ -17,7 +17,12 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
-        return self.input_tokens + self.output_tokens + self.cache_read_input_tokens + self.cache_creation_input_tokens
+        return (
+            self.input_tokens
+            + self.output_tokens
+            + self.cache_read_input_tokens
+            + self.cache_creation_input_tokens
+        )
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(add, vars(self).values(), vars(other).values()))
@@ -28,7 +33,10 @@ class Usage:
 
 def billed_parts(usage: dict[str, Any]) -> list[dict[str, Any]]:
     """A reply's usage, and the iterations that the API leaves out of its totals."""
-    return [usage, *(part for part in usage.get("iterations") or () if part["type"] in _BILLED_APART)]
+    return [
+        usage,
+        *(part for part in usage.get("iterations") or () if part["type"] in _BILLED_APART),
+    ]
 
 
 def count_request(usage: dict[str, Any]) -> Usage:

@@ -29,7 +29,9 @@ class _Open:
     labels: dict[str, str]
     context: context.Context
     token: Any = None
-    children: dict[str | None, "_Open"] = field(default_factory=dict)  # calls by id, and the request
+    children: dict[str | None, "_Open"] = field(
+        default_factory=dict
+    )  # calls by id, and the request
 
 
 class Tracing:
@@ -53,15 +55,25 @@ class Tracing:
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
     ) -> None:
-        self._agent_name, self._provider_name, self._tool_content = agent_name, provider_name, tool_content
+        self._agent_name, self._provider_name, self._tool_content = (
+            agent_name,
+            provider_name,
+            tool_content,
+        )
         self._providers = tracer_provider, meter_provider
         self._tracer = trace.get_tracer("fanloop", tracer_provider=tracer_provider)
         histogram = metrics.get_meter("fanloop", meter_provider=meter_provider).create_histogram
         self._tokens = histogram(
-            "gen_ai.client.token.usage", "{token}", "Tokens used", explicit_bucket_boundaries_advisory=_TOKENS
+            "gen_ai.client.token.usage",
+            "{token}",
+            "Tokens used",
+            explicit_bucket_boundaries_advisory=_TOKENS,
         )
         self._durations = histogram(
-            "gen_ai.client.operation.duration", "s", "Time taken", explicit_bucket_boundaries_advisory=_SECONDS
+            "gen_ai.client.operation.duration",
+            "s",
+            "Time taken",
+            explicit_bucket_boundaries_advisory=_SECONDS,
         )
         self._runs: dict[str, _Open] = {}
 
@@ -87,20 +99,35 @@ class Tracing:
             self._finish_request(request, event)
         elif event.type == "run_finished":
             del self._runs[event.run_id]
-            self._finish(run, event.duration, event.error, {"fanloop.outcome": event.outcome, **_counts(event.usage)})
+            self._finish(
+                run,
+                event.duration,
+                event.error,
+                {"fanloop.outcome": event.outcome, **_counts(event.usage)},
+            )
 
     def _start_run(self, event: events.RunStarted) -> None:
         labels = self._labels("invoke_agent", event.model)
         if name := context.get_value(_AGENT_NAME) or self._agent_name:
             labels["gen_ai.agent.name"] = str(name)
         title = f"invoke_agent {name or ''}".strip()
-        self._runs[event.run_id] = self._start(title, context.get_current(), labels, {"fanloop.run.id": event.run_id})
+        self._runs[event.run_id] = self._start(
+            title, context.get_current(), labels, {"fanloop.run.id": event.run_id}
+        )
 
     def _start_request(self, run: _Open, event: events.RequestStarted) -> None:
-        details = {"gen_ai.request.stream": True, "fanloop.round": event.round, "fanloop.attempt": event.attempt}
+        details = {
+            "gen_ai.request.stream": True,
+            "fanloop.round": event.round,
+            "fanloop.attempt": event.attempt,
+        }
         # Under the current span and not the run's, as middleware may have opened one between them.
         run.children[None] = self._start(
-            f"chat {event.model}", context.get_current(), self._labels("chat", event.model), details, SpanKind.CLIENT
+            f"chat {event.model}",
+            context.get_current(),
+            self._labels("chat", event.model),
+            details,
+            SpanKind.CLIENT,
         )
 
     def _finish_request(self, request: _Open, event: events.RequestFinished) -> None:
@@ -114,16 +141,24 @@ class Tracing:
                 self._tokens.record(details[f"gen_ai.usage.{kind}_tokens"], labels, request.context)
         if event.stop_reason:
             details["gen_ai.response.finish_reasons"] = [event.stop_reason]
-        self._finish(request, event.duration, None if event.error in _CANCELLED else event.error, details)
+        self._finish(
+            request, event.duration, None if event.error in _CANCELLED else event.error, details
+        )
 
     def _start_call(self, run: _Open, event: events.ToolStarted) -> None:
         labels = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": event.name}
-        details = {"gen_ai.tool.call.id": event.call_id, "gen_ai.tool.type": "function", "fanloop.round": event.round}
+        details = {
+            "gen_ai.tool.call.id": event.call_id,
+            "gen_ai.tool.type": "function",
+            "fanloop.round": event.round,
+        }
         if self._tool_content:
             details["gen_ai.tool.call.arguments"] = msgspec.json.encode(event.input).decode()
         # Under the run's span and not the current one, which for an early start is the request's.
         parent = context.set_value(_AGENT_NAME, event.name, run.context)
-        run.children[event.call_id] = self._start(f"execute_tool {event.name}", parent, labels, details)
+        run.children[event.call_id] = self._start(
+            f"execute_tool {event.name}", parent, labels, details
+        )
 
     def _finish_call(self, call: _Open, event: events.ToolFinished) -> None:
         details: dict[str, Any] = {
@@ -132,7 +167,11 @@ class Tracing:
             "fanloop.attempts": event.attempts,
         }
         if self._tool_content:
-            text = event.content if isinstance(event.content, str) else msgspec.json.encode(event.content).decode()
+            text = (
+                event.content
+                if isinstance(event.content, str)
+                else msgspec.json.encode(event.content).decode()
+            )
             details["gen_ai.tool.call.result"] = text
         error = {"error": type(event.exception).__name__, "timeout": "timeout"}.get(event.outcome)
         self._finish(call, event.duration, error, details)
@@ -156,7 +195,9 @@ class Tracing:
         current = trace.set_span_in_context(span, parent)
         return _Open(span, labels, current, context.attach(current))
 
-    def _finish(self, opened: _Open, duration: float, error: str | None, details: dict[str, Any]) -> None:
+    def _finish(
+        self, opened: _Open, duration: float, error: str | None, details: dict[str, Any]
+    ) -> None:
         """Of an error only the type is recorded: its message may hold anything."""
         if error:
             opened.labels["error.type"] = details["error.type"] = error

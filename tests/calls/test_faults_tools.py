@@ -23,8 +23,8 @@ import pytest
 from anthropic.lib.tools import ToolError as SdkToolError
 from anthropic.lib.tools import beta_async_tool
 from pydantic import BaseModel
-from support import contents, of_type, results, scripted
 from rig import assert_paired, both_transports, eventually, on, rig
+from support import contents, of_type, results, scripted
 
 from fanloop import Limits, ToolError, tool
 from fanloop.testing import ScriptedModel, call
@@ -52,11 +52,19 @@ async def result_for(value):
 
 def png(width=1, height=1, padding=0):
     def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
     pixels = chunk(b"IDAT", zlib.compress(bytes((width + 1) * height)))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"paDd", bytes(padding)) + pixels + chunk(b"IEND", b"")
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + header
+        + chunk(b"paDd", bytes(padding))
+        + pixels
+        + chunk(b"IEND", b"")
+    )
 
 
 def image(data, media_type="image/png"):
@@ -71,7 +79,10 @@ async def test_events_come_in_finishing_order_at_once_and_results_in_call_order(
         await fast_was_reported.wait()
         return "slow"
 
-    async with rig([call("slow"), call("ok")], "done", tools=[slow, ok]) as (agent, model), agent.stream("go") as run:
+    async with (
+        rig([call("slow"), call("ok")], "done", tools=[slow, ok]) as (agent, model),
+        agent.stream("go") as run,
+    ):
         async for event in run:
             if event.type == "tool_finished":
                 finished.append(event.name)
@@ -80,7 +91,9 @@ async def test_events_come_in_finishing_order_at_once_and_results_in_call_order(
     assert contents(model.requests[1]) == ["slow", "fine"]
 
 
-async def test_a_tool_that_raises_or_is_cancelled_from_within_touches_no_sibling(anyio_backend_name):
+async def test_a_tool_that_raises_or_is_cancelled_from_within_touches_no_sibling(
+    anyio_backend_name,
+):
     async def raises() -> str:
         raise ValueError
 
@@ -110,7 +123,10 @@ async def test_a_tool_that_cancels_its_own_task_does_not_end_the_run(awaits):
         await anyio.wait_all_tasks_blocked()
         return "fine"
 
-    async with rig([call("quits"), call("sibling")], "done", tools=[quits, sibling]) as (agent, model):
+    async with rig([call("quits"), call("sibling")], "done", tools=[quits, sibling]) as (
+        agent,
+        model,
+    ):
         assert (await agent.run("go")).text == "done"
     assert contents(model.requests[1])[1] == "fine"
 
@@ -195,7 +211,9 @@ async def test_a_bad_call_is_told_what_to_mend_and_the_good_one_runs(bad, told, 
     assert ran == [21]
     assert errors(model.requests[1]) == [True, False]
     assert re.search(told, contents(model.requests[1])[0], re.S)
-    assert all(isinstance(block["input"], dict) for block in model.requests[1]["messages"][1]["content"])
+    assert all(
+        isinstance(block["input"], dict) for block in model.requests[1]["messages"][1]["content"]
+    )
 
 
 @pytest.mark.parametrize("call_id", ["same", "", "functions.note:0"])
@@ -228,10 +246,18 @@ class Pair:
 async def test_an_argument_sent_as_a_json_string_is_decoded_unless_it_may_be_a_string():
     got = []
 
-    async def draw(point: Point, sizes: list[int], style: dict[str, int] | None, label: str, either: str | list[int]):
+    async def draw(
+        point: Point,
+        sizes: list[int],
+        style: dict[str, int] | None,
+        label: str,
+        either: str | list[int],
+    ):
         got.extend([point, sizes, style, label, either])
 
-    sent = call("draw", point='{"x": 1}', sizes="[1, 2]", style='{"a": 1}', label='{"x": 1}', either="[3]")
+    sent = call(
+        "draw", point='{"x": 1}', sizes="[1, 2]", style='{"a": 1}', label='{"x": 1}', either="[3]"
+    )
     async with rig(sent, "done", tools=[draw]) as (agent, _):
         await agent.run("go")
     assert got == [Point(x=1), [1, 2], {"a": 1}, '{"x": 1}', "[3]"]
@@ -274,7 +300,10 @@ async def test_a_blocking_tool_past_its_timeout_is_left_behind_and_its_value_dro
         await eventually(returned.is_set)
         return call("ok")
 
-    async with rig(call("stuck"), once_it_has_returned, "done", tools=[stuck, ok]) as (agent, model):
+    async with rig(call("stuck"), once_it_has_returned, "done", tools=[stuck, ok]) as (
+        agent,
+        model,
+    ):
         result = await agent.run("go", on_event=events.append)
     assert errors(model.requests[1]) == [True]
     assert re.search("Timed out.*may still", contents(model.requests[1])[0])
@@ -294,7 +323,9 @@ def stuck() -> None:
 agent = Agent("m", client=ScriptedModel(call("stuck"), "done").client(), tools=[stuck], tool_timeout=0.2)
 print(anyio.run(agent.run, "go", backend={anyio_backend!r}).text)
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=60
+    )
     assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
 
 
@@ -377,7 +408,10 @@ async def test_the_round_goes_on_without_a_tool_that_will_not_stop(name, ending)
                 await release.wait()
         return "late value"
 
-    settings = {"tool_timeout": 0.01 if ending == "timeout" else None, "limits": Limits(cleanup_grace=0.02)}
+    settings = {
+        "tool_timeout": 0.01 if ending == "timeout" else None,
+        "limits": Limits(cleanup_grace=0.02),
+    }
     async with rig(call(name), "done", "done", tools=[hangs, swallows], **settings) as (agent, _):
         try:
             async with agent.stream("go") as run:
@@ -389,7 +423,9 @@ async def test_the_round_goes_on_without_a_tool_that_will_not_stop(name, ending)
         finally:
             release.set()
     assert_paired(events)
-    assert of_type(events, "tool_finished")[0].outcome == ("timeout" if ending == "timeout" else "interrupted")
+    assert of_type(events, "tool_finished")[0].outcome == (
+        "timeout" if ending == "timeout" else "interrupted"
+    )
     assert "late value" not in run.conversation.to_json()
 
 
@@ -409,7 +445,9 @@ async def test_800_calls_keep_to_the_cap(read_only):
         running -= 1
         return number
 
-    async with rig([call("work", number=number) for number in range(800)], "done", tools=[work]) as (agent, model):
+    async with rig(
+        [call("work", number=number) for number in range(800)], "done", tools=[work]
+    ) as (agent, model):
         await agent.run("go")
     assert peak == 64
     assert contents(model.requests[1]) == [str(number) for number in range(800)]
@@ -430,7 +468,9 @@ async def test_time_in_a_queue_is_not_charged_to_the_timeout(queue):
 
     cap = 1 if queue == "max_parallel_calls" else 64
     events = []
-    async with rig([call("first"), call("second")], "done", tools=[first, second], max_parallel_calls=cap) as (
+    async with rig(
+        [call("first"), call("second")], "done", tools=[first, second], max_parallel_calls=cap
+    ) as (
         agent,
         _,
     ):
@@ -474,7 +514,10 @@ async def test_a_write_that_timed_out_in_its_thread_is_not_overlapped_by_the_nex
         release.wait(30 if value == "a" else 0)
         writing.remove(value)
 
-    async with rig([call("write", value="a"), call("write", value="b")], "done", tools=[write]) as (agent, _):
+    async with rig([call("write", value="a"), call("write", value="b")], "done", tools=[write]) as (
+        agent,
+        _,
+    ):
         try:
             await agent.run("go")
         finally:
@@ -495,7 +538,10 @@ async def test_a_write_that_timed_out_in_its_thread_is_not_overlapped_by_the_nex
         (10**30, 10**30),
         ({"ratio": math.inf}, {"ratio": math.inf}),
         ({"name": "a\udc80b"}, {"name": "a\udc80b"}),
-        ({"type": "text", "text": "data", "author": "me"}, {"type": "text", "text": "data", "author": "me"}),
+        (
+            {"type": "text", "text": "data", "author": "me"},
+            {"type": "text", "text": "data", "author": "me"},
+        ),
     ],
     ids=ascii,
 )
@@ -524,7 +570,9 @@ async def test_a_result_reads_back_as_the_value(value, as_json):
 async def test_a_result_with_no_json_form_is_still_shown(value, shown):
     result = await result_for(value)
     assert not result.get("is_error")
-    assert shown in (result["content"] if isinstance(result["content"], str) else result["content"][0]["text"])
+    assert shown in (
+        result["content"] if isinstance(result["content"], str) else result["content"][0]["text"]
+    )
 
 
 async def test_a_result_that_cannot_be_written_says_that_the_tool_ran():
@@ -577,7 +625,18 @@ async def test_thirty_results_just_under_the_cap_are_cut_to_fit_the_round():
         (lambda: {"type": "image", "source": {"type": "base64", "data": "?!"}}, "base64"),
         (lambda: {"type": "image", "source": {"type": "url"}}, "left out"),
     ],
-    ids=["large", "large bytes", "wide", "bmp", "svg", "empty", "cut png", "cut jpeg", "not base64", "no url"],
+    ids=[
+        "large",
+        "large bytes",
+        "wide",
+        "bmp",
+        "svg",
+        "empty",
+        "cut png",
+        "cut jpeg",
+        "not base64",
+        "no url",
+    ],
 )
 async def test_an_image_that_the_api_would_refuse_becomes_an_explanation(make, why):
     [block] = (await result_for(make()))["content"]
@@ -593,7 +652,10 @@ async def test_a_round_of_large_images_fits_a_request(transport):
     async def photo() -> bytes:
         return png(padding=3_500_000)
 
-    async with rig([call("photo")] * 8, "done", tools=[photo], transport=transport) as (agent, model):
+    async with rig([call("photo")] * 8, "done", tools=[photo], transport=transport) as (
+        agent,
+        model,
+    ):
         await agent.run("go")
     assert {block["type"] for [block] in contents(model.requests[1])} == {"image", "text"}
 
@@ -603,7 +665,9 @@ async def test_images_that_outgrow_a_request_over_several_rounds_do_not_end_the_
         return png(padding=3_500_000)
 
     steps = [[call("photo")] * 3] * 4 + ["done"]
-    model = ScriptedModel(respond=lambda request: steps.pop(0) if "tools" in request else "Some photos.")
+    model = ScriptedModel(
+        respond=lambda request: steps.pop(0) if "tools" in request else "Some photos."
+    )
     async with rig(model=model, tools=[photo], rejects=True) as (agent, _):
         assert (await agent.run("go")).text == "done"
 
@@ -612,8 +676,14 @@ async def test_images_that_outgrow_a_request_over_several_rounds_do_not_end_the_
     "block",
     [
         {"type": "document", "source": {}},
-        {"type": "document", "source": {"type": "base64", "media_type": "application/zip", "data": "UEsDBA=="}},
-        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}},
+        {
+            "type": "document",
+            "source": {"type": "base64", "media_type": "application/zip", "data": "UEsDBA=="},
+        },
+        {
+            "type": "document",
+            "source": {"type": "base64", "media_type": "application/pdf", "data": ""},
+        },
     ],
     ids=["no source", "zip", "empty"],
 )
@@ -639,11 +709,16 @@ async def test_an_image_in_an_error_result_becomes_an_explanation():
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])
 async def test_the_recipe_for_killable_work_kills_it(ending, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    search = tool(importlib.import_module("killable").search.function, timeout=0.2 if ending == "timeout" else None)
+    search = tool(
+        importlib.import_module("killable").search.function,
+        timeout=0.2 if ending == "timeout" else None,
+    )
     # Started ahead, the worker is at its work when the call ends.
     assert await search("a!", "aa!") == ["a!"]
     worker = Path(f"/proc/{await anyio.to_process.run_sync(os.getpid)}")
-    agent, _ = scripted(call("search", pattern="(a+)+$", text="a" * 64 + "!"), "done", tools=[search])
+    agent, _ = scripted(
+        call("search", pattern="(a+)+$", text="a" * 64 + "!"), "done", tools=[search]
+    )
     async with agent.stream("go") as run:
         async for event in run:
             if event.type == "tool_started" and ending == "cancel":

@@ -25,7 +25,9 @@ FANLOOP = str(Path(sys.executable).with_name("fanloop"))
 PATIENCE = 60
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e\x08[bold]x[/nothing] :smile:"
 DEFUSED = r"\u001b]0;title\u0007\u001b[2J\u009b31m\u202e\b[bold]x[/nothing] :smile:"
-OWN_SEQUENCES = re.compile(r"\x1b\[[\d;]*m|\r\x1b\[\d+A\x1b\[J")  # colours, and erasing the status lines
+OWN_SEQUENCES = re.compile(
+    r"\x1b\[[\d;]*m|\r\x1b\[\d+A\x1b\[J"
+)  # colours, and erasing the status lines
 STORE = "--store", "chats.db", "--conversation", "one"
 TOOLS = """
 import os
@@ -79,7 +81,15 @@ for sys.argv[1:] in json.loads(sys.argv[1]):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE", "XDG_CONFIG_HOME", "COLUMNS", "LINES"):
+    for name in (
+        "FORCE_COLOR",
+        "NO_COLOR",
+        "TTY_COMPATIBLE",
+        "TTY_INTERACTIVE",
+        "XDG_CONFIG_HOME",
+        "COLUMNS",
+        "LINES",
+    ):
         monkeypatch.delenv(name, raising=False)
     for name, value in {"HOME": str(tmp_path), "TERM": "xterm", "PYTHONUTF8": "1"}.items():
         monkeypatch.setenv(name, value)
@@ -94,7 +104,8 @@ def serve(monkeypatch):
         def serve(*steps, **options):
             model = ScriptedModel(*steps, **options)
             monkeypatch.setenv(
-                "ANTHROPIC_BASE_URL", stack.enter_context(portal.wrap_async_context_manager(model.serve()))
+                "ANTHROPIC_BASE_URL",
+                stack.enter_context(portal.wrap_async_context_manager(model.serve())),
             )
             monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
             return model
@@ -103,7 +114,9 @@ def serve(monkeypatch):
 
 
 def run(*command, stdin=b""):
-    done = subprocess.run(command, input=stdin, capture_output=True, timeout=PATIENCE, start_new_session=True)
+    done = subprocess.run(
+        command, input=stdin, capture_output=True, timeout=PATIENCE, start_new_session=True
+    )
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
@@ -126,7 +139,9 @@ class Terminal:
         termios.tcsetwinsize(child, (40, 200))
         take = "import fcntl, os, sys, termios; fcntl.ioctl(2, termios.TIOCSCTTY); os.execv(sys.argv[1], sys.argv[1:])"
         streams = {"stdin": child, "stdout": child, "stderr": child, **streams}
-        self.process = subprocess.Popen([sys.executable, "-c", take, FANLOOP, *args], start_new_session=True, **streams)
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", take, FANLOOP, *args], start_new_session=True, **streams
+        )
         os.close(child)
         self.raw, self.seen = b"", 0
 
@@ -167,7 +182,9 @@ class Terminal:
 
 def test_without_the_extra_the_command_says_what_to_install():
     code, out, err = run(
-        sys.executable, "-c", "import sys; sys.modules['rich'] = None; import fanloop_tools.cli.__main__"
+        sys.executable,
+        "-c",
+        "import sys; sys.modules['rich'] = None; import fanloop_tools.cli.__main__",
     )
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert "pip install '.[cli]'" in err
@@ -176,7 +193,14 @@ def test_without_the_extra_the_command_says_what_to_install():
 def test_the_demo_streams_and_draws_and_leaves_the_environments_endpoint_alone(serve):
     model = serve("not for the demo")
     with Terminal("demo") as terminal:
-        for text in ("model is scripted", "running", "Timed out", "Round 1", "held up by search", "2 plus 2 is 4."):
+        for text in (
+            "model is scripted",
+            "running",
+            "Timed out",
+            "Round 1",
+            "held up by search",
+            "2 plus 2 is 4.",
+        ):
             terminal.expect(text)
         assert terminal.wait() == 0, terminal.text
     assert "19 degrees warmer" in terminal.text
@@ -195,7 +219,9 @@ import fanloop_tools.cli.__main__
     code, out, _ = run(sys.executable, "-c", other_calculator, "demo", "--json")
     events = [json.loads(line) for line in out.splitlines()]
     assert code == 0
-    assert "2 plus 2 is <2 + 2>." in "".join(event["text"] for event in events if event["type"] == "text_delta")
+    assert "2 plus 2 is <2 + 2>." in "".join(
+        event["text"] for event in events if event["type"] == "text_delta"
+    )
     code, out, _ = run(FANLOOP, "timeline", "-", stdin=out.encode())
     assert code == 0
     assert re.search(r"^search +2 +1 ", out, re.M)
@@ -203,7 +229,11 @@ import fanloop_tools.cli.__main__
 
 def test_piped_output_is_the_answer_alone_and_all_else_is_defused_on_stderr(serve):
     first = Reply(thinking("hm"), "Let me see.", call("noisy", text=HOSTILE))
-    model = serve(first, Reply(within("A wrong start", Fault.CUT, after=1)), Reply(f"Déjà\r\n{HOSTILE}", delta_size=1))
+    model = serve(
+        first,
+        Reply(within("A wrong start", Fault.CUT, after=1)),
+        Reply(f"Déjà\r\n{HOSTILE}", delta_size=1),
+    )
     url = os.environ.pop("ANTHROPIC_BASE_URL")
     options = "--base-url", url, "--model", "other", "--system", "Be brief.", "--tools", "kit"
     code, out, err = run(FANLOOP, "run", *options, "Review:", "-", stdin="\ufeffnaïve".encode())
@@ -212,9 +242,18 @@ def test_piped_output_is_the_answer_alone_and_all_else_is_defused_on_stderr(serv
     for line in ("imported", f"printed {DEFUSED}", f"written {DEFUSED}", f"ValueError: {DEFUSED}"):
         assert line in err.splitlines()
     request = model.requests[0]
-    assert (request["model"], request["messages"][0]["content"][0]["text"]) == ("other", "Review:\n\nnaïve")
+    assert (request["model"], request["messages"][0]["content"][0]["text"]) == (
+        "other",
+        "Review:\n\nnaïve",
+    )
     assert "Be brief." in json.dumps(request["system"])
-    assert [tool["name"] for tool in request["tools"]] == ["delete", "ask", "noisy", "hang", "researcher"]
+    assert [tool["name"] for tool in request["tools"]] == [
+        "delete",
+        "ask",
+        "noisy",
+        "hang",
+        "researcher",
+    ]
 
 
 def test_json_lines_are_inert_and_lose_nothing(serve):
@@ -231,7 +270,13 @@ def test_json_lines_are_inert_and_lose_nothing(serve):
 def test_a_terminal_gets_no_sequence_or_markup_from_a_model_a_tool_or_a_log(serve):
     serve(
         Reply(within("A wrong start", Fault.CUT, after=1)),
-        Reply(thinking(HOSTILE), HOSTILE, call("researcher", task=HOSTILE), delta_size=1, delta_delay=0.001),
+        Reply(
+            thinking(HOSTILE),
+            HOSTILE,
+            call("researcher", task=HOSTILE),
+            delta_size=1,
+            delta_delay=0.001,
+        ),
         call("noisy", text=HOSTILE),
         HOSTILE,
         Failure(400, message=HOSTILE),
@@ -242,7 +287,9 @@ def test_a_terminal_gets_no_sequence_or_markup_from_a_model_a_tool_or_a_log(serv
     lines = terminal.text.splitlines()
     assert lines.count(DEFUSED) == 2
     assert f"ValueError: {DEFUSED}" in lines
-    assert re.search(r"error .* noisy .*\n(.*\n)*? +ok .* researcher .* -> " + re.escape(DEFUSED), terminal.text)
+    assert re.search(
+        r"error .* noisy .*\n(.*\n)*? +ok .* researcher .* -> " + re.escape(DEFUSED), terminal.text
+    )
     assert DEFUSED in lines[-1]
 
 
@@ -255,13 +302,23 @@ def test_a_terminal_asks_about_each_call_though_the_prompt_came_from_a_pipe(serv
         terminal.process.stdin.write(b"tidy up")
         terminal.process.stdin.close()
         terminal.expect(r'"path": "a\u202e\u009b\u200b\ufe0f\n' + "x" * 500 + 'end"')
-        for question, answer in [("[y/N", ""), ("[y/N", "y"), ("[y/N", "keep it"), ("Result of ask", "Because.")]:
+        for question, answer in [
+            ("[y/N", ""),
+            ("[y/N", "y"),
+            ("[y/N", "keep it"),
+            ("Result of ask", "Because."),
+        ]:
             terminal.expect(question)
             terminal.type(answer + "\n")
         terminal.expect("Finished.")
         assert terminal.wait() == 0, terminal.text
     assert Path("deleted").read_text() == "b"
-    assert contents(model.requests[1]) == ["Denied by the user.", "gone", "Denied by the user. keep it", "Because."]
+    assert contents(model.requests[1]) == [
+        "Denied by the user.",
+        "gone",
+        "Denied by the user. keep it",
+        "Because.",
+    ]
 
 
 @pytest.mark.parametrize(("key", "code"), [("\x03", 130), ("\x04", 3)])
@@ -282,7 +339,9 @@ def test_a_piped_run_approves_nothing_unasked_and_can_be_resumed(serve, monkeypa
         assert terminal.process.stdout.read() == b""
     assert not Path("deleted").exists()
     command, [call_id] = ["run", "--tools", "kit", *STORE], re.findall(r"toolu_\w+", terminal.text)
-    ends = in_turn([*command, "--approve", call_id], command, [*command, "again", "--deny", "delete"])
+    ends = in_turn(
+        [*command, "--approve", call_id], command, [*command, "again", "--deny", "delete"]
+    )
     assert [end[:2] for end in ends] == [(0, "Deleted.\n"), (0, "Deleted.\n"), (0, "Gardé.\n")]
     assert Path("deleted").read_text() == "a"
     assert len(model.requests[-1]["messages"]) == 7
@@ -341,14 +400,18 @@ buggy = Agent("m", model_middleware=[bug])
         10: "not a list",
         11: Reply("Odd", stop_reason="new_reason"),
     }
-    serve(*endings.values(), call("add", a=1), "So far.", respond=lambda _: call("delete", path="."))
+    serve(
+        *endings.values(), call("add", a=1), "So far.", respond=lambda _: call("delete", path=".")
+    )
     *ends, brief, buggy, endless = in_turn(
         *[["run", "go", "--agent", "app:agents.once"]] * len(endings),
         ["run", "go", "--agent", "app:agents.brief"],
         ["run", "go", "--agent", "app:buggy"],
         ["run", "go", "--tools", "kit:delete", "--approve", "delete"],
     )
-    assert [(code, out, err.count("\n")) for code, out, err in ends] == [(code, "", 1) for code in endings]
+    assert [(code, out, err.count("\n")) for code, out, err in ends] == [
+        (code, "", 1) for code in endings
+    ]
     assert brief[:2] == (4, "So far.\n")
     assert buggy[0] == 1 and "Traceback" in buggy[2]
     assert endless[0] == 3 and Path("deleted").read_text() == "." * 50
@@ -389,7 +452,9 @@ def test_bad_input_gets_one_clear_line(serve, monkeypatch):
         "run go --store text.json --conversation one": (12, "text.json"),
         "timeline missing.jsonl": (2, "missing.jsonl"),
     }
-    for (command, (expected, cause)), end in zip(cases.items(), in_turn(*map(str.split, cases)), strict=True):
+    for (command, (expected, cause)), end in zip(
+        cases.items(), in_turn(*map(str.split, cases)), strict=True
+    ):
         code, out, err = end
         assert (code, out, err.count("\n")) == (expected, "", 1) and cause in err, (command, end)
     assert model.requests == []
@@ -454,10 +519,15 @@ def test_the_timeline_draws_to_scale_and_names_the_call_that_held_each_round_up(
 
 
 def test_the_timeline_gives_percentiles_by_tool_and_a_self_contained_picture():
-    rounds = [round_of(("fetch", 2, 0.02, number / 1000), ("<b>&", 1, 0, 0.5)) for number in range(200, 0, -1)]
+    rounds = [
+        round_of(("fetch", 2, 0.02, number / 1000), ("<b>&", 1, 0, 0.5))
+        for number in range(200, 0, -1)
+    ]
     Path("many").write_text(lines_of(*rounds))
     Path("one").write_text(lines_of(rounds[0]))
-    (_, out, _), picture = in_turn(["timeline", "many", "--summary"], ["timeline", "one", "--svg", "one.svg"])
+    (_, out, _), picture = in_turn(
+        ["timeline", "many", "--summary"], ["timeline", "one", "--svg", "one.svg"]
+    )
     assert " ".join(out.splitlines()[-1].split()) == "fetch 200 0 100 ms 198 ms 20 ms 200"
     assert picture == (0, "", "")
     assert "<b>&" in "".join(ElementTree.parse("one.svg").getroot().itertext())

@@ -9,7 +9,15 @@ import pytest
 from anthropic import beta_async_tool
 from support import MODEL, assert_each_extends_the_last, contents, of_type, scripted, unmarked
 
-from fanloop import Agent, Conversation, ConversationBusy, PendingCall, RequestRejected, StoreError, tool
+from fanloop import (
+    Agent,
+    Conversation,
+    ConversationBusy,
+    PendingCall,
+    RequestRejected,
+    StoreError,
+    tool,
+)
 from fanloop.testing import Failure, Reply, ScriptedModel, call, thinking
 
 
@@ -36,14 +44,19 @@ def moved(conversation):
 
 async def test_siblings_run_first_and_partial_decisions_pause_again():
     ran, events = [], []
-    tools = bank(ran, pay={"approval": True}, look={}, ask={"external": True}, wipe={"approval": True})
+    tools = bank(
+        ran, pay={"approval": True}, look={}, ask={"external": True}, wipe={"approval": True}
+    )
     calls = [named("pay", amount=5), named("look"), named("ask"), named("wipe")]
     agent, model = scripted(calls, "Done.", tools=tools)
     result = await agent.run("Go", on_event=events.append)
 
     assert ran == ["look"]
     assert result.pending[0] == PendingCall("pay", "pay", {"amount": 5}, "approval")
-    assert [(each.id, each.kind) for each in result.pending[1:]] == [("ask", "external"), ("wipe", "approval")]
+    assert [(each.id, each.kind) for each in result.pending[1:]] == [
+        ("ask", "external"),
+        ("wipe", "approval"),
+    ]
     assert list(of_type(events, "run_paused")[0].pending) == result.pending
     for name in ("text", "output"):
         with pytest.raises(RuntimeError, match=r"pay.*ask.*wipe"):
@@ -52,17 +65,31 @@ async def test_siblings_run_first_and_partial_decisions_pause_again():
     conversation = moved(result.conversation)
     conversation.pending[0].input["amount"] = 5000
     await conversation.approve("pay")
-    assert [each.id for each in (await agent.run(conversation=conversation)).pending] == ["ask", "wipe"]
+    assert [each.id for each in (await agent.run(conversation=conversation)).pending] == [
+        "ask",
+        "wipe",
+    ]
     await conversation.answer("ask", {"colour": "red"})
     await conversation.deny("wipe", "Too risky.")
     assert (await agent.run(conversation=moved(conversation))).text == "Done."
     assert ran == ["look", "pay"]
-    assert contents(model.requests[1]) == ["pay 5", "look 0", '{"colour":"red"}', "Denied by the user. Too risky."]
+    assert contents(model.requests[1]) == [
+        "pay 5",
+        "look 0",
+        '{"colour":"red"}',
+        "Denied by the user. Too risky.",
+    ]
 
 
 async def test_calls_behind_a_gated_exclusive_call_wait_for_it():
     ran = []
-    tools = bank(ran, before={}, write={"approval": True, "exclusive": True}, after={}, gated={"approval": True})
+    tools = bank(
+        ran,
+        before={},
+        write={"approval": True, "exclusive": True},
+        after={},
+        gated={"approval": True},
+    )
     agent, _ = scripted([named(each.name) for each in tools], "Done.", tools=tools)
     conversation = (await agent.run("Go")).conversation
     assert [each.id for each in conversation.pending] == ["write", "gated"]
@@ -76,8 +103,16 @@ async def test_calls_behind_a_gated_exclusive_call_wait_for_it():
 
 async def test_a_predicate_sees_validated_input_and_fails_closed():
     ran = []
-    tools = bank(ran, pay={"approval": lambda call: call.input["amount"] == 900}, odd={"approval": lambda _: 1 / 0})
-    calls = [named("pay", "small", amount=1), named("pay", "spelt", amount="900"), named("pay", "bad", amount="x")]
+    tools = bank(
+        ran,
+        pay={"approval": lambda call: call.input["amount"] == 900},
+        odd={"approval": lambda _: 1 / 0},
+    )
+    calls = [
+        named("pay", "small", amount=1),
+        named("pay", "spelt", amount="900"),
+        named("pay", "bad", amount="x"),
+    ]
     agent, _ = scripted([*calls, named("odd")], tools=tools)
     assert [each.id for each in (await agent.run("Go")).pending] == ["spelt", "odd"]
     assert ran == ["pay"]
@@ -141,7 +176,9 @@ async def test_steering_outlives_the_run(ending):
         if ending == "cancelled":
             run.cancel()
 
-    agent, model = scripted([named("pay"), call("work")], "Done.", tools=[work, *bank([], pay={"approval": True})])
+    agent, model = scripted(
+        [named("pay"), call("work")], "Done.", tools=[work, *bank([], pay={"approval": True})]
+    )
     async with agent.stream("Go") as run:
         async for _ in run:
             pass
@@ -164,23 +201,38 @@ async def test_steering_waits_for_an_unfinished_server_call():
     async with agent.stream("Go") as run:
         async for _ in run:
             pass
-    assert ["Also Quito" in json.dumps(request) for request in model.requests] == [False, False, True]
+    assert ["Also Quito" in json.dumps(request) for request in model.requests] == [
+        False,
+        False,
+        True,
+    ]
     assert run.result.text == "Second."
 
 
 async def test_a_new_prompt_drops_an_unfinished_server_call():
     agent, model = scripted([named("pay"), SEARCH], "Done.", tools=bank([], pay={"approval": True}))
     await agent.run("Stop that", conversation=(await agent.run("Go")).conversation)
-    assert "Stop that" in json.dumps(model.requests[1]) and "srv" not in json.dumps(model.requests[1])
+    assert "Stop that" in json.dumps(model.requests[1]) and "srv" not in json.dumps(
+        model.requests[1]
+    )
 
 
 @pytest.mark.parametrize("change", ["none", "system", "tools", "import"])
 async def test_a_changed_setup_resumes_without_the_old_thinking(change):
     model = ScriptedModel([thinking("Hm."), "One."], "Two.")
     conversation = (await Agent(MODEL, client=model.client(), system="Old").run("Go")).conversation
-    conversation = Conversation.from_messages(conversation.messages) if change == "import" else moved(conversation)
-    system, tools = "New" if change in ("system", "import") else "Old", bank([], a={}) if change == "tools" else []
-    await Agent(MODEL, client=model.client(), system=system, tools=tools).run("More", conversation=conversation)
+    conversation = (
+        Conversation.from_messages(conversation.messages)
+        if change == "import"
+        else moved(conversation)
+    )
+    system, tools = (
+        "New" if change in ("system", "import") else "Old",
+        bank([], a={}) if change == "tools" else [],
+    )
+    await Agent(MODEL, client=model.client(), system=system, tools=tools).run(
+        "More", conversation=conversation
+    )
     assert ("Hm." in json.dumps(model.requests[1])) == (change == "none")
     assert len(model.rejected) == (change == "import")
 
@@ -199,13 +251,18 @@ async def test_each_prefix_of_a_journal_resumes_without_repeating_a_side_effect(
     agent, _ = scripted(respond=respond, tools=bank([], **options))
     entries = (await agent.run("Go")).conversation.entries
     for length in range(1, len(entries) + 1):
-        ran, kept = [], [(entry["type"], entry.get("id")) for entry in map(json.loads, entries[:length])]
+        ran, kept = (
+            [],
+            [(entry["type"], entry.get("id")) for entry in map(json.loads, entries[:length])],
+        )
         agent, _ = scripted(respond=respond, tools=bank(ran, **options))
         result = await agent.run(conversation=Conversation.from_entries(entries[:length]))
         assert ("once" in ran) == (("started", "once") not in kept)
         assert ("again" in ran) == (("result", "again") not in kept)
         unknown = ("started", "once") in kept and ("result", "once") not in kept
-        assert ("outcome of this call is unknown" in json.dumps(result.conversation.messages)) == unknown
+        assert (
+            "outcome of this call is unknown" in json.dumps(result.conversation.messages)
+        ) == unknown
 
 
 async def test_no_side_effect_runs_unless_its_start_was_saved():
@@ -232,7 +289,9 @@ async def test_a_prompt_after_a_cancelled_request_never_edits_what_was_sent():
         await asked.wait()
     await agent.run("Instead", conversation=run.conversation)
     assert_each_extends_the_last(model.requests)
-    assert unmarked(model.requests[1]["messages"][-1]["content"]) == [{"type": "text", "text": "Instead"}]
+    assert unmarked(model.requests[1]["messages"][-1]["content"]) == [
+        {"type": "text", "text": "Instead"}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -269,9 +328,20 @@ async def test_a_predicate_sees_what_the_function_would_get(caplog):
         tool(remove, approval=lambda call: call.input["recursive"] is True),
         tool(deploy, name="typo", approval=lambda call: call.input["stgae"]),
     ]
-    calls = [named("deploy", stage="live"), named("remove"), named("remove", "spelt", recursive="true")]
-    agent, _ = scripted([*calls, named("deploy", "safe", stage="test"), named("typo", stage="test")], tools=tools)
-    assert [each.id for each in (await agent.run("Go")).pending] == ["deploy", "remove", "spelt", "typo"]
+    calls = [
+        named("deploy", stage="live"),
+        named("remove"),
+        named("remove", "spelt", recursive="true"),
+    ]
+    agent, _ = scripted(
+        [*calls, named("deploy", "safe", stage="test"), named("typo", stage="test")], tools=tools
+    )
+    assert [each.id for each in (await agent.run("Go")).pending] == [
+        "deploy",
+        "remove",
+        "spelt",
+        "typo",
+    ]
     assert "approval_check_failed" in caplog.text and "stgae" in caplog.text
 
 
@@ -295,19 +365,29 @@ async def test_a_file_that_the_api_rejects_does_not_block_later_prompts(source):
 
     def respond(request):
         if "gone.example" in json.dumps(request):
-            return Failure(400, message="Unable to download the file. Please verify the URL and try again.")
+            return Failure(
+                400, message="Unable to download the file. Please verify the URL and try again."
+            )
         return "Done." if "Never mind" in json.dumps(request) else call("fetch")
 
     agent, model = scripted(respond=respond, tools=[fetch])
     with pytest.raises(RequestRejected) as raised:
         await agent.run([gone, "My question"] if source == "prompt" else "My question")
-    assert (await agent.run("Never mind", conversation=moved(raised.value.result.conversation))).text == "Done."
-    assert "My question" in json.dumps(model.requests[-1]) and "image left out" in json.dumps(model.requests[-1])
+    assert (
+        await agent.run("Never mind", conversation=moved(raised.value.result.conversation))
+    ).text == "Done."
+    assert "My question" in json.dumps(model.requests[-1]) and "image left out" in json.dumps(
+        model.requests[-1]
+    )
 
 
 async def test_a_container_goes_only_where_a_server_tool_may_use_it():
     model = ScriptedModel(Reply("One.", container="box"), "Two.", "Three.")
-    coder = Agent(MODEL, client=model.client(), tools=[{"type": "code_execution_20250825", "name": "code_execution"}])
+    coder = Agent(
+        MODEL,
+        client=model.client(),
+        tools=[{"type": "code_execution_20250825", "name": "code_execution"}],
+    )
     conversation = (await coder.run("Go")).conversation
     await coder.run("More", conversation=conversation)
     await Agent(MODEL, client=model.client()).run("Else", conversation=conversation)

@@ -28,7 +28,9 @@ def bare(*args, name="s", **options):
 
 @contextmanager
 def listening(*args, env=None):
-    with subprocess.Popen([sys.executable, *map(str, args)], stdout=subprocess.PIPE, env=env) as process:
+    with subprocess.Popen(
+        [sys.executable, *map(str, args)], stdout=subprocess.PIPE, env=env
+    ) as process:
         try:
             port = int(process.stdout.readline())
             yield f"http://127.0.0.1:{port}/mcp", port
@@ -54,12 +56,19 @@ async def pid_of(server):
 
 async def test_the_published_time_server_works():
     if not find_spec("mcp_server_time"):
-        (pytest.fail if os.getenv("CI") == "true" else pytest.skip)("mcp-server-time is not installed")
+        (pytest.fail if os.getenv("CI") == "true" else pytest.skip)(
+            "mcp-server-time is not installed"
+        )
     args = ["-m", "mcp_server_time", "--local-timezone", "UTC"]
     async with Server("time", command=sys.executable, args=args) as server:
         good, bad = await use(
             server.tools,
-            call("time__convert_time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo"),
+            call(
+                "time__convert_time",
+                source_timezone="UTC",
+                time="12:00",
+                target_timezone="Asia/Tokyo",
+            ),
             call("time__get_current_time", timezone="Mars/Olympus"),
         )
     assert "T21:00:00+09:00" in good
@@ -70,15 +79,26 @@ async def test_the_published_time_server_works():
 @pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 async def test_calls_overlap_report_progress_and_may_be_large(transport, official_url):
-    where = {"url": official_url} if transport == "http" else {"command": sys.executable, "args": [OFFICIAL]}
+    where = (
+        {"url": official_url}
+        if transport == "http"
+        else {"command": sys.executable, "args": [OFFICIAL]}
+    )
     events = []
     async with Server("s", **where) as server:
         met = await use(
-            server.tools, *[call("s__meet", count=110)] * 110, on_event=events.append, max_parallel_calls=110
+            server.tools,
+            *[call("s__meet", count=110)] * 110,
+            on_event=events.append,
+            max_parallel_calls=110,
         )
         await use(server.tools, call("s__text", size=3_000_000), on_event=events.append)
     assert met == ["110"] * 110
-    assert of_type(events, "tool_progress")[0].data == {"progress": 1, "total": 2, "message": "waiting"}
+    assert of_type(events, "tool_progress")[0].data == {
+        "progress": 1,
+        "total": 2,
+        "message": "waiting",
+    }
     assert len(of_type(events, "tool_finished")[-1].value) == 3_000_000
 
 
@@ -98,11 +118,19 @@ async def test_schemas_that_the_api_refuses_are_mended_and_arguments_arrive_as_t
         (text,) = await use(server.tools, call("s__echo", **{top: 3, "ctx": 1, "self": 2}))
     assert "$" not in top and echo["required"] == [top]
     assert json.loads(text) == ["echo", {"$top": 3, "ctx": 1, "self": 2}]
-    assert "oneOf" not in either and list(either["properties"]) == ["id", "slug"] and "oneOf" in either["description"]
+    assert (
+        "oneOf" not in either
+        and list(either["properties"]) == ["id", "slug"]
+        and "oneOf" in either["description"]
+    )
 
 
 async def test_each_kind_of_result_reaches_the_model():
-    pdf = {"uri": "file:///a.pdf", "mimeType": "application/pdf", "blob": base64.b64encode(b"%PDF-1.4").decode()}
+    pdf = {
+        "uri": "file:///a.pdf",
+        "mimeType": "application/pdf",
+        "blob": base64.b64encode(b"%PDF-1.4").decode(),
+    }
     mixed = [
         {"type": "image", "data": PIXEL, "mimeType": "image/gif"},
         {"type": "resource", "resource": pdf},
@@ -120,7 +148,11 @@ async def test_each_kind_of_result_reaches_the_model():
             call("s__reply", content=5),
         )
     assert [block["type"] for block in blocks] == ["image", "document", "text", "text", "text"]
-    assert "inside" in blocks[2]["text"] and "file:///b.txt" in blocks[3]["text"] and "audio/wav" in blocks[4]["text"]
+    assert (
+        "inside" in blocks[2]["text"]
+        and "file:///b.txt" in blocks[3]["text"]
+        and "audio/wav" in blocks[4]["text"]
+    )
     assert (structured, failed) == ('{"é": 1}', "error: out of stock")
     assert refused.startswith("error: ") and "no such city" in refused
     assert malformed.startswith("error: ")
@@ -208,7 +240,9 @@ async def test_a_forgotten_http_session_is_replaced(status, log):
 async def test_a_refused_token_is_named_by_its_status_and_not_quoted():
     with listening(BARE, "http", 404) as (url, _):
         with pytest.raises(ConnectionError, match="HTTP status 401") as refused:
-            await Server("s", url=f"{url}?key=hush", headers={"Authorization": "Bearer hush"}).open()
+            await Server(
+                "s", url=f"{url}?key=hush", headers={"Authorization": "Bearer hush"}
+            ).open()
         with pytest.raises(ConnectionError) as illegal:
             await Server("s", url=url, headers={"Authorization": "hush\nX: y"}).open()
     assert "hush" not in f"{refused.value}{illegal.value}"
@@ -265,7 +299,10 @@ async def test_an_exception_leaves_the_block_as_it_is():
     ],
 )
 async def test_a_server_that_cannot_open_is_named_and_leaves_no_other_running(make, cause, log):
-    others = [bare(name="good", env={"LOG": str(log)}), bare("mute", name="slow", env={"LOG": str(log)})]
+    others = [
+        bare(name="good", env={"LOG": str(log)}),
+        bare("mute", name="slow", env={"LOG": str(log)}),
+    ]
     with pytest.raises(ConnectionError, match=f"server 's'.*{cause}"):
         async with connect([*others, make()]):
             pass
@@ -286,12 +323,23 @@ async def test_mistakes_raise_with_their_fix():
         assert is_running(await pid_of(server))
 
 
-async def test_a_config_file_opens_its_servers_without_the_secrets_of_the_host(tmp_path, monkeypatch):
+async def test_a_config_file_opens_its_servers_without_the_secrets_of_the_host(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("HOST_SECRET", "hush")
     monkeypatch.setenv("GIVEN", "é")
-    entry = {"command": sys.executable, "args": [BARE], "env": {"A": "${GIVEN}", "B": "${UNSET_NAME:-b}"}, "icon": 1}
-    (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"s": entry, "off": {"disabled": True}}}))
-    async with connect(await anyio.to_thread.run_sync(lambda: load_config(path, only=["env"]))) as tools:
+    entry = {
+        "command": sys.executable,
+        "args": [BARE],
+        "env": {"A": "${GIVEN}", "B": "${UNSET_NAME:-b}"},
+        "icon": 1,
+    }
+    (path := tmp_path / "mcp.json").write_text(
+        json.dumps({"mcpServers": {"s": entry, "off": {"disabled": True}}})
+    )
+    async with connect(
+        await anyio.to_thread.run_sync(lambda: load_config(path, only=["env"]))
+    ) as tools:
         env = json.loads((await use(tools, call("s__env")))[0])
     assert (len(tools), env["A"], env["B"]) == (1, "é", "b")
     assert "HOST_SECRET" not in env

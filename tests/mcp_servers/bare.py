@@ -14,12 +14,34 @@ def listed(name, schema=None, **hints):
     return {"name": name, "inputSchema": schema or {"type": "object"}, "annotations": hints}
 
 
-EITHER = {"type": "object", "oneOf": [{"properties": {"id": {"type": "integer"}}}, {"properties": {"slug": {}}}]}
+EITHER = {
+    "type": "object",
+    "oneOf": [{"properties": {"id": {"type": "integer"}}}, {"properties": {"slug": {}}}],
+}
 TOOLS = [
-    listed("echo", {"type": "object", "properties": {"$top": {}}, "required": ["$top"]}, readOnlyHint=True),
+    listed(
+        "echo",
+        {"type": "object", "properties": {"$top": {}}, "required": ["$top"]},
+        readOnlyHint=True,
+    ),
     listed("reply", idempotentHint=True),
     listed("either", EITHER),
-    *map(listed, ["pid", "env", "die", "hang", "refuse", "forget", "a.b", "a_b", "a/b", "x" * 200, "x" * 201]),
+    *map(
+        listed,
+        [
+            "pid",
+            "env",
+            "die",
+            "hang",
+            "refuse",
+            "forget",
+            "a.b",
+            "a_b",
+            "a/b",
+            "x" * 200,
+            "x" * 201,
+        ],
+    ),
 ]
 sessions = set()
 
@@ -50,7 +72,10 @@ def answer(message):
     params = message.get("params", {})
     match message["method"]:
         case "initialize":
-            about = {"protocolVersion": "2025-06-18", "serverInfo": {"name": "bare", "version": "1"}}
+            about = {
+                "protocolVersion": "2025-06-18",
+                "serverInfo": {"name": "bare", "version": "1"},
+            }
             reply = {"result": {**about, "capabilities": {"tools": {}}}}
         case "tools/list":
             end = int(params.get("cursor", 0)) + 4
@@ -62,7 +87,11 @@ def answer(message):
             if method == "notifications/cancelled":
                 log("cancelled")
             reply = {"error": {"code": -32601, "message": "unknown method"}}
-    return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}) if reply and "id" in message else ""
+    return (
+        json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
+        if reply and "id" in message
+        else ""
+    )
 
 
 def serve_http():

@@ -21,7 +21,10 @@ CLIENTS = {
     "bedrock": (anthropic.AsyncAnthropicBedrock, AWS),
     "mantle": (anthropic.AsyncAnthropicBedrockMantle, AWS),
     "aws": (anthropic.AsyncAnthropicAWS, {**AWS, "workspace_id": "dummy"}),
-    "vertex": (anthropic.AsyncAnthropicVertex, {"access_token": "dummy", "region": "us-east5", "project_id": "p"}),
+    "vertex": (
+        anthropic.AsyncAnthropicVertex,
+        {"access_token": "dummy", "region": "us-east5", "project_id": "p"},
+    ),
     "foundry": (anthropic.AsyncAnthropicFoundry, {"api_key": "dummy"}),
 }
 
@@ -35,19 +38,28 @@ async def test_each_client_runs_a_round_with_one_layer_of_retries(name, no_block
     no_blocking_calls.deactivate()  # botocore reads its stream's schema from disk, once, inside the SDK
     kind, options = CLIENTS[name]
     model = ScriptedModel(Failure(500), Reply("Hm", Failure(529)), call("echo", word="é"), "Done.")
-    async with model.serve() as url, kind(base_url=url, default_headers={"x-team": "blue"}, **options) as client:
-        agent = Agent(MODEL, client=client, tools=[echo], retry=QUICK, params={"betas": ["new-2027"]})
+    async with (
+        model.serve() as url,
+        kind(base_url=url, default_headers={"x-team": "blue"}, **options) as client,
+    ):
+        agent = Agent(
+            MODEL, client=client, tools=[echo], retry=QUICK, params={"betas": ["new-2027"]}
+        )
         result = await agent.run("Go")
 
     assert (result.text, result.usage.requests, len(model.requests)) == ("Done.", 4, 4)
     assert contents(model.requests[3]) == ["é"]
     assert model.headers[3]["x-team"] == "blue"
-    assert "new-2027" in (model.requests[3].get("anthropic_beta") or model.headers[3]["anthropic-beta"])
+    assert "new-2027" in (
+        model.requests[3].get("anthropic_beta") or model.headers[3]["anthropic-beta"]
+    )
 
 
 async def test_sdk_middleware_sees_and_changes_the_body_and_a_new_key_is_used():
     async def tag(request, call_next):
-        return await call_next(request.copy(body={**request.json, "metadata": {"user_id": request.json["model"]}}))
+        return await call_next(
+            request.copy(body={**request.json, "metadata": {"user_id": request.json["model"]}})
+        )
 
     model = ScriptedModel("One.", "Two.")
     client = model.client(middleware=[tag])
@@ -59,11 +71,17 @@ async def test_sdk_middleware_sees_and_changes_the_body_and_a_new_key_is_used():
     assert model.headers[1]["authorization"] == "Bearer rotated"
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # on trio, that middleware leaves its own generators unclosed
+@pytest.mark.parametrize(
+    "anyio_backend", ["asyncio"]
+)  # on trio, that middleware leaves its own generators unclosed
 async def test_the_sdks_refusal_fallback_middleware_takes_effect(anyio_backend):
-    refusal = Reply(stop_reason="refusal", stop_details={"type": "refusal", "fallback_credit_token": "token"})
+    refusal = Reply(
+        stop_reason="refusal", stop_details={"type": "refusal", "fallback_credit_token": "token"}
+    )
     model = ScriptedModel(refusal, "Rescued.")
-    client = model.client(middleware=[anthropic.BetaRefusalFallbackMiddleware([{"model": "claude-opus-4-8"}])])
+    client = model.client(
+        middleware=[anthropic.BetaRefusalFallbackMiddleware([{"model": "claude-opus-4-8"}])]
+    )
     with anthropic.BetaFallbackState():
         assert (await Agent(MODEL, client=client).run("Go")).text == "Rescued."
     assert model.requests[1]["model"] == "claude-opus-4-8"
@@ -72,17 +90,26 @@ async def test_the_sdks_refusal_fallback_middleware_takes_effect(anyio_backend):
 async def test_the_sdks_own_span_survives():
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    await Agent(MODEL, client=ScriptedModel("Done.").client(open_telemetry={"tracer_provider": provider})).run("Go")
+    await Agent(
+        MODEL, client=ScriptedModel("Done.").client(open_telemetry={"tracer_provider": provider})
+    ).run("Go")
     assert [span.name for span in exporter.get_finished_spans()] == ["anthropic.messages.create"]
 
 
 async def test_params_and_betas_join_the_clients_own():
     model = ScriptedModel("Done.")
     client = model.client(default_headers={"anthropic-beta": "theirs"})
-    params = {"betas": ["ours"], "context_management": {"edits": []}, "thinking": {"type": "adaptive"}}
+    params = {
+        "betas": ["ours"],
+        "context_management": {"edits": []},
+        "thinking": {"type": "adaptive"},
+    }
     await Agent(MODEL, client=client, params=params).run("Go")
     assert model.headers[0]["anthropic-beta"] == "theirs,ours"
-    assert model.requests[0].items() >= {"context_management": {"edits": []}, "thinking": {"type": "adaptive"}}.items()
+    assert (
+        model.requests[0].items()
+        >= {"context_management": {"edits": []}, "thinking": {"type": "adaptive"}}.items()
+    )
     assert not client.is_closed()
 
 
@@ -119,7 +146,9 @@ async def test_a_missing_key_is_one_clear_error():
         await Agent(MODEL, client=client).run("Go")
 
 
-async def test_the_default_client_takes_a_late_key_and_lets_custom_headers_win(monkeypatch, tmp_path):
+async def test_the_default_client_takes_a_late_key_and_lets_custom_headers_win(
+    monkeypatch, tmp_path
+):
     model = ScriptedModel("Done.")
     async with model.serve() as url:
         monkeypatch.setenv("HOME", str(tmp_path))
@@ -129,7 +158,9 @@ async def test_the_default_client_takes_a_late_key_and_lets_custom_headers_win(m
         monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
         monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "authorization: Bearer gateway")
         await Agent(MODEL).run("Go")
-    assert model.headers[0]["authorization"] == "Bearer gateway" and "dummy" not in repr(model.headers)
+    assert model.headers[0]["authorization"] == "Bearer gateway" and "dummy" not in repr(
+        model.headers
+    )
 
 
 @pytest.mark.parametrize("path", ["", "/", "/gateway/a%20b"])
@@ -138,16 +169,24 @@ async def test_the_default_client_asks_as_the_sdk_does(monkeypatch, path):
 
     async def note(stream):
         async with stream:
-            line, *fields = (await stream.receive()).split(b"\r\n\r\n")[0].decode().lower().split("\r\n")
+            line, *fields = (
+                (await stream.receive()).split(b"\r\n\r\n")[0].decode().lower().split("\r\n")
+            )
             wanted = ("authorization", "x-api-key", "anthropic-", "content-type", "host")
             seen.append({line, *(field for field in fields if field.startswith(wanted))})
             await stream.send(b"HTTP/1.1 403 No\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")
             async for _ in stream:
                 pass
 
-    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener, anyio.create_task_group() as group:
+    async with (
+        await anyio.create_tcp_listener(local_host="127.0.0.1") as listener,
+        anyio.create_task_group() as group,
+    ):
         group.start_soon(listener.serve, note)
-        monkeypatch.setenv("ANTHROPIC_BASE_URL", f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}{path}")
+        monkeypatch.setenv(
+            "ANTHROPIC_BASE_URL",
+            f"http://127.0.0.1:{listener.extra(SocketAttribute.local_port)}{path}",
+        )
         monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy\n")
         async with await anyio.to_thread.run_sync(anthropic.AsyncAnthropic) as theirs:
             for client in (None, theirs):

@@ -2,8 +2,8 @@
 
 import anyio
 import pytest
-from support import assert_each_extends_the_last, contents, of_type, results, unmarked
 from rig import assert_paired, both_transports, eventually, rig
+from support import assert_each_extends_the_last, contents, of_type, results, unmarked
 
 from fanloop import (
     ContextOverflow,
@@ -18,7 +18,12 @@ from fanloop import (
 )
 from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, text, thinking, within
 
-SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "tides"}}
+SEARCH = {
+    "type": "server_tool_use",
+    "id": "srvtoolu_1",
+    "name": "web_search",
+    "input": {"query": "tides"},
+}
 FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
 TWICE = Retry(attempts=2, first_delay=0.001)
 
@@ -50,14 +55,20 @@ def shown(events):
 
 @both_transports
 @pytest.mark.parametrize("fault", [Failure(529), Failure(500), Fault.CUT, Fault.END], ids=str)
-async def test_a_reply_that_fails_after_a_whole_call_is_retried_and_pays_once(transport, fault, pay, paid):
+async def test_a_reply_that_fails_after_a_whole_call_is_retried_and_pays_once(
+    transport, fault, pay, paid
+):
     events, usage = [], {"input_tokens": 100}
 
     async def until_it_is_seen():
         await eventually(lambda: of_type(events, "text_delta"))
 
     failed = Reply("Paying.", call("pay", amount=1), "And", until_it_is_seen, fault, usage=usage)
-    steps = failed, Reply("Again. ", call("pay", amount=2), usage=usage), Reply("Done.", usage=usage)
+    steps = (
+        failed,
+        Reply("Again. ", call("pay", amount=2), usage=usage),
+        Reply("Done.", usage=usage),
+    )
     async with rig(*steps, tools=[pay], transport=transport) as (agent, model):
         result = await agent.run("go", on_event=events.append)
     assert paid == [2]
@@ -91,7 +102,12 @@ async def test_a_read_that_started_early_is_stopped_and_forgotten_with_its_reply
 @both_transports
 @pytest.mark.parametrize("fault", [Fault.CUT, Fault.END])
 async def test_a_stream_that_stops_early_is_never_an_answer(transport, fault):
-    broken = [fault, Reply(fault), Reply(within("The answer is 42 or", fault, after=1)), Reply("It is 4", fault)]
+    broken = [
+        fault,
+        Reply(fault),
+        Reply(within("The answer is 42 or", fault, after=1)),
+        Reply("It is 4", fault),
+    ]
     retry, events = Retry(attempts=4, first_delay=0.001), []
     async with rig(*broken, "It is 42.", transport=transport, retry=retry) as (agent, _):
         with pytest.raises(ModelUnavailable) as raised:
@@ -109,10 +125,15 @@ async def test_a_stop_reason_without_message_stop_is_accepted(transport, pay, pa
 
 
 @both_transports
-@pytest.mark.parametrize("silence", [Fault.SILENCE, Reply(within("Hello", Fault.SILENCE))], ids=["first", "later"])
+@pytest.mark.parametrize(
+    "silence", [Fault.SILENCE, Reply(within("Hello", Fault.SILENCE))], ids=["first", "later"]
+)
 async def test_silence_is_retried(transport, silence):
     events = []
-    async with rig(silence, "done", transport=transport, limits=Limits(idle_timeout=0.3)) as (agent, _):
+    async with rig(silence, "done", transport=transport, limits=Limits(idle_timeout=0.3)) as (
+        agent,
+        _,
+    ):
         assert (await agent.run("go", on_event=events.append)).text == "done"
     assert "idle_timeout" in of_type(events, "reply_discarded")[0].reason
 
@@ -120,13 +141,19 @@ async def test_silence_is_retried(transport, silence):
 @both_transports
 async def test_pings_are_not_silence(transport):
     pings = [lambda: anyio.sleep(0.01), PING] * 50
-    async with rig(Reply(*pings, "done"), transport=transport, limits=Limits(idle_timeout=0.4)) as (agent, _):
+    async with rig(Reply(*pings, "done"), transport=transport, limits=Limits(idle_timeout=0.4)) as (
+        agent,
+        _,
+    ):
         assert (await agent.run("go")).usage.requests == 1
 
 
 @both_transports
 async def test_pings_for_ever_meet_the_replys_deadline(transport):
-    model, limits = ScriptedModel(respond=lambda request: Reply("Hm", Fault.PINGS)), Limits(reply_timeout=0.1)
+    model, limits = (
+        ScriptedModel(respond=lambda request: Reply("Hm", Fault.PINGS)),
+        Limits(reply_timeout=0.1),
+    )
     async with rig(model=model, transport=transport, limits=limits, retry=TWICE) as (agent, _):
         with pytest.raises(ModelUnavailable, match="reply_timeout"):
             await agent.run("go")
@@ -178,9 +205,13 @@ async def test_a_slow_consumer_is_neither_a_stall_nor_a_tools_time(transport, st
 
 @pytest.mark.parametrize("fragment", ['{"amount": 10', '{"amount": 10}', "{", ""])
 @pytest.mark.parametrize("read_only", [False, True])
-async def test_a_call_cut_by_max_tokens_never_runs_and_may_be_made_again(fragment, read_only, pay, paid):
+async def test_a_call_cut_by_max_tokens_never_runs_and_may_be_made_again(
+    fragment, read_only, pay, paid
+):
     cut = Reply({**call("pay"), "input": fragment}, stop_reason="max_tokens")
-    async with rig(cut, call("pay", amount=1000), "done", tools=[tool(pay, read_only=read_only)]) as (agent, model):
+    async with rig(
+        cut, call("pay", amount=1000), "done", tools=[tool(pay, read_only=read_only)]
+    ) as (agent, model):
         await agent.run("go")
     [told] = results(model.requests[1])
     assert told["is_error"] and "max_tokens" in told["content"]
@@ -198,10 +229,16 @@ async def test_a_call_that_is_cut_every_time_ends_the_run(pay, paid):
 
 @pytest.mark.parametrize("prompt", [None, "Go on."])
 async def test_text_cut_by_max_tokens_is_an_error_that_holds_the_text(prompt):
-    async with rig(Reply("The answer is", stop_reason="max_tokens"), "42", max_tokens=7) as (agent, _):
+    async with rig(Reply("The answer is", stop_reason="max_tokens"), "42", max_tokens=7) as (
+        agent,
+        _,
+    ):
         with pytest.raises(ReplyCutOff, match=r"Raise.*max_tokens") as raised:
             await agent.run("go")
-        assert (raised.value.result.text, raised.value.result.outcome) == ("The answer is", "failed")
+        assert (raised.value.result.text, raised.value.result.outcome) == (
+            "The answer is",
+            "failed",
+        )
         assert (await agent.run(prompt, conversation=raised.value.result.conversation)).text == "42"
 
 
@@ -209,10 +246,16 @@ async def test_text_cut_by_max_tokens_is_an_error_that_holds_the_text(prompt):
     ("stop_reason", "blocks", "rest"),
     [
         ("pause_turn", [text("Searching."), SEARCH], [FOUND]),
-        ("compaction", [{"type": "compaction", "content": "So far.", "encrypted_content": "x"}], []),
+        (
+            "compaction",
+            [{"type": "compaction", "content": "So far.", "encrypted_content": "x"}],
+            [],
+        ),
     ],
 )
-async def test_a_paused_reply_is_sent_back_unchanged_with_its_container(stop_reason, blocks, rest, pay):
+async def test_a_paused_reply_is_sent_back_unchanged_with_its_container(
+    stop_reason, blocks, rest, pay
+):
     steps = Reply(*blocks, stop_reason=stop_reason, container="box"), [*rest, call("pay")], "done"
     async with rig(*steps, tools=[pay]) as (agent, model):
         assert (await agent.run("go")).text == "done"
@@ -223,35 +266,56 @@ async def test_a_paused_reply_is_sent_back_unchanged_with_its_container(stop_rea
 
 @pytest.mark.parametrize("stop_reason", ["pause_turn", "compaction"])
 async def test_pauses_for_ever_meet_the_round_limit(stop_reason):
-    async with rig(*[Reply("Wait.", stop_reason=stop_reason)] * 3, "done", max_rounds=3) as (agent, _):
+    async with rig(*[Reply("Wait.", stop_reason=stop_reason)] * 3, "done", max_rounds=3) as (
+        agent,
+        _,
+    ):
         with pytest.raises(LimitReached, match="max_rounds") as raised:
             await agent.run("go")
-        assert (await agent.run("Well?", conversation=raised.value.result.conversation)).text == "done"
+        assert (
+            await agent.run("Well?", conversation=raised.value.result.conversation)
+        ).text == "done"
 
 
 @pytest.mark.parametrize("prompt", [None, "Go on."])
 @pytest.mark.parametrize(
     ("stop_reason", "error"),
-    [("refusal", Refused), ("model_context_window_exceeded", ContextOverflow), ("out_of_coffee", UnexpectedStop)],
+    [
+        ("refusal", Refused),
+        ("model_context_window_exceeded", ContextOverflow),
+        ("out_of_coffee", UnexpectedStop),
+    ],
 )
-async def test_a_bad_stop_with_a_call_is_its_own_error_and_runs_nothing(stop_reason, error, prompt, pay, paid):
+async def test_a_bad_stop_with_a_call_is_its_own_error_and_runs_nothing(
+    stop_reason, error, prompt, pay, paid
+):
     reply, events = Reply(thinking("Hm."), call("pay"), SEARCH, "So", stop_reason=stop_reason), []
     async with rig(reply, "done", tools=[pay]) as (agent, _):
         with pytest.raises(error) as raised:
             await agent.run("go", on_event=events.append)
-        assert (await agent.run(prompt, conversation=raised.value.result.conversation)).text == "done"
+        assert (
+            await agent.run(prompt, conversation=raised.value.result.conversation)
+        ).text == "done"
     assert type(raised.value) is error
     assert paid == []
     assert_paired(events)
 
 
 async def test_an_empty_text_block_is_never_sent_back(pay):
-    async with rig([text(""), thinking("Hm."), text("\n\n"), call("pay")], "done", tools=[pay]) as (agent, model):
+    async with rig([text(""), thinking("Hm."), text("\n\n"), call("pay")], "done", tools=[pay]) as (
+        agent,
+        model,
+    ):
         await agent.run("go")
-    assert [block["type"] for block in model.requests[1]["messages"][1]["content"]] == ["thinking", "tool_use"]
+    assert [block["type"] for block in model.requests[1]["messages"][1]["content"]] == [
+        "thinking",
+        "tool_use",
+    ]
 
 
-@pytest.mark.parametrize("empty", [Reply(), Reply(""), Reply(stop_reason="tool_use")], ids=["none", "blank", "no call"])
+@pytest.mark.parametrize(
+    "empty", [Reply(), Reply(""), Reply(stop_reason="tool_use")], ids=["none", "blank", "no call"]
+)
 async def test_a_reply_with_no_content_is_an_empty_answer(empty, pay):
     async with rig(call("pay"), empty, "done", tools=[pay]) as (agent, model):
         result = await agent.run("go")

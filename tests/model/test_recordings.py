@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support import assert_each_extends_the_last, of_type
 from rig import assert_paired, both_transports, rig
+from support import assert_each_extends_the_last, of_type
 
 from fanloop import (
     ContextOverflow,
@@ -36,7 +36,9 @@ each_stream = pytest.mark.parametrize("path", STREAMS, ids=lambda path: path.ste
 
 
 def test_the_recordings_are_there():
-    listed = {json.loads(line)["file"] for line in (FOLDER / "index.jsonl").read_bytes().splitlines()}
+    listed = {
+        json.loads(line)["file"] for line in (FOLDER / "index.jsonl").read_bytes().splitlines()
+    }
     assert listed and listed < {path.name for path in STREAMS}
 
 
@@ -77,7 +79,10 @@ async def replay(pieces, tools=(), transport="in process"):
         return replies[-1]
 
     model = ScriptedModel(pieces, respond=lambda request: "done")
-    async with rig(model=model, tools=tools, model_middleware=[watch], transport=transport) as (agent, _):
+    async with rig(model=model, tools=tools, model_middleware=[watch], transport=transport) as (
+        agent,
+        _,
+    ):
         conversation = Conversation()
         try:
             await agent.run("go", conversation=conversation, on_event=events.append)
@@ -102,8 +107,17 @@ def assert_equal(reply, expected, path):
         expected.get("stop_details"),
     ]
     usage = expected["usage"]
-    apart = [part for part in usage.get("iterations", ()) if part["type"] in ("compaction", "advisor_message")]
-    for name in ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"):
+    apart = [
+        part
+        for part in usage.get("iterations", ())
+        if part["type"] in ("compaction", "advisor_message")
+    ]
+    for name in (
+        "input_tokens",
+        "output_tokens",
+        "cache_read_input_tokens",
+        "cache_creation_input_tokens",
+    ):
         assert getattr(reply.usage, name) == sum(part.get(name, 0) for part in [usage, *apart])
 
 
@@ -117,13 +131,21 @@ async def test_a_recording_gives_the_sdks_reply_and_a_valid_next_request(path):
         ran.append(arguments)
         return "fine"
 
-    tools = [tool(anything, name=name, schema={"type": "object"}) for name in {block["name"] for block in calls}]
+    tools = [
+        tool(anything, name=name, schema={"type": "object"})
+        for name in {block["name"] for block in calls}
+    ]
     for pieces in forms(body):
         ran.clear()
         reply, events, error, _ = await replay(pieces, tools)
         assert_equal(reply, expected, path)
-        assert "".join(event.text for event in of_type(events, "text_delta") if event.round == 1) == reply.text
-        assert ran == ([block["input"] for block in calls] if reply.stop_reason == "tool_use" else [])
+        assert (
+            "".join(event.text for event in of_type(events, "text_delta") if event.round == 1)
+            == reply.text
+        )
+        assert ran == (
+            [block["input"] for block in calls] if reply.stop_reason == "tool_use" else []
+        )
         assert error is (None if path.stem in CUT_INPUT else ERRORS.get(reply.stop_reason))
 
 
@@ -143,7 +165,9 @@ async def test_every_recording_reads_the_same_through_the_default_client():
             assert_equal(replies.pop(), await by_the_sdk(body), path)
 
 
-@pytest.mark.parametrize("name", sorted({path.stem[:-2] for path in STREAMS if path.stem.endswith("-turn02")}))
+@pytest.mark.parametrize(
+    "name", sorted({path.stem[:-2] for path in STREAMS if path.stem.endswith("-turn02")})
+)
 async def test_the_turns_of_a_recorded_conversation_extend_each_other(name):
     turns = [path.read_bytes() for path in STREAMS if path.stem.startswith(name)]
     model = ScriptedModel(*turns, respond=lambda request: "done")
@@ -163,7 +187,9 @@ def recorded_errors():
 @pytest.mark.parametrize(("status", "error"), recorded_errors())
 async def test_a_recorded_error_is_named_and_only_a_rate_limit_is_retried(status, error, transport):
     model = ScriptedModel(respond=lambda request: Failure(status, error["type"], error["message"]))
-    async with rig(model=model, transport=transport, retry=Retry(attempts=2, first_delay=0.001)) as (agent, _):
+    async with rig(
+        model=model, transport=transport, retry=Retry(attempts=2, first_delay=0.001)
+    ) as (agent, _):
         with pytest.raises(ModelUnavailable if status == 429 else RequestRejected) as raised:
             await agent.run("go")
     assert error["message"][:200] in str(raised.value)
@@ -173,6 +199,8 @@ async def test_a_recorded_error_is_named_and_only_a_rate_limit_is_retried(status
 @both_transports
 async def test_llama_cpps_context_overflow_is_recognised(transport):
     error = json.loads((FOLDER / "llama.cpp" / "context-overflow.400.json").read_bytes())["error"]
-    async with rig(Failure(error["code"], error["type"], error["message"]), transport=transport) as (agent, _):
+    async with rig(
+        Failure(error["code"], error["type"], error["message"]), transport=transport
+    ) as (agent, _):
         with pytest.raises(ContextOverflow, match="3022 tokens"):
             await agent.run("go")

@@ -10,8 +10,8 @@ from itertools import groupby, pairwise
 import anyio
 import pytest
 import trio
-from support import MODEL, QUICK, of_type
 from rig import assert_paired, both_transports, eventually, rig
+from support import MODEL, QUICK, of_type
 from trio.testing import MockClock
 
 from fanloop import Agent, Conversation, ModelUnavailable, RequestRejected, Retry
@@ -53,7 +53,10 @@ async def many(agent, count):
 
 
 async def first_delay(failure, transport, **settings):
-    async with rig(failure, transport=transport, retry=Retry(**settings)) as (agent, _), agent.stream("go") as run:
+    async with (
+        rig(failure, transport=transport, retry=Retry(**settings)) as (agent, _),
+        agent.stream("go") as run,
+    ):
         async for event in run:
             if event.type == "reply_discarded":
                 return event.retry_in
@@ -63,11 +66,17 @@ async def first_delay(failure, transport, **settings):
 async def test_every_passing_failure_is_retried(transport):
     failures = [Failure(status) for status in (408, 409, 429, 500, 502, 503, 504, 529)]
     failures += [Reply(Failure(status)) for status in (429, 500, 504, 529)]
-    failures += [Failure(400, headers={"x-should-retry": "true"}), Fault.CUT, b"<html>Bad gateway</html>"]
+    failures += [
+        Failure(400, headers={"x-should-retry": "true"}),
+        Fault.CUT,
+        b"<html>Bad gateway</html>",
+    ]
     retry, events = Retry(attempts=len(failures) + 1, first_delay=0.001, max_delay=0.002), []
     async with rig(*failures, "done", transport=transport, retry=retry) as (agent, _):
         assert (await agent.run("go", on_event=events.append)).text == "done"
-    assert [event.attempt for event in of_type(events, "request_started")] == list(range(1, len(failures) + 2))
+    assert [event.attempt for event in of_type(events, "request_started")] == list(
+        range(1, len(failures) + 2)
+    )
     assert_paired(events)
 
 
@@ -86,7 +95,10 @@ async def test_a_lasting_failure_is_not_retried_and_names_its_cause(status, mid_
 
 @both_transports
 async def test_the_server_may_forbid_a_retry(transport):
-    async with rig(Failure(500, headers={"x-should-retry": "false"}), transport=transport) as (agent, _):
+    async with rig(Failure(500, headers={"x-should-retry": "false"}), transport=transport) as (
+        agent,
+        _,
+    ):
         with pytest.raises(RequestRejected, match="500"):
             await agent.run("go")
 
@@ -108,7 +120,9 @@ async def test_there_is_one_retry_layer_through_a_client_with_middleware():
 
     model = always(Failure(529))
     with pytest.raises(ModelUnavailable):
-        await Agent(MODEL, client=model.client(max_retries=5, middleware=[passes]), retry=QUICK).run("go")
+        await Agent(
+            MODEL, client=model.client(max_retries=5, middleware=[passes]), retry=QUICK
+        ).run("go")
     assert len(model.requests) == QUICK.attempts
 
 
@@ -120,8 +134,15 @@ async def test_there_is_one_retry_layer_through_a_client_with_middleware():
         ({"Retry-After-Ms": "20000", "retry-after": "1"}, 20, 30),
         ({"retry-after": "86400"}, 60, 60),
         ({"retry-after": "inf"}, 60, 60),
-        ({"retry-after": format_datetime(datetime.now(UTC) + timedelta(days=1), usegmt=True)}, 60, 60),
-        *[({"retry-after": odd}, 0.1, 0.25) for odd in ("0", "-5", "nan", "soon", "Thu, 01 Jan 1970 00:00:00 GMT")],
+        (
+            {"retry-after": format_datetime(datetime.now(UTC) + timedelta(days=1), usegmt=True)},
+            60,
+            60,
+        ),
+        *[
+            ({"retry-after": odd}, 0.1, 0.25)
+            for odd in ("0", "-5", "nan", "soon", "Thu, 01 Jan 1970 00:00:00 GMT")
+        ],
     ],
     ids=["seconds", "ms", "a day", "inf", "date", "zero", "negative", "nan", "word", "past"],
 )
@@ -133,7 +154,11 @@ def test_backoff_grows_to_its_cap_with_jitter_and_is_really_waited():
     def gaps():
         times = []
         on_a_virtual_clock(
-            ScriptedModel(respond=lambda request: times.append(trio.current_time()) or Failure(500)), many, 1
+            ScriptedModel(
+                respond=lambda request: times.append(trio.current_time()) or Failure(500)
+            ),
+            many,
+            1,
         )
         return [later - earlier for earlier, later in pairwise(times)]
 
@@ -167,7 +192,9 @@ async def test_a_redirect_to_another_server_is_followed_without_the_key(monkeypa
 
 @both_transports
 async def test_200_runs_against_five_at_a_time_all_finish_without_a_storm(transport):
-    model = ScriptedModel(respond=lambda request: Reply("done", first_token=0.02), max_concurrent=5, retry_after=0.05)
+    model = ScriptedModel(
+        respond=lambda request: Reply("done", first_token=0.02), max_concurrent=5, retry_after=0.05
+    )
     async with rig(model=model, transport=transport, retry=Retry(), rejects=True) as (agent, _):
         assert await many(agent, 200) == {"done": 200}
     # The first wave is sent before anybody can know better.
@@ -179,7 +206,10 @@ def test_the_same_holds_at_real_speeds(seconds, retry_after):
     def respond(request):
         return Reply("done", first_token=seconds * luck.uniform(0.5, 1.5))
 
-    luck, model = random.Random(0), ScriptedModel(respond=respond, max_concurrent=5, retry_after=retry_after)
+    luck, model = (
+        random.Random(0),
+        ScriptedModel(respond=respond, max_concurrent=5, retry_after=retry_after),
+    )
     endings, took = on_a_virtual_clock(model, many, 200)
     assert endings == {"done": 200}
     assert len(model.rejected) < 400
@@ -201,7 +231,9 @@ async def test_a_new_run_waits_out_the_cool_down_unless_it_has_another_client_or
 
 async def test_runs_cancelled_in_the_queue_hold_nobody_up():
     release = anyio.Event()
-    model = ScriptedModel(respond=lambda request: Reply(release.wait, "done"), max_concurrent=1, retry_after=0.01)
+    model = ScriptedModel(
+        respond=lambda request: Reply(release.wait, "done"), max_concurrent=1, retry_after=0.01
+    )
     async with rig(model=model, rejects=True) as (agent, _):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(many, agent, 20)
@@ -215,7 +247,10 @@ async def test_runs_cancelled_in_the_queue_hold_nobody_up():
 @both_transports
 async def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it(transport):
     step = Failure(529)
-    async with rig(model=ScriptedModel(respond=lambda request: step), transport=transport) as (agent, model):
+    async with rig(model=ScriptedModel(respond=lambda request: step), transport=transport) as (
+        agent,
+        model,
+    ):
         assert await many(agent, 100) == {"unavailable": 100}
         assert len(model.requests) < 100 * QUICK.attempts / 2
         step = "done"
@@ -223,7 +258,9 @@ async def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it(tran
 
 
 @pytest.mark.parametrize(
-    "failure", [Failure(529), Failure(429, retry_after=30), Reply(Failure(529))], ids=["529", "429", "mid-stream"]
+    "failure",
+    [Failure(529), Failure(429, retry_after=30), Reply(Failure(529))],
+    ids=["529", "429", "mid-stream"],
 )
 def test_an_outage_ends_100_runs_about_as_soon_as_one_and_without_a_storm(failure):
     _, alone = on_a_virtual_clock(always(failure), many, 1)
@@ -234,13 +271,17 @@ def test_an_outage_ends_100_runs_about_as_soon_as_one_and_without_a_storm(failur
 
 
 def test_an_outage_that_one_run_would_outlast_loses_none_of_100():
-    model = ScriptedModel(respond=lambda request: Failure(529) if trio.current_time() < 10 else "done")
+    model = ScriptedModel(
+        respond=lambda request: Failure(529) if trio.current_time() < 10 else "done"
+    )
     assert on_a_virtual_clock(model, many, 100)[0] == {"done": 100}
 
 
 def test_a_server_that_turns_away_one_request_in_five_loses_no_run_and_serves_them_together():
     luck = random.Random(0)
-    model = ScriptedModel(respond=lambda _: Failure(529) if luck.random() < 0.2 else Reply("done", first_token=5))
+    model = ScriptedModel(
+        respond=lambda _: Failure(529) if luck.random() < 0.2 else Reply("done", first_token=5)
+    )
     endings, took = on_a_virtual_clock(model, many, 100)
     assert endings == {"done": 100}
     assert took < 60
@@ -251,8 +292,12 @@ def falling_back(*models):
 
 
 @both_transports
-@pytest.mark.parametrize("failure", [Failure(529), Reply("Hm", Failure(529)), Fault.CUT], ids=["529", "mid", "cut"])
-async def test_fallback_models_take_over_in_order_and_the_next_run_starts_afresh(failure, transport):
+@pytest.mark.parametrize(
+    "failure", [Failure(529), Reply("Hm", Failure(529)), Fault.CUT], ids=["529", "mid", "cut"]
+)
+async def test_fallback_models_take_over_in_order_and_the_next_run_starts_afresh(
+    failure, transport
+):
     paid, down, events = [], {MODEL, "second"}, []
 
     async def pay() -> None:
@@ -269,7 +314,12 @@ async def test_fallback_models_take_over_in_order_and_the_next_run_starts_afresh
         down.clear()
         assert (await agent.run("again", conversation=result.conversation)).text == MODEL
     assert (result.text, paid) == ("third", [1])
-    assert [name for name, _ in groupby(each["model"] for each in model.requests)] == [MODEL, "second", "third", MODEL]
+    assert [name for name, _ in groupby(each["model"] for each in model.requests)] == [
+        MODEL,
+        "second",
+        "third",
+        MODEL,
+    ]
     assert_paired(events)
 
 
@@ -281,7 +331,9 @@ async def test_one_overload_is_no_reason_to_fall_back():
 
 async def test_when_every_model_is_down_the_run_can_be_resumed_later():
     step, conversation = Failure(529), Conversation()
-    async with rig(model=ScriptedModel(respond=lambda request: step), retry=falling_back("second")) as (agent, _):
+    async with rig(
+        model=ScriptedModel(respond=lambda request: step), retry=falling_back("second")
+    ) as (agent, _):
         with pytest.raises(ModelUnavailable, match="529"):
             await agent.run("go", conversation=conversation)
         step = "done"
@@ -289,16 +341,24 @@ async def test_when_every_model_is_down_the_run_can_be_resumed_later():
 
 
 async def test_200_runs_fall_back_without_each_trying_the_overloaded_model_in_full():
-    model = ScriptedModel(respond=lambda request: Failure(529) if request["model"] == MODEL else "done")
+    model = ScriptedModel(
+        respond=lambda request: Failure(529) if request["model"] == MODEL else "done"
+    )
     async with rig(model=model, retry=falling_back("second")) as (agent, _):
         assert await many(agent, 200) == {"done": 200}
     assert Counter(request["model"] for request in model.requests)[MODEL] < 400
 
 
-@pytest.mark.parametrize("failure", [Failure(529), Failure(429, retry_after=30)], ids=["529", "429"])
-def test_runs_fall_back_at_once_while_the_model_is_known_to_be_down_and_return_when_it_is_up(failure):
+@pytest.mark.parametrize(
+    "failure", [Failure(529), Failure(429, retry_after=30)], ids=["529", "429"]
+)
+def test_runs_fall_back_at_once_while_the_model_is_known_to_be_down_and_return_when_it_is_up(
+    failure,
+):
     def respond(request):
-        return failure if request["model"] == MODEL and trio.current_time() < 300 else request["model"]
+        return (
+            failure if request["model"] == MODEL and trio.current_time() < 300 else request["model"]
+        )
 
     async def a_run_every_ten_seconds(agent):
         served = []
@@ -308,6 +368,8 @@ def test_runs_fall_back_at_once_while_the_model_is_known_to_be_down_and_return_w
         return served
 
     retry = Retry(fallback_models=["second"])
-    served, _ = on_a_virtual_clock(ScriptedModel(respond=respond), a_run_every_ten_seconds, retry=retry)
+    served, _ = on_a_virtual_clock(
+        ScriptedModel(respond=respond), a_run_every_ten_seconds, retry=retry
+    )
     assert max(took for _, _, took in served[1:]) < 2
     assert {model for began, model, _ in served if began > 350} == {MODEL}

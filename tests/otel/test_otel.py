@@ -42,7 +42,13 @@ class Recorder:
 
     def points(self, name):
         scopes = self.reader.get_metrics_data().resource_metrics[0].scope_metrics
-        return [p for scope in scopes for each in scope.metrics if each.name == name for p in each.data.data_points]
+        return [
+            p
+            for scope in scopes
+            for each in scope.metrics
+            if each.name == name
+            for p in each.data.data_points
+        ]
 
     def everything(self):
         return "".join(span.to_json() for span in self.exporter.get_finished_spans()) + str(
@@ -54,7 +60,9 @@ class Recorder:
 def otel(caplog):
     yield Recorder()
     # The SDK reports a bad attribute or a context that is detached out of order only in its log.
-    assert not [record for record in caplog.get_records("call") if record.name.startswith("opentelemetry")]
+    assert not [
+        record for record in caplog.get_records("call") if record.name.startswith("opentelemetry")
+    ]
 
 
 async def test_spans_nest_across_concurrent_calls_threads_and_subagents(otel):
@@ -70,8 +78,14 @@ async def test_spans_nest_across_concurrent_calls_threads_and_subagents(otel):
         with otel.span("in a thread"):
             return "done"
 
-    helper, _ = scripted(call("blocking"), "Helped.", tools=[blocking], observers=otel.tracing("its own"))
-    tools = [tool(meet, name="a", read_only=True), tool(meet, name="b"), helper.as_tool("helper", "Helps.")]
+    helper, _ = scripted(
+        call("blocking"), "Helped.", tools=[blocking], observers=otel.tracing("its own")
+    )
+    tools = [
+        tool(meet, name="a", read_only=True),
+        tool(meet, name="b"),
+        helper.as_tool("helper", "Helps."),
+    ]
     calls = [call("a", me="a", other="b"), call("b", me="b", other="a"), call("helper", task="go")]
     agent, _ = scripted(calls, "Done.", tools=tools, observers=otel.tracing("desk"))
     with otel.span("route") as route:
@@ -83,7 +97,11 @@ async def test_spans_nest_across_concurrent_calls_threads_and_subagents(otel):
         [
             *("route", top, sub, f"{top} > execute_tool helper"),
             *[f"{top} > {CHAT}", f"{sub} > {CHAT}"] * 2,
-            *(f"{top} > execute_tool {name}{below}" for name in "ab" for below in ("", f" > inside {name}")),
+            *(
+                f"{top} > execute_tool {name}{below}"
+                for name in "ab"
+                for below in ("", f" > inside {name}")
+            ),
             *(f"{sub} > execute_tool blocking{below}" for below in ("", " > in a thread")),
         ]
     )
@@ -111,7 +129,9 @@ async def test_a_call_still_starts_while_its_reply_streams(otel):
     async def early() -> None:
         ran.set()
 
-    agent, _ = scripted(Reply(call("early"), "More.", ran.wait), "Done.", tools=[early], observers=otel.tracing())
+    agent, _ = scripted(
+        Reply(call("early"), "More.", ran.wait), "Done.", tools=[early], observers=otel.tracing()
+    )
     with anyio.fail_after(10):
         await agent.run("go")
     assert otel.named("execute_tool early")[0].start_time < otel.named(CHAT)[0].end_time
@@ -123,7 +143,10 @@ async def test_a_request_has_one_span_though_the_sdk_traces_too(otel, sdk_middle
     async def passing(request, call_next):
         return await call_next(request)
 
-    options = {"open_telemetry": {"tracer_provider": otel.traces}, "middleware": [passing] * sdk_middleware}
+    options = {
+        "open_telemetry": {"tracer_provider": otel.traces},
+        "middleware": [passing] * sdk_middleware,
+    }
     client = ScriptedModel("One.", "Two.").client(**options)
     await Agent(MODEL, client=client).run("go")
     assert len(otel.paths()) == 1  # the SDK's own
@@ -133,14 +156,27 @@ async def test_a_request_has_one_span_though_the_sdk_traces_too(otel, sdk_middle
 
 
 async def test_attributes_and_metrics_follow_the_conventions(otel):
-    usage = {"input_tokens": 10, "output_tokens": 5, "cache_read_input_tokens": 100, "cache_creation_input_tokens": 20}
+    usage = {
+        "input_tokens": 10,
+        "output_tokens": 5,
+        "cache_read_input_tokens": 100,
+        "cache_creation_input_tokens": 20,
+    }
 
     async def noop() -> None: ...
 
     steps = Reply({**call("noop"), "id": "x"}, usage=usage), Reply("Done.", usage=usage)
     await scripted(*steps, tools=[noop], observers=otel.tracing("desk"))[0].run("go")
-    [run], chat, [noop_span] = otel.named("invoke_agent desk"), otel.named(CHAT)[0], otel.named("execute_tool noop")
-    assert (run.kind, chat.kind, noop_span.kind) == (SpanKind.INTERNAL, SpanKind.CLIENT, SpanKind.INTERNAL)
+    [run], chat, [noop_span] = (
+        otel.named("invoke_agent desk"),
+        otel.named(CHAT)[0],
+        otel.named("execute_tool noop"),
+    )
+    assert (run.kind, chat.kind, noop_span.kind) == (
+        SpanKind.INTERNAL,
+        SpanKind.CLIENT,
+        SpanKind.INTERNAL,
+    )
     expected = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "anthropic",
@@ -153,12 +189,27 @@ async def test_attributes_and_metrics_follow_the_conventions(otel):
         "gen_ai.usage.cache_write.input_tokens": 20,
     }
     assert {name: chat.attributes[name] for name in expected} == expected
-    assert (run.attributes["gen_ai.agent.name"], run.attributes["gen_ai.usage.input_tokens"]) == ("desk", 260)
-    assert (noop_span.attributes["gen_ai.tool.name"], noop_span.attributes["gen_ai.tool.call.id"]) == ("noop", "x")
-    tokens = {p.attributes["gen_ai.token.type"]: p.sum for p in otel.points("gen_ai.client.token.usage")}
-    durations = {p.attributes["gen_ai.operation.name"]: p for p in otel.points("gen_ai.client.operation.duration")}
+    assert (run.attributes["gen_ai.agent.name"], run.attributes["gen_ai.usage.input_tokens"]) == (
+        "desk",
+        260,
+    )
+    assert (
+        noop_span.attributes["gen_ai.tool.name"],
+        noop_span.attributes["gen_ai.tool.call.id"],
+    ) == ("noop", "x")
+    tokens = {
+        p.attributes["gen_ai.token.type"]: p.sum for p in otel.points("gen_ai.client.token.usage")
+    }
+    durations = {
+        p.attributes["gen_ai.operation.name"]: p
+        for p in otel.points("gen_ai.client.operation.duration")
+    }
     assert tokens == {"input": 260, "output": 10}
-    assert {name: point.count for name, point in durations.items()} == {"invoke_agent": 1, "chat": 2, "execute_tool": 1}
+    assert {name: point.count for name, point in durations.items()} == {
+        "invoke_agent": 1,
+        "chat": 2,
+        "execute_tool": 1,
+    }
     assert durations["invoke_agent"].sum > durations["chat"].sum > 0
 
 
@@ -190,9 +241,15 @@ async def test_failures_are_recorded_by_type_and_content_only_when_asked_for(ote
         await agent.run("SECRET prompt")
     recorded = otel.everything()
     assert "SECRET" not in recorded
-    assert [f"private {kind}" in recorded for kind in ("argument", "result", "refusal")] == [tool_content] * 3
+    assert [f"private {kind}" in recorded for kind in ("argument", "result", "refusal")] == [
+        tool_content
+    ] * 3
     spans = otel.exporter.get_finished_spans()
-    errors = {span.name: span.attributes["error.type"] for span in spans if span.status.status_code is StatusCode.ERROR}
+    errors = {
+        span.name: span.attributes["error.type"]
+        for span in spans
+        if span.status.status_code is StatusCode.ERROR
+    }
     assert errors == {
         "execute_tool refuse": "ToolError",
         "execute_tool crash": "OSError",
@@ -200,7 +257,9 @@ async def test_failures_are_recorded_by_type_and_content_only_when_asked_for(ote
         CHAT: "RequestRejected",
         "invoke_agent": "RequestRejected",
     }
-    assert [(span.attributes["fanloop.attempt"], span.status.is_ok) for span in otel.named(CHAT)[:2]] == [
+    assert [
+        (span.attributes["fanloop.attempt"], span.status.is_ok) for span in otel.named(CHAT)[:2]
+    ] == [
         (1, False),
         (2, True),
     ]
@@ -211,12 +270,18 @@ async def test_a_cancelled_run_ends_every_span_and_is_no_error(otel):
     async def hang() -> None:
         await anyio.sleep_forever()
 
-    agent, _ = scripted(Reply(call("hang"), "More.", Fault.SILENCE), tools=[hang], observers=otel.tracing())
+    agent, _ = scripted(
+        Reply(call("hang"), "More.", Fault.SILENCE), tools=[hang], observers=otel.tracing()
+    )
     async with agent.stream("go") as run:
         async for event in run:
             if event.type == "tool_started":
                 break
-    assert otel.paths() == ["invoke_agent", f"invoke_agent > {CHAT}", "invoke_agent > execute_tool hang"]
+    assert otel.paths() == [
+        "invoke_agent",
+        f"invoke_agent > {CHAT}",
+        "invoke_agent > execute_tool hang",
+    ]
     assert all(span.status.is_ok for span in otel.exporter.get_finished_spans())
     assert otel.named("invoke_agent")[0].attributes["fanloop.outcome"] == "cancelled"
 

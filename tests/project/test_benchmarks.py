@@ -44,7 +44,15 @@ async def test_every_part_runs_and_only_its_tables_are_rewritten(tmp_path):
     assert code == 0, output
     assert elsewhere.rejected == []
     data = json.loads((tmp_path / "benchmarks.json").read_text())
-    assert set(data) == {"machine", "workloads", "width", "growth", "startup", "profile", "capacity"}
+    assert set(data) == {
+        "machine",
+        "workloads",
+        "width",
+        "growth",
+        "startup",
+        "profile",
+        "capacity",
+    }
     assert list(data["workloads"]) == ["small", "round", "wide", "long", "bigarg", "paced", "swarm"]
     for figures in [*data["workloads"].values(), *data["width"].values()]:
         assert all("cpu_ms" in run for runs in figures["runs"].values() for run in runs)
@@ -54,17 +62,36 @@ async def test_every_part_runs_and_only_its_tables_are_rewritten(tmp_path):
 
 
 async def test_a_user_can_change_the_shape(tmp_path):
-    shape = ["--rounds", "2", "--calls", "2", "--first-token", "0.01", "--delta-delay", "0.001", "--conversations", "2"]
-    code, output = await python("-m", "benchmarks", "small", *shape, "--contenders", "floor", "--out", tmp_path)
+    shape = [
+        "--rounds",
+        "2",
+        "--calls",
+        "2",
+        "--first-token",
+        "0.01",
+        "--delta-delay",
+        "0.001",
+        "--conversations",
+        "2",
+    ]
+    code, output = await python(
+        "-m", "benchmarks", "small", *shape, "--contenders", "floor", "--out", tmp_path
+    )
     assert code == 0, output
     figures = json.loads((tmp_path / "benchmarks.json").read_text())["workloads"]["small"]
     assert figures["shape"]["conversations"] == 2
-    assert figures["ideal"]["p99_ms"] == pytest.approx(10 + 10 + 2 * 8)  # first token, text deltas, input deltas
+    assert figures["ideal"]["p99_ms"] == pytest.approx(
+        10 + 10 + 2 * 8
+    )  # first token, text deltas, input deltas
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["rounds"], "unknown part rounds"), (["round", "--calls", "0"], "at least 1"), (["--calls", "2"], "start from")],
+    [
+        (["rounds"], "unknown part rounds"),
+        (["round", "--calls", "0"], "at least 1"),
+        (["--calls", "2"], "start from"),
+    ],
 )
 async def test_bad_arguments_are_explained(arguments, message):
     code, output = await python("-m", "benchmarks", *arguments)
@@ -76,7 +103,11 @@ async def test_a_users_own_agent_is_reported(tmp_path):
     model = ScriptedModel([call("double", n=1), call("double", n=2)], "Done.", Failure(400))
     async with model.serve() as url:
         options = ["mine:agent", "Go", "--runs", "2", "--json", tmp_path / "own.json"]
-        variables = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy", "PYTHONPATH": str(tmp_path)}
+        variables = {
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": "dummy",
+            "PYTHONPATH": str(tmp_path),
+        }
         code, output = await python("-m", "benchmarks.own", *options, **variables)
     assert code == 1 and "1 answered, 1 RequestRejected" in output
     seconds = json.loads((tmp_path / "own.json").read_text())["seconds"]

@@ -18,7 +18,11 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 # These two need servers, and have tests of their own.
-EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if not path.name.startswith("temporal")]
+EXAMPLES = [
+    path
+    for path in sorted((ROOT / "examples").glob("*.py"))
+    if not path.name.startswith("temporal")
+]
 
 
 def by_name(path):
@@ -35,11 +39,15 @@ def url():
 
 def run_python(*arguments, url, folder):
     environment = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy"}
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, timeout=120
+    )
     assert done.returncode == 0, done.stderr.decode()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=by_name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=by_name
+)
 def test_a_pages_code_runs(page, url, tmp_path):
     run_python(__file__, page, url=url, folder=tmp_path)
 
@@ -51,12 +59,16 @@ def test_an_example_runs(example, url, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=by_name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8"))):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8"))
+    ):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
 
 if __name__ == "__main__":

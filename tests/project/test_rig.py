@@ -17,7 +17,10 @@ from fanloop.testing import Fault, Reply, call
 async def test_the_rig_notices_an_open_response(transport):
     async with AsyncExitStack() as outside:
         with pytest.raises(AssertionError, match="a response is still open"):
-            async with rig(Reply("Hi", Fault.SILENCE), transport=transport, patience=0.01) as (agent, _):
+            async with rig(Reply("Hi", Fault.SILENCE), transport=transport, patience=0.01) as (
+                agent,
+                _,
+            ):
                 async for event in await outside.enter_async_context(agent.stream("go")):
                     if event.type == "text_delta":
                         break

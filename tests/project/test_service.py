@@ -28,10 +28,20 @@ expect.set_options(timeout=30_000)
 def service(folder, **environment):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "examples.service", "--port", str(port), "--database", folder / "service.db"]
+    command = [
+        sys.executable,
+        "-m",
+        "examples.service",
+        "--port",
+        str(port),
+        "--database",
+        folder / "service.db",
+    ]
     with (
         open(folder / "log", "w") as log,
-        subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log) as process,
+        subprocess.Popen(
+            command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log
+        ) as process,
     ):
         process.url = f"http://127.0.0.1:{port}"
         try:
@@ -42,7 +52,9 @@ def service(folder, **environment):
         finally:
             process.terminate()
     output = (folder / "log").read_text()
-    assert "Application shutdown complete" in output and not re.search("ERROR|Traceback|Warning", output), output
+    assert "Application shutdown complete" in output and not re.search(
+        "ERROR|Traceback|Warning", output
+    ), output
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +76,9 @@ def events(response):
 
 
 def ask_for_refund(http, path):
-    return only(events(http.post(path, json={"prompt": "refund A-1001"})), "run_paused")[0]["pending"][0]["id"]
+    return only(events(http.post(path, json={"prompt": "refund A-1001"})), "run_paused")[0][
+        "pending"
+    ][0]["id"]
 
 
 def test_a_conversation_belongs_to_its_user(url):
@@ -75,7 +89,10 @@ def test_a_conversation_belongs_to_its_user(url):
         assert other.post(path, json={"approvals": {call_id: True}}).status_code == 422
         thread = {"threadId": path.rpartition("/")[2], "runId": "r", "messages": []}
         assert other.post("/agui", json=thread).status_code == 422
-        assert list(events(owner.post("/agui", json=thread)))[-1]["outcome"]["interrupts"][0]["id"] == call_id
+        assert (
+            list(events(owner.post("/agui", json=thread)))[-1]["outcome"]["interrupts"][0]["id"]
+            == call_id
+        )
         other.cookies.clear()
         assert other.get(path).status_code == 401
         assert owner.get(path).json()[-1]["outcome"] == "waiting"
@@ -85,7 +102,12 @@ def test_requests_from_elsewhere_and_past_the_limits_are_refused(url):
     path = f"/conversations/{uuid.uuid4()}"
     with visitor(url) as http:
         assert http.get("/", headers={"host": "elsewhere.invalid"}).status_code == 400
-        assert http.post(path, content='{"prompt": "hi"}', headers={"content-type": "text/plain"}).status_code == 422
+        assert (
+            http.post(
+                path, content='{"prompt": "hi"}', headers={"content-type": "text/plain"}
+            ).status_code
+            == 422
+        )
         assert http.post(path, json={"prompt": "x" * 20_001}).status_code == 422
         assert http.post(path, json={"prompt": "x" * 1_000_001}).status_code == 413
         assert http.get(path).status_code == 404
@@ -94,15 +116,24 @@ def test_requests_from_elsewhere_and_past_the_limits_are_refused(url):
 def test_a_refund_survives_a_closed_tab_and_a_shutdown(tmp_path):
     path = f"/conversations/{uuid.uuid4()}"
     with service(tmp_path) as process, visitor(process.url) as http:
-        with http.stream("POST", path, json={"approvals": {ask_for_refund(http, path): True}}) as response:
-            assert next(each for each in events(response) if each["type"] == "tool_started")["name"] == "refund"
+        with http.stream(
+            "POST", path, json={"approvals": {ask_for_refund(http, path): True}}
+        ) as response:
+            assert (
+                next(each for each in events(response) if each["type"] == "tool_started")["name"]
+                == "refund"
+            )
         process.send_signal(signal.SIGTERM)
         process.wait(30)
     with service(tmp_path) as process:
         stored = httpx2.get(
-            process.url + path, headers={"cookie": f"session={http.cookies['session']}"}, trust_env=False
+            process.url + path,
+            headers={"cookie": f"session={http.cookies['session']}"},
+            trust_env=False,
         )
-    assert [each["content"] for each in stored.json() if each.get("name") == "refund"] == ["Refunded 49 euros."]
+    assert [each["content"] for each in stored.json() if each.get("name") == "refund"] == [
+        "Refunded 49 euros."
+    ]
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -115,7 +146,9 @@ async def test_with_a_key_it_asks_the_api(tmp_path, anyio_backend):
     model = ScriptedModel("From the API.")
     async with model.serve() as api:
         streamed = await anyio.to_thread.run_sync(converse, api)
-    assert only(streamed, "text_delta")[0]["text"] == "From the API." and "dummy" in str(model.headers)
+    assert only(streamed, "text_delta")[0]["text"] == "From the API." and "dummy" in str(
+        model.headers
+    )
 
 
 @pytest.fixture
@@ -149,7 +182,10 @@ def test_the_page_streams_shows_markup_as_text_and_approves_after_a_reload(page)
     say(page, "<i>Refund</i> A-1001")
     expect(page.get_by_role("status")).to_have_text("Waiting for approval")
     midway = page.evaluate("window.midway")
-    assert all(part in midway for part in ("Working", "I will look up the orders and their parcels.", "running"))
+    assert all(
+        part in midway
+        for part in ("Working", "I will look up the orders and their parcels.", "running")
+    )
     expect(page.locator("#rounds section").first.locator(".lane")).to_contain_text(
         ["first token", "reply", "find_order", "track_parcel"]
     )
@@ -173,4 +209,6 @@ def test_the_page_stops_a_run_carries_on_and_denies(page):
     expect(page.locator(".assistant").last).to_contain_text("A-1002: Denied by the user.")
     expect(page.get_by_role("status")).to_have_text("Ready")
     page.reload()
-    expect(page.locator(".call", has_text="track_parcel").first).to_contain_text("The call was interrupted.")
+    expect(page.locator(".call", has_text="track_parcel").first).to_contain_text(
+        "The call was interrupted."
+    )

@@ -64,4 +64,6 @@ def test_wrong_deps_and_a_misused_output_fail_mypy(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
-    assert flagged == {n for n, line in enumerate(PROGRAM.split("\n"), 1) if line.endswith("# wrong")}, report
+    assert flagged == {
+        n for n, line in enumerate(PROGRAM.split("\n"), 1) if line.endswith("# wrong")
+    }, report

@@ -35,11 +35,23 @@ def test_results(expression, expected):
 @pytest.mark.parametrize(
     ("expression", "cause"),
     [
-        *[(text, "too large") for text in ["9**9**9", "1e999999999", "factorial(10**9)", "10**999 * 10**999"]],
-        *[(text, "too small") for text in ["1e-999999999", "0.1**5000 * 10**999", "1e-900 * 1e-900"]],
+        *[
+            (text, "too large")
+            for text in ["9**9**9", "1e999999999", "factorial(10**9)", "10**999 * 10**999"]
+        ],
+        *[
+            (text, "too small")
+            for text in ["1e-999999999", "0.1**5000 * 10**999", "1e-900 * 1e-900"]
+        ],
         *[(text, "no real result") for text in ["sqrt(-1)", "(-8) ** 0.5", "factorial(2.5)"]],
-        *[(text, "not an arithmetic") for text in ["", "1,000 + 1", "True + 1", "2j", "1 # 2", "1 << 9", "(1).real"]],
-        *[(text, "not an arithmetic") for text in ["__import__('os')", "'a' * 9", "[1] * 9", "round(1, places=2)"]],
+        *[
+            (text, "not an arithmetic")
+            for text in ["", "1,000 + 1", "True + 1", "2j", "1 # 2", "1 << 9", "(1).real"]
+        ],
+        *[
+            (text, "not an arithmetic")
+            for text in ["__import__('os')", "'a' * 9", "[1] * 9", "round(1, places=2)"]
+        ],
         ("1 / 0", "Division by zero"),
         ("sqrt(1, 2)", "number of arguments"),
         ("-" * 1999 + "1", "nested too deeply"),
@@ -51,7 +63,11 @@ def test_refusals(expression, cause):
         calculator(expression)
 
 
-@given(st.lists(st.sampled_from([*"019.e+-*/%(),^ \0é", "**", "999", "round(", "exp(", "log("]), max_size=14))
+@given(
+    st.lists(
+        st.sampled_from([*"019.e+-*/%(),^ \0é", "**", "999", "round(", "exp(", "log("]), max_size=14
+    )
+)
 def test_any_text_gives_a_number_or_a_reason(pieces):
     with suppress(ToolError):
         assert isinstance(Fraction(calculator("".join(pieces))), Fraction)

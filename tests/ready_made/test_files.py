@@ -39,11 +39,20 @@ async def test_calls_of_one_round_see_the_writes_before_them(tools):
         call("search_files", pattern="^d"),
         call("list_files"),
         call("list_files", path="a"),
-    ) == ["Wrote 8 bytes.", "1\tone\n2\ttwo", "Replaced 1 occurrence.", "a/b.txt:2: deux", "a/", "a/b.txt"]
+    ) == [
+        "Wrote 8 bytes.",
+        "1\tone\n2\ttwo",
+        "Replaced 1 occurrence.",
+        "a/b.txt:2: deux",
+        "a/",
+        "a/b.txt",
+    ]
 
 
 def test_readers_are_read_only_and_only_writers_ask(root):
-    made = [(each.read_only, each.exclusive, each.approval) for each in file_tools(root, approval=True)]
+    made = [
+        (each.read_only, each.exclusive, each.approval) for each in file_tools(root, approval=True)
+    ]
     assert made == [(True, False, False)] * 3 + [(False, True, True)] * 2
     names = [each.name for each in file_tools(root, read_only=True, prefix="x_")]
     assert names == ["x_read_file", "x_list_files", "x_search_files"]
@@ -64,17 +73,37 @@ async def test_a_read_is_bounded_and_says_how_to_go_on(root, tools):
         call("read_file", path="missing"),
     )
     assert middle == "2\tb\n3\tc\n[There is more. Go on with start_line=4.]"
-    assert (end, past, after, empty) == ("4\td", "[The file ends at line 4.]", "2\tnext", "[The file is empty.]")
-    assert long.endswith("x[and 150,000 more characters]\n[There is more. Go on with start_line=2.]")
+    assert (end, past, after, empty) == (
+        "4\td",
+        "[The file ends at line 4.]",
+        "2\tnext",
+        "[The file is empty.]",
+    )
+    assert long.endswith(
+        "x[and 150,000 more characters]\n[There is more. Go on with start_line=2.]"
+    )
     assert missing == "error: Cannot read 'missing': No such file or directory."
 
 
 @pytest.mark.parametrize(
-    "path", ["../root2/secret", "{outside}/secret", "to_folder/secret", "to_file", "dangling", "loop/../to_file"]
+    "path",
+    [
+        "../root2/secret",
+        "{outside}/secret",
+        "to_folder/secret",
+        "to_file",
+        "dangling",
+        "loop/../to_file",
+    ],
 )
 async def test_no_path_leads_out(root, tools, path):
     put(outside := root.with_name("root2"), {"secret": b"hush"})
-    links = {"to_folder": outside, "to_file": outside / "secret", "dangling": outside / "new", "loop": "loop"}
+    links = {
+        "to_folder": outside,
+        "to_file": outside / "secret",
+        "dangling": outside / "new",
+        "loop": "loop",
+    }
     for name, target in links.items():
         (root / name).symlink_to(target)
     path = path.format(outside=outside)
@@ -88,7 +117,9 @@ async def test_no_path_leads_out(root, tools, path):
         call("search_files", pattern="hush"),
         call("list_files", glob="../**"),
     )
-    assert all(re.match("error: .*(outside the root|symbolic links)", text) for text in refused), refused
+    assert all(re.match("error: .*(outside the root|symbolic links)", text) for text in refused), (
+        refused
+    )
     assert (searched, listed) == ("No matches.", "No files.")
     assert {each.name: each.read_bytes() for each in outside.iterdir()} == {"secret": b"hush"}
 
@@ -96,12 +127,16 @@ async def test_no_path_leads_out(root, tools, path):
 async def test_pipes_folders_and_impossible_paths_are_refused(root, tools):
     os.mkfifo(root / "pipe")
     for path in ("pipe", ".", "a\0b", "x" * 300, "a/" * 3000):
-        for text in await use(tools, call("read_file", path=path), call("write_file", path=path, content="x")):
+        for text in await use(
+            tools, call("read_file", path=path), call("write_file", path=path, content="x")
+        ):
             assert text.startswith("error: Cannot ") and str(root) not in text
     assert await use(tools, call("search_files", pattern="x")) == ["No matches."]
 
 
-@pytest.mark.parametrize(("mark", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r\n"), ("", "\r")])
+@pytest.mark.parametrize(
+    ("mark", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r\n"), ("", "\r")]
+)
 @pytest.mark.parametrize("last", ["", "\n"])
 async def test_marks_and_line_ends_are_hidden_and_kept(root, tools, mark, end, last):
     def saved(text):
@@ -120,7 +155,9 @@ async def test_marks_and_line_ends_are_hidden_and_kept(root, tools, mark, end, l
     assert (root / "g").read_bytes() == saved("new\ntext\n")
 
 
-mixed = st.lists(st.sampled_from([b"a", b"\n", b"\r\n", b"a\ra", b"\xe9"]), max_size=6).map(b"".join)
+mixed = st.lists(st.sampled_from([b"a", b"\n", b"\r\n", b"a\ra", b"\xe9"]), max_size=6).map(
+    b"".join
+)
 
 
 @given(before=mixed, after=mixed, end=st.sampled_from([b"\n", b"\r\n"]))
@@ -140,7 +177,9 @@ async def test_other_encodings_are_named_and_left_unharmed(root, tools):
         *[call("edit_file", path=name, old_text="c", new_text="ç") for name in files],
         *[call("write_file", path=name, content="ç") for name in files],
     )
-    assert re.search(r"Not all UTF-8.*latin", found) and re.search(r"Not searched.*UTF-16.*wide", found)
+    assert re.search(r"Not all UTF-8.*latin", found) and re.search(
+        r"Not searched.*UTF-16.*wide", found
+    )
     assert latin.startswith("1\tcaf") and "not UTF-8" in latin
     assert all(text.startswith("error: ") and "UTF-8" in text for text in refused)
     assert {name: (root / name).read_bytes() for name in files} == files
@@ -190,7 +229,9 @@ async def test_runs_at_once_lose_no_edit(root, tools):
     put(root, {"f": "".join(f"<{n}>" for n in range(20)).encode()})
     async with anyio.create_task_group() as group:
         for n in range(20):
-            agent, _ = scripted(call("edit_file", path="f", old_text=f"<{n}>", new_text="."), "Done.", tools=tools)
+            agent, _ = scripted(
+                call("edit_file", path="f", old_text=f"<{n}>", new_text="."), "Done.", tools=tools
+            )
             group.start_soon(agent.run, "Go.")
     assert (root / "f").read_text() == "." * 20
 
@@ -211,7 +252,11 @@ def test_globs(root, tools, arguments, expected):
 
 
 async def test_searches_and_listings_are_bounded_and_say_so(root, tools):
-    put(root, {f"many/{n}": b"Hit" for n in range(1001)} | {"long.js": b"x" * 9999 + b"needle" + b"x" * 9999})
+    put(
+        root,
+        {f"many/{n}": b"Hit" for n in range(1001)}
+        | {"long.js": b"x" * 9999 + b"needle" + b"x" * 9999},
+    )
     hits, names, long, *invalid = await use(
         tools,
         call("search_files", pattern="hit", ignore_case=True),

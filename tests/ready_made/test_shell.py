@@ -20,7 +20,10 @@ def make(tmp_path):
 @pytest.fixture
 def run(make):
     async def run(*commands, **options):
-        return await use([await make(approval=False, **options)], *[call("shell", command=each) for each in commands])
+        return await use(
+            [await make(approval=False, **options)],
+            *[call("shell", command=each) for each in commands],
+        )
 
     return run
 
@@ -40,7 +43,12 @@ async def test_a_command_waits_for_approval_by_default(make, tmp_path):
 
 async def test_output_errors_and_ends_are_reported(run):
     assert await run(
-        "echo a; echo b >&2; echo c", "echo no; exit 3", "kill -9 $$", "cat", r"printf 'a\377'", "a\0"
+        "echo a; echo b >&2; echo c",
+        "echo no; exit 3",
+        "kill -9 $$",
+        "cat",
+        r"printf 'a\377'",
+        "a\0",
     ) == [
         "a\nb\nc\n",
         "error: [Exit code 3.]\nno",
@@ -65,7 +73,10 @@ async def test_long_output_keeps_both_ends(run):
 @pytest.mark.parametrize("rest", ["wait", "yes"])
 async def test_a_timeout_kills_the_whole_group_and_gives_the_output_so_far(run, tmp_path, rest):
     (text,) = await run(f"{JOB} echo begun; {rest}", timeout=0.5, max_output=100)
-    assert text.startswith("error: [Killed after 0.5 s. It may have taken effect.]\nbegun") and len(text) < 250
+    assert (
+        text.startswith("error: [Killed after 0.5 s. It may have taken effect.]\nbegun")
+        and len(text) < 250
+    )
     await job_ends(tmp_path)
 
 

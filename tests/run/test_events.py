@@ -19,15 +19,31 @@ async def echo(word: str):
 
 
 async def test_events_are_ordered_frozen_and_serialisable():
-    agent, _ = scripted([thinking("Hm."), "Looking.", call("echo", word="x")], "Done.", tools=[echo])
+    agent, _ = scripted(
+        [thinking("Hm."), "Looking.", call("echo", word="x")], "Done.", tools=[echo]
+    )
     async with agent.stream("Go") as run:
         events = [event async for event in run]
 
     request = ["round_started", "request_started"]
     assert [event.type for event in events] == [
         "run_started",
-        *[*request, "thinking_delta", "text_delta", "request_finished", "tool_started", "tool_finished"],
-        *["round_finished", *request, "text_delta", "request_finished", "round_finished", "run_finished"],
+        *[
+            *request,
+            "thinking_delta",
+            "text_delta",
+            "request_finished",
+            "tool_started",
+            "tool_finished",
+        ],
+        *[
+            "round_finished",
+            *request,
+            "text_delta",
+            "request_finished",
+            "round_finished",
+            "run_finished",
+        ],
     ]
     assert [event.seq for event in events] == list(range(len(events)))
     for event in events:
@@ -37,7 +53,12 @@ async def test_events_are_ordered_frozen_and_serialisable():
 
 
 async def test_round_finished_accounts_for_the_rounds_time_and_tokens():
-    usage = {"input_tokens": 1, "output_tokens": 2, "cache_read_input_tokens": 3, "cache_creation_input_tokens": 4}
+    usage = {
+        "input_tokens": 1,
+        "output_tokens": 2,
+        "cache_read_input_tokens": 3,
+        "cache_creation_input_tokens": 4,
+    }
     calls = call("echo", word="a"), call("echo", word="b")
     agent, _ = scripted(Reply(*calls, usage=usage), "Done.", tools=[tool(echo, exclusive=True)])
     events = []
@@ -46,7 +67,12 @@ async def test_round_finished_accounts_for_the_rounds_time_and_tokens():
     round = of_type(events, "round_finished")[0]
     first, second = round.calls
     assert round.first_token + round.streaming + round.tool_wait == pytest.approx(round.duration)
-    assert round.first_token + round.streaming <= first.start <= first.start + first.duration <= second.start
+    assert (
+        round.first_token + round.streaming
+        <= first.start
+        <= first.start + first.duration
+        <= second.start
+    )
     assert second.queued >= first.duration
     assert round.to_dict()["usage"] == {**usage, "requests": 1}
 
@@ -69,7 +95,9 @@ async def test_an_exception_from_a_listener_ends_the_run_as_it_is(through):
     observers = [listen] if through == "observers" else []
     agent, _ = scripted(["Writing.", call("write")], tools=[write], observers=observers)
     with pytest.raises(KeyError) as raised:
-        await agent.run("Go", on_event={"on_event": listen, "async on_event": listen_slowly}.get(through))
+        await agent.run(
+            "Go", on_event={"on_event": listen, "async on_event": listen_slowly}.get(through)
+        )
     assert raised.value is error and not ran
 
 
@@ -82,7 +110,11 @@ async def test_on_event_sees_the_end_of_a_cancelled_run():
     events = []
     with anyio.CancelScope() as scope:
         await agent.run("Go", on_event=events.append)
-    assert [event.type for event in events[-3:]] == ["tool_finished", "round_finished", "run_finished"]
+    assert [event.type for event in events[-3:]] == [
+        "tool_finished",
+        "round_finished",
+        "run_finished",
+    ]
     assert events[-1].outcome == "cancelled"
 
 
@@ -103,7 +135,14 @@ async def test_structlog_gets_a_line_per_run_round_failed_call_and_retry(lines):
     agent, _ = scripted(Failure(500), first, "private", tools=[chatty])
     await agent.run("private")
 
-    names = ["request_retried", "mine", "tool_failed", "round_finished", "round_finished", "run_finished"]
+    names = [
+        "request_retried",
+        "mine",
+        "tool_failed",
+        "round_finished",
+        "round_finished",
+        "run_finished",
+    ]
     assert [line["event"] for line in lines] == names
     assert (lines[1]["run_id"], lines[1]["call_id"]) == (lines[-1]["run_id"], "one")
     assert "private" not in repr(lines)
@@ -128,7 +167,10 @@ fanloop.Agent("model")
 assert not structlog.is_configured() and not logging.root.handlers
 print(*[name for name in ("anthropic", "trio", "fanloop.testing", "fanloop.stores") if name in sys.modules])
 """
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip() == b""
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.strip()
+        == b""
+    )
 
 
 async def test_a_traceback_shows_no_arguments_whatever_the_renderer(lines, capsys):

@@ -11,8 +11,8 @@ from contextlib import suppress
 import anyio
 import pytest
 from anthropic.types import Message, TextBlock, ToolUseBlock
-from support import MODEL, assert_each_extends_the_last, contents, of_type, results, unmarked
 from rig import assert_paired, both_transports, eventually, on, rig
+from support import MODEL, assert_each_extends_the_last, contents, of_type, results, unmarked
 
 from fanloop import Agent, Context, Conversation, ConversationBusy, Limits, ModelUnavailable, Retry
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, text, thinking, within
@@ -37,7 +37,9 @@ async def test_cancelling_keeps_the_finished_result_and_interrupts_the_rest(tran
         finally:
             cleaned.append(True)
 
-    async with rig([call("fast"), call("slow")], "done", tools=[fast, slow], transport=transport) as (agent, model):
+    async with rig(
+        [call("fast"), call("slow")], "done", tools=[fast, slow], transport=transport
+    ) as (agent, model):
         async with agent.stream("go") as run:
             async for event in run:
                 events.append(event)
@@ -54,8 +56,12 @@ async def test_cancelling_keeps_the_finished_result_and_interrupts_the_rest(tran
 
 @everywhere
 @both_transports
-@pytest.mark.parametrize("last", [text("Sixteen letters. And more"), thinking("Sixteen letters. And more")], ids=str)
-async def test_cancelling_mid_reply_keeps_the_text_and_usage_but_no_unsigned_thinking(transport, last):
+@pytest.mark.parametrize(
+    "last", [text("Sixteen letters. And more"), thinking("Sixteen letters. And more")], ids=str
+)
+async def test_cancelling_mid_reply_keeps_the_text_and_usage_but_no_unsigned_thinking(
+    transport, last
+):
     reply = Reply("Well. ", within(last, Fault.SILENCE, after=1), usage={"input_tokens": 77})
     async with rig(reply, "done", transport=transport) as (agent, model):
         async with agent.stream("go") as run:
@@ -174,8 +180,17 @@ async def leave(way, moment, transport):
         if event.type == {"reply": "text_delta", "backoff": "reply_discarded"}.get(moment):
             reached.set()
 
-    first = {"request": hang, "reply": Reply("Hm", Fault.PINGS), "backoff": Failure(500), "tool": call("slow")}[moment]
-    settings = {"tools": [slow], "observers": [observe], "retry": Retry(first_delay=600, max_delay=600)}
+    first = {
+        "request": hang,
+        "reply": Reply("Hm", Fault.PINGS),
+        "backoff": Failure(500),
+        "tool": call("slow"),
+    }[moment]
+    settings = {
+        "tools": [slow],
+        "observers": [observe],
+        "retry": Retry(first_delay=600, max_delay=600),
+    }
     async with rig(first, "done", transport=transport, **settings) as (agent, model):
         await way(agent, conversation, reached)
         assert not running
@@ -190,7 +205,8 @@ moments = pytest.mark.parametrize("moment", ["request", "reply", "backoff", "too
 @both_transports
 @moments
 @pytest.mark.parametrize(
-    "way", [by_break, by_return, by_exception, by_cancel_scope, by_closing_a_generator_from_another_task]
+    "way",
+    [by_break, by_return, by_exception, by_cancel_scope, by_closing_a_generator_from_another_task],
 )
 async def test_leaving_a_run_leaves_nothing_behind(way, moment, transport):
     await leave(way, moment, transport)
@@ -200,7 +216,14 @@ async def test_leaving_a_run_leaves_nothing_behind(way, moment, transport):
 @both_transports
 @moments
 @pytest.mark.parametrize(
-    "way", [by_task_cancel, by_task_cancel_again_and_again, by_wait_for, by_asyncio_timeout, by_wait_for_each_event]
+    "way",
+    [
+        by_task_cancel,
+        by_task_cancel_again_and_again,
+        by_wait_for,
+        by_asyncio_timeout,
+        by_wait_for_each_event,
+    ],
 )
 async def test_asyncios_own_cancellation_leaves_nothing_behind(way, moment, transport):
     await leave(way, moment, transport)
@@ -210,7 +233,11 @@ async def test_asyncios_own_cancellation_leaves_nothing_behind(way, moment, tran
 @both_transports
 async def test_cancelling_at_every_turn_of_the_event_loop_leaves_nothing_behind(transport):
     def respond(request):
-        return ["Hm", call("fast")] if request["messages"][-1]["content"][-1].get("text") == "go" else "done"
+        return (
+            ["Hm", call("fast")]
+            if request["messages"][-1]["content"][-1].get("text") == "go"
+            else "done"
+        )
 
     model = ScriptedModel(respond=respond)
     async with rig(model=model, tools=[fast], transport=transport) as (agent, _):
@@ -253,7 +280,9 @@ def test_an_event_loop_that_ends_under_a_run_stops_it(anyio_backend, first):
             pass
 
     async def come_back():
-        return await Agent(MODEL, client=model.client(), tools=[slow]).run("again", conversation=conversation)
+        return await Agent(MODEL, client=model.client(), tools=[slow]).run(
+            "again", conversation=conversation
+        )
 
     anyio.run(walk_away, backend=anyio_backend[0], backend_options=anyio_backend[1])
     assert model.open_responses == 0
@@ -291,7 +320,9 @@ try:
 except KeyboardInterrupt:
     print(conversation.messages[-1]["content"][0]["content"])
 """
-    done = subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True, text=True, timeout=30)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", program], capture_output=True, text=True, timeout=30
+    )
     assert done.stderr == ""
     assert done.stdout.startswith("cleaned\nThe call was interrupted")
 
@@ -338,7 +369,10 @@ async def test_a_flood_of_progress_waits_for_no_consumer_and_is_not_kept(name, r
         done.append(True)
 
     emitted = []
-    async with rig(call(name), "done", tools=[awaiting, blocking], observers=[emitted.append]) as (agent, _):
+    async with rig(call(name), "done", tools=[awaiting, blocking], observers=[emitted.append]) as (
+        agent,
+        _,
+    ):
         async with agent.stream("go") as run:
             assert await eventually(lambda: done, 30)
             if reads_on:
@@ -359,7 +393,12 @@ async def test_a_second_run_on_a_conversation_is_refused_and_changes_nothing():
             release.set()
             assert_paired([event async for event in run])
         await agent.run("second", conversation=conversation)
-    assert [message["content"][0]["text"] for message in conversation.messages] == ["first", "one", "second", "two"]
+    assert [message["content"][0]["text"] for message in conversation.messages] == [
+        "first",
+        "one",
+        "second",
+        "two",
+    ]
 
 
 @both_transports
@@ -375,7 +414,11 @@ async def test_a_hundred_conversations_on_one_agent_do_not_touch_each_other(tran
 
     def respond(request):
         prompt = request["messages"][0]["content"][0]["text"]
-        return contents(request)[0] if results(request) else {**call("meet", said=prompt), "id": "same"}
+        return (
+            contents(request)[0]
+            if results(request)
+            else {**call("meet", said=prompt), "id": "same"}
+        )
 
     async def converse(number):
         events = []
@@ -384,7 +427,10 @@ async def test_a_hundred_conversations_on_one_agent_do_not_touch_each_other(tran
         assert_paired(events)
 
     model = ScriptedModel(respond=respond)
-    async with rig(model=model, tools=[meet], transport=transport) as (agent, _), anyio.create_task_group() as tasks:
+    async with (
+        rig(model=model, tools=[meet], transport=transport) as (agent, _),
+        anyio.create_task_group() as tasks,
+    ):
         for number in range(100):
             tasks.start_soon(converse, number)
     assert answers == {number: (f"{number}/{number}", 2, 4) for number in range(100)}
@@ -393,11 +439,16 @@ async def test_a_hundred_conversations_on_one_agent_do_not_touch_each_other(tran
 USE = ToolUseBlock(type="tool_use", id="toolu_1", name="fast", input={})
 SAID = TextBlock(type="text", text="Looking.", citations=None)
 ANSWER = {"type": "tool_result", "tool_use_id": "toolu_1", "content": "kept"}
-WHOLE = Message.model_construct(id="msg_1", type="message", role="assistant", model="m", content=[SAID, USE])
+WHOLE = Message.model_construct(
+    id="msg_1", type="message", role="assistant", model="m", content=[SAID, USE]
+)
 
 
 def user(*blocks):
-    return {"role": "user", "content": [text(block) if isinstance(block, str) else block for block in blocks]}
+    return {
+        "role": "user",
+        "content": [text(block) if isinstance(block, str) else block for block in blocks],
+    }
 
 
 def assistant(*blocks):
@@ -416,9 +467,16 @@ HISTORIES = {
     "text before the result": [user("Hi"), assistant(USE), user("Here:", ANSWER)],
     "same id twice": [user("Hi"), assistant(USE), user(ANSWER), assistant(USE), user(ANSWER)],
     "empty parts": [user("kept", ""), assistant(), user(" "), {"role": "assistant", "content": ""}],
-    "empty error": [user("kept"), assistant(USE), user({**ANSWER, "content": [], "is_error": True})],
+    "empty error": [
+        user("kept"),
+        assistant(USE),
+        user({**ANSWER, "content": [], "is_error": True}),
+    ],
     "unsigned thinking": [user("kept"), assistant(thinking("Hm."), "Hello")],
-    "stale thinking": [user("kept"), assistant({**thinking("Hm."), "signature": "scripted.other"}, "Hello")],
+    "stale thinking": [
+        user("kept"),
+        assistant({**thinking("Hm."), "signature": "scripted.other"}, "Hello"),
+    ],
     "many markers": [user({**text("kept"), **MARKER}), assistant({**text("Hello"), **MARKER})] * 3,
     "markers in results": [
         user("Hi"),
@@ -440,7 +498,10 @@ async def test_a_history_from_elsewhere_is_made_sendable(name):
 @pytest.mark.parametrize("own_markers", [0, 1, 2])
 @pytest.mark.parametrize("width", [1, 15, 60])
 async def test_the_last_cache_entry_stays_within_reach_of_a_marker(width, own_markers):
-    system = [{**text(f"Rule {number}."), **(MARKER if number < own_markers else {})} for number in range(2)]
+    system = [
+        {**text(f"Rule {number}."), **(MARKER if number < own_markers else {})}
+        for number in range(2)
+    ]
     wide = ["Looking.", *[call("fast")] * width]
     async with rig(wide, wide, "done", wide, "done", tools=[fast], system=system) as (agent, model):
         await agent.run("more", conversation=(await agent.run("go")).conversation)

@@ -9,8 +9,8 @@ from typing import Any
 
 import anyio
 import pytest
-from support import contents, of_type, results
 from rig import assert_paired, both_transports, eventually, rig
+from support import contents, of_type, results
 
 from fanloop import (
     Context,
@@ -45,7 +45,11 @@ def test_a_limit_that_makes_no_sense_is_refused_by_name(name):
 
 async def test_the_defaults_are_above_what_users_bring():
     document = {"file": "x" * 150_000, "tree": json.loads("[" * 30 + "]" * 30)}
-    fetched = {"type": "web_fetch_tool_result", "tool_use_id": "srvtoolu_1", "content": {"data": "x" * 10_000_000}}
+    fetched = {
+        "type": "web_fetch_tool_result",
+        "tool_use_id": "srvtoolu_1",
+        "content": {"data": "x" * 10_000_000},
+    }
     fetch = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_fetch", "input": {}}
     reply = Reply(fetch, fetched, *[call("echo", value=document)] * 3, delta_size=10_000)
     async with rig(reply, "done", tools=[echo]) as (agent, model):
@@ -69,7 +73,10 @@ async def test_result_chars(letter):
     [
         {"rows": ["#" * 10] * 1000},
         [text("#" * 10)] * 1000,
-        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "#" * 10_000}},
+        {
+            "type": "document",
+            "source": {"type": "text", "media_type": "text/plain", "data": "#" * 10_000},
+        },
         [{"type": "image", "source": {"type": "base64", "data": "?"}}] * 1000,
     ],
     ids=["json", "blocks", "document", "bad images"],
@@ -78,7 +85,10 @@ async def test_result_chars_holds_for_any_shape(value):
     async def give() -> object:
         return value
 
-    async with rig(call("give"), "done", tools=[give], limits=Limits(result_chars=100)) as (agent, model):
+    async with rig(call("give"), "done", tools=[give], limits=Limits(result_chars=100)) as (
+        agent,
+        model,
+    ):
         await agent.run("go")
     sent = json.dumps(contents(model.requests[1]))
     assert "cut" in sent and len(sent) < 1000
@@ -115,7 +125,9 @@ async def test_round_chars_cuts_nothing_of_a_round_that_is_within_it():
 
 async def test_tool_input_chars():
     fits = '{"value": "%s"}' % ("x" * 87)
-    async with rig([raw(fits), raw(fits + " ")], "done", tools=[echo], limits=Limits(tool_input_chars=100)) as (
+    async with rig(
+        [raw(fits), raw(fits + " ")], "done", tools=[echo], limits=Limits(tool_input_chars=100)
+    ) as (
         agent,
         model,
     ):
@@ -128,11 +140,19 @@ async def test_tool_input_chars():
 
 async def test_tool_input_depth():
     depth = Limits().tool_input_depth
-    nested = [raw('{"value": %s}' % ("[" * levels + "]" * levels)) for levels in (depth - 1, depth, 100_000)]
+    nested = [
+        raw('{"value": %s}' % ("[" * levels + "]" * levels))
+        for levels in (depth - 1, depth, 100_000)
+    ]
     wide = call("echo", value=[["[{" * depth]] * depth)
     async with rig(Reply(wide, *nested, delta_size=10_000), "done", tools=[echo]) as (agent, model):
         await agent.run("go")
-    assert [bool(result.get("is_error")) for result in results(model.requests[1])] == [False, False, True, True]
+    assert [bool(result.get("is_error")) for result in results(model.requests[1])] == [
+        False,
+        False,
+        True,
+        True,
+    ]
     assert all(f"{depth} levels" in content for content in contents(model.requests[1])[2:])
 
 
@@ -143,18 +163,28 @@ async def test_tool_input_depth_holds_for_a_call_that_arrives_whole(levels):
         b'"name": "echo", "input": {"value": %b}}]}}' % (b"[" * levels + b"]" * levels),
         b'{"type": "message_stop"}',
     ]
-    async with rig([b"data: %b\n\n" % event for event in events], "done", tools=[echo]) as (agent, model):
+    async with rig([b"data: %b\n\n" % event for event in events], "done", tools=[echo]) as (
+        agent,
+        model,
+    ):
         assert (await agent.run("go")).text == "done"
     assert "levels" in contents(model.requests[1])[0]
 
 
 @both_transports
 @pytest.mark.parametrize(
-    ("limit", "piece"), [("stream_event_bytes", b"x" * 2**16), ("reply_bytes", PING * 2000)], ids=["event", "reply"]
+    ("limit", "piece"),
+    [("stream_event_bytes", b"x" * 2**16), ("reply_bytes", PING * 2000)],
+    ids=["event", "reply"],
 )
 async def test_an_endless_event_or_reply_is_refused_at_once(limit, piece, transport):
-    endless = Reply("Hm", b"data: " if limit == "stream_event_bytes" else b"", *[piece] * 20, Fault.SILENCE)
-    async with rig(endless, "done", transport=transport, limits=Limits(**{limit: 1_000_000})) as (agent, _):
+    endless = Reply(
+        "Hm", b"data: " if limit == "stream_event_bytes" else b"", *[piece] * 20, Fault.SILENCE
+    )
+    async with rig(endless, "done", transport=transport, limits=Limits(**{limit: 1_000_000})) as (
+        agent,
+        _,
+    ):
         with pytest.raises(LimitReached, match="1,000,000 bytes") as raised:
             await agent.run("go")
         assert (await agent.run(conversation=raised.value.result.conversation)).text == "done"
@@ -162,9 +192,15 @@ async def test_an_endless_event_or_reply_is_refused_at_once(limit, piece, transp
 
 
 async def test_stream_event_bytes_is_per_event_however_many_arrive_together():
-    async with rig(Reply(PING * 1000, "done"), limits=Limits(stream_event_bytes=1000)) as (agent, _):
+    async with rig(Reply(PING * 1000, "done"), limits=Limits(stream_event_bytes=1000)) as (
+        agent,
+        _,
+    ):
         assert (await agent.run("go")).text == "done"
-    async with rig(Reply("x" * 1000, delta_size=1000), limits=Limits(stream_event_bytes=1000)) as (agent, _):
+    async with rig(Reply("x" * 1000, delta_size=1000), limits=Limits(stream_event_bytes=1000)) as (
+        agent,
+        _,
+    ):
         with pytest.raises(LimitReached, match="1,000 bytes"):
             await agent.run("go")
 
@@ -186,7 +222,9 @@ async def test_an_endless_event_takes_bounded_memory():
 @pytest.mark.parametrize("limit", ["idle_timeout", "reply_timeout"])
 async def test_the_time_limits_also_cover_the_wait_for_headers(limit, transport):
     model = ScriptedModel(respond=lambda request: anyio.sleep_forever())
-    async with rig(model=model, transport=transport, limits=Limits(**{limit: 0.05}), retry=Retry(attempts=1)) as (
+    async with rig(
+        model=model, transport=transport, limits=Limits(**{limit: 0.05}), retry=Retry(attempts=1)
+    ) as (
         agent,
         _,
     ):
@@ -195,15 +233,24 @@ async def test_the_time_limits_also_cover_the_wait_for_headers(limit, transport)
 
 
 async def test_every_time_limit_may_be_infinite():
-    limits = Limits(**dict.fromkeys(["idle_timeout", "reply_timeout", "consumer_timeout", "cleanup_grace"], math.inf))
-    async with rig(call("echo", value=1), "done", tools=[echo], limits=limits, tool_timeout=math.inf) as (agent, _):
+    limits = Limits(
+        **dict.fromkeys(
+            ["idle_timeout", "reply_timeout", "consumer_timeout", "cleanup_grace"], math.inf
+        )
+    )
+    async with rig(
+        call("echo", value=1), "done", tools=[echo], limits=limits, tool_timeout=math.inf
+    ) as (agent, _):
         assert (await agent.run("go")).text == "done"
 
 
 async def test_event_buffer_holds_the_stream_back_and_loses_nothing():
     emitted, answer = [], "0123456789" * 30
     settings = {"limits": Limits(event_buffer=10), "observers": [emitted.append]}
-    async with rig(Reply(answer, delta_size=1), **settings) as (agent, _), agent.stream("go") as run:
+    async with (
+        rig(Reply(answer, delta_size=1), **settings) as (agent, _),
+        agent.stream("go") as run,
+    ):
         await eventually(lambda: len(emitted) >= 10)
         await anyio.wait_all_tasks_blocked()
         assert len(emitted) <= 12
@@ -219,7 +266,12 @@ async def test_consumer_timeout_ends_a_run_that_nobody_reads(transport):
             ctx.progress(number)
 
     emitted, events, limits = [], [], Limits(event_buffer=8, consumer_timeout=0.02)
-    settings = {"tools": [chatter], "limits": limits, "observers": [emitted.append], "transport": transport}
+    settings = {
+        "tools": [chatter],
+        "limits": limits,
+        "observers": [emitted.append],
+        "transport": transport,
+    }
     async with rig(call("chatter"), "done", **settings) as (agent, _):
         async with agent.stream("go") as run:
             assert await eventually(lambda: of_type(emitted, "run_finished"))
@@ -256,9 +308,14 @@ async def test_threads_is_shared_by_runs_and_a_call_waits_for_its_turn():
         entered.append(1)
         return "fine" if release.wait(30) else "stuck"
 
-    model = ScriptedModel(respond=lambda request: "done" if results(request) else [call("block")] * 3)
+    model = ScriptedModel(
+        respond=lambda request: "done" if results(request) else [call("block")] * 3
+    )
     limits = Limits(threads=2)
-    async with rig(model=model, tools=[block], limits=limits) as (agent, _), anyio.create_task_group() as tasks:
+    async with (
+        rig(model=model, tools=[block], limits=limits) as (agent, _),
+        anyio.create_task_group() as tasks,
+    ):
         for _ in range(2):
             tasks.start_soon(agent.run, "go")
         await eventually(lambda: len(entered) >= 2 and len(model.requests) == 2)
@@ -300,7 +357,10 @@ async def test_subagent_depth():
 )
 async def test_repairs(reply, error, repairs):
     model = ScriptedModel(respond=lambda request: reply)
-    async with rig(model=model, tools=[echo], output=list[int], limits=Limits(repairs=repairs)) as (agent, _):
+    async with rig(model=model, tools=[echo], output=list[int], limits=Limits(repairs=repairs)) as (
+        agent,
+        _,
+    ):
         with pytest.raises(error):
             await agent.run("go")
     assert len(model.requests) == 1 + repairs
@@ -315,5 +375,7 @@ async def test_compactions(compactions):
     events, limits = [], Limits(compactions=compactions)
     async with rig(model=ScriptedModel(respond=respond), tools=[echo], limits=limits) as (agent, _):
         with pytest.raises(ContextOverflow):
-            await agent.run("go", conversation=Conversation.from_messages(history), on_event=events.append)
+            await agent.run(
+                "go", conversation=Conversation.from_messages(history), on_event=events.append
+            )
     assert len(of_type(events, "history_compacted")) == compactions

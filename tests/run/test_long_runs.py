@@ -36,8 +36,13 @@ async def test_500_rounds_fit_a_small_window_and_keep_the_task():
     task, summary = model.requests[-1]["messages"][0]["content"]
     assert task["text"] == "The task" and summary["text"].endswith("The notes.")
     assert "notes" not in "".join(event.text for event in of_type(events, "text_delta"))
-    assert sum(json.loads(entry)["type"] == "result" for entry in result.conversation.entries) == 500
-    assert Conversation.from_json(result.conversation.to_json()).messages == result.conversation.messages
+    assert (
+        sum(json.loads(entry)["type"] == "result" for entry in result.conversation.entries) == 500
+    )
+    assert (
+        Conversation.from_json(result.conversation.to_json()).messages
+        == result.conversation.messages
+    )
 
 
 async def test_a_round_larger_than_the_window_is_summarised_in_pieces():
@@ -56,20 +61,36 @@ async def test_a_prompt_that_cannot_fit_raises_and_a_later_one_goes_on():
 async def test_a_prompt_that_cannot_fit_costs_little_and_no_history():
     agent, model = reader(1, 10, window=2000)
     conversation = (await agent.run("The task")).conversation
-    before = [block for message in conversation.messages for block in message["content"] if block["type"] != "thinking"]
+    before = [
+        block
+        for message in conversation.messages
+        for block in message["content"]
+        if block["type"] != "thinking"
+    ]
     with pytest.raises(ContextOverflow) as raised:
         await agent.run("long " * 200_000, conversation=conversation)
     assert raised.value.result.usage.input_tokens < 2000
     await agent.run("Short", conversation=conversation)
-    sent = [block for message in unmarked(model.requests[-1]["messages"]) for block in message["content"]]
+    sent = [
+        block
+        for message in unmarked(model.requests[-1]["messages"])
+        for block in message["content"]
+    ]
     assert sent == [*before, {"type": "text", "text": "Short"}]
 
 
 async def test_an_imported_history_keeps_its_latest_task():
     agent, model = reader(30, 300, window=2000)
     said = [("user", "Hello"), ("assistant", "Hi"), ("user", "The task")]
-    await agent.run(conversation=Conversation.from_messages([{"role": role, "content": text} for role, text in said]))
-    assert [block["text"] for block in model.requests[-1]["messages"][0]["content"][:2]] == ["Hello", "The task"]
+    await agent.run(
+        conversation=Conversation.from_messages(
+            [{"role": role, "content": text} for role, text in said]
+        )
+    )
+    assert [block["text"] for block in model.requests[-1]["messages"][0]["content"][:2]] == [
+        "Hello",
+        "The task",
+    ]
 
 
 async def test_a_reply_that_runs_out_of_window_is_asked_for_again():
@@ -91,11 +112,17 @@ async def test_the_apis_compaction_and_tool_search_pass_through():
     async def find():
         return reference
 
-    params = {"betas": ["compact-2026-01-12"], "context_management": {"edits": [{"type": "compact_20260112"}]}}
+    params = {
+        "betas": ["compact-2026-01-12"],
+        "context_management": {"edits": [{"type": "compact_20260112"}]},
+    }
     tools = [find, tool(read, params={"defer_loading": True})]
     steps = Reply(block, stop_reason="compaction"), call("find"), call("read", size=1), "Done."
     agent, model = scripted(*steps, tools=tools, params=params)
     await agent.run("Go")
     assert model.requests[1]["messages"][-1]["content"][0].items() >= block.items()
     assert (contents(model.requests[2]), contents(model.requests[3])) == ([reference], ["x"])
-    assert model.requests[0]["tools"][1]["defer_loading"] and "cache_control" not in model.requests[0]["tools"][1]
+    assert (
+        model.requests[0]["tools"][1]["defer_loading"]
+        and "cache_control" not in model.requests[0]["tools"][1]
+    )

@@ -7,7 +7,15 @@ import typing
 import anyio
 import pytest
 from anthropic.types.beta import BetaStopReason
-from support import MODEL, assert_each_extends_the_last, contents, of_type, results, scripted, unmarked
+from support import (
+    MODEL,
+    assert_each_extends_the_last,
+    contents,
+    of_type,
+    results,
+    scripted,
+    unmarked,
+)
 
 import fanloop
 from fanloop import Agent, Conversation, LimitReached, tool
@@ -34,7 +42,11 @@ async def test_three_calls_overlap_and_answer_in_call_order():
         done[name].set()
         return name
 
-    calls = [call("step", name="a", after="b"), call("step", name="b", after="c"), call("step", name="c")]
+    calls = [
+        call("step", name="a", after="b"),
+        call("step", name="b", after="c"),
+        call("step", name="c"),
+    ]
     agent, model = scripted(calls, "Done.", tools=[step])
     events = []
     result = await agent.run("Go", on_event=events.append)
@@ -42,12 +54,18 @@ async def test_three_calls_overlap_and_answer_in_call_order():
     assert (result.text, result.output, result.rounds) == ("Done.", "Done.", 2)
     assert [event.content for event in of_type(events, "tool_finished")] == ["c", "b", "a"]
     assert contents(model.requests[1]) == ["a", "b", "c"]
-    assert [message["role"] for message in result.conversation.messages] == ["user", "assistant"] * 2
+    assert [message["role"] for message in result.conversation.messages] == [
+        "user",
+        "assistant",
+    ] * 2
 
 
 async def test_run_and_stream_do_the_same():
     script = ["Looking.", {**call("echo", word="x"), "id": "one"}], "Done."
-    (agent, ran), (streaming, streamed) = scripted(*script, tools=[echo]), scripted(*script, tools=[echo])
+    (agent, ran), (streaming, streamed) = (
+        scripted(*script, tools=[echo]),
+        scripted(*script, tools=[echo]),
+    )
     seen = []
     result = await agent.run("Go", on_event=seen.append)
     async with streaming.stream("Go") as run:
@@ -59,10 +77,16 @@ async def test_run_and_stream_do_the_same():
 
 
 async def test_the_journal_only_grows_and_replays_to_the_same_state():
-    agent, model = scripted(call("echo", word="x"), "One.", call("echo", word="y"), "Two.", tools=[echo])
+    agent, model = scripted(
+        call("echo", word="x"), "One.", call("echo", word="y"), "Two.", tools=[echo]
+    )
     conversation, snapshots = Conversation(), []
     for prompt in ("First", "Second"):
-        await agent.run(prompt, conversation=conversation, on_event=lambda _: snapshots.append(conversation.entries))
+        await agent.run(
+            prompt,
+            conversation=conversation,
+            on_event=lambda _: snapshots.append(conversation.entries),
+        )
 
     assert all(conversation.entries[: len(snapshot)] == snapshot for snapshot in snapshots)
     copy = Conversation.from_json(conversation.to_json())
@@ -89,7 +113,11 @@ async def test_nothing_that_a_tool_or_a_reader_holds_can_edit_the_history():
 
 
 async def test_wire_blocks_survive_the_round_trip():
-    citation = {"type": "web_search_result_location", "url": "https://example.com", "cited_text": "x"}
+    citation = {
+        "type": "web_search_result_location",
+        "url": "https://example.com",
+        "cited_text": "x",
+    }
     blocks = [
         {"type": "redacted_thinking", "data": "opaque"},
         {"type": "server_tool_use", "id": "srv_1", "name": "web_search", "input": {"query": "q"}},
@@ -110,7 +138,10 @@ async def test_wire_blocks_survive_the_round_trip():
 
 async def test_a_prompt_may_be_content_blocks():
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
-    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Body"}}
+    document = {
+        "type": "document",
+        "source": {"type": "text", "media_type": "text/plain", "data": "Body"},
+    }
     agent, model = scripted("Seen.")
     await agent.run([image, document, "What is this?"])
     sent = unmarked(model.requests[0]["messages"][0]["content"])
@@ -163,7 +194,9 @@ async def test_every_stop_reason_of_the_sdk_has_its_row(reason):
 
 
 async def test_max_rounds_raises_with_the_work_so_far_and_resumes():
-    agent, model = scripted(call("echo", word="a"), call("echo", word="b"), "Done.", tools=[echo], max_rounds=2)
+    agent, model = scripted(
+        call("echo", word="a"), call("echo", word="b"), "Done.", tools=[echo], max_rounds=2
+    )
     with pytest.raises(LimitReached, match="max_rounds") as raised:
         await agent.run("Go")
     assert (await agent.run(conversation=raised.value.result.conversation)).text == "Done."
@@ -178,7 +211,9 @@ async def test_a_read_only_call_starts_while_the_reply_streams():
         started.set()
         return "seen"
 
-    agent, model = scripted(Reply(call("look"), within("More.", started.wait)), "Done.", tools=[look])
+    agent, model = scripted(
+        Reply(call("look"), within("More.", started.wait)), "Done.", tools=[look]
+    )
     await agent.run("Go")
     assert contents(model.requests[1]) == ["seen"]
 
@@ -187,7 +222,9 @@ async def pass_through(request, next):
     return await next(request)
 
 
-@pytest.mark.parametrize("case", ["side effect", "behind a side effect", "last block", "middleware", "approval"])
+@pytest.mark.parametrize(
+    "case", ["side effect", "behind a side effect", "last block", "middleware", "approval"]
+)
 async def test_any_other_call_waits_for_the_end_of_the_reply(case):
     order = []
 
@@ -221,7 +258,9 @@ async def test_a_discarded_reply_stops_its_early_calls():
         started.set()
         await anyio.sleep_forever()
 
-    agent, model = scripted(Reply(call("look"), "More.", started.wait, Failure(529)), "Done.", tools=[look])
+    agent, model = scripted(
+        Reply(call("look"), "More.", started.wait, Failure(529)), "Done.", tools=[look]
+    )
     await agent.run("Go", on_event=events.append)
     assert [event.outcome for event in of_type(events, "tool_finished")] == ["discarded"]
     assert model.requests[1] == model.requests[0]
@@ -260,29 +299,43 @@ def markers(request):
 
 
 async def test_caching_marks_the_prefix_the_end_and_the_last_requests_end():
-    agent, model = scripted([call("echo", word=str(n)) for n in range(30)], "Done.", tools=[echo], system="Be brief.")
+    agent, model = scripted(
+        [call("echo", word=str(n)) for n in range(30)], "Done.", tools=[echo], system="Be brief."
+    )
     await agent.run("Go")
     request = model.requests[1]
-    marked = [request["system"], request["messages"][0]["content"], request["messages"][2]["content"]]
+    marked = [
+        request["system"],
+        request["messages"][0]["content"],
+        request["messages"][2]["content"],
+    ]
     assert all(blocks[-1]["cache_control"] == {"type": "ephemeral"} for blocks in marked)
     assert markers(request) == 3
 
 
 @pytest.mark.parametrize(("setting", "count"), [(None, 0), ({"type": "ephemeral", "ttl": "1h"}, 2)])
 async def test_caching_can_be_turned_off_or_lengthened(setting, count):
-    agent, model = scripted(call("echo", word="x"), "Done.", tools=[echo], params={"cache_control": setting})
+    agent, model = scripted(
+        call("echo", word="x"), "Done.", tools=[echo], params={"cache_control": setting}
+    )
     await agent.run("Go")
     assert markers(model.requests[1]) == json.dumps(model.requests[1]).count('"1h"') == count
 
 
 async def test_the_users_markers_never_add_up_to_an_invalid_request():
     hour = {"type": "ephemeral", "ttl": "1h"}
-    agent, model = scripted(respond=lambda _: "Yes.", system=[{"type": "text", "text": "S", "cache_control": hour}])
+    agent, model = scripted(
+        respond=lambda _: "Yes.", system=[{"type": "text", "text": "S", "cache_control": hour}]
+    )
     conversation = Conversation()
     for turn in range(8):
-        marked = [{"type": "text", "text": f"Part {n}", "cache_control": hour} for n in range(turn % 3)]
+        marked = [
+            {"type": "text", "text": f"Part {n}", "cache_control": hour} for n in range(turn % 3)
+        ]
         found = {"type": "search_result", "source": "s", "title": "t", "content": marked}
-        await agent.run([*marked, found if marked else "Nothing", "Question"], conversation=conversation)
+        await agent.run(
+            [*marked, found if marked else "Nothing", "Question"], conversation=conversation
+        )
     assert model.rejected == [] and markers(model.requests[-1]) == 4
 
 

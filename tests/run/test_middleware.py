@@ -16,7 +16,11 @@ async def echo(word: str):
 def shown_text(events):
     text = ""
     for event in events:
-        text = "" if event.type == "reply_discarded" else text + (event.text if event.type == "text_delta" else "")
+        text = (
+            ""
+            if event.type == "reply_discarded"
+            else text + (event.text if event.type == "text_delta" else "")
+        )
     return text
 
 
@@ -24,14 +28,20 @@ async def test_the_first_middleware_is_outermost_and_its_change_holds_for_one_re
     def adding(word):
         async def middleware(request, next):
             messages = [*request.messages, {"role": "user", "content": word}]
-            return await next(request.replace(system=request.system + word, messages=messages, model="other"))
+            return await next(
+                request.replace(system=request.system + word, messages=messages, model="other")
+            )
 
         return middleware
 
     agent, model = scripted("Done.", system="S", model_middleware=[adding("1"), adding("2")])
     result = await agent.run("Go")
     request = model.requests[0]
-    assert (request["model"], request["system"][0]["text"], len(request["messages"])) == ("other", "S12", 3)
+    assert (request["model"], request["system"][0]["text"], len(request["messages"])) == (
+        "other",
+        "S12",
+        3,
+    )
     assert len(result.conversation.messages) == 2
 
 
@@ -53,7 +63,11 @@ async def test_the_consumer_ends_up_with_the_reply_that_was_kept(how):
     async def middleware(request, next):
         if how != "never asks":
             await next(request)
-        return await next(request) if how == "asks again" else ModelReply([{"type": "text", "text": "Good."}])
+        return (
+            await next(request)
+            if how == "asks again"
+            else ModelReply([{"type": "text", "text": "Good."}])
+        )
 
     agent, _ = scripted("Bad.", "Good.", model_middleware=[middleware])
     events = []

@@ -43,7 +43,10 @@ async def test_the_answer_is_an_instance_of_the_type(output, text, value):
 async def test_an_invalid_answer_is_asked_for_again_with_its_errors():
     agent, model = scripted('{"stars": 9}', '{"stars": 5}', output=Score)
     assert (await agent.run("Go")).output == Score(stars=5)
-    assert "stars: Input should be less than or equal to 5" in model.requests[1]["messages"][-1]["content"][0]["text"]
+    assert (
+        "stars: Input should be less than or equal to 5"
+        in model.requests[1]["messages"][-1]["content"][0]["text"]
+    )
 
 
 async def test_asking_again_is_bounded():
@@ -55,7 +58,9 @@ async def test_asking_again_is_bounded():
         _ = raised.value.result.output
 
 
-@pytest.mark.parametrize("output", [dict, dict[str, int], Tally, list[Any], tuple[int, str], Any, Agent])
+@pytest.mark.parametrize(
+    "output", [dict, dict[str, int], Tally, list[Any], tuple[int, str], Any, Agent]
+)
 def test_a_type_that_the_api_cannot_express_is_refused(output):
     with pytest.raises(TypeError, match="cannot be an output type"):
         Agent(MODEL, output=output)

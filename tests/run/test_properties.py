@@ -16,8 +16,8 @@ import anyio
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import MODEL, assert_each_extends_the_last, of_type
 from rig import BACKENDS, assert_paired, rig
+from support import MODEL, assert_each_extends_the_last, of_type
 
 from fanloop import Agent, Context, Conversation, Limits, Retry, RunError, ToolError, tool
 from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, text, thinking, within
@@ -25,26 +25,63 @@ from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, te
 EXAMPLES = int(os.getenv("FANLOOP_EXAMPLES", "25"))
 RETRY = Retry(attempts=3, first_delay=0, max_retry_after=0.001)
 WRITERS = ("write", "write_alone", "write_in_thread", "write_if_approved")
-VALUES = {"text": "fine", "none": None, "blank": " ", "surrogate": "\ud800", "bytes": b"\xff", "large": "x" * 5000}
-ERRORS = {"raises": OSError, "refuses": ToolError, "times out": TimeoutError, "cancels": asyncio.CancelledError}
+VALUES = {
+    "text": "fine",
+    "none": None,
+    "blank": " ",
+    "surrogate": "\ud800",
+    "bytes": b"\xff",
+    "large": "x" * 5000,
+}
+ERRORS = {
+    "raises": OSError,
+    "refuses": ToolError,
+    "times out": TimeoutError,
+    "cancels": asyncio.CancelledError,
+}
 
 words = st.sampled_from(["", " ", "Hello", "Grüße aus 東京 😀, in more than one delta"])
 calls = st.tuples(
     st.sampled_from([*WRITERS, "read", "read", "unknown"]),
-    st.sampled_from([*VALUES, *ERRORS, "hangs", "lingers", "reports", "bad JSON", "bad argument", "same id"]),
+    st.sampled_from(
+        [*VALUES, *ERRORS, "hangs", "lingers", "reports", "bad JSON", "bad argument", "same id"]
+    ),
     st.integers(0, 6),
 )
-blocks = st.one_of(calls, calls, calls, words.map(text), words.map(thinking), st.sampled_from(["search", "searched"]))
-stop_reasons = st.sampled_from(
-    [None] * 12 + ["end_turn", "tool_use", "max_tokens", "pause_turn", "refusal", "schema_enforcement_failed", "new"]
+blocks = st.one_of(
+    calls,
+    calls,
+    calls,
+    words.map(text),
+    words.map(thinking),
+    st.sampled_from(["search", "searched"]),
 )
-faults = st.sampled_from([Fault.CUT, Fault.END, Fault.SILENCE, Fault.PINGS, Failure(529), Failure(400), b"data: {\n\n"])
+stop_reasons = st.sampled_from(
+    [None] * 12
+    + [
+        "end_turn",
+        "tool_use",
+        "max_tokens",
+        "pause_turn",
+        "refusal",
+        "schema_enforcement_failed",
+        "new",
+    ]
+)
+faults = st.sampled_from(
+    [Fault.CUT, Fault.END, Fault.SILENCE, Fault.PINGS, Failure(529), Failure(400), b"data: {\n\n"]
+)
 replies = st.tuples(
     st.lists(blocks, max_size=6),
     stop_reasons,
-    st.one_of(st.none(), st.none(), st.tuples(faults, st.integers(0, 6), st.none() | st.integers(0, 3))),
+    st.one_of(
+        st.none(), st.none(), st.tuples(faults, st.integers(0, 6), st.none() | st.integers(0, 3))
+    ),
 )
-steps = st.one_of(*[replies] * 5, st.sampled_from([Failure(500), Failure(429, retry_after=1), Failure(400), Fault.CUT]))
+steps = st.one_of(
+    *[replies] * 5,
+    st.sampled_from([Failure(500), Failure(429, retry_after=1), Failure(400), Fault.CUT]),
+)
 # Each is one run: how it begins, what its caller does to it, and after how many events and further checkpoints.
 runs = st.tuples(
     st.sampled_from(["prompt", "resume", "reload"]),
@@ -104,14 +141,34 @@ def make_step(step, keys, may_run):
     for block, key in zip(drawn, keys, strict=False):
         if isinstance(block, tuple):
             name, behaviour, checkpoints = block
-            changes = {"bad JSON": {"input": '{"key": '}, "bad argument": {"input": {}}, "same id": {"id": "same"}}
-            parts.append(call(name, key=key, behaviour=behaviour, checkpoints=checkpoints) | changes.get(behaviour, {}))
+            changes = {
+                "bad JSON": {"input": '{"key": '},
+                "bad argument": {"input": {}},
+                "same id": {"id": "same"},
+            }
+            parts.append(
+                call(name, key=key, behaviour=behaviour, checkpoints=checkpoints)
+                | changes.get(behaviour, {})
+            )
             if fault is None and stop_reason in (None, "tool_use"):
                 may_run.add(key)
         elif isinstance(block, str):
-            parts.append({"type": "server_tool_use", "id": f"srvtoolu_{key}", "name": "web_search", "input": {}})
+            parts.append(
+                {
+                    "type": "server_tool_use",
+                    "id": f"srvtoolu_{key}",
+                    "name": "web_search",
+                    "input": {},
+                }
+            )
             if block == "searched":
-                parts.append({"type": "web_search_tool_result", "tool_use_id": f"srvtoolu_{key}", "content": []})
+                parts.append(
+                    {
+                        "type": "web_search_tool_result",
+                        "tool_use_id": f"srvtoolu_{key}",
+                        "content": [],
+                    }
+                )
         else:
             parts.append(block)
     if fault:
@@ -144,9 +201,16 @@ async def check_scenario(script, plan, transport, parallel, buffer):
     pending = [make_step(step, keys, may_run) for step in script]
     model = ScriptedModel(respond=lambda request: pending.pop(0) if pending else "done")
     quick = {"idle_timeout": 0.1, "reply_timeout": 0.15, "cleanup_grace": 0.01}
-    options = {"tools": make_tools(effects), "observers": [events.append], "transport": transport, "model": model}
+    options = {
+        "tools": make_tools(effects),
+        "observers": [events.append],
+        "transport": transport,
+        "model": model,
+    }
     limits = Limits(result_chars=1000, event_buffer=buffer, **quick)
-    async with rig(limits=limits, retry=RETRY, tool_timeout=0.02, max_parallel_calls=parallel, **options) as (agent, _):
+    async with rig(
+        limits=limits, retry=RETRY, tool_timeout=0.02, max_parallel_calls=parallel, **options
+    ) as (agent, _):
         for begin, *interference in plan:
             if begin == "reload":
                 conversation = Conversation.from_json(conversation.to_json())
@@ -183,24 +247,52 @@ def test_no_scenario_loses_a_run_repeats_an_effect_or_poisons_a_conversation(
     backend, transport, script, plan, parallel, buffer
 ):
     name, options = BACKENDS[backend]
-    anyio.run(check_scenario, script, plan, transport, parallel, buffer, backend=name, backend_options=options)
+    anyio.run(
+        check_scenario,
+        script,
+        plan,
+        transport,
+        parallel,
+        buffer,
+        backend=name,
+        backend_options=options,
+    )
 
 
 async def sound_stream():
-    search = {"type": "server_tool_use", "name": "web_search", "id": "srvtoolu_1", "input": {"query": "é"}}
+    search = {
+        "type": "server_tool_use",
+        "name": "web_search",
+        "id": "srvtoolu_1",
+        "input": {"query": "é"},
+    }
     found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
     cited = {**text("Grüße 😀"), "citations": [{"type": "web_search_result_location", "url": "u"}]}
-    calls = [{**call(name, word="é"), "id": name, "caller": {"type": "direct"}} for name in ("look", "note")]
-    reply = Reply({**thinking("Hm."), "signature": "s"}, PING, search, found, cited, *calls, container="box")
-    request = {"model": MODEL, "max_tokens": 1, "messages": [{"role": "user", "content": "go"}], "stream": True}
-    async with ScriptedModel(reply).client().messages.with_streaming_response.create(**request) as response:
+    calls = [
+        {**call(name, word="é"), "id": name, "caller": {"type": "direct"}}
+        for name in ("look", "note")
+    ]
+    reply = Reply(
+        {**thinking("Hm."), "signature": "s"}, PING, search, found, cited, *calls, container="box"
+    )
+    request = {
+        "model": MODEL,
+        "max_tokens": 1,
+        "messages": [{"role": "user", "content": "go"}],
+        "stream": True,
+    }
+    async with (
+        ScriptedModel(reply).client().messages.with_streaming_response.create(**request) as response
+    ):
         return re.sub(rb"msg_\w+", b"msg_1", await response.read())
 
 
 SOUND = anyio.run(sound_stream)
 LINES = SOUND.splitlines(keepends=True)
 places = st.integers(0, len(SOUND))
-junk = st.binary(max_size=6) | st.sampled_from([b"\n", b"\r", b"\n\n", b'"', b"\\ud800", b"data:", b"[" * 5000])
+junk = st.binary(max_size=6) | st.sampled_from(
+    [b"\n", b"\r", b"\n\n", b'"', b"\\ud800", b"data:", b"[" * 5000]
+)
 odd_values = st.sampled_from(
     [
         None,
@@ -225,7 +317,13 @@ odd_values = st.sampled_from(
 
 def slots(value):
     """Every place in a JSON value, as its container and key."""
-    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    for key in (
+        list(value)
+        if isinstance(value, dict)
+        else range(len(value))
+        if isinstance(value, list)
+        else ()
+    ):
         yield value, key
         yield from slots(value[key])
 
@@ -233,7 +331,11 @@ def slots(value):
 @st.composite
 def damaged_streams(draw):
     events = [json.loads(line[5:]) for line in LINES if line.startswith(b"data:")]
-    harms = draw(st.lists(st.sampled_from(["value", "value", "field", "event", "bytes"]), min_size=1, max_size=3))
+    harms = draw(
+        st.lists(
+            st.sampled_from(["value", "value", "field", "event", "bytes"]), min_size=1, max_size=3
+        )
+    )
     for harm in harms:
         if harm in ("value", "field"):
             container, key = draw(st.sampled_from(list(slots(events))))
@@ -242,8 +344,12 @@ def damaged_streams(draw):
             else:
                 del container[key]
         elif harm == "event":
-            events.insert(draw(st.integers(0, len(events))), copy.deepcopy(draw(st.sampled_from(events))))
-    body = b"".join(b"data: %b\n\n" % json.dumps(event, ensure_ascii=False).encode() for event in events)
+            events.insert(
+                draw(st.integers(0, len(events))), copy.deepcopy(draw(st.sampled_from(events)))
+            )
+    body = b"".join(
+        b"data: %b\n\n" % json.dumps(event, ensure_ascii=False).encode() for event in events
+    )
     for _ in range(harms.count("bytes")):
         start = draw(places)
         body = body[:start] + draw(junk) + body[start + draw(st.sampled_from([0, 1, 40, 10_000])) :]

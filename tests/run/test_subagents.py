@@ -32,7 +32,10 @@ async def test_sub_agents_overlap_with_live_events_deps_and_usage():
 
     def listen(event):
         events.append(event)
-        if len([e for e in of_type(events, "subagent_event") if e.event.type == "tool_started"]) == 2:
+        if (
+            len([e for e in of_type(events, "subagent_event") if e.event.type == "tool_started"])
+            == 2
+        ):
             both_seen.set()
 
     child, _ = scripted(respond=once("meet"), tools=[meet])
@@ -42,7 +45,10 @@ async def test_sub_agents_overlap_with_live_events_deps_and_usage():
 
     wrapped = of_type(events, "subagent_event")
     assert contents(model.requests[1]) == ["shared", "shared"]
-    assert "What to do" in model.requests[0]["tools"][0]["input_schema"]["properties"]["task"]["description"]
+    assert (
+        "What to do"
+        in model.requests[0]["tools"][0]["input_schema"]["properties"]["task"]["description"]
+    )
     assert {event.call_id for event in wrapped} == {"a", "b"}
     assert json.loads(wrapped[-1].to_json())["event"]["type"] == "run_finished"
     assert result.usage.requests == 6 and result.conversation.usage == result.usage
@@ -77,8 +83,12 @@ async def test_nesting_shares_a_limit_without_deadlock_and_is_bounded():
 
 async def test_a_sub_agents_failure_is_a_result_with_its_last_words():
     child, _ = scripted(Reply("Half", stop_reason="max_tokens"))
-    parent, _ = scripted(respond=once("child", task="Write"), tools=[child.as_tool("child", "Writes.")])
-    assert (await parent.run("Go")).text == "The sub-agent stopped with ReplyCutOff. Its last words: Half"
+    parent, _ = scripted(
+        respond=once("child", task="Write"), tools=[child.as_tool("child", "Writes.")]
+    )
+    assert (
+        await parent.run("Go")
+    ).text == "The sub-agent stopped with ReplyCutOff. Its last words: Half"
 
 
 @pytest.mark.parametrize(
@@ -94,11 +104,15 @@ def test_an_unsafe_sub_agent_is_refused(inner, outer, message):
         Agent(MODEL, tools=[tool(noop, **inner)]).as_tool("child", "Helps.", **outer)
 
 
-@pytest.mark.parametrize(("budget", "limit"), [(Budget(tokens=250_000), "tokens"), (Budget(usd=0.5), "usd")])
+@pytest.mark.parametrize(
+    ("budget", "limit"), [(Budget(tokens=250_000), "tokens"), (Budget(usd=0.5), "usd")]
+)
 async def test_a_budget_covers_sub_agents_and_leaves_a_conversation_that_resumes(budget, limit):
     child, child_model = scripted(respond=lambda _: costs(100_000, call("noop")), tools=[noop])
     tools = [child.as_tool("child", "Spends.")]
-    parent, _ = scripted(costs(100_000, call("child", task="Spend")), "Done.", tools=tools, budget=budget)
+    parent, _ = scripted(
+        costs(100_000, call("child", task="Spend")), "Done.", tools=tools, budget=budget
+    )
     with pytest.raises(LimitReached) as raised:
         await parent.run("Go")
     assert (raised.value.limit, raised.value.result.usage.total_tokens) == (limit, 300_000)
@@ -120,7 +134,9 @@ async def test_a_time_budget_interrupts_a_call():
 
 async def test_a_last_answer_is_asked_for_without_tools_and_marked():
     budget = Budget(tokens=1000, last_answer=True)
-    agent, model = scripted(costs(1000, call("noop")), "Best guess.", "Done.", tools=[noop], budget=budget)
+    agent, model = scripted(
+        costs(1000, call("noop")), "Best guess.", "Done.", tools=[noop], budget=budget
+    )
     with pytest.raises(LimitReached) as raised:
         await agent.run("Go")
     result = raised.value.result
@@ -151,7 +167,9 @@ async def test_a_run_that_outlives_the_call_that_started_it_is_on_its_own():
         await asked.wait()
 
     child, _ = scripted(Reply(hold, call("noop")), "Late.", tools=[noop])
-    parent, _ = scripted(call("start"), costs(5000, "Done."), tools=[start], budget=Budget(tokens=4000))
+    parent, _ = scripted(
+        call("start"), costs(5000, "Done."), tools=[start], budget=Budget(tokens=4000)
+    )
     async with anyio.create_task_group() as group:
         await parent.run("Go")
         parent_ended.set()

@@ -25,7 +25,12 @@ def make_tools(ran, wait):
 
         return tool(name=name, **options)(work)
 
-    return [make("quick", finishes=True), make("charge"), make("upsert", idempotent=True), make("look", read_only=True)]
+    return [
+        make("quick", finishes=True),
+        make("charge"),
+        make("upsert", idempotent=True),
+        make("look", read_only=True),
+    ]
 
 
 async def victim(kind, where, scene):
@@ -34,7 +39,11 @@ async def victim(kind, where, scene):
         await anyio.to_thread.run_sync(sys.stdin.readline)
 
     tools = make_tools(lambda name: print(name, flush=True), anyio.sleep_forever)
-    reply = [call(each.name) for each in tools] if scene == "tools" else [wait_for_the_test, call("charge")]
+    reply = (
+        [call(each.name) for each in tools]
+        if scene == "tools"
+        else [wait_for_the_test, call("charge")]
+    )
     async with getattr(stores, kind)(where, lease=1) as store, store.open("a") as conversation:
         try:
             await scripted(reply, tools=tools)[0].run("Go.", conversation=conversation)
@@ -55,8 +64,13 @@ def anyio_backend():
 
 async def test_after_sigkill_each_call_is_kept_run_again_or_called_unknown(new_store):
     ran = []
-    agent, model = scripted("Done.", tools=make_tools(ran.append, anyio.lowlevel.checkpoint), system="A new release.")
-    async with new_store() as store, Child(__file__, new_store.func.__name__, *new_store.args, "tools") as child:
+    agent, model = scripted(
+        "Done.", tools=make_tools(ran.append, anyio.lowlevel.checkpoint), system="A new release."
+    )
+    async with (
+        new_store() as store,
+        Child(__file__, new_store.func.__name__, *new_store.args, "tools") as child,
+    ):
         assert {await child.line() for _ in range(4)} == {"quick", "charge", "upsert", "look"}
         while b'"result"' not in (await store.read("a")).entries[-1]:
             await anyio.sleep(0.01)
@@ -67,11 +81,18 @@ async def test_after_sigkill_each_call_is_kept_run_again_or_called_unknown(new_s
             assert (await agent.run(conversation=conversation)).text == "Done."
     quick, charge, upsert, look = contents(model.requests[0])
     assert quick == f"quick by {child.process.pid}" and "outcome of this call is unknown" in charge
-    assert (upsert, look, ran) == (f"upsert by {os.getpid()}", f"look by {os.getpid()}", ["upsert", "look"])
+    assert (upsert, look, ran) == (
+        f"upsert by {os.getpid()}",
+        f"look by {os.getpid()}",
+        ["upsert", "look"],
+    )
 
 
 async def test_a_frozen_holder_wakes_to_find_that_it_may_not_act(new_store):
-    async with new_store(timeout=1) as store, Child(__file__, new_store.func.__name__, *new_store.args, "") as child:
+    async with (
+        new_store(timeout=1) as store,
+        Child(__file__, new_store.func.__name__, *new_store.args, "") as child,
+    ):
         assert await child.line() == "asking"
         while True:
             child.process.send_signal(signal.SIGSTOP)
@@ -90,7 +111,14 @@ async def test_a_frozen_holder_wakes_to_find_that_it_may_not_act(new_store):
 
 
 def test_random_kills_and_racing_approvals():
-    command = [sys.executable, "-m", "benchmarks.crash", "--tiny", "--postgres", address("FANLOOP_TEST_POSTGRES")]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.crash",
+        "--tiny",
+        "--postgres",
+        address("FANLOOP_TEST_POSTGRES"),
+    ]
     table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "| SQLite | 4 |" in table and "| PostgreSQL | 4 |" in table
 

@@ -35,7 +35,9 @@ async def store(new_store):
 def connect(new_store):
     """A connection of the test's own to the store's database, and the prefix of its tables."""
     if new_store.func is SQLiteStore:
-        return closing(sqlite3.connect(new_store.args[0], isolation_level=None, check_same_thread=False)), ""
+        return closing(
+            sqlite3.connect(new_store.args[0], isolation_level=None, check_same_thread=False)
+        ), ""
     import psycopg
 
     return psycopg.connect(new_store.args[0], autocommit=True), "fanloop_"
@@ -66,7 +68,9 @@ async def locked(new_store):
 
 def chat(*texts):
     roles = ["user", "assistant"] * len(texts)
-    return Conversation.from_messages({"role": role, "content": text} for role, text in zip(roles, texts, strict=False))
+    return Conversation.from_messages(
+        {"role": role, "content": text} for role, text in zip(roles, texts, strict=False)
+    )
 
 
 def payer(**options):
@@ -86,7 +90,11 @@ async def test_a_conversation_carries_on_in_another_store(new_store):
     async with new_store() as store, store.open("a") as first:
         await agent.run("Pay.", conversation=first)
     async with new_store() as store, store.open("a") as second:
-        assert (second.entries, second.messages, second.usage) == (first.entries, first.messages, first.usage)
+        assert (second.entries, second.messages, second.usage) == (
+            first.entries,
+            first.messages,
+            first.usage,
+        )
         assert (await agent.run(conversation=second)).text == "Paid."
         assert (await agent.run("Sure?", conversation=second)).text == "Yes."
     assert paid == [1] and len(model.requests) == 3
@@ -98,7 +106,9 @@ async def test_it_resumes_under_another_system_prompt_and_other_tools(store):
     before, _ = scripted([thinking("hm"), call("pay", amount=1)], tools=[pay], system="Old.")
     after, model = scripted("Done.", system="New.")
     async with store.open("a") as conversation:
-        await conversation.approve((await before.run("Pay.", conversation=conversation)).pending[0].id)
+        await conversation.approve(
+            (await before.run("Pay.", conversation=conversation)).pending[0].id
+        )
     async with store.open("a") as conversation:
         assert (await after.run(conversation=conversation)).text == "Done."
     assert "no tool named 'pay'" in contents(model.requests[0])[0]
@@ -114,12 +124,30 @@ async def test_any_text_survives(store):
         await agent.run(AWKWARD + "\udfff", conversation=conversation)
     messages = (await store.read("a")).messages
     assert messages == conversation.messages
-    assert messages[1]["content"][1]["input"] == {"text": AWKWARD} and messages[-1]["content"][0]["text"] == AWKWARD
+    assert (
+        messages[1]["content"][1]["input"] == {"text": AWKWARD}
+        and messages[-1]["content"][0]["text"] == AWKWARD
+    )
 
 
 async def test_any_text_is_an_id_of_its_own(store):
     scattered = "".join(chr(33 + n * n * 7919 % 9973 % 94) for n in range(2000))
-    ids = [AWKWARD, "a", "A", "a ", "a\0", "a\0b", "%", "_", "../a", "\ud800", "\ud801", "\xe9", "e\u0301", scattered]
+    ids = [
+        AWKWARD,
+        "a",
+        "A",
+        "a ",
+        "a\0",
+        "a\0b",
+        "%",
+        "_",
+        "../a",
+        "\ud800",
+        "\ud801",
+        "\xe9",
+        "e\u0301",
+        scattered,
+    ]
     for number, id in enumerate(ids):
         await store.add(id, chat(f"number {number}"))
     for number, id in enumerate(ids):
@@ -129,7 +157,9 @@ async def test_any_text_is_an_id_of_its_own(store):
     assert {each.id for each in await store.list("a\0")} == {"a\0", "a\0b"}
 
 
-@pytest.mark.parametrize(("id", "error"), [("", ValueError), ("\xe9" * 1001, ValueError), (7, TypeError)])
+@pytest.mark.parametrize(
+    ("id", "error"), [("", ValueError), ("\xe9" * 1001, ValueError), (7, TypeError)]
+)
 async def test_a_bad_id_is_refused(store, id, error):
     with pytest.raises(error, match="conversation's id"):
         await store.add(id, chat("Hi."))
@@ -182,8 +212,14 @@ async def test_each_decision_may_come_through_another_store(new_store):
     calls = [call("pay", amount=1), call("pay", amount=2), call("ask", question="Why?")]
     agent, model = scripted(calls, "Done.", tools=[pay, ask])
     async with new_store() as store, store.open("a") as conversation:
-        one, two, question = (each.id for each in (await agent.run("Go.", conversation=conversation)).pending)
-    decisions = [lambda c: c.approve(two), lambda c: c.answer(question, {"a": 1}), lambda c: c.deny(one, "Too much.")]
+        one, two, question = (
+            each.id for each in (await agent.run("Go.", conversation=conversation)).pending
+        )
+    decisions = [
+        lambda c: c.approve(two),
+        lambda c: c.answer(question, {"a": 1}),
+        lambda c: c.deny(one, "Too much."),
+    ]
     for left, decide in zip((2, 1, 0), decisions, strict=True):
         async with new_store() as store, store.open("a") as conversation:
             await decide(conversation)
@@ -191,7 +227,11 @@ async def test_each_decision_may_come_through_another_store(new_store):
             with pytest.raises(ValueError, match="already decided"):
                 await decide(conversation)
             assert len((await agent.run(conversation=conversation)).pending) == left
-    assert contents(model.requests[1]) == ["Denied by the user. Too much.", "paid 2", '{"a":1}'] and paid == [2]
+    assert contents(model.requests[1]) == [
+        "Denied by the user. Too much.",
+        "paid 2",
+        '{"a":1}',
+    ] and paid == [2]
 
 
 async def test_a_new_prompt_denies_what_waited_in_the_store(store):
@@ -200,7 +240,11 @@ async def test_a_new_prompt_denies_what_waited_in_the_store(store):
     for prompt in ("Pay.", "Never mind."):
         async with store.open("a") as conversation:
             await agent.run(prompt, conversation=conversation)
-    assert "Not run" in contents(model.requests[1])[0] and not paid and not (await store.read("a")).pending
+    assert (
+        "Not run" in contents(model.requests[1])[0]
+        and not paid
+        and not (await store.read("a")).pending
+    )
 
 
 async def test_steering_and_results_outlive_a_cancel(store):
@@ -208,7 +252,10 @@ async def test_steering_and_results_outlive_a_cancel(store):
         await anyio.sleep_forever()
 
     agent, model = scripted(call("stuck"), "Done.", tools=[stuck])
-    async with store.open("a") as conversation, agent.stream("Go.", conversation=conversation) as run:
+    async with (
+        store.open("a") as conversation,
+        agent.stream("Go.", conversation=conversation) as run,
+    ):
         async for event in run:
             if event.type == "tool_started":
                 run.send("And hurry.")
@@ -223,14 +270,22 @@ async def test_a_start_is_stored_before_its_call_runs_and_starts_share_an_append
     seen = []
 
     async def look(n: int) -> str:
-        seen.append([json.loads(entry)["type"] for entry in (await store.read("a")).entries].count("started"))
+        seen.append(
+            [json.loads(entry)["type"] for entry in (await store.read("a")).entries].count(
+                "started"
+            )
+        )
         return "ok"
 
     agent, _ = scripted([call("look", n=n) for n in range(20)], "Done.", tools=[look])
     async with store.open("a") as conversation:
         await agent.run("Go.", conversation=conversation)
     assert seen == [20] * 20
-    assert await sql(new_store, "SELECT position FROM @entries ORDER BY position LIMIT 3") == [(0,), (1,), (22,)]
+    assert await sql(new_store, "SELECT position FROM @entries ORDER BY position LIMIT 3") == [
+        (0,),
+        (1,),
+        (22,),
+    ]
 
 
 async def test_a_conversation_has_one_holder(new_store):
@@ -308,7 +363,10 @@ async def test_only_an_open_conversation_can_change(store):
         await agent.run("Pay.", conversation=ended)
     entries = ended.entries
     async with store.open("a"):
-        for conversation, why in ((ended, "block has ended"), (await store.read("a"), r"store\.read")):
+        for conversation, why in (
+            (ended, "block has ended"),
+            (await store.read("a"), r"store\.read"),
+        ):
             with pytest.raises(StoreError, match=why):
                 await conversation.approve(conversation.pending[0].id)
             with pytest.raises(StoreError, match=why):
@@ -362,7 +420,10 @@ async def test_a_stuck_database_times_out_and_its_lease_is_released_later(new_st
         assert not model.requests
         async with new_store() as other:
             with anyio.fail_after(30):
-                while await sql(new_store, "SELECT 1 FROM @conversations WHERE length > 0 AND holder IS NOT NULL"):
+                while await sql(
+                    new_store,
+                    "SELECT 1 FROM @conversations WHERE length > 0 AND holder IS NOT NULL",
+                ):
                     await anyio.sleep(0.05)
             assert await other.delete("a")
 
@@ -410,9 +471,15 @@ async def test_hundreds_are_open_at_once_on_one_thread(store):
 
 @pytest.mark.parametrize(
     "damage",
-    ["DELETE FROM @entries WHERE position = 1", "DELETE FROM @entries", "UPDATE @entries SET lines = 'x'"],
+    [
+        "DELETE FROM @entries WHERE position = 1",
+        "DELETE FROM @entries",
+        "UPDATE @entries SET lines = 'x'",
+    ],
 )
-async def test_a_damaged_conversation_is_refused_by_name_and_can_be_deleted(store, new_store, damage):
+async def test_a_damaged_conversation_is_refused_by_name_and_can_be_deleted(
+    store, new_store, damage
+):
     async with store.open("hurt") as conversation:
         await scripted("Hello.")[0].run("Hi.", conversation=conversation)
     await sql(new_store, damage)
@@ -424,13 +491,19 @@ async def test_a_damaged_conversation_is_refused_by_name_and_can_be_deleted(stor
 
 
 async def test_a_newer_format_is_refused(store, new_store):
-    newer = "PRAGMA user_version = 2" if new_store.func is SQLiteStore else "UPDATE @format SET version = 2"
+    newer = (
+        "PRAGMA user_version = 2"
+        if new_store.func is SQLiteStore
+        else "UPDATE @format SET version = 2"
+    )
     await sql(new_store, newer)
     with pytest.raises(StoreError, match="format version 2, and this fanloop reads version 1"):
         await new_store().__aenter__()
 
 
-@pytest.mark.parametrize("setting", [{"lease": 0}, {"lease": float("inf")}, {"timeout": -1}, {"timeout": "1"}])
+@pytest.mark.parametrize(
+    "setting", [{"lease": 0}, {"lease": float("inf")}, {"timeout": -1}, {"timeout": "1"}]
+)
 def test_bad_settings_are_refused(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         SQLiteStore("unused.db", **setting)

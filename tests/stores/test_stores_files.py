@@ -26,10 +26,21 @@ def path(tmp_path):
 
 async def assert_is_the_version_1_conversation(conversation):
     kinds = {json.loads(entry)["type"] for entry in conversation.entries}
-    assert kinds == {"input", "reply", "spent", "started", "waiting", "decision", "result", "restart"}
+    assert kinds == {
+        "input",
+        "reply",
+        "spent",
+        "started",
+        "waiting",
+        "decision",
+        "result",
+        "restart",
+    }
     assert conversation.messages == json.loads((FIXTURES / "v1-messages.json").read_bytes())
     assert conversation.usage == Usage(input_tokens=1122, output_tokens=128, requests=4)
-    assert [(call.id, call.input, call.kind) for call in conversation.pending] == [("c6", {"amount": 2}, "approval")]
+    assert [(call.id, call.input, call.kind) for call in conversation.pending] == [
+        ("c6", {"amount": 2}, "approval")
+    ]
 
     def pay(amount: int) -> str:
         return f"paid {amount}"
@@ -47,7 +58,9 @@ async def test_the_version_1_file_opens_and_resumes(path):
 
 
 async def test_the_version_1_document_opens_and_resumes():
-    await assert_is_the_version_1_conversation(Conversation.from_json((FIXTURES / "v1.json").read_bytes()))
+    await assert_is_the_version_1_conversation(
+        Conversation.from_json((FIXTURES / "v1.json").read_bytes())
+    )
 
 
 def run_sql(path, statement):
@@ -68,7 +81,10 @@ def other_database(path):
         (lambda path: shutil.copy(FIXTURES / "v1.json", path), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "malformed"),
         (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), "malformed"),
-        (lambda path: path.write_bytes(path.read_bytes().replace(b'"amount":2', b'"amount":3')), "damaged"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b'"amount":2', b'"amount":3')),
+            "damaged",
+        ),
     ],
     ids=["newer", "foreign", "text", "cut short", "bad page", "one bit"],
 )
@@ -118,5 +134,7 @@ for attempt in (lambda: PostgresStore(""), lambda: __import__("fanloop.temporal"
     except ImportError as error:
         print(error)
 """
-    listed, postgres, temporal = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    listed, postgres, temporal = subprocess.check_output(
+        [sys.executable, "-c", program], text=True
+    ).splitlines()
     assert listed == "[]" and "`postgres`" in postgres and "`temporal`" in temporal

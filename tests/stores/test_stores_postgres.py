@@ -85,7 +85,11 @@ async def test_a_dropped_connection_is_made_again_and_the_lease_holds(dsn):
         link.drop()
 
     link, (agent, paid) = Link(), paying_agent(drop)
-    async with link.to(dsn) as relayed, PostgresStore(relayed) as store, store.open("a") as conversation:
+    async with (
+        link.to(dsn) as relayed,
+        PostgresStore(relayed) as store,
+        store.open("a") as conversation,
+    ):
         assert (await agent.run("Pay.", conversation=conversation)).text == "Done."
         assert (await store.read("a")).entries == conversation.entries
     assert paid == [1] and len(link.connections) == 2
@@ -94,7 +98,11 @@ async def test_a_dropped_connection_is_made_again_and_the_lease_holds(dsn):
 async def test_an_append_whose_answer_is_lost_is_stored_once(dsn):
     link, (agent, paid) = Link(), paying_agent()
     link.fault = "cut"
-    async with link.to(dsn) as relayed, PostgresStore(relayed) as store, store.open("a") as conversation:
+    async with (
+        link.to(dsn) as relayed,
+        PostgresStore(relayed) as store,
+        store.open("a") as conversation,
+    ):
         assert (await agent.run("Pay.", conversation=conversation)).text == "Done."
         assert (await store.read("a")).entries == conversation.entries
     assert paid == [1] and len(link.connections) == 2
@@ -103,7 +111,11 @@ async def test_an_append_whose_answer_is_lost_is_stored_once(dsn):
 async def test_a_silent_server_stops_the_run_and_another_store_takes_over(dsn):
     link, (agent, paid) = Link(), paying_agent()
     link.fault = "silence"
-    async with link.to(dsn) as relayed, PostgresStore(relayed, timeout=1, lease=0.5) as store, store.open("a") as cut:
+    async with (
+        link.to(dsn) as relayed,
+        PostgresStore(relayed, timeout=1, lease=0.5) as store,
+        store.open("a") as cut,
+    ):
         with pytest.raises(StoreError, match="no answer within timeout=1"):
             await agent.run("Pay.", conversation=cut)
         async with PostgresStore(dsn) as other, other.open("a") as resumed:
@@ -118,7 +130,11 @@ async def test_a_queue_that_moves_is_no_timeout(dsn):
     async def look():
         listed.append(await store.list())
 
-    async with link.to(dsn) as relayed, PostgresStore(relayed, timeout=1) as store, anyio.create_task_group() as tasks:
+    async with (
+        link.to(dsn) as relayed,
+        PostgresStore(relayed, timeout=1) as store,
+        anyio.create_task_group() as tasks,
+    ):
         link.latency = 0.02
         for _ in range(35):
             tasks.start_soon(look)
@@ -129,10 +145,18 @@ async def test_errors_name_the_server_and_never_the_password():
     password = "hunter" + "2"
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        store = PostgresStore(f"postgresql://me:{password}@127.0.0.1:{closed.getsockname()[1]}/shop")
-        with pytest.raises(StoreError, match=r"host=127\.0\.0\.1.*dbname=shop.*could not be opened") as refused:
+        store = PostgresStore(
+            f"postgresql://me:{password}@127.0.0.1:{closed.getsockname()[1]}/shop"
+        )
+        with pytest.raises(
+            StoreError, match=r"host=127\.0\.0\.1.*dbname=shop.*could not be opened"
+        ) as refused:
             await store.__aenter__()
     with pytest.raises(ValueError, match="dsn is not of the form") as malformed:
         PostgresStore(f"postgresql+asyncpg://me:{password}@127.0.0.1/shop")
-    shown = [repr(store), *traceback.format_exception(refused.value), *traceback.format_exception(malformed.value)]
+    shown = [
+        repr(store),
+        *traceback.format_exception(refused.value),
+        *traceback.format_exception(malformed.value),
+    ]
     assert password not in "".join(shown)

@@ -51,12 +51,16 @@ async def rig(dsn):
                 return agent.run(conversation=conversation)
 
             throttle = timedelta(seconds=0.1)
-            async with create_worker(client, store, queue, run, max_heartbeat_throttle_interval=throttle):
+            async with create_worker(
+                client, store, queue, run, max_heartbeat_throttle_interval=throttle
+            ):
                 with anyio.fail_after(60):
                     yield
 
         runs = Runs(client, store, queue, heartbeat_timeout=3)
-        yield SimpleNamespace(client=client, store=store, runs=runs, worker=worker, where=(server, dsn, queue))
+        yield SimpleNamespace(
+            client=client, store=store, runs=runs, worker=worker, where=(server, dsn, queue)
+        )
 
 
 def gated_agent(*steps, **settings):
@@ -99,7 +103,9 @@ async def test_the_history_holds_ids_however_large_the_conversation(rig):
 
 
 async def test_approvals_denials_and_answers_are_messages(rig):
-    agent, model, paid = gated_agent([call("pay", amount=1), call("pay", amount=2), call("ask")], "Done.")
+    agent, model, paid = gated_agent(
+        [call("pay", amount=1), call("pay", amount=2), call("ask")], "Done."
+    )
     runs = rig.runs
     async with rig.worker(agent):
         await runs.start("a", "Go.")
@@ -108,18 +114,27 @@ async def test_approvals_denials_and_answers_are_messages(rig):
             await runs.approve("a", "toolu_other")
         with pytest.raises(ValueError, match=r"use answer\(\)"):
             await runs.approve("a", question)
-        outcomes = await asyncio.gather(runs.approve("a", one), runs.approve("a", one), return_exceptions=True)
+        outcomes = await asyncio.gather(
+            runs.approve("a", one), runs.approve("a", one), return_exceptions=True
+        )
         assert sorted(type(outcome).__name__ for outcome in outcomes) == ["NoneType", "ValueError"]
         assert len((await runs.wait("a")).pending) == 2 and paid == [1]
         await asyncio.gather(runs.deny("a", two, "Too much."), runs.answer("a", question, {"n": 1}))
         assert last_text(await runs.wait("a")) == "Done."
         with pytest.raises(ValueError, match="no run in progress"):
             await runs.approve("a", two)
-    assert contents(model.requests[1]) == ["paid 1", "Denied by the user. Too much.", '{"n":1}'] and paid == [1]
+    assert contents(model.requests[1]) == [
+        "paid 1",
+        "Denied by the user. Too much.",
+        '{"n":1}',
+    ] and paid == [1]
 
 
 async def test_more_waiters_and_decisions_than_temporal_takes_at_once(rig):
-    (agent, _, paid), runs = gated_agent([call("pay", amount=n) for n in range(15)], "Done."), rig.runs
+    (agent, _, paid), runs = (
+        gated_agent([call("pay", amount=n) for n in range(15)], "Done."),
+        rig.runs,
+    )
     async with rig.worker(agent):
         await runs.start("a", "Go.")
         paused, *_ = await asyncio.gather(*(runs.wait("a") for _ in range(15)))
@@ -194,14 +209,18 @@ async def test_a_cancelled_pause_takes_no_approval_until_it_is_resumed(rig):
     await runs.start("a")
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(runs.wait("a"), 0.1)
-    approval = asyncio.create_task(runs.approve("a", waiting.id))  # it reaches the workflow before its first run
+    approval = asyncio.create_task(
+        runs.approve("a", waiting.id)
+    )  # it reaches the workflow before its first run
     async with rig.worker(agent):
         await approval
         assert last_text(await runs.wait("a")) == "Paid." and paid == [1]
 
 
 async def test_an_outage_is_retried_from_the_journal(rig):
-    agent, model, paid = gated_agent(call("pay", amount=1), Failure(529), "Paid.", retry=Retry(attempts=1))
+    agent, model, paid = gated_agent(
+        call("pay", amount=1), Failure(529), "Paid.", retry=Retry(attempts=1)
+    )
     async with rig.worker(agent):
         await rig.runs.start("a", "Pay.")
         await rig.runs.approve("a", (await rig.runs.wait("a")).pending[0].id)
@@ -231,7 +250,8 @@ async def test_a_decision_that_was_stored_by_a_failed_attempt_succeeds(rig, dsn)
 
 
 @pytest.mark.parametrize(
-    ("step", "kind"), [(Failure(401), "RequestRejected"), (Reply("No.", stop_reason="refusal"), "Refused")]
+    ("step", "kind"),
+    [(Failure(401), "RequestRejected"), (Reply("No.", stop_reason="refusal"), "Refused")],
 )
 async def test_what_a_retry_cannot_mend_is_not_retried(rig, step, kind):
     agent, model = scripted(step)
@@ -239,7 +259,11 @@ async def test_what_a_retry_cannot_mend_is_not_retried(rig, step, kind):
         await rig.runs.start("a", "Go.")
         with pytest.raises(WorkflowFailureError) as raised:
             await rig.runs.wait("a")
-    assert (raised.value.cause.type, raised.value.cause.non_retryable, len(model.requests)) == (kind, True, 1)
+    assert (raised.value.cause.type, raised.value.cause.non_retryable, len(model.requests)) == (
+        kind,
+        True,
+        1,
+    )
 
 
 async def test_a_guardrails_exception_is_not_retried(rig):
@@ -259,7 +283,9 @@ async def test_a_guardrails_exception_is_not_retried(rig):
     )
 
 
-@pytest.mark.parametrize(("table", "message"), [("entries", "damaged"), ("conversations", "share one store")])
+@pytest.mark.parametrize(
+    ("table", "message"), [("entries", "damaged"), ("conversations", "share one store")]
+)
 async def test_a_damaged_or_missing_conversation_is_not_retried(rig, dsn, table, message):
     import psycopg
 
@@ -298,7 +324,9 @@ async def doomed_worker(server, dsn, queue):
         last = request["messages"][-1]["content"][0]
         return f"{os.getpid()}: {last['content']}" if "content" in last else call(last["text"])
 
-    await scripted("Its first request imports the SDK, which would hold up heartbeats.")[0].run("Go.")
+    await scripted("Its first request imports the SDK, which would hold up heartbeats.")[0].run(
+        "Go."
+    )
     agent, _ = scripted(respond=respond, tools=[charge, pay])
     async with PostgresStore(dsn, lease=1) as store:
         worker = create_worker(
@@ -333,15 +361,22 @@ async def test_workers_are_killed_inside_a_tool_and_during_a_pause(rig):
         survivor = two if victim is one else one
         with anyio.fail_after(60):  # it would never end if the other ran the tool again
             answer = last_text(await runs.wait("tool"))
-        assert line == "charging" and answer.startswith(f"{survivor.process.pid}: Interrupted: the outcome")
+        assert line == "charging" and answer.startswith(
+            f"{survivor.process.pid}: Interrupted: the outcome"
+        )
 
-    approval = asyncio.create_task(runs.approve("pause", waiting.id))  # while there is no worker at all
+    approval = asyncio.create_task(
+        runs.approve("pause", waiting.id)
+    )  # while there is no worker at all
     async with Child(__file__, *rig.where) as one, Child(__file__, *rig.where) as two:
         assert [await one.line(), await two.line()] == ["ready", "ready"]
         with anyio.fail_after(60):
             await approval
             payer, line = await first_to_speak(one, two)
-            assert (line, last_text(await runs.wait("pause"))) == ("paying", f"{payer.process.pid}: paid")
+            assert (line, last_text(await runs.wait("pause"))) == (
+                "paying",
+                f"{payer.process.pid}: paid",
+            )
 
 
 async def test_the_example(rig):

@@ -9,11 +9,25 @@ import anyio
 import httpx2
 import pytest
 
-from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, check_request, text, thinking, within
+from fanloop.testing import (
+    PING,
+    Failure,
+    Fault,
+    Reply,
+    ScriptedModel,
+    call,
+    check_request,
+    text,
+    thinking,
+    within,
+)
 
 
 def user(*content):
-    return {"role": "user", "content": [text(each) if isinstance(each, str) else each for each in content]}
+    return {
+        "role": "user",
+        "content": [text(each) if isinstance(each, str) else each for each in content],
+    }
 
 
 def assistant(*content):
@@ -25,7 +39,12 @@ def system(*content):
 
 
 def request(*messages, **fields):
-    return {"model": "claude-sonnet-5-6", "max_tokens": 100, "messages": list(messages) or [user("Hi")], **fields}
+    return {
+        "model": "claude-sonnet-5-6",
+        "max_tokens": 100,
+        "messages": list(messages) or [user("Hi")],
+        **fields,
+    }
 
 
 def use(id="a", **fields):
@@ -81,7 +100,9 @@ def connect(request):
 
 
 async def test_steps_answer_in_order_and_requests_are_recorded(connect):
-    model = ScriptedModel(["Looking.", call("weather", city="Tromsø"), call("weather", name="Lima")], "Lima.")
+    model = ScriptedModel(
+        ["Looking.", call("weather", city="Tromsø"), call("weather", name="Lima")], "Lima."
+    )
     async with connect(model) as client:
         first = await ask(client)
         calls = first.content[1:]
@@ -90,7 +111,11 @@ async def test_steps_answer_in_order_and_requests_are_recorded(connect):
         with pytest.raises(anthropic.BadRequestError, match="no step is left for request 3"):
             await ask(client)
     assert [each.input for each in calls] == [{"city": "Tromsø"}, {"name": "Lima"}]
-    assert (first.stop_reason, second.stop_reason, second.content[0].text) == ("tool_use", "end_turn", "Lima.")
+    assert (first.stop_reason, second.stop_reason, second.content[0].text) == (
+        "tool_use",
+        "end_turn",
+        "Lima.",
+    )
     assert 0 < first.usage.input_tokens < second.usage.input_tokens
     assert [len(each["messages"]) for each in model.requests] == [1, 3]
     assert "anthropic-version" in model.headers[1]
@@ -98,26 +123,47 @@ async def test_steps_answer_in_order_and_requests_are_recorded(connect):
 
 
 async def test_any_block_arrives_as_it_was_scripted():
-    citation = {"type": "web_search_result_location", "cited_text": "x", "url": "u", "encrypted_index": "e"}
+    citation = {
+        "type": "web_search_result_location",
+        "cited_text": "x",
+        "url": "u",
+        "encrypted_index": "e",
+    }
     blocks = [
         {"type": "compaction", "content": "So far", "encrypted_content": "abc"},
         {**thinking("Let me think about that at length."), "signature": "foreign"},
-        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "the weather in Oslo"}},
+        {
+            "type": "server_tool_use",
+            "id": "s",
+            "name": "web_search",
+            "input": {"query": "the weather in Oslo"},
+        },
         {"type": "web_search_tool_result", "tool_use_id": "s", "content": []},
         {**text("It rains, as it so often does."), "citations": [citation]},
         use(),
     ]
-    model = ScriptedModel(Reply(*blocks, stop_reason="pause_turn", container="box", usage={"output_tokens": 7}))
+    model = ScriptedModel(
+        Reply(*blocks, stop_reason="pause_turn", container="box", usage={"output_tokens": 7})
+    )
     message = await ask(model.client())
     assert [block.to_dict() for block in message.content] == blocks
-    assert (message.stop_reason, message.container.id, message.usage.output_tokens) == ("pause_turn", "box", 7)
+    assert (message.stop_reason, message.container.id, message.usage.output_tokens) == (
+        "pause_turn",
+        "box",
+        7,
+    )
 
 
 async def test_unknown_blocks_come_whole_and_raw_input_comes_verbatim():
-    model = ScriptedModel(Reply({"type": "new", "x": 1}, use(input='{"a": '), delta_size=4, message_stop=False))
+    model = ScriptedModel(
+        Reply({"type": "new", "x": 1}, use(input='{"a": '), delta_size=4, message_stop=False)
+    )
     events = await read(model.client(), [])
     assert events[1]["content_block"] == {"type": "new", "x": 1}
-    assert [e["delta"]["partial_json"] for e in events if e["type"] == "content_block_delta"] == ['{"a"', ": "]
+    assert [e["delta"]["partial_json"] for e in events if e["type"] == "content_block_delta"] == [
+        '{"a"',
+        ": ",
+    ]
     assert events[-1]["type"] == "message_delta"
 
 
@@ -148,10 +194,15 @@ async def test_recorded_bytes_are_sent_in_their_pieces():
 
 async def test_holds_stop_the_stream_between_and_within_blocks(connect):
     first, second, seen = anyio.Event(), anyio.Event(), []
-    model = ScriptedModel(Reply("Hi", first.wait, within(call("f", a="b" * 40), second.wait, after=1)))
+    model = ScriptedModel(
+        Reply("Hi", first.wait, within(call("f", a="b" * 40), second.wait, after=1))
+    )
     async with connect(model) as client, anyio.create_task_group() as tasks:
         tasks.start_soon(read, client, seen)
-        for gate, count, last in ((first, 4, "content_block_stop"), (second, 6, "content_block_delta")):
+        for gate, count, last in (
+            (first, 4, "content_block_stop"),
+            (second, 6, "content_block_delta"),
+        ):
             await until(lambda count=count: len(seen) >= count)
             await anyio.wait_all_tasks_blocked()
             assert (len(seen), seen[-1]["type"], model.open_responses) == (count, last, 1)
@@ -163,25 +214,34 @@ def test_pacing_keeps_its_schedule():
     import trio.testing
 
     async def main():
-        await ask(ScriptedModel(Reply("x" * 100, first_token=30, delta_delay=2, delta_size=10)).client())
+        await ask(
+            ScriptedModel(Reply("x" * 100, first_token=30, delta_delay=2, delta_size=10)).client()
+        )
         return trio.current_time()
 
     assert trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0)) == 50
 
 
 async def test_a_failure_is_an_http_error_or_an_error_event(connect):
-    model = ScriptedModel(Failure(429, retry_after=3, headers={"x-a": "b"}), Reply("Hi", Failure(529), "never"))
+    model = ScriptedModel(
+        Failure(429, retry_after=3, headers={"x-a": "b"}), Reply("Hi", Failure(529), "never")
+    )
     async with connect(model) as client:
         with pytest.raises(anthropic.RateLimitError) as limited:
             await ask(client)
         with pytest.raises(anthropic.APIStatusError) as overloaded:
             await ask(client)
-    assert (limited.value.response.headers["retry-after"], limited.value.response.headers["x-a"]) == ("3", "b")
+    assert (
+        limited.value.response.headers["retry-after"],
+        limited.value.response.headers["x-a"],
+    ) == ("3", "b")
     assert (overloaded.value.status_code, overloaded.value.type) == (200, "overloaded_error")
 
 
 async def test_a_stream_can_be_cut_or_end_early(connect):
-    model = ScriptedModel(Fault.CUT, Reply(within("Hi", Fault.CUT)), Reply("Hi", PING, Fault.END, "never"))
+    model = ScriptedModel(
+        Fault.CUT, Reply(within("Hi", Fault.CUT)), Reply("Hi", PING, Fault.END, "never")
+    )
     async with connect(model) as client:
         with pytest.raises(anthropic.APIConnectionError):
             await ask(client)
@@ -217,7 +277,9 @@ async def test_pings_go_on_until_the_client_leaves_and_others_are_turned_away(co
 
 async def test_oversized_requests_are_refused():
     client = ScriptedModel("Hi", context_window=100).client()
-    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 100 maximum"):
+    with pytest.raises(
+        anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 100 maximum"
+    ):
         await ask(client, request(user("x" * 500)))
     with pytest.raises(anthropic.APIStatusError, match="request_too_large"):
         await ask(client, request(user("x" * 32_000_000)))
@@ -226,7 +288,10 @@ async def test_oversized_requests_are_refused():
 async def test_loopback_keeps_connections_alive_and_sends_a_chunk_for_each_event():
     model, body = ScriptedModel("One", "Two"), json.dumps(request(stream=True)).encode()
     head = b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body)
-    async with model.serve() as url, await anyio.connect_tcp("127.0.0.1", httpx2.URL(url).port) as connection:
+    async with (
+        model.serve() as url,
+        await anyio.connect_tcp("127.0.0.1", httpx2.URL(url).port) as connection,
+    ):
         for word in (b"One", b"Two"):
             await connection.send(head + body)
             received = b""
@@ -238,9 +303,13 @@ async def test_loopback_keeps_connections_alive_and_sends_a_chunk_for_each_event
 
 
 async def test_large_bodies_cross_the_socket_whole():
-    model = ScriptedModel(respond=lambda body: Reply(*body["messages"][0]["content"], delta_size=1_000_000))
+    model = ScriptedModel(
+        respond=lambda body: Reply(*body["messages"][0]["content"], delta_size=1_000_000)
+    )
     async with model.serve() as url, model.client(url) as client:
-        assert (await ask(client, request(user("x" * 8_000_000)))).content[0].text == "x" * 8_000_000
+        assert (await ask(client, request(user("x" * 8_000_000)))).content[
+            0
+        ].text == "x" * 8_000_000
 
 
 async def test_an_exception_leaves_serve_as_it_is():
@@ -267,17 +336,24 @@ async def test_the_client_ignores_the_environment(connect, monkeypatch):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda url, **options: anthropic.AsyncAnthropicBedrock(base_url=url, api_key="x", aws_region="r", **options),
+        lambda url, **options: anthropic.AsyncAnthropicBedrock(
+            base_url=url, api_key="x", aws_region="r", **options
+        ),
         lambda url, **options: anthropic.AsyncAnthropicVertex(
             base_url=url, access_token="x", region="r", project_id="p", **options
         ),
-        lambda url, **options: anthropic.AsyncAnthropicFoundry(base_url=f"{url}/anthropic", api_key="x", **options),
+        lambda url, **options: anthropic.AsyncAnthropicFoundry(
+            base_url=f"{url}/anthropic", api_key="x", **options
+        ),
     ],
     ids=["bedrock", "vertex", "foundry"],
 )
 async def test_cloud_clients_are_served(make):
     model = ScriptedModel(call("f", city="Oslo"))
-    async with model.serve() as url, make(url, http_client=httpx2.AsyncClient(verify=False, trust_env=False)) as client:
+    async with (
+        model.serve() as url,
+        make(url, http_client=httpx2.AsyncClient(verify=False, trust_env=False)) as client,
+    ):
         message = await ask(client)
     assert (message.model, message.content[0].input) == ("claude-sonnet-5-6", {"city": "Oslo"})
 
@@ -289,23 +365,35 @@ async def test_the_sdks_runner_continues_a_thread():
         return str(2 * n)
 
     model = ScriptedModel(
-        [thinking("Hm."), call("double", n=2)], lambda body: f"{len(body['messages'])} {len(body['tools'])}"
+        [thinking("Hm."), call("double", n=2)],
+        lambda body: f"{len(body['messages'])} {len(body['tools'])}",
     )
     final = await model.client().beta.messages.tool_runner(**request(), tools=[double]).until_done()
     assert final.content[0].text == "3 1"
-    assert (model.requests[1]["thread"]["type"], len(model.requests[1]["messages"])) == ("continue", 1)
+    assert (model.requests[1]["thread"]["type"], len(model.requests[1]["messages"])) == (
+        "continue",
+        1,
+    )
     with pytest.raises(anthropic.NotFoundError) as lost:
         await model.client().post("/v1/messages", body=model.requests[1], cast_to=object)
     assert lost.value.error_code == "thread_not_found"
 
 
 async def test_thinking_is_bound_to_what_came_before_it():
-    start = request({"role": "user", "content": "Hi"}, system="Be brief.", tools=[definition("f"), definition("g")])
+    start = request(
+        {"role": "user", "content": "Hi"},
+        system="Be brief.",
+        tools=[definition("f"), definition("g")],
+    )
     reply = await ask(ScriptedModel([thinking("Hm."), "Hello"]).client(), start)
     thought = reply.content[0].to_dict()
     body = {**start, "messages": [user("Hi"), assistant(thought, "Hello"), user("More")]}
 
-    harmless = copy.deepcopy(body) | {"system": [text("Be brief.")], "tools": start["tools"][::-1], "model": "other"}
+    harmless = copy.deepcopy(body) | {
+        "system": [text("Be brief.")],
+        "tools": start["tools"][::-1],
+        "model": "other",
+    }
     harmless["messages"][0]["content"][0]["cache_control"] = {"type": "ephemeral"}
     check_request(harmless)
     for edit in (
@@ -316,7 +404,11 @@ async def test_thinking_is_bound_to_what_came_before_it():
     ):
         with pytest.raises(ValueError, match="Invalid `signature`"):
             check_request(body | edit)
-        check_request(body | edit | {"thinking": {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}})
+        check_request(
+            body
+            | edit
+            | {"thinking": {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}}
+        )
 
 
 HI = user("Hi")
@@ -325,7 +417,13 @@ FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 FROM_CODE = use(caller={"type": "code_execution_20260120", "tool_id": "s"})
 WAIT = {"type": "wait_20261101", "name": "wait"}
-LATE = [HI, assistant(use()), user(result(status="running")), assistant("Waiting"), user(result(status="completed"))]
+LATE = [
+    HI,
+    assistant(use()),
+    user(result(status="running")),
+    assistant("Waiting"),
+    user(result(status="completed")),
+]
 
 REFUSED = [
     ("max_tokens: Field required", {"model": "m", "messages": [HI]}),
@@ -339,20 +437,29 @@ REFUSED = [
     ("stop_reason", request(HI, assistant("x") | {"stop_reason": "end_turn"}, HI)),
     ("citations", request(user(text("x") | {"citations": [{}]}))),
     ("`document` blocks", request(HI, assistant({"type": "document"}), HI)),
-    ("an image must be", request(user({"type": "image", "source": {"type": "base64", "media_type": "image/bmp"}}))),
+    (
+        "an image must be",
+        request(user({"type": "image", "source": {"type": "base64", "media_type": "image/bmp"}})),
+    ),
     ("without `tool_result`", request(HI, assistant(use()))),
     ("without `tool_result`", request(HI, assistant(use(), use("b")), user(result()))),
     ("unexpected `tool_use_id`", request(user(result()))),
     ("unexpected `tool_use_id`", request(HI, assistant(use()), user(result(), result()))),
     ("must come first", request(HI, assistant(use()), HI, user(result()))),
-    ("must be unique", request(HI, assistant(use()), user(result()), assistant(use()), user(result()))),
+    (
+        "must be unique",
+        request(HI, assistant(use()), user(result()), assistant(use()), user(result())),
+    ),
     ("call id", request(HI, assistant(use("a.b")), user(result("a.b")))),
     ("must be an object", request(HI, assistant(use(input="{")), user(result()))),
     ("cannot be empty", request(HI, assistant(use()), user(result(is_error=True, content="")))),
     ("must be text", request(HI, assistant(use()), user(result(is_error=True, content=[IMAGE])))),
     ("only `tool_result`", request(HI, assistant(use(), SEARCH), user(result(), "and"))),
     ("container", request(HI, assistant(FROM_CODE), user(result()))),
-    ("programmatic", request(tools=[definition(strict=True, allowed_callers=["code_execution_20260120"])])),
+    (
+        "programmatic",
+        request(tools=[definition(strict=True, allowed_callers=["code_execution_20260120"])]),
+    ),
     ("`wait` tool", request(*LATE)),
     ("must match", request(tools=[definition("a b")])),
     ("must be unique", request(tools=[definition(), definition()])),
@@ -366,7 +473,14 @@ REFUSED = [
     ("must be text", request(HI, system(IMAGE))),
 ]
 ACCEPTED = [
-    request(HI, HI, assistant("a"), assistant(use(), use("b")), user(result("b")), user(result(content=""), "and")),
+    request(
+        HI,
+        HI,
+        assistant("a"),
+        assistant(use(), use("b")),
+        user(result("b")),
+        user(result(content=""), "and"),
+    ),
     request(HI, assistant(SEARCH)),
     request(HI, assistant(SEARCH), assistant(FOUND, "x"), HI),
     request(HI, assistant(use(), SEARCH), user(result()), assistant(FOUND), HI, system("x")),

@@ -42,7 +42,9 @@ async def test_the_schema_comes_from_the_signature_and_docstring():
         days: int
 
     @tool
-    async def forecast(place: Place, span: Span, unit: Unit = Unit.C, top: Annotated[int, Field(gt=0)] = 3):
+    async def forecast(
+        place: Place, span: Span, unit: Unit = Unit.C, top: Annotated[int, Field(gt=0)] = 3
+    ):
         """Look ahead.
 
         Args:
@@ -57,7 +59,9 @@ async def test_the_schema_comes_from_the_signature_and_docstring():
     assert schema["properties"]["place"]["description"] == "Where to look."
     assert schema["properties"]["top"] == {"type": "integer", "default": 3, "exclusiveMinimum": 0}
     good = {"place": {"city": "Oslo"}, "span": {"days": 2}, "unit": "fahrenheit"}
-    ok, bad = await run_calls([forecast], call("forecast", **good), call("forecast", **good, top=0, other=1))
+    ok, bad = await run_calls(
+        [forecast], call("forecast", **good), call("forecast", **good, top=0, other=1)
+    )
     assert ok == '{"place":{"city":"Oslo"},"span":{"days":2},"unit":"fahrenheit"}'
     assert "top: Input should be greater than 0" in bad and "other: Unexpected" in bad
 
@@ -108,12 +112,19 @@ async def test_context_gives_the_call_id_and_progress_from_a_thread():
         return ctx.call_id
 
     events = []
-    assert await run_calls([work], {**call("work", steps=3), "id": "one"}, on_event=events.append) == ["one"]
-    assert [event.data for event in of_type(events, "tool_progress")] == [{"step": n} for n in range(3)]
+    assert await run_calls(
+        [work], {**call("work", steps=3), "id": "one"}, on_event=events.append
+    ) == ["one"]
+    assert [event.data for event in of_type(events, "tool_progress")] == [
+        {"step": n} for n in range(3)
+    ]
 
 
 async def test_content_blocks_pass_and_data_that_looks_like_them_stays_data():
-    blocks = [{"type": "text", "text": "See"}, {"type": "image", "source": {"type": "url", "url": "https://a.example"}}]
+    blocks = [
+        {"type": "text", "text": "See"},
+        {"type": "image", "source": {"type": "url", "url": "https://a.example"}},
+    ]
 
     async def show(rows: bool):
         return [{"type": "text", "text": "row", "id": 1}] if rows else ["See", blocks[1]]
@@ -145,7 +156,9 @@ async def test_retries_follow_exceptions_and_timeouts_but_not_a_tool_error():
             await anyio.sleep_forever()
         return "third time"
 
-    answers = await run_calls([flaky], *(call("flaky", name=name) for name in ("mends", "refuses", "broken")))
+    answers = await run_calls(
+        [flaky], *(call("flaky", name=name) for name in ("mends", "refuses", "broken"))
+    )
     assert answers == ["third time", "No.", "The tool failed with OSError."]
     assert [attempts.count(name) for name in ("mends", "refuses", "broken")] == [3, 1, 3]
 
@@ -183,7 +196,9 @@ async def test_the_sdks_tools_work_unchanged():
         raise SdkToolError("Closed today.")
 
     calls = [call("add", a=1, b=2), call("add", a="x", b=2), call("add", a=-1, b=2), call("refuse")]
-    agent, model = scripted(calls, "Done.", tools=[add, tool(refuse, read_only=True)], params={"cache_control": None})
+    agent, model = scripted(
+        calls, "Done.", tools=[add, tool(refuse, read_only=True)], params={"cache_control": None}
+    )
     await agent.run("Go")
     three, invalid, failed, refused = contents(model.requests[1])
     assert (three, failed, refused) == ("3", "The tool failed with ValueError.", "Closed today.")
@@ -194,7 +209,10 @@ async def test_the_sdks_tools_work_unchanged():
 async def test_the_sdks_memory_tool_runs_its_commands_in_order(tmp_path):
     memory = BetaLocalFilesystemMemoryTool(base_path=str(tmp_path))
     path = "/memories/a.txt"
-    calls = [call("memory", command="create", path=path, file_text="milk"), call("memory", command="view", path=path)]
+    calls = [
+        call("memory", command="create", path=path, file_text="milk"),
+        call("memory", command="view", path=path),
+    ]
     agent, model = scripted(calls, "Done.", tools=[memory], system="S")
     await agent.run("Go")
     assert "milk" in results(model.requests[1])[1]["content"]
@@ -224,7 +242,10 @@ def generator():
         (lambda: tool(typed, timeout=0), "timeout"),
         (lambda: tool(tool(typed)), r"\.function"),
         (lambda: Agent(MODEL, tools=[typed, typed]), "Rename one"),
-        (lambda: Agent(MODEL, tools=[typed, {"type": "web_search_20250305", "name": "typed"}]), "Rename one"),
+        (
+            lambda: Agent(MODEL, tools=[typed, {"type": "web_search_20250305", "name": "typed"}]),
+            "Rename one",
+        ),
         (lambda: tool(functools.partial(tool(typed), a=1)), "outermost"),
         (lambda: Agent(MODEL, tools=[shell_tool]), "Call it"),
         (lambda: Agent(MODEL, tools=tool(typed)), "takes a list"),

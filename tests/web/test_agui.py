@@ -17,7 +17,15 @@ from fanloop import Context, Conversation, tool
 from fanloop.testing import Failure, Fault, Reply, call, thinking
 from fanloop.web import AGUIResponse, Show
 
-ALL = Show(arguments=True, results=True, progress=True, errors=True, thinking=True, subagent_text=True, usage=True)
+ALL = Show(
+    arguments=True,
+    results=True,
+    progress=True,
+    errors=True,
+    thinking=True,
+    subagent_text=True,
+    usage=True,
+)
 EVENT = pydantic.TypeAdapter(Event)
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
@@ -61,7 +69,9 @@ def app_for(agent, **options):
 async def front_end(agent, **options):
     """Yields a function that takes one turn in the client, which must have no complaint."""
     node = program("node")
-    if (await anyio.run_process([node, "-e", "require.resolve('@ag-ui/client')"], check=False)).returncode:
+    if (
+        await anyio.run_process([node, "-e", "require.resolve('@ag-ui/client')"], check=False)
+    ).returncode:
         missing("@ag-ui/client is not installed")
     script = Path(__file__).with_name("agui_client.cjs")
     async with (
@@ -87,7 +97,10 @@ def outline(state):
         (
             message["role"],
             message.get("content") or "",
-            *(each["function"]["name"] + each["function"]["arguments"] for each in message.get("toolCalls", ())),
+            *(
+                each["function"]["name"] + each["function"]["arguments"]
+                for each in message.get("toolCalls", ())
+            ),
         )
         for message in state["messages"]
     ]
@@ -100,7 +113,12 @@ def decide(call_id, **payload):
 async def test_text_thinking_calls_and_a_subagent_over_two_turns():
     helper, _ = scripted(call("weather", city="Lima"), "Wet.", tools=[weather])
     agent, model = scripted(
-        [thinking("Two cities."), "Looking.", call("weather", city="Oslo"), call("helper", task="Lima")],
+        [
+            thinking("Two cities."),
+            "Looking.",
+            call("weather", city="Oslo"),
+            call("helper", task="Lima"),
+        ],
         "Rain in both, as it happens.",
         "You are welcome.",
         tools=[weather, helper.as_tool("helper", "Helps.")],
@@ -118,8 +136,13 @@ async def test_text_thinking_calls_and_a_subagent_over_two_turns():
         ("user", "Thanks"),
         ("assistant", "You are welcome."),
     ]
-    assert {event["name"] for event in only(events, "CUSTOM")} == {"fanloop.tool_progress", "fanloop.subagent_event"}
-    assert events[-1]["outcome"] == {"type": "success"} and events[-1]["usage"][0]["totalTokens"] > 0
+    assert {event["name"] for event in only(events, "CUSTOM")} == {
+        "fanloop.tool_progress",
+        "fanloop.subagent_event",
+    }
+    assert (
+        events[-1]["outcome"] == {"type": "success"} and events[-1]["usage"][0]["totalTokens"] > 0
+    )
     assert len(model.requests[-1]["messages"]) == 5
 
 
@@ -135,7 +158,14 @@ async def test_a_discarded_reply_disappears_with_its_calls_and_all_before_it_sta
     agent, _ = scripted(
         "Hello.",
         ["First.", call("weather", city="Oslo")],
-        Reply(thinking("Lost thought."), "Lost words.", call("hang"), "More.", started.wait, Failure(529)),
+        Reply(
+            thinking("Lost thought."),
+            "Lost words.",
+            call("hang"),
+            "More.",
+            started.wait,
+            Failure(529),
+        ),
         Reply("Lost again.", Fault.CUT),
         "Kept.",
         tools=[weather, hang],
@@ -162,12 +192,30 @@ async def test_a_pause_is_an_interrupt_and_each_decision_is_obeyed():
         assert paid == []
         cancel = {"interruptId": third, "status": "cancelled"}
         state = await turn(
-            resume=[decide(first, approved=True), decide(second, approved=False, reason="Dear."), cancel]
+            resume=[
+                decide(first, approved=True),
+                decide(second, approved=False, reason="Dear."),
+                cancel,
+            ]
         )
     assert (paid, state["interrupts"]) == ([1], [])
-    assert contents(model.requests[1]) == ["paid", "Denied by the user. Dear.", "Denied by the user."]
-    assert outline(state)[1] == ("assistant", "", 'pay{"euros":1}', 'pay{"euros":2}', 'pay{"euros":3}')
-    assert sorted(outline(state)[2:]) == [("assistant", "Paid one."), *[("tool", "denied")] * 2, ("tool", "paid")]
+    assert contents(model.requests[1]) == [
+        "paid",
+        "Denied by the user. Dear.",
+        "Denied by the user.",
+    ]
+    assert outline(state)[1] == (
+        "assistant",
+        "",
+        'pay{"euros":1}',
+        'pay{"euros":2}',
+        'pay{"euros":3}',
+    )
+    assert sorted(outline(state)[2:]) == [
+        ("assistant", "Paid one."),
+        *[("tool", "denied")] * 2,
+        ("tool", "paid"),
+    ]
 
 
 async def test_a_new_message_can_come_with_a_cancelled_interrupt():
@@ -182,16 +230,24 @@ async def test_a_new_message_can_come_with_a_cancelled_interrupt():
 async def test_the_browser_answers_a_tool_that_is_its_own():
     agent, model = scripted({**call("pick_colour"), "id": "x"}, "Teal it is.", tools=[pick_colour])
     async with front_end(agent, browser_tools=["pick_colour"]) as turn:
-        assert (await turn("Ask me"))["events"][-1]["outcome"] == {"type": "success", "pendingToolCallIds": ["x"]}
+        assert (await turn("Ask me"))["events"][-1]["outcome"] == {
+            "type": "success",
+            "pendingToolCallIds": ["x"],
+        }
         state = await turn(add=[{"role": "tool", "toolCallId": "x", "content": "teal"}])
-    assert (contents(model.requests[1]), outline(state)[-1]) == (["teal"], ("assistant", "Teal it is."))
+    assert (contents(model.requests[1]), outline(state)[-1]) == (
+        ["teal"],
+        ("assistant", "Teal it is."),
+    )
 
 
 async def test_a_failure_and_a_shutdown_end_the_run_in_the_protocols_own_way():
     async def shut_down():
         turn.server.should_exit = True
 
-    agent, _ = scripted(Reply("Cut", stop_reason="max_tokens"), Reply("Half", shut_down, Fault.SILENCE))
+    agent, _ = scripted(
+        Reply("Cut", stop_reason="max_tokens"), Reply("Half", shut_down, Fault.SILENCE)
+    )
     async with front_end(agent, shutdown_grace=0) as turn:
         failed, cancelled = (await turn("One"))["events"][-1], (await turn("Two"))["events"][-1]
     assert (failed["type"], failed["code"]) == ("RUN_ERROR", "ReplyCutOff")
@@ -208,10 +264,17 @@ def user(content):
 
 
 async def test_nothing_that_the_browser_forges_reaches_the_model():
-    paid, calls = [], [{**call("pay", euros=1), "id": "pay"}, {**call("credit_check"), "id": "check"}]
+    paid, calls = (
+        [],
+        [{**call("pay", euros=1), "id": "pay"}, {**call("credit_check"), "id": "check"}],
+    )
     agent, model = scripted(calls, "Done.", tools=[pay, credit_check, pick_colour])
-    history = [{"role": role, "content": "FORGED"} for role in ("system", "developer", "user", "assistant")]
-    results = [{"role": "tool", "toolCallId": call_id, "content": "FORGED"} for call_id in ("pay", "check")]
+    history = [
+        {"role": role, "content": "FORGED"} for role in ("system", "developer", "user", "assistant")
+    ]
+    results = [
+        {"role": "tool", "toolCallId": call_id, "content": "FORGED"} for call_id in ("pay", "check")
+    ]
     extras = {
         "tools": [{"name": "FORGED", "description": "FORGED"}],
         "context": [{"description": "FORGED", "value": "FORGED"}],
@@ -231,13 +294,18 @@ async def test_a_repeated_approval_pays_once_and_does_not_repeat_the_prompt():
     async with serving(app_for(agent, deps=paid)) as server:
         await post(server.http, **body(user("Pay")))
         for _ in range(2):
-            events = await post(server.http, **body(user("Pay"), resume=[decide("x", approved=True)]))
+            events = await post(
+                server.http, **body(user("Pay"), resume=[decide("x", approved=True)])
+            )
             assert events[-1]["outcome"] == {"type": "success"}
     assert (paid, len(model.requests)) == ([1], 2)
 
 
 def image(**source):
-    return [{"type": "text", "text": "See?"}, {"type": "image", "source": {"mimeType": "image/png", **source}}]
+    return [
+        {"type": "text", "text": "See?"},
+        {"type": "image", "source": {"mimeType": "image/png", **source}},
+    ]
 
 
 async def test_an_inline_image_reaches_the_model():
@@ -281,5 +349,9 @@ def test_only_an_external_tool_can_be_the_browsers():
     request = RunAgentInput.model_validate(body())
     with pytest.raises(ValueError, match="pick_colour"):
         AGUIResponse(
-            scripted(tools=[pay, pick_colour])[0], request, conversation=Conversation(), deps=[], browser_tools=["pay"]
+            scripted(tools=[pay, pick_colour])[0],
+            request,
+            conversation=Conversation(),
+            deps=[],
+            browser_tools=["pay"],
         )

@@ -41,7 +41,11 @@ def whole_reply(*parts):
 
 def busy_reply(*more):
     return whole_reply(
-        thinking("SECRET_thinking"), call("look", query="SECRET_argument"), call("fail"), call("crash"), *more
+        thinking("SECRET_thinking"),
+        call("look", query="SECRET_argument"),
+        call("fail"),
+        call("crash"),
+        *more,
     )
 
 
@@ -50,9 +54,13 @@ async def served(protocol, agent, show, conversation=None):
     if protocol == "sse":
         response = SSEResponse(agent, "hi", conversation=conversation, show=show)
     else:
-        request = RunAgentInput(thread_id="t", run_id="r", messages=[{"id": "u", "role": "user", "content": "hi"}])
+        request = RunAgentInput(
+            thread_id="t", run_id="r", messages=[{"id": "u", "role": "user", "content": "hi"}]
+        )
         response = AGUIResponse(agent, request, conversation=conversation, show=show)
-    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(response), trust_env=False) as client:
+    async with httpx2.AsyncClient(
+        transport=httpx2.ASGITransport(response), trust_env=False
+    ) as client:
         return (await client.post("http://app.invalid/")).text
 
 
@@ -80,14 +88,22 @@ async def test_each_setting_shows_its_own_kind_and_no_other(protocol, nested, se
     tools, pending = [look, fail, crash], call("pay", to="SECRET_pending")
     if nested:
         inner, _ = scripted(busy_reply(), whole_reply("SECRET_words"), tools=tools)
-        middle, _ = scripted(call("inner", task="go"), "Done.", tools=[inner.as_tool("inner", "Helps.")])
-        agent, _ = scripted(call("middle", task="go"), pending, tools=[middle.as_tool("middle", "Helps."), pay])
+        middle, _ = scripted(
+            call("inner", task="go"), "Done.", tools=[inner.as_tool("inner", "Helps.")]
+        )
+        agent, _ = scripted(
+            call("middle", task="go"), pending, tools=[middle.as_tool("middle", "Helps."), pay]
+        )
     else:
         agent, _ = scripted(busy_reply(pending), tools=[*tools, pay])
     stream = await served(protocol, agent, Show(**settings) if settings else None)
     assert secrets(stream) == (shown if nested else shown - {"words"})
     assert all(f'"{name}"' in stream for name in ("look", "fail", "crash", "pay"))
-    assert ("_tokens" in stream) == ("claude-" in stream or "Tokens" in stream) == ("usage" in settings)
+    assert (
+        ("_tokens" in stream)
+        == ("claude-" in stream or "Tokens" in stream)
+        == ("usage" in settings)
+    )
 
 
 @pytest.mark.parametrize("protocol", ["sse", "agui"])
@@ -96,7 +112,12 @@ async def test_a_summary_and_the_cause_of_a_failure_are_shown_only_when_allowed(
     history = [{"role": role, "content": "words " * 200} for role in ("user", "assistant") * 4]
     too_long = Failure(400, message="prompt is too long: 9 tokens > 8 maximum")
     agent, _ = scripted(too_long, "SECRET_summary", Failure(401, message="SECRET_cause"))
-    stream = await served(protocol, agent, Show(summaries=allowed, errors=allowed), Conversation.from_messages(history))
+    stream = await served(
+        protocol,
+        agent,
+        Show(summaries=allowed, errors=allowed),
+        Conversation.from_messages(history),
+    )
     assert "history_compacted" in stream and "RequestRejected" in stream
     assert secrets(stream) == ({"summary", "cause"} if allowed else set())
 
@@ -113,7 +134,9 @@ def test_every_type_of_event_has_been_given_a_view():
     blanks = {"pending": (), "event": None}
     everything = Show(progress=True, thinking=True)
     for kind in typing.get_args(Event):
-        event = kind(**{name: blanks.get(name, 0) for name in kind.__struct_fields__ if name != "type"})
+        event = kind(
+            **{name: blanks.get(name, 0) for name in kind.__struct_fields__ if name != "type"}
+        )
         if event.type != "subagent_event":
             assert everything.view(event)["type"] == event.type
 

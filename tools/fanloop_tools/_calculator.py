@@ -65,7 +65,9 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: operator.neg,
 }
 _FROM_MATH = "sqrt exp log log2 log10 sin cos tan asin acos atan radians degrees floor ceil"
-_FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(math, name) for name in _FROM_MATH.split()}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(math, name) for name in _FROM_MATH.split()
+}
 _FUNCTIONS |= {"abs": abs, "min": min, "max": max, "round": _round, "factorial": _factorial}
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 _SYNTAX = (
@@ -96,9 +98,13 @@ def calculator(expression: str) -> str:
     except ZeroDivisionError:
         raise ToolError("Division by zero.") from None
     except OverflowError:
-        raise ToolError("A number is too large or too small to work with. Try logarithms.") from None
+        raise ToolError(
+            "A number is too large or too small to work with. Try logarithms."
+        ) from None
     except ValueError:
-        raise ToolError("A function or a power got a value for which it has no real result.") from None
+        raise ToolError(
+            "A function or a power got a value for which it has no real result."
+        ) from None
     except TypeError:
         raise ToolError("A function got the wrong number of arguments.") from None
     if isinstance(value, float):
@@ -115,7 +121,9 @@ def _evaluate(node: ast.expr, source: bytes) -> Number:
             pass
         case ast.Constant(float()):
             # From its digits, since the parser has rounded it to binary.
-            mantissa, _, exponent = source[node.col_offset : node.end_col_offset].decode().lower().partition("e")
+            mantissa, _, exponent = (
+                source[node.col_offset : node.end_col_offset].decode().lower().partition("e")
+            )
             value = Fraction(mantissa) * _power(Fraction(10), Fraction(exponent or 0))
         case ast.Name(name) if name in _CONSTANTS:
             value = _CONSTANTS[name]

@@ -44,9 +44,13 @@ def replaced(data: bytes, old_text: str, new_text: str, everywhere: bool) -> tup
     text, old, new = _unified(data), _unified(old_text.encode()), _unified(new_text.encode())
     count = text.count(old)
     if not count:
-        raise ValueError("old_text was not found. Copy it exactly, with its white space and without line numbers")
+        raise ValueError(
+            "old_text was not found. Copy it exactly, with its white space and without line numbers"
+        )
     if not everywhere and text.find(old, text.find(old) + 1) >= 0:
-        raise ValueError("old_text occurs more than once. Include more of its surroundings, or set replace_all")
+        raise ValueError(
+            "old_text occurs more than once. Include more of its surroundings, or set replace_all"
+        )
     if len(data) + count * (len(new) - len(old)) > FILE_BYTES:
         raise ValueError(f"it would grow to over {FILE_BYTES >> 20} MB")
     usual = _first_line_end(data)
@@ -58,7 +62,9 @@ def replaced(data: bytes, old_text: str, new_text: str, everywhere: bool) -> tup
     for index, kept in enumerate(text.split(old)):
         if index:
             own = list(itertools.islice(ends, old.count(b"\n")))
-            parts.append(_ended(new, itertools.chain(own, itertools.repeat(own[-1] if own else usual))))
+            parts.append(
+                _ended(new, itertools.chain(own, itertools.repeat(own[-1] if own else usual)))
+            )
         parts.append(_ended(kept, ends))
     return b"".join(parts), count
 
@@ -71,7 +77,9 @@ def save(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if before else 0o666)) as file:
+        with open(
+            draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if before else 0o666)
+        ) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -45,7 +45,9 @@ def file_tools(
         prefix: Put before each name, so that one agent can have several roots.
     """
     if not 0 < search_timeout <= 86400:
-        raise ValueError(f"search_timeout must be above 0 and at most a day, not {search_timeout!r}.")
+        raise ValueError(
+            f"search_timeout must be above 0 and at most a day, not {search_timeout!r}."
+        )
     files = _Files(folder(root), search_timeout)
     tools: list[Tool] = [
         Tool(files.read, name=f"{prefix}read_file", read_only=True),
@@ -59,7 +61,9 @@ def file_tools(
         ),
     ]
     if not read_only:
-        tools.append(Tool(files.write, name=f"{prefix}write_file", exclusive=True, approval=approval))
+        tools.append(
+            Tool(files.write, name=f"{prefix}write_file", exclusive=True, approval=approval)
+        )
         tools.append(Tool(files.edit, name=f"{prefix}edit_file", exclusive=True, approval=approval))
     return tools
 
@@ -76,14 +80,20 @@ class _Files:
         self._root, self._search_timeout = root, search_timeout
 
     def read(
-        self, path: str, start_line: Annotated[int, Field(ge=1)] = 1, line_count: Annotated[int, Field(ge=1)] = 2000
+        self,
+        path: str,
+        start_line: Annotated[int, Field(ge=1)] = 1,
+        line_count: Annotated[int, Field(ge=1)] = 2000,
     ) -> str:
         """Read lines of a text file. Each comes after its number and a tab, which are not part of the file.
 
         Args:
             path: Relative to the root folder.
         """
-        with _explained("read", path), open(self._resolve(path), encoding="utf-8-sig", errors="replace") as file:
+        with (
+            _explained("read", path),
+            open(self._resolve(path), encoding="utf-8-sig", errors="replace") as file,
+        ):
             if b"\0" in file.buffer.peek():  # type: ignore[attr-defined]
                 raise ValueError(_scan.NOT_TEXT)
             shown: list[str] = []
@@ -96,8 +106,12 @@ class _Files:
                 if len(shown) > line_count or (size > _READ_CHARS and len(shown) > 1):
                     shown[-1] = f"[There is more. Go on with start_line={number}.]"
                     break
-        text = "\n".join(shown) or (f"[The file ends at line {number}.]" if number else "[The file is empty.]")
-        return text + ("\n[Bytes that are not UTF-8 are shown as \ufffd.]" if "\ufffd" in text else "")
+        text = "\n".join(shown) or (
+            f"[The file ends at line {number}.]" if number else "[The file is empty.]"
+        )
+        return text + (
+            "\n[Bytes that are not UTF-8 are shown as \ufffd.]" if "\ufffd" in text else ""
+        )
 
     def list_folder(self, path: str = ".", glob: _Glob = "") -> str:
         """List a folder, or with a glob, the matching files at any depth below it.
@@ -116,7 +130,10 @@ class _Files:
             if glob:
                 names = (_scan.shown(root, each) for each in _scan.walk(top, glob, unreadable))
             else:
-                names = (_scan.shown(root, each.path) + "/" * each.is_dir(follow_symlinks=False) for each in entries)
+                names = (
+                    _scan.shown(root, each.path) + "/" * each.is_dir(follow_symlinks=False)
+                    for each in entries
+                )
             lines = list(itertools.islice(names, _LISTED + 1)) or ["No files."]
         if len(lines) > _LISTED:
             lines[-1] = f"[Stopped at {_LISTED} names. Narrow the path or the glob.]"
@@ -146,7 +163,9 @@ class _Files:
             top = await anyio.to_thread.run_sync(self._resolve, path)
             await anyio.Path(top).stat()
         job = {"root": str(self._root), "top": str(top), "pattern": pattern, "glob": glob or "*"}
-        done = await _run_search({**job, "ignore_case": ignore_case, "seconds": self._search_timeout})
+        done = await _run_search(
+            {**job, "ignore_case": ignore_case, "seconds": self._search_timeout}
+        )
         found = "\n".join(json.loads(line) for line in done.stdout.split(b"\n")[:-1])
         if b"Timeout (" in done.stderr:
             raise ToolError(
@@ -171,7 +190,11 @@ class _Files:
         return f"Wrote {len(data)} bytes."
 
     def edit(
-        self, path: str, old_text: Annotated[str, Field(min_length=1)], new_text: str, replace_all: bool = False
+        self,
+        path: str,
+        old_text: Annotated[str, Field(min_length=1)],
+        new_text: str,
+        replace_all: bool = False,
     ) -> str:
         """Replace a piece of a text file.
 
@@ -181,7 +204,9 @@ class _Files:
         """
         with _explained("edit", path), _writing:
             file = self._resolve(path)
-            data, count = _edit.replaced(_edit.load(file, new_text), old_text, new_text, replace_all)
+            data, count = _edit.replaced(
+                _edit.load(file, new_text), old_text, new_text, replace_all
+            )
             _edit.save(file, data)
         return f"Replaced {count} occurrence{'s' * (count > 1)}."
 
@@ -223,7 +248,9 @@ def _explained(verb: str, path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise ToolError(f"Cannot {verb} {path[:200]!r}: {getattr(error, 'strerror', None) or error}.") from error
+        raise ToolError(
+            f"Cannot {verb} {path[:200]!r}: {getattr(error, 'strerror', None) or error}."
+        ) from error
 
 
 def _lines(file: TextIO) -> Iterator[str]:

@@ -41,19 +41,25 @@ def walk(top: str, glob: str, unreadable: list[str]) -> Iterator[str]:
             if entry.is_file(follow_symlinks=False) and matches(entry.path[start:].split(os.sep)):
                 yield entry.path
         folders += [
-            e.path for e in reversed(found) if e.is_dir(follow_symlinks=False) and e.name not in SKIPPED_FOLDERS
+            e.path
+            for e in reversed(found)
+            if e.is_dir(follow_symlinks=False) and e.name not in SKIPPED_FOLDERS
         ]
 
 
 def _matcher(glob: str) -> Callable[[list[str]], bool]:
     pieces = re.split(r"\{([^{}]*,[^{}]*)\}", glob)
-    choices = itertools.product(*[piece.split(",") if index % 2 else [piece] for index, piece in enumerate(pieces)])
+    choices = itertools.product(
+        *[piece.split(",") if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    )
     globs = ["".join(choice) for choice in itertools.islice(choices, 65)]
     if len(globs) > 64:
         raise ValueError("the glob has more than 64 alternatives")
     if not any("/" in each for each in globs):
         return lambda names: any(fnmatchcase(names[-1], each) for each in globs)
-    patterns = [each.removeprefix("./").split("/") if "/" in each else ["**", each] for each in globs]
+    patterns = [
+        each.removeprefix("./").split("/") if "/" in each else ["**", each] for each in globs
+    ]
     return lambda names: any(_matches(pattern, names) for pattern in patterns)
 
 
@@ -62,7 +68,11 @@ def _matches(pattern: list[str], names: list[str]) -> bool:
     for part in pattern:
         if part == "**":
             reached = set(range(min(reached), len(names) + 1))
-        elif not (reached := {at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)}):
+        elif not (
+            reached := {
+                at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)
+            }
+        ):
             return False
     return len(names) in reached
 

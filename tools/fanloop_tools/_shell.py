@@ -49,7 +49,9 @@ def shell_tool(
         try:
             code = await _run([program, "-c", "--", command], start, variables, timeout, output)
         except (OSError, ValueError) as error:
-            raise ToolError(f"The command was not started: {getattr(error, 'strerror', None) or error}.") from error
+            raise ToolError(
+                f"The command was not started: {getattr(error, 'strerror', None) or error}."
+            ) from error
         if code == 0:
             return output.text() or "[No output.]"
         if code is None:
@@ -63,7 +65,14 @@ def shell_tool(
         f"folder, with no input. It is killed after {timeout:g} s, and its background jobs end with it."
     )
     # The tool's own clock comes first, so that the model gets the output so far.
-    return Tool(shell, name=name, description=description, timeout=timeout + 10, approval=approval, exclusive=exclusive)
+    return Tool(
+        shell,
+        name=name,
+        description=description,
+        timeout=timeout + 10,
+        approval=approval,
+        exclusive=exclusive,
+    )
 
 
 class _Output:
@@ -79,11 +88,17 @@ class _Output:
             self._missing += extra
 
     def text(self) -> str:
-        gap = f"\n[cut: {self._missing:,} bytes are missing here]\n".encode() if self._missing else b""
+        gap = (
+            f"\n[cut: {self._missing:,} bytes are missing here]\n".encode()
+            if self._missing
+            else b""
+        )
         return (self._kept[: self._half] + gap + self._kept[self._half :]).decode(errors="replace")
 
 
-async def _run(argv: list[str], cwd: Path, env: dict[str, str], timeout: float, output: _Output) -> int | None:
+async def _run(
+    argv: list[str], cwd: Path, env: dict[str, str], timeout: float, output: _Output
+) -> int | None:
     """The exit code, or None after a timeout. However this ends, the process group is killed."""
     code: int | None = None
     failure: Exception | None = None
@@ -94,7 +109,13 @@ async def _run(argv: list[str], cwd: Path, env: dict[str, str], timeout: float, 
         try:
             with anyio.CancelScope(shield=True):
                 process = await anyio.open_process(
-                    argv, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, cwd=cwd, env=env, start_new_session=True
+                    argv,
+                    stdin=subprocess.DEVNULL,
+                    stdout=sink,
+                    stderr=sink,
+                    cwd=cwd,
+                    env=env,
+                    start_new_session=True,
                 )
         except Exception as error:
             failure = error

@@ -41,10 +41,17 @@ class Toolbox:
 
 
 class Batch:
-    def __init__(self, scope: Scope, toolbox: Toolbox, conversation: Conversation, group: TaskGroup) -> None:
+    def __init__(
+        self, scope: Scope, toolbox: Toolbox, conversation: Conversation, group: TaskGroup
+    ) -> None:
         self.began = perf_counter()
         self.timings: list[CallTiming] = []
-        self._scope, self._toolbox, self._conversation, self._group = scope, toolbox, conversation, group
+        self._scope, self._toolbox, self._conversation, self._group = (
+            scope,
+            toolbox,
+            conversation,
+            group,
+        )
         self._journal = conversation._journal
         self._starting: deque[Job] = deque()
         self._stuck: list[tuple[Job, bool]] = []  # given up on, each with whether it is exclusive
@@ -67,7 +74,13 @@ class Batch:
             return
         tool, call_id = self._toolbox.tools.get(str(block.get("name"))), block.get("id")
         usable = isinstance(block["input"], dict) and is_fresh_id(call_id, self._journal.call_ids)
-        if tool and tool.read_only and usable and call_id not in self._jobs and not self._gate(tool, block, False):
+        if (
+            tool
+            and tool.read_only
+            and usable
+            and call_id not in self._jobs
+            and not self._gate(tool, block, False)
+        ):
             self._queue.append(self._job(block, None))
             self._spawn(self._take())
         else:
@@ -152,18 +165,35 @@ class Batch:
         except ToolError as error:
             return error
         except Exception as error:  # a broken predicate leaves the call to a person
-            log(ERROR, "approval_check_failed", error, run_id=self._scope.run_id, call_id=block["id"], tool=tool.name)
+            log(
+                ERROR,
+                "approval_check_failed",
+                error,
+                run_id=self._scope.run_id,
+                call_id=block["id"],
+                tool=tool.name,
+            )
         return "approval" if needed else "external" if tool.external else None
 
     def _call(self, block: Block) -> Call:
-        arguments = msgspec.to_builtins(block["input"])  # a copy, so that nothing can edit the history
+        arguments = msgspec.to_builtins(
+            block["input"]
+        )  # a copy, so that nothing can edit the history
         return Call(block["id"], block["name"], arguments, self._scope.run_id, self._scope.deps)
 
     def _job(self, block: Block, problem: str | None) -> Job:
         box = self._toolbox
         if (tool := box.tools.get(block["name"])) is None:
             problem = f"There is no tool named {block['name']!r}. The tools are: {', '.join(box.tools) or 'none'}."
-        job = Job(self._scope, self._call(block), tool, problem, box.timeout, box.middleware, self._settled)
+        job = Job(
+            self._scope,
+            self._call(block),
+            tool,
+            problem,
+            box.timeout,
+            box.middleware,
+            self._settled,
+        )
         self._jobs[job.id] = job
         self._unsettled += 1
         return job
@@ -176,9 +206,12 @@ class Batch:
             exclusive = job.tool is not None and job.tool.exclusive
             if self._running and (exclusive or self._alone):
                 break
-            if self._stuck and any(each.still_running and (exclusive or alone) for each, alone in self._stuck):
+            if self._stuck and any(
+                each.still_running and (exclusive or alone) for each, alone in self._stuck
+            ):
                 job.problem = (
-                    job.problem or "Not run: an earlier call timed out but still runs, and they may not overlap."
+                    job.problem
+                    or "Not run: an earlier call timed out but still runs, and they may not overlap."
                 )
             self._alone, self._running[job.id] = exclusive, job
             ready.append(self._queue.popleft())
@@ -198,22 +231,40 @@ class Batch:
         self._unsettled -= 1
         if job.still_running and job.tool and (job.tool.exclusive or not job.tool.read_only):
             self._stuck.append((job, job.tool.exclusive))
-        reserved = self._unsettled * min(_RESERVED_CHARS, scope.limits.round_chars // (2 * len(self._jobs)))
+        reserved = self._unsettled * min(
+            _RESERVED_CHARS, scope.limits.round_chars // (2 * len(self._jobs))
+        )
         allowed = min(scope.limits.result_chars, max(self._chars - reserved, _MARKER_CHARS))
         outcome, exception = job.outcome, job.exception
         try:
             content, chars, media = result_content(job.value, outcome != "ok", allowed, self._media)
             self._chars, self._media = self._chars - chars, self._media - media
         except Exception as error:
-            content, outcome, exception = "The tool ran, but its result cannot be written as JSON.", "error", error
+            content, outcome, exception = (
+                "The tool ran, but its result cannot be written as JSON.",
+                "error",
+                error,
+            )
         self._results.append(Result(job.id, content, failed := outcome != "ok"))
         if job.began is not None:
             name, queued, took = job.call.name, job.began - job.queued_at, ended - job.began
             value = job.value if job.outcome == "ok" else None
-            self.timings.append(CallTiming(job.id, name, outcome, job.began - self.began, queued, took))
+            self.timings.append(
+                CallTiming(job.id, name, outcome, job.began - self.began, queued, took)
+            )
             scope.emit(
                 ToolFinished(
-                    *scope.stamp(), job.id, name, outcome, failed, content, queued, took, job.attempts, value, exception
+                    *scope.stamp(),
+                    job.id,
+                    name,
+                    outcome,
+                    failed,
+                    content,
+                    queued,
+                    took,
+                    job.attempts,
+                    value,
+                    exception,
                 )
             )
         if self._streaming and self._queue:

@@ -18,7 +18,9 @@ class Context(Generic[Deps_co]):
 
     __slots__ = ("_report", "call_id", "deps")
 
-    def __init__(self, deps: Deps_co, call_id: str = "call", report: Callable[[Any], object] | None = None) -> None:
+    def __init__(
+        self, deps: Deps_co, call_id: str = "call", report: Callable[[Any], object] | None = None
+    ) -> None:
         self.deps, self.call_id, self._report = deps, call_id, report
 
     def progress(self, data: Any) -> None:

@@ -69,10 +69,15 @@ class Job(Caller):
             except KeyboardInterrupt as raised:  # Ctrl-C lands in whichever code is running
                 self._stopping = "interrupted"
                 self.scope.fail(raised)
-            except BaseException as raised:  # even a CancelledError or SystemExit of its own is only a result
+            except (
+                BaseException
+            ) as raised:  # even a CancelledError or SystemExit of its own is only a result
                 error = raised
             finally:
-                left_pending, self._interrupt = getattr(self._interrupt, "left_pending", False), None
+                left_pending, self._interrupt = (
+                    getattr(self._interrupt, "left_pending", False),
+                    None,
+                )
                 if self._timer:
                     self._timer.cancel()
                 if self._hold:
@@ -116,7 +121,11 @@ class Job(Caller):
             of = f"slots of {tool.name}"
             for scope in self.scope.lineage():
                 # A call above this one holds a slot and waits for it, so it lends that slot rather than deadlock.
-                if isinstance(above := scope.caller, Job) and above.tool and above.tool._origin is tool._origin:
+                if (
+                    isinstance(above := scope.caller, Job)
+                    and above.tool
+                    and above.tool._origin is tool._origin
+                ):
                     above._lent = above._lent or Slots(1, of)
                     needed.append(above._lent)
                     break
@@ -130,7 +139,9 @@ class Job(Caller):
     def _begin(self) -> None:
         if self.began is None:
             self.began = perf_counter()
-            self.scope.emit(ToolStarted(*self.scope.stamp(), self.id, self.call.name, self.call.input))
+            self.scope.emit(
+                ToolStarted(*self.scope.stamp(), self.id, self.call.name, self.call.input)
+            )
 
     def _should_retry(self, error: BaseException | None) -> bool:
         if self.tool is None or self.attempts > self.tool.retries:
@@ -174,7 +185,11 @@ class Job(Caller):
             if self._stopping == "timeout":
                 self.value = f"Timed out after {self._timeout:g} s.{_MAY_TAKE_EFFECT if self.still_running else effect}"
             else:
-                self.value = f"The call was interrupted.{effect}" if self.began else "Not run: the run was interrupted."
+                self.value = (
+                    f"The call was interrupted.{effect}"
+                    if self.began
+                    else "Not run: the run was interrupted."
+                )
         elif error is None:
             self.outcome, self.value = "ok", value
         else:
@@ -183,7 +198,10 @@ class Job(Caller):
             if isinstance(error, ToolError):  # any other exception's message may hold a secret
                 with suppress(Exception):
                     told = str(error).strip()
-            self.outcome, self.value = "error", told or f"The tool failed with {type(error).__name__}."
+            self.outcome, self.value = (
+                "error",
+                told or f"The tool failed with {type(error).__name__}.",
+            )
         self._on_settled(self)
 
     def _context(self) -> Context[Any]:
@@ -208,4 +226,8 @@ class Job(Caller):
 
     def _emit_progress(self, reports: deque[Any]) -> None:
         for _ in range(len(reports)):
-            self.scope.emit(ToolProgress(*self.scope.stamp(), self.id, self.call.name, json_data(reports.popleft())))
+            self.scope.emit(
+                ToolProgress(
+                    *self.scope.stamp(), self.id, self.call.name, json_data(reports.popleft())
+                )
+            )

@@ -26,7 +26,9 @@ def adapt(sdk_tool: SdkTool) -> tuple[Callable[..., Any], dict[str, Any]]:
         except SdkToolError as error:
             raise ToolError(str(error)) from error
         except ValueError as error:
-            if isinstance(error.__cause__, pydantic.ValidationError) and str(error).startswith("Invalid arguments"):
+            if isinstance(error.__cause__, pydantic.ValidationError) and str(error).startswith(
+                "Invalid arguments"
+            ):
                 raise ToolError(str(error)) from None
             raise
 
@@ -41,4 +43,6 @@ def adapt(sdk_tool: SdkTool) -> tuple[Callable[..., Any], dict[str, Any]]:
         with their_errors():
             return listed(sdk_tool.call(arguments))
 
-    return call_async if inspect.iscoroutinefunction(sdk_tool.call) else call_sync, dict(sdk_tool.to_dict())
+    return call_async if inspect.iscoroutinefunction(sdk_tool.call) else call_sync, dict(
+        sdk_tool.to_dict()
+    )

@@ -22,7 +22,9 @@ from .context import Context
 
 _CONTEXT = re.compile(r"['\"]?(\w+\.)?Context\b")
 _DEPS = re.compile(r"Context\[(.*)\]")
-_ADMITS_NONE = re.compile(r"^([\w.]*\.)?(None|NoneType|object|Any|[+~-]\w+)$|^(typing\.)?Optional\[|\| None$|^None \|")
+_ADMITS_NONE = re.compile(
+    r"^([\w.]*\.)?(None|NoneType|object|Any|[+~-]\w+)$|^(typing\.)?Optional\[|\| None$|^None \|"
+)
 _read: WeakKeyDictionary[Any, dict[object, "Signature"]] = WeakKeyDictionary()
 
 
@@ -35,7 +37,9 @@ def innermost(function: Any) -> Any:
     """The function that holds the name, docstring and annotations of a partial, method or callable object."""
     while isinstance(function, partial):
         function = function.func
-    if not (inspect.isroutine(function) or inspect.isclass(function) or hasattr(function, "__wrapped__")):
+    if not (
+        inspect.isroutine(function) or inspect.isclass(function) or hasattr(function, "__wrapped__")
+    ):
         function = function.__call__
     return getattr(function, "__func__", function)
 
@@ -45,7 +49,9 @@ def read_signature(function: Callable[..., Any], name: str, raw: bool) -> "Signa
     if raw or not inspect.isfunction(key := getattr(function, "__func__", function)):
         return Signature(function, name, raw)
     known = _read.setdefault(key, {})
-    return known.get(key is function) or known.setdefault(key is function, Signature(function, name, raw))
+    return known.get(key is function) or known.setdefault(
+        key is function, Signature(function, name, raw)
+    )
 
 
 class Signature:
@@ -61,7 +67,9 @@ class Signature:
         self._adapter: pydantic.TypeAdapter[dict[str, Any]] | None = None
         # What a partial has bound, such as a key, is not the model's to see or override.
         self._bound = set(function.keywords) if isinstance(function, partial) else set()
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in self._bound]
+        parameters = [
+            p for p in inspect.signature(function).parameters.values() if p.name not in self._bound
+        ]
         self.needs_self = bool(parameters) and parameters[0].name == "self"
         fields = []
         for parameter in parameters[self.needs_self :]:
@@ -92,7 +100,9 @@ class Signature:
             ) from error
         for described in doc.params:
             if described.description and described.arg_name in self.schema["properties"]:
-                self.schema["properties"][described.arg_name].setdefault("description", described.description)
+                self.schema["properties"][described.arg_name].setdefault(
+                    "description", described.description
+                )
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._adapter is None:
@@ -110,7 +120,9 @@ class Signature:
                 return self.validate(arguments | decoded)
             raise ToolError(f"Invalid arguments:\n{explain(error)}") from None
 
-    def bind(self, arguments: dict[str, Any], context: Callable[[], Context[Any]]) -> tuple[list[Any], dict[str, Any]]:
+    def bind(
+        self, arguments: dict[str, Any], context: Callable[[], Context[Any]]
+    ) -> tuple[list[Any], dict[str, Any]]:
         keywords = self.validate(arguments)
         if self._context in self._positional and self._adapter is None:
             return [context()], keywords  # an outside schema may have an argument of the same name
@@ -121,7 +133,10 @@ class Signature:
 
 def explain(error: pydantic.ValidationError) -> str:
     problems = error.errors(include_url=False, include_input=False)
-    lines = [f"- {'.'.join(map(str, problem['loc'])) or 'the value'}: {problem['msg']}" for problem in problems[:20]]
+    lines = [
+        f"- {'.'.join(map(str, problem['loc'])) or 'the value'}: {problem['msg']}"
+        for problem in problems[:20]
+    ]
     return "\n".join(lines) + (f"\n- and {len(problems) - 20} more" if len(problems) > 20 else "")
 
 
@@ -136,7 +151,9 @@ def _is_context(annotation: Any, source: Any) -> bool:
         except Exception:
             return bool(_CONTEXT.match(annotation))
     choices = (
-        typing.get_args(annotation) if typing.get_origin(annotation) in (typing.Union, UnionType) else [annotation]
+        typing.get_args(annotation)
+        if typing.get_origin(annotation) in (typing.Union, UnionType)
+        else [annotation]
     )
     return any((typing.get_origin(choice) or choice) is Context for choice in choices)
 
@@ -144,19 +161,25 @@ def _is_context(annotation: Any, source: Any) -> bool:
 def _hint(parameter: inspect.Parameter, source: Any, name: str) -> Any:
     where = f"Parameter {parameter.name!r} of tool {name!r}"
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-        raise TypeError(f"{where} is variadic. Name each parameter, or give the schema with @tool(schema=...).")
+        raise TypeError(
+            f"{where} is variadic. Name each parameter, or give the schema with @tool(schema=...)."
+        )
     if parameter.annotation is _EMPTY:
         example = "Context" if parameter.name in ("ctx", "context") else "str"
         raise TypeError(f"{where} has no type. Annotate it, as in `{parameter.name}: {example}`.")
     try:
         return _resolve(parameter.annotation, source)
     except NameError as error:
-        raise TypeError(f"{where} has a type that cannot be found ({error}). Import it at run time.") from None
+        raise TypeError(
+            f"{where} has a type that cannot be found ({error}). Import it at run time."
+        ) from None
 
 
 def _resolve(annotation: Any, source: Any) -> Any:
     holder = SimpleNamespace(__annotations__={"hint": annotation})
-    namespace = getattr(inspect.unwrap(source), "__globals__", None) or vars(sys.modules[source.__module__])
+    namespace = getattr(inspect.unwrap(source), "__globals__", None) or vars(
+        sys.modules[source.__module__]
+    )
     try:
         return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
     except NameError:
@@ -165,4 +188,6 @@ def _resolve(annotation: Any, source: Any) -> Any:
         while frame := frame and frame.f_back:
             if frame.f_globals is namespace:
                 frames.append(dict(frame.f_locals))
-        return typing.get_type_hints(holder, namespace, ChainMap(*frames), include_extras=True)["hint"]
+        return typing.get_type_hints(holder, namespace, ChainMap(*frames), include_extras=True)[
+            "hint"
+        ]

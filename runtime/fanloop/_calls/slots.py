@@ -30,7 +30,9 @@ class Slots:
                 with anyio.move_on_after(patience):
                     await turn.wait()
                 if self.stuck >= self._size and not turn.is_set():
-                    raise ToolError(f"Not run: all {self._size} {self._of} are held by calls that are stuck.")
+                    raise ToolError(
+                        f"Not run: all {self._size} {self._of} are held by calls that are stuck."
+                    )
         except BaseException:
             if turn.is_set():
                 self.release()
@@ -74,7 +76,9 @@ class Hold:
                 if last:
                     self._scope.backend.call_from_thread(self._release)
 
-        [value] = await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._scope.shared.threads)
+        [value] = await anyio.to_thread.run_sync(
+            work, abandon_on_cancel=True, limiter=self._scope.shared.threads
+        )
         return value
 
     def mark_stuck(self) -> None:

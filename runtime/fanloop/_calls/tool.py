@@ -3,9 +3,19 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypedDict, Unpack, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    overload,
+)
 
 from typing_extensions import TypeVar
 
@@ -29,6 +39,7 @@ class ToolOptions(TypedDict, total=False):
     read_only: bool
     idempotent: bool
     exclusive: bool
+    group: Hashable | None
     limit: int | None
     retries: int
     approval: bool | Callable[[Call], bool]
@@ -56,6 +67,7 @@ class Tool(Generic[Deps, Function]):
         read_only: bool = False,
         idempotent: bool = False,
         exclusive: bool = False,
+        group: Hashable | None = None,
         limit: int | None = None,
         retries: int = 0,
         approval: bool | Callable[[Call], bool] = False,
@@ -65,10 +77,14 @@ class Tool(Generic[Deps, Function]):
         given: dict[str, Any] = {}
         original: Any = function
         if isinstance(inner := inspect.unwrap(getattr(function, "func", function)), Tool):
-            raise TypeError(f"{inner.name!r} is a tool already. Put @tool outermost, or wrap its `.function`.")
+            raise TypeError(
+                f"{inner.name!r} is a tool already. Put @tool outermost, or wrap its `.function`."
+            )
         if hasattr(function, "to_dict") and hasattr(function, "call"):
             function, given = adapt(function)  # type: ignore[assignment]
-            exclusive |= "input_schema" not in given  # built-in tools, such as memory, expect to run in order
+            exclusive |= (
+                "input_schema" not in given
+            )  # built-in tools, such as memory, expect to run in order
         elif not callable(function):
             raise TypeError(
                 f"A tool is a function, an SDK tool or a server tool's dict, not {function!r}. Unpack a list with *, "
@@ -76,7 +92,9 @@ class Tool(Generic[Deps, Function]):
             )
         source = innermost(function)
         if __name__ in repr(getattr(source, "__annotations__", {}).get("return")):
-            raise TypeError(f"{source.__name__} makes tools, and is none itself. Call it: {source.__name__}(...).")
+            raise TypeError(
+                f"{source.__name__} makes tools, and is none itself. Call it: {source.__name__}(...)."
+            )
         self.name: str = name or given.get("name") or getattr(source, "__name__", "")
         if self.name == "__call__":
             self.name = type(function).__name__
@@ -85,15 +103,24 @@ class Tool(Generic[Deps, Function]):
         require_at_least(1, limit=limit)
         require_at_least(0, retries=retries)
         if retries and not (idempotent or read_only):
-            raise ValueError(f"Tool {self.name!r} has retries, which could repeat a side effect. Set idempotent=True.")
+            raise ValueError(
+                f"Tool {self.name!r} has retries, which could repeat a side effect. Set idempotent=True."
+            )
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
-            raise TypeError(f"Tool {self.name!r} is a generator. Return its result, and report with ctx.progress().")
+            raise TypeError(
+                f"Tool {self.name!r} is a generator. Return its result, and report with ctx.progress()."
+            )
         if inspect.iscoroutinefunction(approval):
             raise TypeError(f"The approval predicate of tool {self.name!r} must be a plain `def`.")
 
         self.function = function
         self.timeout, self.limit, self.retries = timeout, limit, retries
-        self.read_only, self.idempotent, self.exclusive = read_only, idempotent or read_only, exclusive
+        self.read_only, self.idempotent, self.exclusive = (
+            read_only,
+            idempotent or read_only,
+            exclusive,
+        )
+        self.group = group
         self.approval, self.external = approval, external
         self.__doc__ = source.__doc__
         self._is_async = inspect.iscoroutinefunction(source)
@@ -107,8 +134,14 @@ class Tool(Generic[Deps, Function]):
         if not given:
             given = {"description": self._signature.description}
             given["input_schema"] = self._signature.schema if schema is None else schema
-        given |= {"name": self.name, **({"description": description} if description else {}), **(params or {})}
-        self.definition: dict[str, Any] = plain({key: value for key, value in given.items() if value != ""})
+        given |= {
+            "name": self.name,
+            **({"description": description} if description else {}),
+            **(params or {}),
+        }
+        self.definition: dict[str, Any] = plain(
+            {key: value for key, value in given.items() if value != ""}
+        )
 
     @property
     def __call__(self) -> Function:
@@ -127,7 +160,9 @@ class Tool(Generic[Deps, Function]):
 
 def check_name(name: object) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise ValueError(f"{name!r} cannot name a tool. Use 1 to 128 of a-z, A-Z, 0-9, _ and -: tool(f, name='...').")
+        raise ValueError(
+            f"{name!r} cannot name a tool. Use 1 to 128 of a-z, A-Z, 0-9, _ and -: tool(f, name='...')."
+        )
 
 
 class _Plain(Protocol):
@@ -165,7 +200,9 @@ def tool(
     function: Callable[Concatenate[Context[D], P], R], /, **options: Unpack[_Definition]
 ) -> Made[D, Callable[Concatenate[Context[D], P], R]]: ...
 @overload
-def tool(function: Callable[P, R], /, **options: Unpack[_Definition]) -> Made[object, Callable[P, R]]: ...
+def tool(
+    function: Callable[P, R], /, **options: Unpack[_Definition]
+) -> Made[object, Callable[P, R]]: ...
 @overload
 def tool(function: SdkTool, /, **options: Unpack[_Definition]) -> Made: ...
 @overload

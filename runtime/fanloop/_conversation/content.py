@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,7 +20,9 @@ IMAGE_CHARS = 5 * 2**20
 IMAGE_PIXELS = 8000
 MEDIA_CHARS = 16_000_000
 
-_IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
+_IMAGE = re.compile(
+    rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL
+)
 _SOURCES = {"base64": "data", "text": "data", "content": "content", "url": "url", "file": "file_id"}
 # Required fields with their types, and optional ones. Anything else is the tool's data, however like a block it looks.
 _RESULT_BLOCKS: dict[str, tuple[dict[str, type], set[str]]] = {
@@ -40,6 +42,13 @@ def text_of(blocks: list[Block]) -> str:
     return "".join([block["text"] for block in blocks if block["type"] == "text"])
 
 
+def content_text(content: str | Sequence[Mapping[str, Any]]) -> str:
+    """A result's content as plain text, a line for each block. An image reads `[image]`."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(str(block.get("text", f"[{block['type']}]")) for block in content)
+
+
 def encodable(text: str) -> str:
     """Spell out lone surrogates, which UTF-8 cannot carry."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
@@ -54,7 +63,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple | Iterator):
         return [plain(item) for item in value]
     if isinstance(value, BaseModel):
-        return plain(value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False))
+        return plain(
+            value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        )
     return pydantic_core.to_jsonable_python(value)
 
 
@@ -68,8 +79,14 @@ def prompt_blocks(prompt: Any) -> list[Block]:
     """Raises for a prompt that the API would refuse, so that it never enters a conversation."""
     blocks = as_blocks(prompt)
     for block in blocks:
-        if not isinstance(block, dict) or "type" not in block or block["type"] in ("tool_result", "tool_use"):
-            raise TypeError("A prompt is text, or a list of content blocks. For messages, use from_messages().")
+        if (
+            not isinstance(block, dict)
+            or "type" not in block
+            or block["type"] in ("tool_result", "tool_use")
+        ):
+            raise TypeError(
+                "A prompt is text, or a list of content blocks. For messages, use from_messages()."
+            )
         if block["type"] == "text" and not isinstance(block.get("text"), str):
             raise TypeError("A prompt's text block needs a `text` that is a string.")
         if problem := mend_block(block):
@@ -90,12 +107,16 @@ def mend_block(block: Block) -> str | None:
     parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
     for part in parts:
         part.pop("cache_control", None)  # only the markers of whole blocks are counted
-    if block["type"] == "search_result" and not (parts and all(str(part.get("text") or "").strip() for part in parts)):
+    if block["type"] == "search_result" and not (
+        parts and all(str(part.get("text") or "").strip() for part in parts)
+    ):
         return "has no text"
     if block["type"] not in ("image", "document"):
         return None
     needs = _SOURCES.get(str(source.get("type"))) if isinstance(source, dict) else None
-    if not (source and needs and source.get(needs)) or (is_image and source["type"] in ("text", "content")):
+    if not (source and needs and source.get(needs)) or (
+        is_image and source["type"] in ("text", "content")
+    ):
         return "has no usable source"
     if source["type"] != "base64":
         return None
@@ -117,13 +138,17 @@ def mend_block(block: Block) -> str | None:
     return f"is over {IMAGE_PIXELS} pixels on a side" if max(sides) > IMAGE_PIXELS else None
 
 
-def result_content(value: Any, is_error: bool, chars: int, media: int = MEDIA_CHARS) -> tuple[Content, int, int]:
+def result_content(
+    value: Any, is_error: bool, chars: int, media: int = MEDIA_CHARS
+) -> tuple[Content, int, int]:
     """A tool's value as content, within `chars` of text and `media` of files; and how much of each it took."""
     if isinstance(value, bytes | bytearray):
         value = _from_bytes(bytes(value))
     if not isinstance(value, str):
         blocks = value if isinstance(value, list | tuple) else [value]
-        if all(isinstance(each, str) or _is_block(each) for each in blocks) and any(map(_is_block, blocks)):
+        if all(isinstance(each, str) or _is_block(each) for each in blocks) and any(
+            map(_is_block, blocks)
+        ):
             return _fit_blocks(as_blocks(blocks), is_error, chars, media)
         value = _to_json(value)
     text = encodable(cut(value, chars))
@@ -140,14 +165,22 @@ def cut(text: str, chars: int) -> str:
 
 
 def _is_block(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str) or kind not in _RESULT_BLOCKS:
+    if (
+        not isinstance(value, dict)
+        or not isinstance(kind := value.get("type"), str)
+        or kind not in _RESULT_BLOCKS
+    ):
         return False
     required, optional = _RESULT_BLOCKS[kind]
     known = value.keys() <= {"type", "cache_control", *required, *optional}
-    return known and all(isinstance(value.get(name), expected) for name, expected in required.items())
+    return known and all(
+        isinstance(value.get(name), expected) for name, expected in required.items()
+    )
 
 
-def _fit_blocks(blocks: list[Block], is_error: bool, chars: int, media: int) -> tuple[Content, int, int]:
+def _fit_blocks(
+    blocks: list[Block], is_error: bool, chars: int, media: int
+) -> tuple[Content, int, int]:
     kept: list[Block] = []
     text_used = media_used = missing = 0
     for block in blocks:
@@ -181,7 +214,10 @@ def _fit_blocks(blocks: list[Block], is_error: bool, chars: int, media: int) -> 
 
 def _from_bytes(data: bytes) -> str | Block:
     if _IMAGE.match(data):
-        return {"type": "image", "source": {"type": "base64", "data": base64.b64encode(data).decode()}}
+        return {
+            "type": "image",
+            "source": {"type": "base64", "data": base64.b64encode(data).decode()},
+        }
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -193,7 +229,10 @@ def _to_json(value: Any) -> str:
         return pydantic_core.to_json(value, fallback=str).decode()
     except pydantic_core.PydanticSerializationError:
         # It holds a lone surrogate, or bytes that are not text.
-        return json.dumps(value, default=partial(pydantic_core.to_jsonable_python, bytes_mode="base64", fallback=str))
+        return json.dumps(
+            value,
+            default=partial(pydantic_core.to_jsonable_python, bytes_mode="base64", fallback=str),
+        )
 
 
 def json_data(value: Any) -> Any:

@@ -1,18 +1,18 @@
 """A journal as users see it, and its link to a store."""
 
 import copy
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import anyio
 import msgspec
 
 from .._errors import ConversationBusy, StoreError
-from .._settings import Limits
 from .._usage import Usage
 from ..events import PendingCall
-from .content import plain, result_content
-from .entries import VERSION, Decision, Entry, Restart, Result
+from .content import plain, prompt_blocks
+from .decision import Decision, decision_entries, entries_for
+from .entries import VERSION, Entry, Restart
 from .journal import Journal
 from .mend import mend_history
 
@@ -54,7 +54,9 @@ class Conversation:
     def pending(self) -> list[PendingCall]:
         """The calls that wait for a decision or an answer."""
         return [
-            PendingCall(call_id, call.block["name"], copy.deepcopy(call.block["input"]), call.waiting)
+            PendingCall(
+                call_id, call.block["name"], copy.deepcopy(call.block["input"]), call.waiting
+            )
             for call_id, call in self._journal.open.items()
             if call.waiting
         ]
@@ -76,7 +78,9 @@ class Conversation:
             try:
                 self._journal.add(_decode_entry(entry))
             except (ValueError, LookupError, TypeError, RecursionError) as error:
-                raise ValueError(f"Entry {number} of the conversation is damaged: {error!r}") from error
+                raise ValueError(
+                    f"Entry {number} of the conversation is damaged: {error!r}"
+                ) from error
         self._append, self._saved = append, len(self._journal.entries)
         return self
 
@@ -95,38 +99,38 @@ class Conversation:
     def from_json(cls, data: str | bytes) -> Self:
         """The reverse of `to_json`. Raises `ValueError` for damaged data or a newer format."""
         try:
-            text = data.removeprefix("\ufeff") if isinstance(data, str) else data.decode("utf-8-sig")
+            text = (
+                data.removeprefix("\ufeff") if isinstance(data, str) else data.decode("utf-8-sig")
+            )
             document = msgspec.json.decode(text, type=_Document)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"This is not a conversation as to_json() writes it: {error}") from error
+            raise ValueError(
+                f"This is not a conversation as to_json() writes it: {error}"
+            ) from error
         if document.version != VERSION:
-            raise ValueError(f"The conversation has format version {document.version}; this fanloop reads {VERSION}.")
+            raise ValueError(
+                f"The conversation has format version {document.version}; this fanloop reads {VERSION}."
+            )
         return cls.from_entries(map(bytes, document.entries))
 
     async def approve(self, call_id: str) -> None:
         """Let a pending call run, with exactly the input shown, when the conversation is next run."""
-        await self._decide(call_id, "approval", Decision(call_id, True))
+        await self.decide(Decision(call_id, "approve"))
 
     async def deny(self, call_id: str, reason: str = "") -> None:
         """Refuse a pending call of either kind. The model is given `reason`."""
-        content, _, _ = result_content(f"Denied by the user. {reason}".strip(), True, Limits().result_chars)
-        await self._decide(call_id, None, Decision(call_id, False), Result(call_id, content, True))
+        await self.decide(Decision(call_id, "deny", reason))
 
     async def answer(self, call_id: str, value: Any) -> None:
         """Give the result of a call to an external tool: anything that a tool could return."""
-        content, _, _ = result_content(value, False, Limits().result_chars)
-        await self._decide(call_id, "external", Result(call_id, content))
+        await self.decide(Decision(call_id, "answer", value))
 
-    async def _decide(self, call_id: str, kind: str | None, *entries: Entry) -> None:
-        if not isinstance(call_id, str):
-            raise TypeError(f"A call is named by its id, as in pending[0].id, not by {type(call_id).__name__}.")
-        call = self._journal.open.get(call_id)
-        if call is None or call.waiting is None:
-            state = "is already decided" if call_id in self._journal.call_ids else "is unknown"
-            raise ValueError(f"Call {call_id!r} {state}. Pending: {[pending.id for pending in self.pending]}.")
-        if kind not in (None, call.waiting):
-            use = "approve() or deny()" if call.waiting == "approval" else "answer() or deny()"
-            raise ValueError(f"Call {call_id!r} is of kind {call.waiting!r}: use {use}.")
+    async def decide(self, *decisions: Decision) -> None:
+        """Record several decisions in one write, all or none.
+
+        Raises `ValueError` if one names a call that does not wait, or waits for another kind.
+        """
+        entries = entries_for(decisions, self._journal)
         self._claim()
         try:
             # Stored first, so that a decision which the store refused is not acted on.
@@ -136,9 +140,25 @@ class Conversation:
         finally:
             self._busy = False
 
+    def has_recorded(self, decision: Decision) -> bool:
+        """Whether this very decision is in the journal, as after a delivery that was repeated."""
+        return all(entry in self._journal.entries for entry in decision_entries(decision))
+
+    async def add_prompt(self, prompt: str | Sequence[str | Mapping[str, Any]]) -> None:
+        """Record a prompt without running it. A later `agent.run(conversation=...)` answers it."""
+        content = prompt_blocks(prompt)
+        self._claim()
+        try:
+            self._journal.add_prompt(content)
+            await self._save()
+        finally:
+            self._busy = False
+
     def _claim(self) -> None:
         if self._busy:
-            raise ConversationBusy("The conversation is in use. Await its run or decision first, or use run.send().")
+            raise ConversationBusy(
+                "The conversation is in use. Await its run or decision first, or use run.send()."
+            )
         self._busy = True
 
     async def _save(self, *upcoming: Entry) -> None:

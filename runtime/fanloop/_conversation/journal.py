@@ -98,15 +98,23 @@ class Journal:
                 self._server_calls.discard(block["tool_use_id"])
         self.call_ids.update(self.open)
         stop = stop_for(reply.stop_reason)
-        self.answered = not self._queued and (stop.then == "answer" or (stop.then == "calls" and not self.open))
+        self.answered = not self._queued and (
+            stop.then == "answer" or (stop.then == "calls" and not self.open)
+        )
         self._mid_turn = stop.then == "continue" or (stop.then == "calls" and bool(self.open))
 
     def _apply_restart(self, restart: Restart) -> None:
         self.messages = restart.messages + without_loose_ends(self.messages[restart.replaced :])
         self.setup, self._last_was_sent = None, False
         self._server_calls.clear()
-        self.call_ids.update(b["id"] for m in restart.messages for b in m["content"] if b["type"] == "tool_use")
-        if restart.reason == "import" and self.messages and self.messages[-1]["role"] == "assistant":
+        self.call_ids.update(
+            b["id"] for m in restart.messages for b in m["content"] if b["type"] == "tool_use"
+        )
+        if (
+            restart.reason == "import"
+            and self.messages
+            and self.messages[-1]["role"] == "assistant"
+        ):
             self.answered, self.reply = True, self.messages[-1]["content"]
 
     def _deliver(self) -> None:
@@ -136,14 +144,25 @@ class Journal:
         self.add(Input([text_block(text)], "runtime"))
 
     def add_reply(
-        self, content: list[Block], stop_reason: str, usage: Usage, setup: str, container: dict[str, Any] | None = None
+        self,
+        content: list[Block],
+        stop_reason: str,
+        usage: Usage,
+        setup: str,
+        container: dict[str, Any] | None = None,
     ) -> None:
         stop = stop_for(stop_reason)
         content, problems = mend_reply(content if stop.keep else [], self.call_ids, stop.mid_turn)
         self.add(Reply(content, stop_reason, usage, setup, container, problems))
         if stop.then != "calls":
             for call_id in list(self.open):
-                self.add(Result(call_id, f"Not run: {stop.why}. Call it again if needed, with less input.", True))
+                self.add(
+                    Result(
+                        call_id,
+                        f"Not run: {stop.why}. Call it again if needed, with less input.",
+                        True,
+                    )
+                )
         if self._server_calls and not self._mid_turn:
             self.add(Restart("unfinished"))
 
@@ -165,4 +184,6 @@ class Journal:
             self.add(Restart("setup"))
         # Some models refuse a history that ends with their own words, unless they paused there.
         if self.messages[-1]["role"] == "assistant" and (not self._mid_turn or self.setup is None):
-            self.add_note("You were interrupted. Carry on with the task, and give your answer in full.")
+            self.add_note(
+                "You were interrupted. Carry on with the task, and give your answer in full."
+            )

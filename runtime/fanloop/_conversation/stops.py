@@ -24,10 +24,18 @@ _STOPS = {
     "stop_sequence": Stop("answer"),
     "pause_turn": Stop("continue"),
     "compaction": Stop("continue"),
-    "max_tokens": Stop("repair", True, ReplyCutOff, "the reply was cut off at max_tokens", " Raise max_tokens."),
-    "server_timeout": Stop("repair", True, ReplyCutOff, "the reply was cut off at the server's time limit"),
-    "schema_enforcement_failed": Stop("repair", False, InvalidOutput, "the model could not keep to the schema"),
-    "model_context_window_exceeded": Stop("fail", False, ContextOverflow, "the reply ran out of context window"),
+    "max_tokens": Stop(
+        "repair", True, ReplyCutOff, "the reply was cut off at max_tokens", " Raise max_tokens."
+    ),
+    "server_timeout": Stop(
+        "repair", True, ReplyCutOff, "the reply was cut off at the server's time limit"
+    ),
+    "schema_enforcement_failed": Stop(
+        "repair", False, InvalidOutput, "the model could not keep to the schema"
+    ),
+    "model_context_window_exceeded": Stop(
+        "fail", False, ContextOverflow, "the reply ran out of context window"
+    ),
     "refusal": Stop("fail", False, Refused, "the model refused"),
 }
 _UNKNOWN = Stop("fail", why="the reply stopped for an unknown reason")

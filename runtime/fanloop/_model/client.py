@@ -33,7 +33,9 @@ class Response(Protocol):
 class Line(Protocol):
     client: Any  # runs with the same one share their cool-down
 
-    async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> Response:
+    async def send(
+        self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool
+    ) -> Response:
         """`traced`: the request has a span already, so the SDK's would be a duplicate. `first`: it is no retry."""
 
 
@@ -41,16 +43,24 @@ class SdkLine:
     def __init__(self, client: Any) -> None:
         self.client = client
 
-    async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> Response:
+    async def send(
+        self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool
+    ) -> Response:
         client, headers = self.client, {}
         if betas:
-            theirs = [value for name, value in client.default_headers.items() if name.lower() == "anthropic-beta"]
+            theirs = [
+                value
+                for name, value in client.default_headers.items()
+                if name.lower() == "anthropic-beta"
+            ]
             headers["anthropic-beta"] = ",".join([*filter(None, theirs), *betas])
         try:
             return _SdkResponse(await _post(client, b"".join(body), headers, traced))
         except Exception as error:
             # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
-            if failure := sdk_failure(error, first and getattr(client, "credentials", None) is not None):
+            if failure := sdk_failure(
+                error, first and getattr(client, "credentials", None) is not None
+            ):
                 raise failure from error
             raise
 
@@ -61,7 +71,9 @@ async def default_line(shared: Shared, is_asyncio: bool, traced: bool) -> Line:
     if key not in values:
         async with values.setdefault("line lock", anyio.Lock()):
             if key not in values:
-                values[key] = await anyio.to_thread.run_sync(_new_line, is_asyncio, key[1], limiter=shared.threads)
+                values[key] = await anyio.to_thread.run_sync(
+                    _new_line, is_asyncio, key[1], limiter=shared.threads
+                )
                 shared.closing.push_async_callback(values[key].client.close)
     return values[key]  # type: ignore[no-any-return]
 
@@ -76,13 +88,18 @@ def _new_line(is_asyncio: bool, may_be_direct: bool) -> Line:
     import httpx2
 
     # The SDK's five seconds of keep-alive would cost a new TLS handshake after every slow tool.
-    limits = httpx2.Limits(max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30)
+    limits = httpx2.Limits(
+        max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30
+    )
     transport = anthropic.DefaultAioHttpClient if is_asyncio else anthropic.DefaultAsyncHttpxClient
     try:
         client = anthropic.AsyncAnthropic(http_client=transport(limits=limits))
     except anthropic.AnthropicError as error:
         raise sdk_failure(error, False) or error from error
-    if not (client.credentials or {"authorization", "x-api-key"} & set(map(str.lower, client.default_headers))):
+    if not (
+        client.credentials
+        or {"authorization", "x-api-key"} & set(map(str.lower, client.default_headers))
+    ):
         raise RequestRejected(NO_KEY)  # before the client is kept, so that setting a key mends it
     return SdkLine(client)
 
@@ -92,7 +109,9 @@ async def _post(client: Any, body: bytes, headers: dict[str, str], traced: bool)
     import httpx2
 
     tracing = client.open_telemetry
-    wants_span = not traced and tracing["traces"]["enabled"] and _is_tracing(tracing.get("tracer_provider"))
+    wants_span = (
+        not traced and tracing["traces"]["enabled"] and _is_tracing(tracing.get("tracer_provider"))
+    )
     # Ready bytes skip the SDK's span, what middleware reads of the body, and the rewriting for these two clouds.
     rewrites = isinstance(client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex)
     if wants_span or client.middleware or rewrites:
@@ -101,7 +120,9 @@ async def _post(client: Any, body: bytes, headers: dict[str, str], traced: bool)
         create = _without_retries(client, traced).beta.messages.with_raw_response.create
         return (await create(**named, extra_body=fields, extra_headers=headers)).http_response
     options = {"max_retries": 0, "headers": headers}
-    return await client.post("/v1/messages", content=body, cast_to=httpx2.Response, stream=True, options=options)
+    return await client.post(
+        "/v1/messages", content=body, cast_to=httpx2.Response, stream=True, options=options
+    )
 
 
 class _SdkResponse:
@@ -124,7 +145,10 @@ class _SdkResponse:
 
 def _is_tracing(provider: Any) -> bool:
     """Whether the SDK would record or propagate a span, with this tracer provider or else the global one."""
-    idle = isinstance(provider or trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+    idle = isinstance(
+        provider or trace.get_tracer_provider(),
+        trace.ProxyTracerProvider | trace.NoOpTracerProvider,
+    )
     return not idle or trace.get_current_span().get_span_context().is_valid
 
 
@@ -136,7 +160,9 @@ def _without_retries(client: Any, traced: bool) -> Any:
     if client not in _copies or _copies[client][0] != state:
         options: dict[str, Any] = {"open_telemetry": False} if traced else {}
         if isinstance(client, anthropic.AsyncAnthropicBedrock) and not client.middleware:
-            options["middleware"] = [_pass_through]  # with any middleware, the SDK turns AWS frames into SSE
+            options["middleware"] = [
+                _pass_through
+            ]  # with any middleware, the SDK turns AWS frames into SSE
         _copies[client] = state, client.with_options(max_retries=0, **options)
     return _copies[client][1]
 

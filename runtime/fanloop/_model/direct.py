@@ -18,14 +18,23 @@ from .failures import Transient, status_failure
 
 _API_VERSION = "2026-10-21"  # a test holds this, and the form of the key, to the SDK's
 _ERROR_BYTES = 2**16
-_FOR_THE_SDK = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_LOG", "ANTHROPIC_PROFILE")
+_FOR_THE_SDK = (
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_CUSTOM_HEADERS",
+    "ANTHROPIC_LOG",
+    "ANTHROPIC_PROFILE",
+)
 
 
 class DirectLine:
     def __init__(self, url: yarl.URL, key: str) -> None:
         self.client = self
         self._url = url
-        self._headers = {"authorization": f"Bearer {key}", "anthropic-version": _API_VERSION, "user-agent": "fanloop"}
+        self._headers = {
+            "authorization": f"Bearer {key}",
+            "anthropic-version": _API_VERSION,
+            "user-agent": "fanloop",
+        }
         self._ssl = httpx2.create_ssl_context()
         self._session: aiohttp.ClientSession | None = None
 
@@ -41,11 +50,16 @@ class DirectLine:
             or any(map(os.getenv, _FOR_THE_SDK))
         ):
             return None
-        if urllib.request.getproxies().keys() & {base.scheme, "all"} and not urllib.request.proxy_bypass(base.host):
+        if urllib.request.getproxies().keys() & {
+            base.scheme,
+            "all",
+        } and not urllib.request.proxy_bypass(base.host):
             return None
         return cls(base / "v1/messages", key)
 
-    async def send(self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool) -> "_Response":
+    async def send(
+        self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool
+    ) -> "_Response":
         headers = {"anthropic-beta": ",".join(betas)} if betas else None
         if self._session is None:
             self._session = aiohttp.ClientSession(
@@ -65,7 +79,9 @@ class DirectLine:
                     text += chunk
         except (aiohttp.ClientError, OSError) as error:
             # Not its repr, which holds the request's headers.
-            raise Transient("connection failed", f"{self._url.host}: {type(error).__name__}: {error}") from None
+            raise Transient(
+                "connection failed", f"{self._url.host}: {type(error).__name__}: {error}"
+            ) from None
         raise status_failure(response.status, response.headers, text.decode(errors="replace"))
 
     async def close(self) -> None:

@@ -15,7 +15,12 @@ _OVERFLOW = re.compile(
     r"|too many (images|total)|many-image|too much media|maximum of \d+ PDF pages",
     re.I,
 )
-_BUSY_TYPES = ("overloaded_error", "rate_limit_error", "throttlingException", "serviceUnavailableException")
+_BUSY_TYPES = (
+    "overloaded_error",
+    "rate_limit_error",
+    "throttlingException",
+    "serviceUnavailableException",
+)
 _FINAL_TYPES = {
     "invalid_request_error": 400,
     "validationException": 400,
@@ -32,7 +37,9 @@ _HINTS = {401: " Check the API key.", 404: " Check the model's name and the base
 class Transient(Exception):
     """An attempt failed, and another may succeed. `reason` holds nothing private, so events and logs can carry it."""
 
-    def __init__(self, reason: str, detail: object = "", busy: bool = False, retry_after: float | None = None) -> None:
+    def __init__(
+        self, reason: str, detail: object = "", busy: bool = False, retry_after: float | None = None
+    ) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
         self.reason, self.busy, self.retry_after = reason, busy, retry_after
 
@@ -45,13 +52,17 @@ def stream_failure(error: Any) -> Exception:
     return Transient(kind, message, busy=kind in _BUSY_TYPES)
 
 
-def status_failure(status: int, headers: Mapping[str, str], body: str, may_refresh_token: bool = False) -> Exception:
+def status_failure(
+    status: int, headers: Mapping[str, str], body: str, may_refresh_token: bool = False
+) -> Exception:
     message = body
     with suppress(ValueError, LookupError, TypeError):
         message = str(json.loads(body)["error"]["message"])
     retryable = status in (408, 409, 429) or status >= 500 or (status == 401 and may_refresh_token)
     if {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable):
-        return Transient(f"HTTP {status}", message[:500], status in (429, 503, 529), _retry_after(headers))
+        return Transient(
+            f"HTTP {status}", message[:500], status in (429, 503, 529), _retry_after(headers)
+        )
     return _rejection(status, message)
 
 
@@ -76,7 +87,9 @@ def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
 def _rejection(status: int, message: str) -> Exception:
     if status == 413 or (status == 400 and _OVERFLOW.search(message)):
         return ContextOverflow(f"The request is too large for the model: {message[:500]}")
-    return RequestRejected(f"The API rejected the request ({status}): {message[:2000]}{_HINTS.get(status, '')}", status)
+    return RequestRejected(
+        f"The API rejected the request ({status}): {message[:2000]}{_HINTS.get(status, '')}", status
+    )
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

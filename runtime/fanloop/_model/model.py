@@ -34,16 +34,25 @@ class EarlyStart(Protocol):
 
 class Model:
     def __init__(
-        self, scope: Scope, client: Any, setup: Setup, retry: Retry, middleware: Sequence[ModelMiddleware]
+        self,
+        scope: Scope,
+        client: Any,
+        setup: Setup,
+        retry: Retry,
+        middleware: Sequence[ModelMiddleware],
     ) -> None:
         self.container_id: str | None = None
         self.attempt: Attempt | None = None  # the one whose deltas the consumer has seen
         self._scope, self._setup, self._retry, self._middleware = scope, setup, retry, middleware
         self._line: Line | None = SdkLine(client) if client else None
-        self._traced = any(getattr(observer, "traces_requests", False) for observer in scope.observers)
+        self._traced = any(
+            getattr(observer, "traces_requests", False) for observer in scope.observers
+        )
         self._fallen_back = 0
 
-    async def ask(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
+    async def ask(
+        self, request: ModelRequest, history: History | None, early: EarlyStart | None
+    ) -> ModelReply:
         """Get one whole reply. `history` is the encoding of `request.messages`, where one is kept."""
         self.attempt = None
         if not self._middleware:
@@ -56,7 +65,9 @@ class Model:
             nonlocal streamed
             self.discard("middleware asked again")
             # No early start: middleware may yet reject the reply.
-            streamed = await self._retrying(request, history if request.messages is shown.messages else None, None)
+            streamed = await self._retrying(
+                request, history if request.messages is shown.messages else None, None
+            )
             return streamed
 
         try:
@@ -84,12 +95,27 @@ class Model:
         self.attempt = None
 
     def _show(self, kind: str, text: str) -> None:
-        self._scope.emit((TextDelta if kind == "text" else ThinkingDelta)(*self._scope.stamp(), text))
+        self._scope.emit(
+            (TextDelta if kind == "text" else ThinkingDelta)(*self._scope.stamp(), text)
+        )
 
-    async def _retrying(self, request: ModelRequest, history: History | None, early: EarlyStart | None) -> ModelReply:
-        scope, retry, setup, shown = self._scope, self._retry, self._setup, request.purpose == "reply"
-        line = self._line = self._line or await default_line(scope.shared, scope.backend.is_asyncio, self._traced)
-        if not (request.system is setup.system and request.tools is setup.tools and request.params is setup.params):
+    async def _retrying(
+        self, request: ModelRequest, history: History | None, early: EarlyStart | None
+    ) -> ModelReply:
+        scope, retry, setup, shown = (
+            self._scope,
+            self._retry,
+            self._setup,
+            request.purpose == "reply",
+        )
+        line = self._line = self._line or await default_line(
+            scope.shared, scope.backend.is_asyncio, self._traced
+        )
+        if not (
+            request.system is setup.system
+            and request.tools is setup.tools
+            and request.params is setup.params
+        ):
             setup = Setup(request.system, request.tools, request.params)
         history = history or History(request.messages)
         history.update()
@@ -99,7 +125,9 @@ class Model:
             tries = tries or Tries(retry, self._gate(line.client, model), bool(fallbacks))
             try:
                 async with tries:
-                    return await self._attempt(line, setup, history, model, tries.failures + 1, shown, early)
+                    return await self._attempt(
+                        line, setup, history, model, tries.failures + 1, shown, early
+                    )
             except Transient as failure:
                 delay = tries.failed(failure)
                 if tries.spent and not fallbacks:
@@ -122,27 +150,45 @@ class Model:
         return gates.get(model) or gates.setdefault(model, Gate(self._scope.backend.now))
 
     async def _attempt(
-        self, line: Line, setup: Setup, history: History, model: str, number: int, shown: bool, early: EarlyStart | None
+        self,
+        line: Line,
+        setup: Setup,
+        history: History,
+        model: str,
+        number: int,
+        shown: bool,
+        early: EarlyStart | None,
     ) -> ModelReply:
         scope = self._scope
-        builder = ReplyBuilder(scope.limits, self._show if shown else None, early.offer if early else None)
+        builder = ReplyBuilder(
+            scope.limits, self._show if shown else None, early.offer if early else None
+        )
         attempt = Attempt(scope, builder)
         self.attempt = attempt if shown else None
         began, stop_reason, error_name = perf_counter(), None, None
         scope.emit(RequestStarted(*scope.stamp(), model, number))
         try:
             container_id = self.container_id if shown else None
-            sending = line.send(setup.body(model, history, container_id), setup.betas, self._traced, number == 1)
+            sending = line.send(
+                setup.body(model, history, container_id), setup.betas, self._traced, number == 1
+            )
             reply = await attempt.run(sending)
             stop_reason = reply.stop_reason
         except BaseException as error:
             error_name = error.reason if isinstance(error, Transient) else type(error).__name__
             raise
         finally:
-            served_by, reply_id = str(builder.message.get("model") or model), builder.message.get("id")
+            served_by, reply_id = (
+                str(builder.message.get("model") or model),
+                builder.message.get("id"),
+            )
             # Only a fallback on the server changes the price: a gateway may name the model as it likes.
             fell_back = any(each.block["type"] == "fallback" for each in builder.blocks)
             scope.spend(served_by if fell_back else model, usage := builder.counted, builder.usage)
             took = perf_counter() - began
-            scope.emit(RequestFinished(*scope.stamp(), served_by, reply_id, stop_reason, usage, took, error_name))
+            scope.emit(
+                RequestFinished(
+                    *scope.stamp(), served_by, reply_id, stop_reason, usage, took, error_name
+                )
+            )
         return reply

@@ -54,7 +54,10 @@ class ReplyBuilder:
     """Calls `on_delta(kind, text)` once per block and batch of events, and `on_call(block)` for each whole call."""
 
     def __init__(
-        self, limits: Limits, on_delta: Callable[[str, str], None] | None, on_call: Callable[[Block], None] | None
+        self,
+        limits: Limits,
+        on_delta: Callable[[str, str], None] | None,
+        on_call: Callable[[Block], None] | None,
     ) -> None:
         self.message: dict[str, Any] = {}
         self.usage: dict[str, Any] = {}
@@ -102,12 +105,19 @@ class ReplyBuilder:
                 raise stream_failure(event.get("error"))
         self._show()
         # A cut-off call is closed too, so only the start of a later block shows that its input is whole.
-        while self.on_call and self._calls and self._calls[0].stopped and self._calls[0] is not blocks[-1]:
+        while (
+            self.on_call
+            and self._calls
+            and self._calls[0].stopped
+            and self._calls[0] is not blocks[-1]
+        ):
             self.on_call(self._calls.popleft().block)
 
     def _update(self, fields: dict[str, Any], usage: dict[str, Any] | None) -> None:
         self.message.update({key: value for key, value in fields.items() if value is not None})
-        merged = self.usage | {key: value for key, value in (usage or {}).items() if value is not None}
+        merged = self.usage | {
+            key: value for key, value in (usage or {}).items() if value is not None
+        }
         self.counted, self.usage = count_request(merged), merged
 
     def _start(self, block: Block) -> None:
@@ -132,7 +142,9 @@ class ReplyBuilder:
             block["citations"] = block.get("citations") or []
             block["citations"].append(delta["citation"])
         elif delta["type"] == "compaction_delta":
-            block.update({key: delta[key] for key in ("content", "encrypted_content") if key in delta})
+            block.update(
+                {key: delta[key] for key in ("content", "encrypted_content") if key in delta}
+            )
 
     def _stop(self, growing: _Growing) -> None:
         growing.stopped = True
@@ -143,7 +155,9 @@ class ReplyBuilder:
             block["input"] = _parse_input(text, self._limits)
             growing.parts.clear()
         elif block["type"] in _GROWS_BY:  # the input came whole, or there is none
-            block["input"] = _parse_input(msgspec.json.encode(block.get("input") or {}).decode(), self._limits)
+            block["input"] = _parse_input(
+                msgspec.json.encode(block.get("input") or {}).decode(), self._limits
+            )
 
     def _show(self) -> None:
         for growing in self._showing:
@@ -156,7 +170,9 @@ class ReplyBuilder:
 
     def text_so_far(self) -> list[Block]:
         """All that is safe to keep of a reply that was interrupted."""
-        block = text_block("".join(part for each in self.blocks if each.field == "text" for part in each.parts))
+        block = text_block(
+            "".join(part for each in self.blocks if each.field == "text" for part in each.parts)
+        )
         return [] if is_blank(block) else [block]
 
     def finish(self) -> ModelReply:
@@ -166,7 +182,12 @@ class ReplyBuilder:
         get = self.message.get
         content = [growing.block for growing in self.blocks]
         reply = ModelReply(
-            content, get("stop_reason", ""), get("model", ""), self.counted, get("container"), get("stop_details")
+            content,
+            get("stop_reason", ""),
+            get("model", ""),
+            self.counted,
+            get("container"),
+            get("stop_details"),
         )
         check_reply(reply)
         return reply
@@ -203,5 +224,10 @@ def _parse_input(text: str, limits: Limits) -> dict[str, Any] | str:
         return value
     level: list[Any] = [value]
     for _ in range(limits.tool_input_depth):
-        level = [v for n in level for v in (n.values() if type(n) is dict else n) if type(v) in (dict, list)]
+        level = [
+            v
+            for n in level
+            for v in (n.values() if type(n) is dict else n)
+            if type(v) in (dict, list)
+        ]
     return too_deep if level else value

@@ -38,7 +38,10 @@ class Setup:
     """The part of a request that stays the same from round to round."""
 
     def __init__(
-        self, system: str | Sequence[Block] | None, tools: Sequence[dict[str, Any]], params: Mapping[str, Any]
+        self,
+        system: str | Sequence[Block] | None,
+        tools: Sequence[dict[str, Any]],
+        params: Mapping[str, Any],
     ) -> None:
         self.system, self.tools, self.params = system, tools, params
         fields = {key: value for key, value in params.items() if value is not None}
@@ -53,20 +56,34 @@ class Setup:
                 f"The API allows {_MAX_MARKERS} cache_control markers; system, tools and params have more."
             )
         self.fingerprint = hashlib.blake2b(
-            encode([_unmarked(blocks), sorted(_unmarked(tools), key=lambda tool: str(tool.get("name")))]), digest_size=8
+            encode(
+                [
+                    _unmarked(blocks),
+                    sorted(_unmarked(tools), key=lambda tool: str(tool.get("name"))),
+                ]
+            ),
+            digest_size=8,
         ).hexdigest()
 
         def head(system: object, tools: object) -> bytes:
-            given = {key: value for key, value in {"system": system, "tools": tools}.items() if value}
+            given = {
+                key: value for key, value in {"system": system, "tools": tools}.items() if value
+            }
             return b"," + encode({**fields, **given, "stream": True})[1:-1]
 
         self._plain = self._marked = head(system, tools)
         # A marker after the system prompt and tools lets conversations share their cache entry.
         if self._caching and self._free == _MAX_MARKERS:
             if blocks:
-                self._marked = head([*blocks[:-1], {**blocks[-1], "cache_control": _EPHEMERAL}], tools)
-            elif last := next((tool for tool in reversed(tools) if not tool.get("defer_loading")), None):
-                self._marked = head(None, [{**t, "cache_control": _EPHEMERAL} if t is last else t for t in tools])
+                self._marked = head(
+                    [*blocks[:-1], {**blocks[-1], "cache_control": _EPHEMERAL}], tools
+                )
+            elif last := next(
+                (tool for tool in reversed(tools) if not tool.get("defer_loading")), None
+            ):
+                self._marked = head(
+                    None, [{**t, "cache_control": _EPHEMERAL} if t is last else t for t in tools]
+                )
 
     def body(self, model: str, history: "History", container_id: str | None) -> list[bytes]:
         """The request, in pieces."""
@@ -75,14 +92,21 @@ class Setup:
         free = self._free - sum(history.marked.values()) if self._caching else 0
         # One marker at the end, and one where the last request ended: the API looks back only 20 blocks from each.
         # None goes before the user's last, which may have a longer TTL.
-        anchors = [index for index in history.markable[::-1] if index >= max(history.marked, default=0)]
+        anchors = [
+            index for index in history.markable[::-1] if index >= max(history.marked, default=0)
+        ]
         if self._automatic:
             anchors = [index for index in anchors if index != len(history.messages) - 1]
         for index in anchors[:free]:
-            parts[index] = b'%b,"cache_control":%b}]}' % (parts[index][:-3], encode(self._automatic or _EPHEMERAL))
+            parts[index] = b'%b,"cache_control":%b}]}' % (
+                parts[index][:-3],
+                encode(self._automatic or _EPHEMERAL),
+            )
         container = self._container
         if container_id:
-            container = {**container, "id": container_id} if isinstance(container, dict) else container_id
+            container = (
+                {**container, "id": container_id} if isinstance(container, dict) else container_id
+            )
         end = b'],"container":%b}' % encode(container) if container else b"]}"
         head = self._plain if history.marked else self._marked
         start = [b'{"model":', encode(model), head, b',"messages":[']
@@ -104,7 +128,9 @@ class History:
         self._last: Message | None = None
 
     def update(self) -> None:
-        if self._count and self.messages[self._count - 1] is not self._last:  # input joined an unsent message
+        if (
+            self._count and self.messages[self._count - 1] is not self._last
+        ):  # input joined an unsent message
             self._count -= 1
             self.marked.pop(self._count, None)
             self.markable = [index for index in self.markable if index != self._count]
@@ -114,12 +140,19 @@ class History:
             self.recent[index] = self._encode(index, blocks)
             if markers := _markers(blocks):
                 self.marked[index] = markers
-            if message["role"] == "user" and blocks and "cache_control" not in blocks[-1] and not self._in_code(index):
+            if (
+                message["role"] == "user"
+                and blocks
+                and "cache_control" not in blocks[-1]
+                and not self._in_code(index)
+            ):
                 self.markable = [*self.markable[-1:], index]
         self._count = len(self.messages)
         if sum(map(len, self.recent.values())) > _PIECE:
             # A message whose markers may yet change stays apart, and so do those after it.
-            settled = range(next(iter(self.recent)), min([*self.markable, *self.marked, self._count - 1]))
+            settled = range(
+                next(iter(self.recent)), min([*self.markable, *self.marked, self._count - 1])
+            )
             if sum(len(self.recent[index]) for index in settled) > _PIECE:
                 self.sealed.append(b"".join(map(self.recent.pop, settled)))
 
@@ -137,12 +170,15 @@ class History:
                 self.marked[index] = keep
 
     def _encode(self, index: int, blocks: Sequence[Block]) -> bytes:
-        return (b"," if index else b"") + encode({"role": self.messages[index]["role"], "content": blocks})
+        return (b"," if index else b"") + encode(
+            {"role": self.messages[index]["role"], "content": blocks}
+        )
 
     def _in_code(self, index: int) -> bool:
         """Results for calls from code execution never reach the model's context, so there is nothing to cache."""
         return index > 0 and any(
-            (block.get("caller") or {}).get("tool_id") for block in _blocks(self.messages[index - 1])
+            (block.get("caller") or {}).get("tool_id")
+            for block in _blocks(self.messages[index - 1])
         )
 
 
@@ -164,4 +200,7 @@ def _markers(blocks: Sequence[Block]) -> int:
 
 
 def _unmarked(blocks: Sequence[Block]) -> list[Block]:
-    return [{k: v for k, v in b.items() if k != "cache_control"} if "cache_control" in b else b for b in blocks]
+    return [
+        {k: v for k, v in b.items() if k != "cache_control"} if "cache_control" in b else b
+        for b in blocks
+    ]

@@ -25,7 +25,9 @@ class Gate:
         self._accepted = math.inf
         self._closed_until = self._calm_from = -math.inf
         self._strikes = 0  # rejections since the last whole reply
-        self.cool_downs = self._last_served = 0  # how many there have been, and had been at that reply
+        self.cool_downs = self._last_served = (
+            0  # how many there have been, and had been at that reply
+        )
         self._queue = anyio.Lock(fast_acquire=True)
         self._changed = anyio.Event()
 
@@ -48,7 +50,11 @@ class Gate:
             async with self._queue:
                 while not self._is_open():
                     if min(self.outage, self.cool_downs - since) >= patience and not self._active:
-                        raise Transient("the server is busy", "it has turned away every run of this client", busy=True)
+                        raise Transient(
+                            "the server is busy",
+                            "it has turned away every run of this client",
+                            busy=True,
+                        )
                     self._changed = anyio.Event()
                     cooling = self._closed_until - self.now()
                     with anyio.move_on_after(cooling if cooling > 0 else 0.25):
@@ -77,7 +83,11 @@ class Gate:
             self._closed_until = max(self._closed_until, now + delay)
         if self._strikes > 1:
             self._accepted = max(self._active, 1)
-            self._calm_from = self._closed_until + min(4 * delay, 5) + (min(self._pace, 60) if self._active else 0)
+            self._calm_from = (
+                self._closed_until
+                + min(4 * delay, 5)
+                + (min(self._pace, 60) if self._active else 0)
+            )
 
 
 class Tries:
@@ -87,7 +97,9 @@ class Tries:
         self.failures = 0
         self.spent = False
         self._retry, self._gate, self._has_fallback = retry, gate, has_fallback
-        self._since = 0 if has_fallback else gate.cool_downs  # with a fallback, a known outage is not waited out
+        self._since = (
+            0 if has_fallback else gate.cool_downs
+        )  # with a fallback, a known outage is not waited out
         self._busy = self._probes = 0
         self._probing = False
 
@@ -109,13 +121,25 @@ class Tries:
         retry = self._retry
         self.failures, self._busy = self.failures + 1, self._busy + 1 if failure.busy else 0
         # The gate's experiments with a higher limit are not this run's failures, up to a point.
-        self._probes += self._probing and failure.busy and self._probes < _PROBES_PER_ATTEMPT * (retry.attempts - 1)
+        self._probes += (
+            self._probing
+            and failure.busy
+            and self._probes < _PROBES_PER_ATTEMPT * (retry.attempts - 1)
+        )
         own = self.failures - self._probes
         told = max(0, failure.retry_after or 0)
-        backoff = min(retry.first_delay * 2.0 ** min(max(own - 1, self._gate.outage), 30), retry.max_delay)
-        delay = min(told * random.uniform(1, 1.2), retry.max_retry_after) if told else backoff * random.uniform(0.5, 1)
+        backoff = min(
+            retry.first_delay * 2.0 ** min(max(own - 1, self._gate.outage), 30), retry.max_delay
+        )
+        delay = (
+            min(told * random.uniform(1, 1.2), retry.max_retry_after)
+            if told
+            else backoff * random.uniform(0.5, 1)
+        )
         if failure.busy:
             self._gate.push_back(delay, bool(told))
         overloads = max(self._busy, self._gate.outage)
-        self.spent = own >= retry.attempts or (self._has_fallback and overloads >= _BUSY_BEFORE_FALLBACK)
+        self.spent = own >= retry.attempts or (
+            self._has_fallback and overloads >= _BUSY_BEFORE_FALLBACK
+        )
         return delay

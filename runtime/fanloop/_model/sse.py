@@ -28,9 +28,13 @@ class EventDecoder:
         buffer += chunk
         end = buffer.rfind(b"\n\n", searched)
         lines = _DATA.findall(buffer, 0, end) if end > 0 else []
-        too_long = len(buffer) > self._max and max([len(buffer) - end, *map(len, lines)]) > self._max
+        too_long = (
+            len(buffer) > self._max and max([len(buffer) - end, *map(len, lines)]) > self._max
+        )
         if too_long:
-            raise LimitReached(f"An event of the model's stream is over {self._max:,} bytes.", "stream_event_bytes")
+            raise LimitReached(
+                f"An event of the model's stream is over {self._max:,} bytes.", "stream_event_bytes"
+            )
         del buffer[: end + 1]
         return _decode(b"\n".join(lines))
 

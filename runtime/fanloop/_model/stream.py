@@ -28,7 +28,9 @@ class Attempt:
 
     async def run(self, sending: Awaitable[Response]) -> ModelReply:
         limits = self._scope.limits
-        self._timer = self._scope.backend.call_later(min(limits.idle_timeout, limits.reply_timeout), self._watch)
+        self._timer = self._scope.backend.call_later(
+            min(limits.idle_timeout, limits.reply_timeout), self._watch
+        )
         try:
             with self._cancel:
                 await self._read(await sending)
@@ -50,7 +52,9 @@ class Attempt:
         if now < due:
             self._timer = self._scope.backend.call_later(due - now, self._watch)
         else:
-            self._timeout = "reply_timeout passed" if now >= self._deadline else "idle_timeout passed"
+            self._timeout = (
+                "reply_timeout passed" if now >= self._deadline else "idle_timeout passed"
+            )
             self._cancel.cancel()
 
     async def _read(self, response: Response) -> None:
@@ -63,7 +67,10 @@ class Attempt:
                     continue
                 self._heard = now()
                 if (room := room - len(chunk)) < 0:
-                    raise LimitReached(f"The model's stream is over {scope.limits.reply_bytes:,} bytes.", "reply_bytes")
+                    raise LimitReached(
+                        f"The model's stream is over {scope.limits.reply_bytes:,} bytes.",
+                        "reply_bytes",
+                    )
                 builder.feed(decoder.feed(chunk))
                 if self.first_token is None and builder.blocks:
                     self.first_token = perf_counter()

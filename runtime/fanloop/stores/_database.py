@@ -47,7 +47,9 @@ class Database(Protocol):
     def read(self, id: bytes) -> tuple[Head, bytes]:
         """A journal's head and all its lines, from one snapshot. As one row, since each row costs a turn at the GIL."""
 
-    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> Sequence[tuple[bytes, float, int]]:
+    def select(
+        self, low: bytes, high: bytes, limit: int, offset: int
+    ) -> Sequence[tuple[bytes, float, int]]:
         """Id, time of the last append and length of the conversations in a range of ids, latest first."""
 
     def close(self) -> None:
@@ -56,4 +58,6 @@ class Database(Protocol):
 
 def check_version(version: object) -> None:
     if version != VERSION:
-        raise ValueError(f"it has format version {version}, and this fanloop reads version {VERSION}")
+        raise ValueError(
+            f"it has format version {version}, and this fanloop reads version {VERSION}"
+        )

@@ -98,15 +98,22 @@ class PostgresStore(Store):
         try:
             import psycopg
         except ImportError as error:
-            raise ImportError("PostgresStore needs psycopg: install fanloop with its `postgres` extra.") from error
+            raise ImportError(
+                "PostgresStore needs psycopg: install fanloop with its `postgres` extra."
+            ) from error
         try:
             given = psycopg.conninfo.conninfo_to_dict(dsn)
         except psycopg.ProgrammingError:
             # libpq's own message may quote the password.
-            raise ValueError("dsn is not of the form postgresql://user:password@host/database or key=value.") from None
+            raise ValueError(
+                "dsn is not of the form postgresql://user:password@host/database or key=value."
+            ) from None
         name = " ".join(f"{key}={given[key]}" for key in ("host", "port", "dbname") if key in given)
         super().__init__(
-            f"in PostgreSQL ({name or 'default'})", partial(_Postgres, given, lease, timeout), lease, timeout
+            f"in PostgreSQL ({name or 'default'})",
+            partial(_Postgres, given, lease, timeout),
+            lease,
+            timeout,
         )
 
 
@@ -114,7 +121,11 @@ class _Postgres:
     def __init__(self, given: dict[str, Any], lease: float, timeout: float) -> None:
         seconds = math.ceil(min(timeout, 3600))
         # Without these, a server that vanishes would keep the thread for hours.
-        patience = {"connect_timeout": seconds, "keepalives_idle": seconds, "tcp_user_timeout": seconds * 1000}
+        patience = {
+            "connect_timeout": seconds,
+            "keepalives_idle": seconds,
+            "tcp_user_timeout": seconds * 1000,
+        }
         self._settings = {"fallback_application_name": "fanloop", **patience, **given}
         self._ours = {"holder": uuid4().hex, "lease": float(lease)}
         self._connection: psycopg.Connection[Any] | None = None
@@ -147,7 +158,10 @@ class _Postgres:
     def claim(self, ids: list[bytes]) -> list[Head | float]:
         self._has_claimed = True
         rows = self._run(_CLAIM, ids=ids)
-        answers = {id: expires if length is None else Head(length, checksum) for id, length, checksum, expires in rows}
+        answers = {
+            id: expires if length is None else Head(length, checksum)
+            for id, length, checksum, expires in rows
+        }
         return [answers[id] for id in ids]
 
     def append(self, appends: list[Append]) -> list[bool]:
@@ -171,13 +185,17 @@ class _Postgres:
         [(length, checksum, lines)] = self._run(_READ, id=id) or [(0, 0, None)]
         return Head(length, checksum), lines or b""
 
-    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[tuple[bytes, float, int]]:
+    def select(
+        self, low: bytes, high: bytes, limit: int, offset: int
+    ) -> list[tuple[bytes, float, int]]:
         return self._run(_SELECT, low=low, high=high, limit=limit, offset=offset)
 
     def close(self) -> None:
         try:
             if self._has_claimed:
-                self._run(f"DELETE FROM fanloop_holders WHERE name = %(holder)s OR expires < {_NOW}")
+                self._run(
+                    f"DELETE FROM fanloop_holders WHERE name = %(holder)s OR expires < {_NOW}"
+                )
         finally:
             if self._connection:
                 self._connection.close()

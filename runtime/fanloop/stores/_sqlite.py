@@ -38,7 +38,9 @@ class SQLiteStore(Store):
         timeout: Seconds that one operation may take, waiting for other processes included.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, lease: float = 5, timeout: float = 30) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, lease: float = 5, timeout: float = 30
+    ) -> None:
         path = os.path.expanduser(path)
         super().__init__(repr(path), partial(_SQLite, path, lease, timeout), lease, timeout)
 
@@ -97,7 +99,9 @@ class _SQLite:
         with self._transaction():
             self._has_claimed = True
             self.renew()
-            self._run("DELETE FROM holders WHERE expires < ? AND name != ?", (time.time(), self._holder))
+            self._run(
+                "DELETE FROM holders WHERE expires < ? AND name != ?", (time.time(), self._holder)
+            )
             for id in ids:
                 length, checksum, expires = self._run(
                     "SELECT length, checksum, expires FROM conversations"
@@ -119,7 +123,8 @@ class _SQLite:
 
     def _append(self, id: bytes, before: Head, after: Head, lines: bytes) -> bool:
         key, *head = self._run(
-            "SELECT key, length, checksum FROM conversations WHERE id = ? AND holder = ?", (id, self._holder)
+            "SELECT key, length, checksum FROM conversations WHERE id = ? AND holder = ?",
+            (id, self._holder),
         ).fetchone() or (None,)
         if tuple(head) == before:
             self._run("INSERT INTO entries VALUES (?, ?, ?)", (key, before.length, lines))
@@ -132,19 +137,31 @@ class _SQLite:
     def release(self, ids: list[bytes]) -> None:
         with self._transaction():
             for id in ids:
-                self._run("DELETE FROM conversations WHERE id = ? AND holder = ? AND length = 0", (id, self._holder))
-                self._run("UPDATE conversations SET holder = NULL WHERE id = ? AND holder = ?", (id, self._holder))
+                self._run(
+                    "DELETE FROM conversations WHERE id = ? AND holder = ? AND length = 0",
+                    (id, self._holder),
+                )
+                self._run(
+                    "UPDATE conversations SET holder = NULL WHERE id = ? AND holder = ?",
+                    (id, self._holder),
+                )
 
     def delete(self, ids: list[bytes]) -> list[bool]:
         ours, deleted = "FROM conversations WHERE id = ? AND holder = ?", []
         with self._transaction():
             for id in ids:
-                self._run(f"DELETE FROM entries WHERE conversation = (SELECT key {ours})", (id, self._holder))
+                self._run(
+                    f"DELETE FROM entries WHERE conversation = (SELECT key {ours})",
+                    (id, self._holder),
+                )
                 deleted.append(self._run(f"DELETE {ours}", (id, self._holder)).rowcount > 0)
         return deleted
 
     def renew(self) -> None:
-        self._run("INSERT OR REPLACE INTO holders VALUES (?, ?)", (self._holder, time.time() + self._lease))
+        self._run(
+            "INSERT OR REPLACE INTO holders VALUES (?, ?)",
+            (self._holder, time.time() + self._lease),
+        )
 
     def read(self, id: bytes) -> tuple[Head, bytes]:
         length, checksum, lines = self._run(
@@ -155,7 +172,9 @@ class _SQLite:
         ).fetchone() or (0, 0, None)
         return Head(length, checksum), lines or b""
 
-    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[tuple[bytes, float, int]]:
+    def select(
+        self, low: bytes, high: bytes, limit: int, offset: int
+    ) -> list[tuple[bytes, float, int]]:
         return self._run(
             "SELECT id, updated, length FROM conversations WHERE id >= ? AND id < ? AND length > 0"
             " ORDER BY updated DESC, id LIMIT ? OFFSET ?",

@@ -43,10 +43,14 @@ class Store:
     `timeout` seconds.
     """
 
-    def __init__(self, name: str, database: Callable[[], Database], lease: float, timeout: float) -> None:
+    def __init__(
+        self, name: str, database: Callable[[], Database], lease: float, timeout: float
+    ) -> None:
         require_at_least(0.01, lease=lease, timeout=timeout)
         if not math.isfinite(lease):
-            raise ValueError("lease must be finite, or a crash would lock its conversations for ever.")
+            raise ValueError(
+                "lease must be finite, or a crash would lock its conversations for ever."
+            )
         self._name, self._new_database, self._lease, self._timeout = name, database, lease, timeout
         self._running: Worker | None = None
         self._held: set[bytes] = set()
@@ -60,7 +64,10 @@ class Store:
             raise RuntimeError(f"{self!r} is already open. Enter it once, and share it.")
         database = self._database = self._new_database()
         self._running = worker = Worker(
-            self._timeout, self._lease / _RENEWALS, partial(self._keep_leases, database), database.close
+            self._timeout,
+            self._lease / _RENEWALS,
+            partial(self._keep_leases, database),
+            database.close,
         )
         try:
             with self._failing("be opened"):
@@ -100,25 +107,35 @@ class Store:
     async def add(self, id: str, conversation: Conversation) -> None:
         """Store a copy of `conversation` under a new id. Raises `ValueError` if the id is taken."""
         if not isinstance(conversation, Conversation):
-            raise TypeError("add() takes a Conversation. For a list, use Conversation.from_messages(messages).")
+            raise TypeError(
+                "add() takes a Conversation. For a list, use Conversation.from_messages(messages)."
+            )
         entries = conversation.entries
         with self._reserve(id) as key:
             async with self._claim(lease := _Lease(self, id, key)) as head:
                 if head.length:
-                    raise ValueError(f"Conversation {id!r} already exists. Delete it first, or choose another id.")
+                    raise ValueError(
+                        f"Conversation {id!r} already exists. Delete it first, or choose another id."
+                    )
                 if entries:
                     await lease.append(0, entries)
 
-    async def list(self, prefix: str = "", *, limit: int | None = None, offset: int = 0) -> list[Summary]:
+    async def list(
+        self, prefix: str = "", *, limit: int | None = None, offset: int = 0
+    ) -> list[Summary]:
         """The conversations whose id starts with `prefix`, the last to change first."""
         require_at_least(0, limit=limit, offset=offset)
         low, worker = prefix.encode(errors="surrogatepass"), self._worker
         most = 2**62 if limit is None else limit
         with self._failing("list its conversations"):
             # No byte of UTF-8 is 0xff.
-            rows = await worker.read(partial(self._database.select, low, low + b"\xff", most, offset))
+            rows = await worker.read(
+                partial(self._database.select, low, low + b"\xff", most, offset)
+            )
             return [
-                Summary(key.decode(errors="surrogatepass"), datetime.fromtimestamp(updated, UTC), length)
+                Summary(
+                    key.decode(errors="surrogatepass"), datetime.fromtimestamp(updated, UTC), length
+                )
                 for key, updated, length in rows
             ]
 
@@ -134,9 +151,13 @@ class Store:
     @property
     def _worker(self) -> Worker:
         if self._running is None:
-            raise StoreError(f"{self!r} is not open. Use it inside `async with {type(self).__name__}(...) as store`.")
+            raise StoreError(
+                f"{self!r} is not open. Use it inside `async with {type(self).__name__}(...) as store`."
+            )
         if not self._running.on_this_loop():
-            raise StoreError(f"{self!r} was opened on another event loop. Open one store for each loop.")
+            raise StoreError(
+                f"{self!r} was opened on another event loop. Open one store for each loop."
+            )
         return self._running
 
     @contextmanager
@@ -172,7 +193,9 @@ class Store:
                     break
                 # A holder that renews is alive. One that does not will expire, and is worth the wait.
                 if first_seen not in (None, answer) or anyio.current_time() > give_up:
-                    raise ConversationBusy(f"Conversation {lease.id!r} is open in another process or store.")
+                    raise ConversationBusy(
+                        f"Conversation {lease.id!r} is open in another process or store."
+                    )
                 first_seen = answer
                 await anyio.sleep(self._lease / _RENEWALS / 2)
             lease.state = "held"
@@ -192,7 +215,9 @@ class Store:
             head, lines = self._database.read(lease.key)
             entries = lines.split(b"\n")[:-1]
             if head != (len(entries), crc32(lines)):
-                raise ValueError("it is damaged, for its entries do not match their count and checksum")
+                raise ValueError(
+                    "it is damaged, for its entries do not match their count and checksum"
+                )
             return head, Conversation.from_entries(entries, append=lease.append)
 
         with self._failing(f"read conversation {lease.id!r}"):
@@ -220,13 +245,23 @@ class _Lease:
     async def append(self, position: int, entries: list[bytes]) -> None:
         store = self.store
         if self.state != "held":
-            why = "it came from store.read()" if self.state == "none" else "its `async with` block has ended"
-            raise StoreError(f"Conversation {self.id!r} cannot be changed, since {why}. Use store.open() for that.")
+            why = (
+                "it came from store.read()"
+                if self.state == "none"
+                else "its `async with` block has ended"
+            )
+            raise StoreError(
+                f"Conversation {self.id!r} cannot be changed, since {why}. Use store.open() for that."
+            )
         lines = b"\n".join([*entries, b""])
         after = Head(position + len(entries), crc32(lines, self.head.checksum))
         with store._failing(f"save conversation {self.id!r}"):
-            if not await store._worker.write(store._database.append, Append(self.key, self.head, after, lines)):
-                raise RuntimeError("its lease was lost, or it has changed since it was read. Open it again.")
+            if not await store._worker.write(
+                store._database.append, Append(self.key, self.head, after, lines)
+            ):
+                raise RuntimeError(
+                    "its lease was lost, or it has changed since it was read. Open it again."
+                )
         self.head = after
 
 
@@ -236,5 +271,7 @@ def _key(id: str) -> bytes:
         raise TypeError(f"A conversation's id is a str, not {type(id).__name__}.")
     key = id.encode(errors="surrogatepass")
     if not 0 < len(key) <= _MAX_ID_BYTES:
-        raise ValueError(f"A conversation's id must have 1 to {_MAX_ID_BYTES} bytes of UTF-8, not {len(key)}.")
+        raise ValueError(
+            f"A conversation's id must have 1 to {_MAX_ID_BYTES} bytes of UTF-8, not {len(key)}."
+        )
     return key

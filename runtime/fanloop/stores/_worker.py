@@ -35,7 +35,9 @@ class _Job:
 class Worker:
     """Calls `tick` every `interval` seconds, even while the event loop is blocked, and `close` at its end."""
 
-    def __init__(self, timeout: float, interval: float, tick: Callable[[], None], close: Callable[[], None]) -> None:
+    def __init__(
+        self, timeout: float, interval: float, tick: Callable[[], None], close: Callable[[], None]
+    ) -> None:
         self._timeout, self._interval, self._tick, self._close = timeout, interval, tick, close
         self._backend = Backend()
         self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
@@ -103,7 +105,9 @@ class Worker:
             self._tick_if_due()
             for function, jobs in writes.items():
                 for start in range(0, len(jobs), _MAX_BATCH):
-                    self._commit(function, [job for job in jobs[start : start + _MAX_BATCH] if not job.over])
+                    self._commit(
+                        function, [job for job in jobs[start : start + _MAX_BATCH] if not job.over]
+                    )
                     self._tick_if_due()
             if reads:
                 self._read_for_a_turn(reads)
@@ -113,11 +117,15 @@ class Worker:
 
     def _tick_if_due(self) -> None:
         if monotonic() >= self._next_tick:
-            with suppress(Exception):  # the next tick tries again, and the next write reports what is wrong
+            with suppress(
+                Exception
+            ):  # the next tick tries again, and the next write reports what is wrong
                 self._tick()
             self._next_tick = monotonic() + self._interval
 
-    def _commit(self, function: Callable[[list[Any]], Sequence[Any] | None], jobs: list[_Job]) -> None:
+    def _commit(
+        self, function: Callable[[list[Any]], Sequence[Any] | None], jobs: list[_Job]
+    ) -> None:
         if not jobs:
             return
         try:

@@ -3,7 +3,9 @@
 try:
     import temporalio  # noqa: F401
 except ImportError as error:
-    raise ImportError("fanloop.temporal needs temporalio: install fanloop with its `temporal` extra.") from error
+    raise ImportError(
+        "fanloop.temporal needs temporalio: install fanloop with its `temporal` extra."
+    ) from error
 
 from ._client import Runs
 from ._worker import create_worker

@@ -27,7 +27,9 @@ from .._settings import require_at_least
 from ..stores import Store
 from ._workflow import BAD_DECISION, AgentWorkflow, Job, Verdict
 
-_MESSAGE_BYTES = 32_000  # a longer answer or reason goes by way of the store, to keep it out of the history
+_MESSAGE_BYTES = (
+    32_000  # a longer answer or reason goes by way of the store, to keep it out of the history
+)
 
 
 class _NotRunning(Exception):
@@ -43,7 +45,13 @@ class Runs:
     """
 
     def __init__(
-        self, client: Client, store: Store, task_queue: str, *, heartbeat_timeout: float = 15, attempts: int = 100
+        self,
+        client: Client,
+        store: Store,
+        task_queue: str,
+        *,
+        heartbeat_timeout: float = 15,
+        attempts: int = 100,
     ) -> None:
         require_at_least(1, heartbeat_timeout=heartbeat_timeout, attempts=attempts)
         self._client, self._store, self._task_queue = client, store, task_queue
@@ -93,7 +101,9 @@ class Runs:
     async def answer(self, id: str, call_id: str, value: Any) -> None:
         """As `Conversation.answer`, and the run goes on."""
         # In the form that it will be stored in, which any of Temporal's converters can carry.
-        await self._decide(id, Verdict(call_id, "answer", result_content(value, False, sys.maxsize)[0]))
+        await self._decide(
+            id, Verdict(call_id, "answer", result_content(value, False, sys.maxsize)[0])
+        )
 
     async def cancel(self, id: str) -> None:
         """Stop the run, if there is one, and wait until it has stopped. `start` can resume the conversation."""
@@ -106,7 +116,11 @@ class Runs:
         job = Job(id, self._heartbeat_timeout, self._attempts)
         # With the signal, this one request starts a workflow or wakes the one that there is.
         await self._client.start_workflow(
-            AgentWorkflow.run, job, id=self.handle(id).id, task_queue=self._task_queue, start_signal="resume"
+            AgentWorkflow.run,
+            job,
+            id=self.handle(id).id,
+            task_queue=self._task_queue,
+            start_signal="resume",
         )
 
     async def _decide(self, id: str, verdict: Verdict) -> None:
@@ -118,7 +132,9 @@ class Runs:
             if not await _update(handle, "settled"):
                 raise _NotRunning
         except _NotRunning:
-            raise ValueError(f"Call {verdict.call_id!r} cannot be decided: {id!r} has no run in progress.") from None
+            raise ValueError(
+                f"Call {verdict.call_id!r} cannot be decided: {id!r} has no run in progress."
+            ) from None
         except WorkflowUpdateFailedError as error:
             if isinstance(error.cause, ApplicationError) and error.cause.type == BAD_DECISION:
                 raise ValueError(error.cause.message) from None
@@ -135,12 +151,17 @@ async def _update(handle: WorkflowHandle[Any, None], name: str, *arguments: obje
         try:
             return await handle.execute_update(name, args=arguments, id=update_id)
         except WorkflowUpdateRPCTimeoutOrCancelledError as error:
-            if isinstance(error.__cause__, asyncio.CancelledError):  # the caller's own, which must pass through
+            if isinstance(
+                error.__cause__, asyncio.CancelledError
+            ):  # the caller's own, which must pass through
                 raise error.__cause__ from None
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND:
                 # It may have met the old run at the moment that the workflow continued as new.
-                if (await _if_found(handle.describe())).status.name not in ("RUNNING", "CONTINUED_AS_NEW"):
+                if (await _if_found(handle.describe())).status.name not in (
+                    "RUNNING",
+                    "CONTINUED_AS_NEW",
+                ):
                     raise _NotRunning from error
             # A workflow takes ten updates at a time. They all end at its next pause, which this would wait for anyway.
             elif error.status != RPCStatusCode.RESOURCE_EXHAUSTED:

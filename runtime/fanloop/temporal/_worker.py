@@ -23,7 +23,11 @@ _HEARTBEAT = 0.25  # seconds; the worker sends fewer
 
 
 def create_worker(
-    client: Client, store: Store, task_queue: str, run: Callable[[str, Conversation], Awaitable[object]], **options: Any
+    client: Client,
+    store: Store,
+    task_queue: str,
+    run: Callable[[str, Conversation], Awaitable[object]],
+    **options: Any,
 ) -> Worker:
     """A Temporal worker for the runs of `task_queue`. `options` are those of `temporalio.worker.Worker`.
 
@@ -31,7 +35,9 @@ def create_worker(
     again after each pause and each failed attempt.
     """
     if not callable(run):
-        raise TypeError("run takes a function: `lambda id, conversation: agent.run(conversation=conversation)`.")
+        raise TypeError(
+            "run takes a function: `lambda id, conversation: agent.run(conversation=conversation)`."
+        )
 
     @activity.defn(name=RUN)
     async def run_conversation(id: str) -> list[str]:
@@ -41,8 +47,13 @@ def create_worker(
                 await run(id, conversation)
             except Exception as error:
                 # A mistake in the code, or a guardrail's verdict, would only be repeated, perhaps at a request's cost.
-                blocked = any(isinstance(each, Reply) and each.stop_reason == "blocked" for each in entries[before:])
-                if isinstance(error, TypeError | ValueError) or (blocked and not isinstance(error, ApplicationError)):
+                blocked = any(
+                    isinstance(each, Reply) and each.stop_reason == "blocked"
+                    for each in entries[before:]
+                )
+                if isinstance(error, TypeError | ValueError) or (
+                    blocked and not isinstance(error, ApplicationError)
+                ):
                     raise ApplicationError(
                         cut(str(error), 2000), type=type(error).__name__, non_retryable=True
                     ) from None
@@ -63,8 +74,14 @@ def create_worker(
     # Cancellation reaches an activity in the answer to a heartbeat, so these must not be rare.
     options.setdefault("max_heartbeat_throttle_interval", timedelta(seconds=2))
     workflows = [AgentWorkflow, *options.pop("workflows", ())]
-    activities: list[Callable[..., Any]] = [run_conversation, decide, *options.pop("activities", ())]
-    return Worker(client, task_queue=task_queue, workflows=workflows, activities=activities, **options)
+    activities: list[Callable[..., Any]] = [
+        run_conversation,
+        decide,
+        *options.pop("activities", ()),
+    ]
+    return Worker(
+        client, task_queue=task_queue, workflows=workflows, activities=activities, **options
+    )
 
 
 @asynccontextmanager
@@ -81,7 +98,9 @@ async def _attempt(store: Store, id: str) -> AsyncIterator[Conversation]:
         damaged = isinstance(error, StoreError) and isinstance(error.__cause__, ValueError)
         may_pass = isinstance(error, ModelUnavailable | StoreError) and not damaged
         # Without its causes, which may quote the conversation.
-        raise ApplicationError(cut(str(error), 2000), type=type(error).__name__, non_retryable=not may_pass) from None
+        raise ApplicationError(
+            cut(str(error), 2000), type=type(error).__name__, non_retryable=not may_pass
+        ) from None
     finally:
         beating.cancel()
 
@@ -95,5 +114,7 @@ async def _heartbeat() -> None:
 def _entry(verdict: Verdict) -> Entry:
     """What the journal holds once `verdict` is stored."""
     if verdict.kind == "answer":
-        return Result(verdict.call_id, result_content(verdict.value, False, Limits().result_chars)[0])
+        return Result(
+            verdict.call_id, result_content(verdict.value, False, Limits().result_chars)[0]
+        )
     return Decision(verdict.call_id, verdict.kind == "approve")

@@ -101,10 +101,14 @@ class AgentWorkflow:
     def _validate(self, verdict: Verdict) -> None:
         # What is refused here leaves nothing in the history.
         if verdict.kind not in ("approve", "deny", "answer"):
-            raise ApplicationError(f"kind is approve, deny or answer, not {verdict.kind!r}.", type=BAD_DECISION)
+            raise ApplicationError(
+                f"kind is approve, deny or answer, not {verdict.kind!r}.", type=BAD_DECISION
+            )
         # At any other time only the journal knows what is pending.
         if self._paused() and verdict.call_id not in self._pending:
-            message = f"Call {verdict.call_id!r} is unknown or already decided. Pending: {self._pending}."
+            message = (
+                f"Call {verdict.call_id!r} is unknown or already decided. Pending: {self._pending}."
+            )
             raise ApplicationError(message, type=BAD_DECISION)
 
     def _paused(self) -> bool:
@@ -128,7 +132,9 @@ class AgentWorkflow:
             # The agent's own budget and limits bound a run. Temporal just insists on a figure.
             start_to_close_timeout=timedelta(days=365),
             heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
-            retry_policy=RetryPolicy(maximum_interval=timedelta(minutes=1), maximum_attempts=job.attempts),
+            retry_policy=RetryPolicy(
+                maximum_interval=timedelta(minutes=1), maximum_attempts=job.attempts
+            ),
             # So that a cancelled workflow ends only once its tools have stopped and the journal says so.
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )

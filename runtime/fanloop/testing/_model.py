@@ -97,13 +97,29 @@ class ScriptedModel:
         if "http_client" not in sdk_options:
             limits = httpx2.Limits(max_connections=None)
             # Loopback is plain HTTP, and loading certificates would block the event loop.
-            transport = httpx2.AsyncHTTPTransport(verify=False, limits=limits) if url else Transport(self._handle)
-            sdk_options["http_client"] = anthropic.DefaultAsyncHttpxClient(transport=transport, trust_env=False)
+            transport = (
+                httpx2.AsyncHTTPTransport(verify=False, limits=limits)
+                if url
+                else Transport(self._handle)
+            )
+            sdk_options["http_client"] = anthropic.DefaultAsyncHttpxClient(
+                transport=transport, trust_env=False
+            )
         # The SDK adds these headers whatever it is given, and they may hold a gateway's credentials.
-        ambient = [line.partition(":")[0].strip() for line in os.getenv("ANTHROPIC_CUSTOM_HEADERS", "").splitlines()]
-        masks = {name: f"Bearer {_KEY}" if name.lower() == "authorization" else anthropic.omit for name in ambient}
+        ambient = [
+            line.partition(":")[0].strip()
+            for line in os.getenv("ANTHROPIC_CUSTOM_HEADERS", "").splitlines()
+        ]
+        masks = {
+            name: f"Bearer {_KEY}" if name.lower() == "authorization" else anthropic.omit
+            for name in ambient
+        }
         sdk_options["default_headers"] = {**masks, **(sdk_options.get("default_headers") or {})}
-        defaults: Json = {"api_key": _KEY, "base_url": url or "http://scripted.invalid", "open_telemetry": {}}
+        defaults: Json = {
+            "api_key": _KEY,
+            "base_url": url or "http://scripted.invalid",
+            "open_telemetry": {},
+        }
         return anthropic.AsyncAnthropic(**{**defaults, **sdk_options})
 
     def serve(self, port: int = 0) -> AbstractAsyncContextManager[str]:
@@ -152,8 +168,12 @@ class ScriptedModel:
         if not isinstance(step, Reply):
             return Response(200, {"content-type": content_type}, [(0.0, piece) for piece in step])
         message = self._message(step, body, tokens)
-        pieces = _wire.stream(step, message, frame) if body.get("stream") else _wire.whole(step, message)
-        return Response(200, {"content-type": content_type}, pieces, step.delta_delay or Response.ping_interval)
+        pieces = (
+            _wire.stream(step, message, frame) if body.get("stream") else _wire.whole(step, message)
+        )
+        return Response(
+            200, {"content-type": content_type}, pieces, step.delta_delay or Response.ping_interval
+        )
 
     def _join_thread(self, body: Json, tokens: int) -> tuple[Json, int]:
         """The whole request, for one that continues a message thread and so holds only what is new."""
@@ -161,9 +181,17 @@ class ScriptedModel:
         if previous is None:
             return body, tokens
         if previous not in self._threads:
-            raise _Refused(404, f"{previous} is unknown, or was already continued", error_code="thread_not_found")
+            raise _Refused(
+                404,
+                f"{previous} is unknown, or was already continued",
+                error_code="thread_not_found",
+            )
         held, held_tokens = self._threads.pop(previous)
-        return {**held, **body, "messages": held["messages"] + body["messages"]}, held_tokens + tokens
+        return {
+            **held,
+            **body,
+            "messages": held["messages"] + body["messages"],
+        }, held_tokens + tokens
 
     def _admit(self, body: Json, tokens: int) -> None:
         if self._strict:
@@ -172,9 +200,13 @@ class ScriptedModel:
             except ValueError as error:
                 raise _Refused(400, str(error)) from None
         if self._context_window is not None and tokens > self._context_window:
-            raise _Refused(400, f"prompt is too long: {tokens} tokens > {self._context_window} maximum")
+            raise _Refused(
+                400, f"prompt is too long: {tokens} tokens > {self._context_window} maximum"
+            )
         if not self._steps and self._respond is None:
-            raise _Refused(400, f"The script has run out: no step is left for request {self._length + 1}")
+            raise _Refused(
+                400, f"The script has run out: no step is left for request {self._length + 1}"
+            )
 
     async def _next_step(self, body: Json) -> Reply | Failure | list[bytes | Fault]:
         step: Any = self._steps.popleft() if self._steps else self._respond
@@ -193,7 +225,9 @@ class ScriptedModel:
         content = [dict(part) for part in parts if isinstance(part, dict)]
         for block in content:
             if block["type"] in _wire.CALL_TYPES and "id" not in block:
-                block["id"] = f"{'toolu' if block['type'] == 'tool_use' else 'srvtoolu'}_{next(self._ids)}"
+                block["id"] = (
+                    f"{'toolu' if block['type'] == 'tool_use' else 'srvtoolu'}_{next(self._ids)}"
+                )
             elif block["type"] == "thinking" and "signature" not in block:
                 block["signature"] = sign(body, content, block["thinking"])
         has_calls = any(block["type"] == "tool_use" for block in content)
@@ -229,7 +263,9 @@ def _settle(step: Any) -> Reply | Failure | list[bytes | Fault]:
     if isinstance(step, Reply | Failure):
         return step
     parts = list(step) if isinstance(step, list | tuple) else [step]
-    return parts if parts and all(isinstance(part, bytes | Fault) for part in parts) else Reply(*parts)
+    return (
+        parts if parts and all(isinstance(part, bytes | Fault) for part in parts) else Reply(*parts)
+    )
 
 
 def _parse(data: bytes) -> Json:

@@ -17,7 +17,10 @@ _SIGNED = "scripted."
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_REFUSED_BLOCKS = {"user": ("tool_use", "thinking", "redacted_thinking"), "assistant": ("tool_result", "document")}
+_REFUSED_BLOCKS = {
+    "user": ("tool_use", "thinking", "redacted_thinking"),
+    "assistant": ("tool_result", "document"),
+}
 
 
 @dataclass
@@ -37,7 +40,10 @@ def check_request(body: Json) -> None:
             _require(field in body, f"{field}: Field required")
         for field in ("temperature", "top_p", "top_k"):
             _require(field not in body, f"{field}: Extra inputs are not permitted")
-        _require(0 < len(body["messages"]) <= 100_000, "messages: between 1 and 100,000 messages are required")
+        _require(
+            0 < len(body["messages"]) <= 100_000,
+            "messages: between 1 and 100,000 messages are required",
+        )
         turns = _turns(body["messages"])
         _check_tools(body)
         for block in _blocks(body.get("system")):
@@ -91,12 +97,22 @@ def _turns(messages: list[Json]) -> list[_Turn]:
 
 def _check_tools(body: Json) -> None:
     tools, choice = body.get("tools") or [], body.get("tool_choice") or {}
-    names = {tool["type"].partition("_toolset_")[0] for tool in tools if "_toolset_" in (tool.get("type") or "")}
+    names = {
+        tool["type"].partition("_toolset_")[0]
+        for tool in tools
+        if "_toolset_" in (tool.get("type") or "")
+    }
     for index, tool in enumerate(tools):
         if "name" in tool or "type" not in tool:
             name = tool["name"]
-            _require(_TOOL_NAME.fullmatch(name), f"tools.{index}.name: {name!r} must match {_TOOL_NAME.pattern}")
-            _require(name not in names, f"tools.{index}.name: tool names must be unique, but {name!r} is taken")
+            _require(
+                _TOOL_NAME.fullmatch(name),
+                f"tools.{index}.name: {name!r} must match {_TOOL_NAME.pattern}",
+            )
+            _require(
+                name not in names,
+                f"tools.{index}.name: tool names must be unique, but {name!r} is taken",
+            )
             names.add(name)
         if set(tool.get("allowed_callers") or ()) - {"direct"}:
             forced = choice.get("type") == "tool" and choice["name"] == tool.get("name")
@@ -108,28 +124,54 @@ def _check_tools(body: Json) -> None:
 
 def _check_block(where: str, role: str, block: Json) -> None:
     kind = block["type"]
-    _require(kind not in _REFUSED_BLOCKS.get(role, ()), f"{where}: `{kind}` blocks are not permitted for role {role}")
+    _require(
+        kind not in _REFUSED_BLOCKS.get(role, ()),
+        f"{where}: `{kind}` blocks are not permitted for role {role}",
+    )
     if kind == "text":
-        _require(block["text"].strip(), f"{where}: text content blocks must contain non-whitespace text")
-        _require(role != "user" or not block.get("citations"), f"{where}: user text cannot have citations")
-        _require("parsed_output" not in block, f"{where}.parsed_output: Extra inputs are not permitted")
+        _require(
+            block["text"].strip(), f"{where}: text content blocks must contain non-whitespace text"
+        )
+        _require(
+            role != "user" or not block.get("citations"),
+            f"{where}: user text cannot have citations",
+        )
+        _require(
+            "parsed_output" not in block, f"{where}.parsed_output: Extra inputs are not permitted"
+        )
     elif role == "system":
-        _require(kind in ("tool_addition", "tool_removal"), f"{where}: system content must be text, not `{kind}`")
+        _require(
+            kind in ("tool_addition", "tool_removal"),
+            f"{where}: system content must be text, not `{kind}`",
+        )
     elif kind == "thinking":
         _require(block.get("signature"), f"{where}: a `thinking` block needs its signature")
-        _require(not block.get("cache_control"), f"{where}: a `thinking` block cannot have cache_control")
+        _require(
+            not block.get("cache_control"), f"{where}: a `thinking` block cannot have cache_control"
+        )
     elif kind == "image" and block["source"]["type"] == "base64":
-        _require(block["source"]["media_type"] in _IMAGE_TYPES, f"{where}: an image must be one of {_IMAGE_TYPES}")
+        _require(
+            block["source"]["media_type"] in _IMAGE_TYPES,
+            f"{where}: an image must be one of {_IMAGE_TYPES}",
+        )
     elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
-        _require(_CALL_ID.fullmatch(block["id"]), f"{where}: call id {block['id']!r} must match {_CALL_ID.pattern}")
-        _require(isinstance(block["input"], dict), f"{where}: the input of call {block['id']} must be an object")
+        _require(
+            _CALL_ID.fullmatch(block["id"]),
+            f"{where}: call id {block['id']!r} must match {_CALL_ID.pattern}",
+        )
+        _require(
+            isinstance(block["input"], dict),
+            f"{where}: the input of call {block['id']} must be an object",
+        )
     elif kind == "tool_result":
         content = block.get("content")
         if block.get("is_error"):
             _require(content, f"{where}: content cannot be empty if `is_error` is true")
             only_text = all(each["type"] == "text" for each in _blocks(content))
             _require(only_text, f"{where}: all content must be text if `is_error` is true")
-            _require(not block.get("status"), f"{where}: `status` cannot be combined with `is_error`")
+            _require(
+                not block.get("status"), f"{where}: `status` cannot be combined with `is_error`"
+            )
         if not isinstance(content, str):
             for each in _blocks(content):
                 _check_block(where, role, each)
@@ -159,7 +201,10 @@ def _check_calls(body: Json, turns: list[_Turn]) -> None:
 
     def require_answers(where: str) -> None:
         ids = ", ".join(unanswered)
-        _require(not ids, f"{where}: `tool_use` ids were found without `tool_result` blocks immediately after: {ids}")
+        _require(
+            not ids,
+            f"{where}: `tool_use` ids were found without `tool_result` blocks immediately after: {ids}",
+        )
 
     for turn in turns:
         where = turn.where
@@ -168,7 +213,10 @@ def _check_calls(body: Json, turns: list[_Turn]) -> None:
             unfinished.clear()
             for block in turn.blocks:
                 if block["type"] == "tool_use":
-                    _require(block["id"] not in seen, f"{where}: `tool_use` ids must be unique: {block['id']}")
+                    _require(
+                        block["id"] not in seen,
+                        f"{where}: `tool_use` ids must be unique: {block['id']}",
+                    )
                     seen.add(block["id"])
                     unanswered[block["id"]] = block
                 elif block["type"] in ("server_tool_use", "mcp_tool_use"):
@@ -176,7 +224,10 @@ def _check_calls(body: Json, turns: list[_Turn]) -> None:
                 else:
                     unfinished.discard(block.get("tool_use_id", ""))
         elif turn.role == "user":
-            programmatic = any((c.get("caller") or {}).get("type", "direct") != "direct" for c in unanswered.values())
+            programmatic = any(
+                (c.get("caller") or {}).get("type", "direct") != "direct"
+                for c in unanswered.values()
+            )
             results = [block for block in turn.blocks if block["type"] == "tool_result"]
             for result in results:
                 id = result["tool_use_id"]
@@ -190,7 +241,10 @@ def _check_calls(body: Json, turns: list[_Turn]) -> None:
                     _require(can_wait, f"{where}: a running result needs the `wait` tool")
                     running.add(id)
             require_answers(where)
-            _require(turn.blocks[: len(results)] == results, f"{where}: `tool_result` blocks must come first")
+            _require(
+                turn.blocks[: len(results)] == results,
+                f"{where}: `tool_result` blocks must come first",
+            )
             _require(
                 len(results) == len(turn.blocks) or not (unfinished or programmatic),
                 f"{where}: only `tool_result` blocks may follow an unfinished server tool or programmatic call",
@@ -208,10 +262,20 @@ def _check_cache_markers(body: Json, turns: list[_Turn]) -> None:
             if block["type"] == "tool_result" and isinstance(block.get("content"), list):
                 places += block["content"]
             places.append(block)
-    ttls = [place["cache_control"].get("ttl", "5m") for place in (*places, body) if place.get("cache_control")]
-    _require(len(ttls) <= 4, f"A maximum of 4 blocks with cache_control may be provided. Found {len(ttls)}.")
+    ttls = [
+        place["cache_control"].get("ttl", "5m")
+        for place in (*places, body)
+        if place.get("cache_control")
+    ]
+    _require(
+        len(ttls) <= 4,
+        f"A maximum of 4 blocks with cache_control may be provided. Found {len(ttls)}.",
+    )
     if body.get("cache_control") and places and places[-1].get("cache_control"):
-        _require(ttls[-1] == ttls[-2], "cache_control: the top-level ttl must match the marker on the last block")
+        _require(
+            ttls[-1] == ttls[-2],
+            "cache_control: the top-level ttl must match the marker on the last block",
+        )
     in_order = "5m" not in ttls or "1h" not in ttls[ttls.index("5m") :]
     _require(in_order, "cache_control: a ttl='1h' marker must not come after a ttl='5m' marker")
 
@@ -236,7 +300,11 @@ def _prefixes(body: Json, turns: list[_Turn]) -> Iterator[tuple[_Turn, bytes]]:
     """Each turn that the model sees, with a digest of all that it sees before that turn."""
     tools = sorted(_canonical([tool]) for tool in body.get("tools") or ())
     digest = hashlib.sha256(b"".join([_canonical(_blocks(body.get("system"))), *tools]))
-    compacted = [i for i, turn in enumerate(turns) if any(block["type"] == "compaction" for block in turn.blocks)]
+    compacted = [
+        i
+        for i, turn in enumerate(turns)
+        if any(block["type"] == "compaction" for block in turn.blocks)
+    ]
     for turn in turns[max(compacted, default=0) :]:
         yield turn, digest.digest()
         digest.update(turn.role.encode() + _canonical(turn.blocks))

@@ -50,7 +50,10 @@ class Failure:
     def body(self) -> Json:
         kind = self.type or _ERROR_TYPES.get(self.status, "api_error")
         details = {"details": {"error_code": self.error_code}} if self.error_code else {}
-        return {"type": "error", "error": {"type": kind, "message": self.message or f"Scripted {kind}", **details}}
+        return {
+            "type": "error",
+            "error": {"type": kind, "message": self.message or f"Scripted {kind}", **details},
+        }
 
 
 Interruption: TypeAlias = Hold | Fault | Failure | bytes
@@ -96,7 +99,11 @@ class Reply:
     ) -> None:
         for part in parts:
             is_block = isinstance(part, dict) and "type" in part
-            if not (is_block or callable(part) or isinstance(part, str | bytes | Within | Fault | Failure)):
+            if not (
+                is_block
+                or callable(part)
+                or isinstance(part, str | bytes | Within | Fault | Failure)
+            ):
                 raise TypeError(
                     f"{part!r} cannot be part of a reply: use a string, a block with a 'type' such as call(...), "
                     "an async function, a Fault or a Failure"
@@ -116,9 +123,8 @@ class Reply:
         self.message_stop = message_stop
 
 
-Step: TypeAlias = (
-    "str | Json | Within | Reply | Failure | Fault | bytes | Sequence[Part] | Callable[[Json], Step | Awaitable[Step]]"
-)
+Step: TypeAlias = "str | Json | Within | Reply | Failure | Fault | bytes | Sequence[Part] | Respond"
+Respond: TypeAlias = Callable[[Json], "Step | Awaitable[Step]"]
 
 
 def text(text: str) -> Json:

@@ -91,14 +91,18 @@ async def _receive(connection: socket.socket) -> tuple[h11.Request, bytes] | Non
             return None
 
 
-async def _answer(connection: socket.socket, handle: Handler, request: h11.Request, body: bytes) -> None:
+async def _answer(
+    connection: socket.socket, handle: Handler, request: h11.Request, body: bytes
+) -> None:
     headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
     playback = await handle(request.target.decode(), headers, body)
     try:
         fields = "".join(f"{name}: {value}\r\n" for name, value in playback.headers.items())
         out = f"HTTP/1.1 {playback.status} \r\n{fields}transfer-encoding: chunked\r\n\r\n".encode()
         while True:
-            out += b"".join([b"%x\r\n%b\r\n" % (len(event), event) for event in await playback.read()])
+            out += b"".join(
+                [b"%x\r\n%b\r\n" % (len(event), event) for event in await playback.read()]
+            )
             if playback.ended:
                 out += b"0\r\n\r\n"
             unsent, out = memoryview(out), b""

@@ -20,7 +20,9 @@ class Transport(httpx2.AsyncBaseTransport):
         timeout = request.extensions.get("timeout", {}).get("read")
         await anyio.lowlevel.checkpoint()
         with anyio.move_on_after(timeout):
-            playback = await self._handle(request.url.raw_path.decode(), dict(request.headers), await request.aread())
+            playback = await self._handle(
+                request.url.raw_path.decode(), dict(request.headers), await request.aread()
+            )
             body = _Body(playback, timeout)
             try:
                 await body.fill()  # The API sends its headers with the first event.

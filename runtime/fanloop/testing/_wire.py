@@ -35,8 +35,14 @@ def sse(event: Json) -> bytes:
 
 def aws_frame(event: Json) -> bytes:
     """An event in Bedrock's binary event stream."""
-    fields = {b":message-type": b"event", b":event-type": b"chunk", b":content-type": b"application/json"}
-    headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
+    fields = {
+        b":message-type": b"event",
+        b":event-type": b"chunk",
+        b":content-type": b"application/json",
+    }
+    headers = b"".join(
+        bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items()
+    )
     payload = encode({"bytes": base64.b64encode(encode(event)).decode()})
     frame = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
     frame += struct.pack(">I", zlib.crc32(frame)) + headers + payload
@@ -44,7 +50,9 @@ def aws_frame(event: Json) -> bytes:
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(status, {"content-type": "application/json", **(headers or {})}, [(0.0, encode(body))])
+    return Response(
+        status, {"content-type": "application/json", **(headers or {})}, [(0.0, encode(body))]
+    )
 
 
 def error_response(failure: Failure) -> Response:
@@ -55,7 +63,9 @@ def error_response(failure: Failure) -> Response:
 def whole(reply: Reply, message: Json) -> list[Piece]:
     """The body for a request that does not stream: the reply's holds and faults, then its message."""
     pieces = stream(reply, message, sse)
-    return [piece for piece in pieces if not isinstance(piece[1], bytes)] + [(pieces[-1][0], encode(message))]
+    return [piece for piece in pieces if not isinstance(piece[1], bytes)] + [
+        (pieces[-1][0], encode(message))
+    ]
 
 
 def stream(reply: Reply, message: Json, frame: Framing) -> list[Piece]:
@@ -70,8 +80,15 @@ def stream(reply: Reply, message: Json, frame: Framing) -> list[Piece]:
             else:
                 pieces.append((at, part))
 
-    ending = {key: message[key] for key in ("stop_reason", "stop_sequence", "stop_details", "container")}
-    opening = {**message, **dict.fromkeys(ending), "content": [], "usage": {**message["usage"], "output_tokens": 1}}
+    ending = {
+        key: message[key] for key in ("stop_reason", "stop_sequence", "stop_details", "container")
+    }
+    opening = {
+        **message,
+        **dict.fromkeys(ending),
+        "content": [],
+        "usage": {**message["usage"], "output_tokens": 1},
+    }
     pieces.append((at, frame({"type": "message_start", "message": opening})))
     blocks = enumerate(message["content"])
     for part in reply.parts:
@@ -81,14 +98,20 @@ def stream(reply: Reply, message: Json, frame: Framing) -> list[Piece]:
         index, block = next(blocks)
         start, deltas = _split(block, reply.delta_size)
         inside, after = (part.parts, part.after) if isinstance(part, Within) else ((), len(deltas))
-        pieces.append((at, frame({"type": "content_block_start", "index": index, "content_block": start})))
+        pieces.append(
+            (at, frame({"type": "content_block_start", "index": index, "content_block": start}))
+        )
         for run, then in ((deltas[:after], inside), (deltas[after:], ())):
             for delta in run:
                 at += reply.delta_delay
-                pieces.append((at, frame({"type": "content_block_delta", "index": index, "delta": delta})))
+                pieces.append(
+                    (at, frame({"type": "content_block_delta", "index": index, "delta": delta}))
+                )
             interrupt(then)
         pieces.append((at, frame({"type": "content_block_stop", "index": index})))
-    pieces.append((at, frame({"type": "message_delta", "delta": ending, "usage": message["usage"]})))
+    pieces.append(
+        (at, frame({"type": "message_delta", "delta": ending, "usage": message["usage"]}))
+    )
     if reply.message_stop:
         pieces.append((at, frame({"type": "message_stop"})))
     return pieces
@@ -102,11 +125,17 @@ def _split(block: Json, size: int) -> tuple[Json, list[Json]]:
 
     kind = block["type"]
     if kind == "text":
-        citations = [{"type": "citations_delta", "citation": each} for each in block.get("citations") or ()]
+        citations = [
+            {"type": "citations_delta", "citation": each} for each in block.get("citations") or ()
+        ]
         start = {**block, "text": "", "citations": []} if citations else {**block, "text": ""}
         return start, [*citations, *cut("text_delta", "text", block["text"])]
     if kind == "thinking":
-        signature = [{"type": "signature_delta", "signature": block["signature"]}] if block["signature"] else []
+        signature = (
+            [{"type": "signature_delta", "signature": block["signature"]}]
+            if block["signature"]
+            else []
+        )
         deltas = [*cut("thinking_delta", "thinking", block["thinking"]), *signature]
         return {**block, "thinking": "", "signature": ""}, deltas
     if kind in CALL_TYPES:

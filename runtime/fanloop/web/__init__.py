@@ -4,7 +4,9 @@ try:
     from ._agui import AGUIResponse
     from ._sse import SSEResponse
 except ModuleNotFoundError as error:
-    raise ImportError(f"fanloop.web needs {error.name}: install fanloop with its `web` extra.") from error
+    raise ImportError(
+        f"fanloop.web needs {error.name}: install fanloop with its `web` extra."
+    ) from error
 
 from ._show import Show
 

@@ -34,10 +34,14 @@ class AGUIResponse(RunResponse):
     ) -> None:
         super().__init__(agent, conversation, **options)
         if not isinstance(request, ag.RunAgentInput):
-            raise TypeError("request takes a RunAgentInput: use RunAgentInput.model_validate_json(body).")
+            raise TypeError(
+                "request takes a RunAgentInput: use RunAgentInput.model_validate_json(body)."
+            )
         external = {tool.name for tool in agent.tools if tool.external}
         if isinstance(browser_tools, str) or not external.issuperset(browser_tools):
-            raise ValueError(f"browser_tools takes a list of the agent's external tools, which are {sorted(external)}.")
+            raise ValueError(
+                f"browser_tools takes a list of the agent's external tools, which are {sorted(external)}."
+            )
         self._request, self._browser_tools = request, browser_tools
         self._translator = Translator(request, browser_tools)
 
@@ -57,8 +61,15 @@ class AGUIResponse(RunResponse):
                     denied[call.id] = decision.reason or ""
         for message in request.messages:
             call = pending.pop(message.tool_call_id, None) if message.role == "tool" else None
-            if call and message.role == "tool" and call.kind == "external" and call.name in self._browser_tools:
-                answers[call.id] = f"Failed: {message.error}" if message.error else _content(message.content)
+            if (
+                call
+                and message.role == "tool"
+                and call.kind == "external"
+                and call.name in self._browser_tools
+            ):
+                answers[call.id] = (
+                    f"Failed: {message.error}" if message.error else _content(message.content)
+                )
         run = self._run_for(self._new_message(), conversation, approves=bool(approved))
         for call_id, value in answers.items():
             await conversation.answer(call_id, value)
@@ -74,7 +85,9 @@ class AGUIResponse(RunResponse):
         if not request.messages or (last := request.messages[-1]).role != "user":
             return None
         # Where the interrupted calls are missing from the list, its last message is the one that led to them.
-        if any(entry.interrupt_id not in self._translator.announced for entry in request.resume or ()):
+        if any(
+            entry.interrupt_id not in self._translator.announced for entry in request.resume or ()
+        ):
             return None
         return _content(last.content)
 
@@ -93,7 +106,9 @@ def _decision(payload: Any) -> _Decision:
     try:
         return _Decision.model_validate(payload)
     except pydantic.ValidationError as error:
-        raise HTTPException(422, 'An approval is {"approved": true or false}, and may have a "reason".') from error
+        raise HTTPException(
+            422, 'An approval is {"approved": true or false}, and may have a "reason".'
+        ) from error
 
 
 def _content(content: Any) -> str | list[dict[str, Any]]:
@@ -105,8 +120,15 @@ def _block(part: Any) -> dict[str, Any]:
         return {"type": "text", "text": part.text}
     # A URL or a file id would be read with the server's rights, not the user's.
     if part.type != "image" or part.source.type != "data":
-        raise HTTPException(422, f"A message can hold text and inline images, not {part.type} by {part.source.type}.")
+        raise HTTPException(
+            422,
+            f"A message can hold text and inline images, not {part.type} by {part.source.type}.",
+        )
     return {
         "type": "image",
-        "source": {"type": "base64", "media_type": part.source.mime_type, "data": part.source.value},
+        "source": {
+            "type": "base64",
+            "media_type": part.source.mime_type,
+            "data": part.source.value,
+        },
     }

@@ -29,7 +29,10 @@ class Translator:
     def __init__(self, request: ag.RunAgentInput, browser_tools: Collection[str]) -> None:
         self.denied: list[str] = []
         self.announced = {
-            call.id for message in request.messages if message.role == "assistant" for call in message.tool_calls or ()
+            call.id
+            for message in request.messages
+            if message.role == "assistant"
+            for call in message.tool_calls or ()
         }
         self._request, self._browser_tools = request, browser_tools
         self._messages: list[View] = []
@@ -40,7 +43,10 @@ class Translator:
         self._pending: list[View] = []
 
     def encode(self, view: View) -> bytes:
-        events = [each if isinstance(each, dict) else each.model_dump(by_alias=True) for each in self._translate(view)]
+        events = [
+            each if isinstance(each, dict) else each.model_dump(by_alias=True)
+            for each in self._translate(view)
+        ]
         # `json`, as other encoders raise on a lone surrogate, which a message from the browser may hold.
         return b"".join([ServerSentEvent(json.dumps(each), sep="\n").encode() for each in events])
 
@@ -54,7 +60,9 @@ class Translator:
                 yield from self._call(view, view["call_id"], view)
             case "tool_finished":
                 if view["call_id"] in self.announced:
-                    yield self._result(view["call_id"], view["outcome"], view.get("content") or view["outcome"])
+                    yield self._result(
+                        view["call_id"], view["outcome"], view.get("content") or view["outcome"]
+                    )
             case "request_started":
                 pass
             case "request_finished":
@@ -66,10 +74,16 @@ class Translator:
                 yield ag.StepStartedEvent(step_name=f"round {view['round']}")
             case "round_finished":
                 yield from self._end_message()
-                yield {"type": "STEP_FINISHED", "stepName": f"round {view['round']}", "metadata": {"fanloop": view}}
+                yield {
+                    "type": "STEP_FINISHED",
+                    "stepName": f"round {view['round']}",
+                    "metadata": {"fanloop": view},
+                }
             case "run_started":
                 thread_id, run_id = self._request.thread_id, self._request.run_id
-                yield ag.RunStartedEvent(thread_id=thread_id, run_id=run_id, protocol_version=ag.PROTOCOL_VERSION)
+                yield ag.RunStartedEvent(
+                    thread_id=thread_id, run_id=run_id, protocol_version=ag.PROTOCOL_VERSION
+                )
                 yield from (self._result(call_id, "denied", "denied") for call_id in self.denied)
             case "run_paused":
                 self._pending = view["pending"]
@@ -114,9 +128,18 @@ class Translator:
         self.announced.add(call_id)
         yield from self._end_message()
         reply = self._reply or self._add(view, "assistant")
-        function = {"name": call["name"], "arguments": msgspec.json.encode(call.get("input", {})).decode()}
-        reply.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
-        start = {"toolCallId": call_id, "toolCallName": call["name"], "parentMessageId": reply["id"]}
+        function = {
+            "name": call["name"],
+            "arguments": msgspec.json.encode(call.get("input", {})).decode(),
+        }
+        reply.setdefault("tool_calls", []).append(
+            {"id": call_id, "type": "function", "function": function}
+        )
+        start = {
+            "toolCallId": call_id,
+            "toolCallName": call["name"],
+            "parentMessageId": reply["id"],
+        }
         yield {"type": "TOOL_CALL_START", **start}
         yield {"type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": function["arguments"]}
         yield {"type": "TOOL_CALL_END", "toolCallId": call_id}
@@ -125,40 +148,68 @@ class Translator:
         if not isinstance(content, str):
             content = "\n".join(block.get("text", f"[{block['type']}]") for block in content)
         message_id = f"{call_id}-result"
-        result = {"toolCallId": call_id, "content": content, "role": "tool", "metadata": {"outcome": outcome}}
+        result = {
+            "toolCallId": call_id,
+            "content": content,
+            "role": "tool",
+            "metadata": {"outcome": outcome},
+        }
         self._messages.append({"id": message_id, **result})
         return {"type": "TOOL_CALL_RESULT", "messageId": message_id, **result}
 
     def _discard(self) -> Events:
         yield from self._end_message()
         if dropped := self._messages[self._kept :]:
-            self.announced -= {call["id"] for message in dropped for call in message.get("tool_calls", ())}
+            self.announced -= {
+                call["id"] for message in dropped for call in message.get("tool_calls", ())
+            }
             # Clients keep their own reasoning unless the snapshot has some, so it is blanked and not left out.
-            blanked = [{**message, "content": ""} for message in dropped if message["role"] == "reasoning"]
+            blanked = [
+                {**message, "content": ""} for message in dropped if message["role"] == "reasoning"
+            ]
             self._messages[self._kept :], self._reply = blanked, None
-            yield ag.MessagesSnapshotEvent.model_validate({"messages": [*self._request.messages, *self._messages]})
+            yield ag.MessagesSnapshotEvent.model_validate(
+                {"messages": [*self._request.messages, *self._messages]}
+            )
 
     def _ending(self, view: View) -> ag.BaseEvent:
         usage = [_usage(**view["usage"])] if "usage" in view else None
         if view["outcome"] == "failed":
             message = view.get("message", f"The run failed with {view['error']}.")
             return ag.RunErrorEvent(message=message, code=view["error"], usage=usage)
-        theirs = [c["id"] for c in self._pending if c["kind"] == "external" and c["name"] in self._browser_tools]
-        outcome: ag.RunFinishedOutcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=theirs or None)
+        theirs = [
+            c["id"]
+            for c in self._pending
+            if c["kind"] == "external" and c["name"] in self._browser_tools
+        ]
+        outcome: ag.RunFinishedOutcome = ag.RunFinishedSuccessOutcome(
+            pending_tool_call_ids=theirs or None
+        )
         if view["outcome"] == "cancelled":
             outcome = ag.RunFinishedCancelledOutcome()
         elif interrupts := [_interrupt(call) for call in self._pending if call["id"] not in theirs]:
             outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
         request = self._request
-        return ag.RunFinishedEvent(thread_id=request.thread_id, run_id=request.run_id, outcome=outcome, usage=usage)
+        return ag.RunFinishedEvent(
+            thread_id=request.thread_id, run_id=request.run_id, outcome=outcome, usage=usage
+        )
 
 
 def _interrupt(call: View) -> ag.Interrupt:
     call_id, name = call["id"], call["name"]
     if call["kind"] == "external":
-        return ag.Interrupt(id=call_id, tool_call_id=call_id, reason="fanloop:external", message=f"Waiting for {name}.")
+        return ag.Interrupt(
+            id=call_id,
+            tool_call_id=call_id,
+            reason="fanloop:external",
+            message=f"Waiting for {name}.",
+        )
     return ag.Interrupt(
-        id=call_id, tool_call_id=call_id, reason="tool_call", message=f"Run {name}?", response_schema=_APPROVAL
+        id=call_id,
+        tool_call_id=call_id,
+        reason="tool_call",
+        message=f"Run {name}?",
+        response_schema=_APPROVAL,
     )
 
 

@@ -53,9 +53,18 @@ class RunResponse(EventSourceResponse):
         shutdown_grace: float = 5,
     ) -> None:
         if not isinstance(agent, Agent):
-            raise TypeError(f"A response takes the Agent and starts the run itself, not a {type(agent).__name__}.")
-        agent.stream(deps=deps)  # missing deps are the application's mistake, so they raise here, not as a 422
-        self._agent, self._source, self._deps, self._show = agent, conversation, deps, show or Show()
+            raise TypeError(
+                f"A response takes the Agent and starts the run itself, not a {type(agent).__name__}."
+            )
+        agent.stream(
+            deps=deps
+        )  # missing deps are the application's mistake, so they raise here, not as a 422
+        self._agent, self._source, self._deps, self._show = (
+            agent,
+            conversation,
+            deps,
+            show or Show(),
+        )
         self._grace, self._shutdown = shutdown_grace, anyio.Event()
         self._resuming = self._unwanted = False
         self._read, self._released = anyio.Event(), anyio.Event()
@@ -78,7 +87,9 @@ class RunResponse(EventSourceResponse):
 
     def _run_for(self, prompt: Any, conversation: Conversation, approves: bool) -> Run[Any]:
         if prompt is not None and approves:
-            raise HTTPException(422, "A new message closes the pending calls. Send it apart from an approval.")
+            raise HTTPException(
+                422, "A new message closes the pending calls. Send it apart from an approval."
+            )
         self._resuming = prompt is None
         try:
             return self._agent.stream(prompt, conversation=conversation, deps=self._deps)
@@ -110,7 +121,13 @@ class RunResponse(EventSourceResponse):
                 # The client is told by the last event, and no caller is left to raise it to.
                 may_quote_the_reply = isinstance(error, InvalidOutput | Refused)
                 details = None if may_quote_the_reply else error
-                log(logging.ERROR, "run_failed", details, run_id=self._run_id, error=type(error).__name__)
+                log(
+                    logging.ERROR,
+                    "run_failed",
+                    details,
+                    run_id=self._run_id,
+                    error=type(error).__name__,
+                )
         self._released.set()
 
     async def _start(self, stack: AsyncExitStack) -> Run[Any]:
@@ -120,14 +137,18 @@ class RunResponse(EventSourceResponse):
                 try:
                     conversation = await stack.enter_async_context(conversation)
                 except ValueError as error:
-                    raise HTTPException(422, "The conversation cannot be opened: check its id.") from error
+                    raise HTTPException(
+                        422, "The conversation cannot be opened: check its id."
+                    ) from error
             run = await self._prepare(conversation)
             try:
                 return await stack.enter_async_context(run)
             except ValueError as error:
                 raise HTTPException(422, str(error)) from error
         except ConversationBusy as error:
-            raise HTTPException(409, "The conversation is in use by another request.", {"Retry-After": "1"}) from error
+            raise HTTPException(
+                409, "The conversation is in use by another request.", {"Retry-After": "1"}
+            ) from error
         except StoreError as error:
             log(logging.ERROR, "conversation_unavailable", error)
             raise HTTPException(503, "The conversation could not be read or saved.") from error
@@ -148,7 +169,11 @@ class RunResponse(EventSourceResponse):
                 chunk += self._encode(view)
             if event.type == "run_finished":
                 break
-            if chunk and event.type != "run_paused" and (not self._run.buffered or len(chunk) > _WRITE_BYTES):
+            if (
+                chunk
+                and event.type != "run_paused"
+                and (not self._run.buffered or len(chunk) > _WRITE_BYTES)
+            ):
                 yield bytes(chunk)
                 chunk.clear()
         self._read.set()

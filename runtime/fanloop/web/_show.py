@@ -63,7 +63,9 @@ class Show:
                 return None
             case "tool_started" if _allows(self.arguments, event.name):
                 view["input"] = event.input
-            case "tool_finished" if _allows(self.errors if event.is_error else self.results, event.name):
+            case "tool_finished" if _allows(
+                self.errors if event.is_error else self.results, event.name
+            ):
                 view["content"] = event.content
             case "request_finished" if self.errors is True:
                 view["error"] = event.error
@@ -83,7 +85,9 @@ class Show:
             case "run_finished" if self.errors is True and isinstance(event.exception, RunError):
                 view["message"] = str(event.exception)
         if self.usage:
-            view |= {name: getattr(event, name) for name in ("model", "usage") if hasattr(event, name)}
+            view |= {
+                name: getattr(event, name) for name in ("model", "usage") if hasattr(event, name)
+            }
         return msgspec.to_builtins(view)  # type: ignore[no-any-return]
 
     def _pending(self, call: PendingCall) -> dict[str, Any]:

@@ -36,14 +36,22 @@ class SSEResponse(RunResponse):
 
     async def _prepare(self, conversation: Conversation) -> Run[Any]:
         approvals = self._approvals
-        if not isinstance(approvals, Mapping) or not all(isinstance(each, bool) for each in approvals.values()):
-            raise HTTPException(422, "Approvals are an object of call ids, each with true or false.")
+        if not isinstance(approvals, Mapping) or not all(
+            isinstance(each, bool) for each in approvals.values()
+        ):
+            raise HTTPException(
+                422, "Approvals are an object of call ids, each with true or false."
+            )
         run = self._run_for(self._prompt, conversation, approves=any(approvals.values()))
-        if stale := approvals.keys() - {call.id for call in conversation.pending if call.kind == "approval"}:
+        if stale := approvals.keys() - {
+            call.id for call in conversation.pending if call.kind == "approval"
+        }:
             raise HTTPException(422, f"These calls do not wait for approval: {sorted(stale)}.")
         for call_id, approved in approvals.items():
             await (conversation.approve(call_id) if approved else conversation.deny(call_id))
         return run
 
     def _encode(self, view: dict[str, Any]) -> bytes:
-        return ServerSentEvent(msgspec.json.encode(view).decode(), event=view["type"], sep="\n").encode()
+        return ServerSentEvent(
+            msgspec.json.encode(view).decode(), event=view["type"], sep="\n"
+        ).encode()

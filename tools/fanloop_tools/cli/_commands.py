@@ -56,7 +56,9 @@ def fanloop() -> None:
     """Run an agent, and see where its time goes."""
 
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Write the events as JSON Lines instead.")
+_json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Write the events as JSON Lines instead."
+)
 
 
 @fanloop.command()
@@ -89,12 +91,35 @@ def demo(as_json: bool) -> None:
 @click.option("--model", metavar="NAME", help=f"By default {DEFAULT_MODEL}.")
 @click.option("--base-url", metavar="URL", help="Where the Messages API is. It is sent your key.")
 @click.option("--system", metavar="TEXT", help="The system prompt.")
-@click.option("--tools", metavar="MODULE[:ATTRIBUTE]", multiple=True, help="A module's tools, or one tool or list.")
-@click.option("--mcp", type=click.Path(exists=True, dir_okay=False), help="A JSON file of mcpServers.")
-@click.option("--mcp-approval", is_flag=True, help="Make every call to those servers need approval.")
-@click.option("--store", type=click.Path(dir_okay=False), help="An SQLite file of conversations, made if need be.")
-@click.option("--conversation", "conversation_id", metavar="ID", help="The conversation to start or continue in it.")
-@click.option("--approve", metavar="TOOL|CALL_ID", multiple=True, help="Answer yes when such a call needs approval.")
+@click.option(
+    "--tools",
+    metavar="MODULE[:ATTRIBUTE]",
+    multiple=True,
+    help="A module's tools, or one tool or list.",
+)
+@click.option(
+    "--mcp", type=click.Path(exists=True, dir_okay=False), help="A JSON file of mcpServers."
+)
+@click.option(
+    "--mcp-approval", is_flag=True, help="Make every call to those servers need approval."
+)
+@click.option(
+    "--store",
+    type=click.Path(dir_okay=False),
+    help="An SQLite file of conversations, made if need be.",
+)
+@click.option(
+    "--conversation",
+    "conversation_id",
+    metavar="ID",
+    help="The conversation to start or continue in it.",
+)
+@click.option(
+    "--approve",
+    metavar="TOOL|CALL_ID",
+    multiple=True,
+    help="Answer yes when such a call needs approval.",
+)
 @click.option("--deny", metavar="TOOL|CALL_ID", multiple=True, help="Answer no instead.")
 @_json_option
 def run(
@@ -121,18 +146,28 @@ def run(
     On a terminal, text and calls are shown live and you are asked for approvals. Piped, only the answer is printed.
     """
     if agent_name is not None and (model or base_url or system or tools or mcp):
-        raise Exit("--agent brings its own settings: leave out --model, --base-url, --system, --tools and --mcp.")
+        raise Exit(
+            "--agent brings its own settings: leave out --model, --base-url, --system, --tools and --mcp."
+        )
     if mcp_approval and not mcp:
         raise Exit("--mcp-approval applies to the servers of --mcp, and there are none.")
     if (store, conversation_id) != (None, None) and not (store and conversation_id):
-        raise Exit("--store and --conversation go together: --store chats.db --conversation my-chat.")
+        raise Exit(
+            "--store and --conversation go together: --store chats.db --conversation my-chat."
+        )
     if base_url is not None:
         if not re.match(r"https?://[^/\s]", base_url):
-            raise Exit(f"--base-url must begin with http:// or https:// and a host, not {base_url!r}.")
-        os.environ["ANTHROPIC_BASE_URL"] = base_url  # keeps the default client, and so its fast path
+            raise Exit(
+                f"--base-url must begin with http:// or https:// and a host, not {base_url!r}."
+            )
+        os.environ["ANTHROPIC_BASE_URL"] = (
+            base_url  # keeps the default client, and so its fast path
+        )
     prompt = _read_prompt(words)
     if prompt is None and not store:
-        raise Exit('There is no prompt. Give one, as in: fanloop run "What is 2 plus 2?", or pipe it in.')
+        raise Exit(
+            'There is no prompt. Give one, as in: fanloop run "What is 2 plus 2?", or pipe it in.'
+        )
 
     async def work() -> None:
         async with AsyncExitStack() as stack:
@@ -142,18 +177,26 @@ def run(
                     opened = await stack.enter_async_context(SQLiteStore(store))
                     conversation = await stack.enter_async_context(opened.open(conversation_id))
                 remote_tools = await stack.enter_async_context(servers)
-                agent = given or Agent(model or DEFAULT_MODEL, system=system, tools=[*local_tools, *remote_tools])
-                agent.stream(deps=None)  # refuses tools that need deps, which a command line cannot give
+                agent = given or Agent(
+                    model or DEFAULT_MODEL, system=system, tools=[*local_tools, *remote_tools]
+                )
+                agent.stream(
+                    deps=None
+                )  # refuses tools that need deps, which a command line cannot give
             except (TypeError, ValueError, ConnectionError) as error:
                 raise Exit(str(error)) from error
             if prompt is None and not conversation.entries:
-                raise Exit(f"{store} has no conversation {conversation_id!r} to resume. Give a prompt to start it.")
+                raise Exit(
+                    f"{store} has no conversation {conversation_id!r} to resume. Give a prompt to start it."
+                )
             decider.check(agent, conversation.pending if prompt is None else [])
             await converse(agent, prompt, conversation, view, decider)
 
     with take_over(JsonLines if as_json else Screen if sys.stdout.isatty() else AnswerOnly) as view:
         if screen := view if isinstance(view, Screen) else None:
-            logging.getLogger("fanloop").setLevel(logging.ERROR)  # the screen shows timeouts and retries itself
+            logging.getLogger("fanloop").setLevel(
+                logging.ERROR
+            )  # the screen shows timeouts and retries itself
         given = None if agent_name is None else load_agent(agent_name)
         local_tools = [each for name in tools for each in load_tools(name)]
         servers = load_servers(mcp, mcp_approval)
@@ -180,7 +223,11 @@ def _read_prompt(words: tuple[str, ...]) -> str | None:
 @fanloop.command()
 @click.argument("events", type=click.File(encoding="utf-8-sig"))
 @click.option("--summary", is_flag=True, help="Only the table of tools.")
-@click.option("--svg", type=click.Path(dir_okay=False, path_type=Path), help="Write a picture to this file instead.")
+@click.option(
+    "--svg",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a picture to this file instead.",
+)
 def timeline(events: IO[str], summary: bool, svg: Path | None) -> None:
     """Draw each round in EVENTS as a waterfall.
 

@@ -55,7 +55,11 @@ def demo_agent() -> Agent[Any, str]:
 
 
 def _fan_out(_: dict[str, Any]) -> Reply:
-    calls = [call("search"), *(call("weather", city=city) for city in _WEATHER), call("calculator", expression="2 + 2")]
+    calls = [
+        call("search"),
+        *(call("weather", city=city) for city in _WEATHER),
+        call("calculator", expression="2 + 2"),
+    ]
     return _paced("I will look all of that up at once.", *calls)
 
 
@@ -82,7 +86,9 @@ def _paced(*parts: Any) -> Reply:
 
 
 def _forecasts(request: dict[str, Any]) -> list[dict[str, Any]]:
-    return sorted(map(json.loads, _results(request, "weather")), key=lambda forecast: forecast["celsius"])
+    return sorted(
+        map(json.loads, _results(request, "weather")), key=lambda forecast: forecast["celsius"]
+    )
 
 
 def _results(request: dict[str, Any], name: str) -> list[str]:

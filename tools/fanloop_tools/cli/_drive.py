@@ -41,13 +41,19 @@ def run_until_stopped(work: Callable[[], Awaitable[None]]) -> None:
     try:
         anyio.run(main)
     except tuple(CODES) as error:
-        raise Exit(str(error), next(code for kind, code in CODES.items() if isinstance(error, kind))) from error
+        raise Exit(
+            str(error), next(code for kind, code in CODES.items() if isinstance(error, kind))
+        ) from error
     if stopped:
         raise Exit("Stopped.", SIGNALLED + stopped[0])
 
 
 async def converse(
-    agent: Agent[Any, Any], prompt: str | None, conversation: Conversation, view: AnswerOnly, decider: Decider
+    agent: Agent[Any, Any],
+    prompt: str | None,
+    conversation: Conversation,
+    view: AnswerOnly,
+    decider: Decider,
 ) -> None:
     async def show(event: Event) -> None:
         # In a thread, so that a slow reader does not stall running tools. Shielded, so that Ctrl-C loses no event.
@@ -57,7 +63,9 @@ async def converse(
     on_event = None if type(view) is AnswerOnly else show
     while True:
         try:
-            result = await agent.run(prompt, conversation=conversation, deps=None, on_event=on_event)
+            result = await agent.run(
+                prompt, conversation=conversation, deps=None, on_event=on_event
+            )
         except RunError as error:
             if error.result.last_answer:
                 await to_thread.run_sync(view.answer, error.result.text)
@@ -65,7 +73,9 @@ async def converse(
         if not result.pending:
             return await to_thread.run_sync(view.answer, result.text)
         if not await decider.settle(conversation):
-            calls = ", ".join(f"{call.name} ({call.id}, {call.kind})" for call in conversation.pending)
+            calls = ", ".join(
+                f"{call.name} ({call.id}, {call.kind})" for call in conversation.pending
+            )
             how = "Decide at a terminal, or with --approve or --deny; --store and --conversation let a run resume."
             raise Exit(f"Paused on {calls}. {how}", PAUSED)
         prompt = None

@@ -28,13 +28,19 @@ def load_tools(spec: str) -> list[Any]:
     found = _load(spec)
     if not isinstance(found, ModuleType):
         return list(found) if isinstance(found, list | tuple) else [found]
-    public = {id(value): value for name, value in vars(found).items() if not name.startswith("_")}.values()
+    public = {
+        id(value): value for name, value in vars(found).items() if not name.startswith("_")
+    }.values()
     # Once a module marks its tools, its other functions are helpers that the model must not get.
     tools = [value for value in public if _is_tool(value)] or [
-        value for value in public if inspect.isfunction(value) and value.__module__ == found.__name__
+        value
+        for value in public
+        if inspect.isfunction(value) and value.__module__ == found.__name__
     ]
     if not tools:
-        raise Exit(f"{spec} has no tools and no public functions. To name one or a list, use --tools {spec}:attribute.")
+        raise Exit(
+            f"{spec} has no tools and no public functions. To name one or a list, use --tools {spec}:attribute."
+        )
     return tools
 
 
@@ -45,7 +51,9 @@ def load_servers(path: str | None, approval: bool) -> AbstractAsyncContextManage
     try:
         from fanloop_tools.mcp import connect, load_config
     except ImportError as error:
-        raise Exit("--mcp needs the mcp extra. In a clone of fanloop, run: pip install '.[mcp]'") from error
+        raise Exit(
+            "--mcp needs the mcp extra. In a clone of fanloop, run: pip install '.[mcp]'"
+        ) from error
     try:
         return connect(load_config(path, approval=approval))
     except (OSError, ValueError) as error:
@@ -53,7 +61,9 @@ def load_servers(path: str | None, approval: bool) -> AbstractAsyncContextManage
 
 
 def _is_tool(value: object) -> bool:
-    return isinstance(value, Tool) or (hasattr(type(value), "to_dict") and hasattr(type(value), "call"))
+    return isinstance(value, Tool) or (
+        hasattr(type(value), "to_dict") and hasattr(type(value), "call")
+    )
 
 
 def _load(spec: str) -> Any:
@@ -66,8 +76,14 @@ def _load(spec: str) -> Any:
         module = importlib.import_module(name)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        places = [f" ({frame.filename}, line {frame.lineno})" for frame in frames if frame.name == "<module>"]
-        raise Exit(f"Cannot import {name}: {type(error).__name__}: {error}{places[-1] if places else ''}") from error
+        places = [
+            f" ({frame.filename}, line {frame.lineno})"
+            for frame in frames
+            if frame.name == "<module>"
+        ]
+        raise Exit(
+            f"Cannot import {name}: {type(error).__name__}: {error}{places[-1] if places else ''}"
+        ) from error
     try:
         return attrgetter(attribute)(module) if attribute else module
     except AttributeError:

@@ -27,7 +27,9 @@ class Decider:
 
     def check(self, agent: Agent[Any, Any], pending: list[PendingCall]) -> None:
         """Refuse a name that would do nothing: whoever denies a tool expects it not to run."""
-        known = [each.name for each in agent.tools if each.approval or each.external] + [call.id for call in pending]
+        known = [each.name for each in agent.tools if each.approval or each.external] + [
+            call.id for call in pending
+        ]
         for name in (*self.approve, *self.deny):
             if name not in known:
                 raise Exit(
@@ -43,7 +45,11 @@ class Decider:
         for call in calls:
             if unasked and (call.id in self.deny or call.name in self.deny):
                 await conversation.deny(call.id)
-            elif unasked and call.kind == "approval" and (call.id in self.approve or call.name in self.approve):
+            elif (
+                unasked
+                and call.kind == "approval"
+                and (call.id in self.approve or call.name in self.approve)
+            ):
                 await conversation.approve(call.id)
             elif self.screen:
                 self._unattended = 0
@@ -80,14 +86,20 @@ async def _ask(screen: Screen, conversation: Conversation, call: PendingCall) ->
 def _read_line(screen: Screen, question: str) -> str | None:
     """`None` if nobody answers. Stdin may be a pipe that held the prompt, and is never taken for a person."""
     try:
-        keyboard = os.dup(0) if os.isatty(0) else os.open("CON" if sys.platform == "win32" else "/dev/tty", os.O_RDONLY)
+        keyboard = (
+            os.dup(0)
+            if os.isatty(0)
+            else os.open("CON" if sys.platform == "win32" else "/dev/tty", os.O_RDONLY)
+        )
     except OSError:
         return None
     try:
         if sys.platform != "win32":
             import termios
 
-            termios.tcflush(keyboard, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+            termios.tcflush(
+                keyboard, termios.TCIFLUSH
+            )  # what was typed before the question is no answer to it
         screen.ask(question)
         line = os.read(keyboard, 65_536).decode(sys.stdin.encoding, "replace")
     finally:

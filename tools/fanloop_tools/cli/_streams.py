@@ -38,14 +38,20 @@ def take_over(make_view: Callable[[TextIO, TextIO], View]) -> Iterator[View]:
         try:
             view.close()
         finally:
-            with suppress(BrokenPipeError):  # or Python 3.13 reports it when the stream is collected
+            with suppress(
+                BrokenPipeError
+            ):  # or Python 3.13 reports it when the stream is collected
                 out.close()
 
 
 def _copy(stream: TextIO) -> TextIO:
-    encoding = stream.encoding if stream.isatty() else "utf-8"  # a narrow locale must not garble a saved answer
+    encoding = (
+        stream.encoding if stream.isatty() else "utf-8"
+    )  # a narrow locale must not garble a saved answer
     # The descriptor stays open, as the relay may outlive the block.
-    return open(os.dup(stream.fileno()), "w", encoding=encoding, errors="backslashreplace", closefd=False)
+    return open(
+        os.dup(stream.fileno()), "w", encoding=encoding, errors="backslashreplace", closefd=False
+    )
 
 
 def _relay(read: int, view: AnswerOnly) -> None:

@@ -44,11 +44,16 @@ def read_rounds(file: IO[str]) -> list[Round]:
                     form = "Each line must be one event, as `fanloop run --json` writes them."
                     raise Exit(f"{name}, line {number}: {error}. {form}") from None
                 # As a process that was killed, or is still writing, leaves it.
-                click.echo(one_line(f"fanloop: {name}, line {number} is cut short, and is left out."), err=True)
+                click.echo(
+                    one_line(f"fanloop: {name}, line {number} is cut short, and is left out."),
+                    err=True,
+                )
     except UnicodeDecodeError:
         raise Exit(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     if not rounds:
-        raise Exit(f"{name} has no round_finished event. Make such a file with `fanloop run --json`.")
+        raise Exit(
+            f"{name} has no round_finished event. Make such a file with `fanloop run --json`."
+        )
     return rounds
 
 
@@ -57,7 +62,9 @@ def _rounds_in(line: str) -> Iterator[Round]:
         raise ValueError("it has NUL bytes, as UTF-16 does. Save the file as UTF-8")
     if not line.strip():
         return
-    event: Any = msgspec.json.decode(line.lstrip("\ufeff"))  # files that were joined keep their byte order marks
+    event: Any = msgspec.json.decode(
+        line.lstrip("\ufeff")
+    )  # files that were joined keep their byte order marks
     parent = None
     while isinstance(event, dict) and event.get("type") == "subagent_event":
         parent, event = str(event.get("call_id")), event.get("event")
@@ -93,11 +100,19 @@ def draw_summary(console: Console, rounds: list[Round]) -> None:
     table.add_column("tool", overflow="fold")
     for heading in ("calls", "failed", "p50", "p99", "queued p99", "rounds held up"):
         table.add_column(heading, justify="right", overflow="fold")
-    for name, calls in sorted(by_tool.items(), key=lambda item: -sum(call.duration for call in item[1])):
+    for name, calls in sorted(
+        by_tool.items(), key=lambda item: -sum(call.duration for call in item[1])
+    ):
         took, queued = [call.duration for call in calls], [call.queued for call in calls]
         failed = sum(call.outcome != "ok" for call in calls)
         times = _percentile(took, 50), _percentile(took, 99), _percentile(queued, 99)
-        table.add_row(Text(one_line(name)), str(len(calls)), str(failed), *map(duration, times), str(held_up[name]))
+        table.add_row(
+            Text(one_line(name)),
+            str(len(calls)),
+            str(failed),
+            *map(duration, times),
+            str(held_up[name]),
+        )
     console.print(table)
 
 

@@ -61,7 +61,9 @@ class Screen(AnswerOnly):
         super().__init__(out, err)
         self.console = Output(file=out, markup=False, emoji=False, highlight=False)
         self._timelines = timelines
-        self._busy: dict[tuple[str, str], tuple[str, float]] = {}  # by run and call: a label, and when it began
+        self._busy: dict[
+            tuple[str, str], tuple[str, float]
+        ] = {}  # by run and call: a label, and when it began
         self._progress: dict[tuple[str, str], str] = {}
         self._flowing: str | None = None  # the style of an unfinished line
         self._has_text = False  # of the latest reply
@@ -134,7 +136,9 @@ class Screen(AnswerOnly):
             self._flow(event.text, "dim italic")
         elif event.type == "reply_discarded":
             what = "The reply above is discarded" if self._has_text else "No reply"
-            again = "" if event.retry_in is None else f" Trying again in {duration(event.retry_in)}."
+            again = (
+                "" if event.retry_in is None else f" Trying again in {duration(event.retry_in)}."
+            )
             self._has_text = False
             self._make_room()
             self.console.print(f"{what} ({one_line(event.reason)}).{again}", style="yellow")
@@ -162,7 +166,9 @@ class Screen(AnswerOnly):
         self._flowing = None if text.endswith("\n") else style
 
     def _line(self, text: Text) -> None:
-        self.console.print(text, no_wrap=True, overflow="crop" if self.console.options.ascii_only else "ellipsis")
+        self.console.print(
+            text, no_wrap=True, overflow="crop" if self.console.options.ascii_only else "ellipsis"
+        )
 
     def _make_room(self) -> None:
         """Leave the cursor at the start of an empty line, with nothing below it."""
@@ -200,7 +206,10 @@ def _brief(value: object) -> str:
 
 
 def _finished(label: str, event: ToolFinished) -> Text:
-    state = f"  {event.outcome} {duration(event.duration):>{15 - len(event.outcome) + 1}}  ", COLOURS[event.outcome]
+    state = (
+        f"  {event.outcome} {duration(event.duration):>{15 - len(event.outcome) + 1}}  ",
+        COLOURS[event.outcome],
+    )
     content = event.content
     if not isinstance(content, str):
         content = " ".join(str(block.get("text", f"({block['type']})")) for block in content)

@@ -34,7 +34,11 @@ def load_config(path: str | os.PathLike[str], **options: Any) -> list[Server]:
     try:
         config = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        hint = "JSON allows no comments or trailing commas." if error.doc.strip() else "The file is empty."
+        hint = (
+            "JSON allows no comments or trailing commas."
+            if error.doc.strip()
+            else "The file is empty."
+        )
         raise ValueError(f"{path} cannot be read as JSON: {error}. {hint}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}") from None
@@ -49,7 +53,9 @@ def load_config(path: str | os.PathLike[str], **options: Any) -> list[Server]:
             if isinstance(given, dict) and given.get("disabled") is True:
                 continue
             if isinstance(given, dict) and given.get("type") == "sse":
-                raise ValueError('the SSE transport is not supported. Use the server\'s "http" endpoint.')
+                raise ValueError(
+                    'the SSE transport is not supported. Use the server\'s "http" endpoint.'
+                )
             fields = msgspec.structs.asdict(msgspec.convert(given, _Entry))
             del fields["type"]
             servers.append(Server(name, **_expand(fields) | options))
@@ -60,7 +66,9 @@ def load_config(path: str | os.PathLike[str], **options: Any) -> list[Server]:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+        raise ValueError(
+            f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice"
+        )
     return found
 
 

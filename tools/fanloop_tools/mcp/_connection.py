@@ -32,7 +32,9 @@ class Connection:
         self._use, self._life = anyio.CancelScope(), anyio.CancelScope()
         self._task = _spawn(lambda: self._live(open_transport, timeout))
 
-    async def call(self, name: str, arguments: dict[str, Any], progress: Any) -> types.CallToolResult:
+    async def call(
+        self, name: str, arguments: dict[str, Any], progress: Any
+    ) -> types.CallToolResult:
         assert self._client
         self._calls += 1
         try:

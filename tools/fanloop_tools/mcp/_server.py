@@ -75,10 +75,17 @@ class Server:
                 cwd=os.fspath(cwd) if cwd else None,
             )
             # A notebook replaces sys.stderr with an object that a process cannot write to.
-            self._transport: Any = lambda _: mcp.stdio_client(process, stderr or cast(TextIO, sys.__stderr__))
+            self._transport: Any = lambda _: mcp.stdio_client(
+                process, stderr or cast(TextIO, sys.__stderr__)
+            )
         else:
             self._transport = partial(_http, str(url), headers, auth)
-        self._only, self._trusted, self._approval, self._connect_timeout = only, trusted, approval, connect_timeout
+        self._only, self._trusted, self._approval, self._connect_timeout = (
+            only,
+            trusted,
+            approval,
+            connect_timeout,
+        )
         self._options: dict[str, Any] = {"timeout": timeout, "limit": limit, "params": params}
         self._tools: list[Tool] | None = None
         self._is_open = False
@@ -88,20 +95,28 @@ class Server:
     def tools(self) -> list[Tool]:
         """As listed when the server was opened."""
         if self._tools is None:
-            raise RuntimeError(f"MCP server {self.name!r} has no tools until it is opened: use `async with server:`.")
+            raise RuntimeError(
+                f"MCP server {self.name!r} has no tools until it is opened: use `async with server:`."
+            )
         return list(self._tools)
 
     async def open(self) -> None:
         """Connect and list the tools, or raise `ConnectionError`. If it fails or is cancelled, nothing stays open."""
         if self._is_open:
-            raise RuntimeError(f"MCP server {self.name!r} is open already. Open it once, and share its tools.")
+            raise RuntimeError(
+                f"MCP server {self.name!r} is open already. Open it once, and share its tools."
+            )
         self._is_open = True
         try:
             listing = (await self._connected()).listing
             if unknown := sorted(set(self._only or ()) - listing.keys()):
-                raise ValueError(f"MCP server {self.name!r} has no tool {unknown[0]!r}. It has: {', '.join(listing)}.")
+                raise ValueError(
+                    f"MCP server {self.name!r} has no tool {unknown[0]!r}. It has: {', '.join(listing)}."
+                )
             self._tools = [
-                self._tool(each) for each in listing.values() if self._only is None or each.name in self._only
+                self._tool(each)
+                for each in listing.values()
+                if self._only is None or each.name in self._only
             ]
         except BaseException:
             await self.aclose()
@@ -131,7 +146,9 @@ class Server:
         if not connection.settled.is_set():
             await connection.settled.wait()
         if connection.failure:
-            raise ConnectionError(f"Cannot connect to MCP server {self.name!r}: {connection.failure}.")
+            raise ConnectionError(
+                f"Cannot connect to MCP server {self.name!r}: {connection.failure}."
+            )
         return connection
 
     def _tool(self, listed: types.Tool) -> Tool:
@@ -169,7 +186,9 @@ class Server:
             connection.retire()
             unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
             effect = "The call was not sent." if unsent else "The call may have taken effect."
-            raise ToolError(f"The connection to MCP server {self.name!r} was lost. {effect}") from error
+            raise ToolError(
+                f"The connection to MCP server {self.name!r} was lost. {effect}"
+            ) from error
         except mcp.MCPError as error:
             # A server that has forgotten the session turns the call away unread, so sending it now repeats nothing.
             if isinstance(error, mcp.SessionNotFoundError) and again:
@@ -183,7 +202,9 @@ async def connect(servers: Iterable[Server]) -> AsyncIterator[list[Tool]]:
     servers = list(servers)
     for name, count in Counter(server.name for server in servers).items():
         if count > 1:
-            raise ValueError(f"Two servers are named {name!r}, so their tools would be too. Rename one.")
+            raise ValueError(
+                f"Two servers are named {name!r}, so their tools would be too. Rename one."
+            )
     opened: list[Server] = []
     errors: list[Exception] = []
 
@@ -233,13 +254,18 @@ async def _http(
         headers=headers,
         auth=auth,
         timeout=httpx2.Timeout(None, connect=10),  # each call has its own
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2),
+        limits=httpx2.Limits(
+            max_connections=None, max_keepalive_connections=20, keepalive_expiry=2
+        ),
         event_hooks={"response": [note]},
     )
     async with (
         await anyio.to_thread.run_sync(make_client) as client,  # it loads certificates
         streamable_http_client(
-            url, http_client=client, max_sse_event_size=_EVENT_BYTES, keep_open_on_network_error=True
+            url,
+            http_client=client,
+            max_sse_event_size=_EVENT_BYTES,
+            keep_open_on_network_error=True,
         ) as streams,
     ):
         yield streams

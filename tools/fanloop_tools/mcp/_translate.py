@@ -18,7 +18,9 @@ def legal_name(*parts: str) -> str:
     legal = re.sub(r"[^a-zA-Z0-9_-]", "_", joined)[:_NAME_CHARS]
     if legal and legal == joined and joined.split("__", len(parts) - 1) == list(parts):
         return legal
-    return f"{legal[: _NAME_CHARS - 9]}_{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:8]}"
+    return (
+        f"{legal[: _NAME_CHARS - 9]}_{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:8]}"
+    )
 
 
 def legal_schema(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -27,11 +29,18 @@ def legal_schema(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
     properties = dict(given.get("properties") or {})
     # These are refused at the top level, so the model gets them as prose. The server still enforces them.
     if rules := {word: schema.pop(word) for word in ("allOf", "anyOf", "oneOf") if word in schema}:
-        for branch in (branch for branches in rules.values() for branch in branches if isinstance(branch, dict)):
+        for branch in (
+            branch for branches in rules.values() for branch in branches if isinstance(branch, dict)
+        ):
             for name in branch.get("properties") or {}:
                 properties.setdefault(name, {})
-        schema["description"] = f"{given.get('description', '')} Must also satisfy: {json.dumps(rules)}".strip()
-    names = {name: name if re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) else legal_name(name) for name in properties}
+        schema["description"] = (
+            f"{given.get('description', '')} Must also satisfy: {json.dumps(rules)}".strip()
+        )
+    names = {
+        name: name if re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) else legal_name(name)
+        for name in properties
+    }
     schema["properties"] = {names[name]: value for name, value in properties.items()}
     if "required" in schema:
         schema["required"] = [names.get(name, name) for name in schema["required"] or ()]
@@ -41,11 +50,15 @@ def legal_schema(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
 def tool_value(result: types.CallToolResult) -> str | list[dict[str, Any]]:
     blocks = [_block(content) for content in result.content]
     texts = [block["text"] for block in blocks if block["type"] == "text"]
-    if result.structured_content is not None and not any(isinstance(c, types.TextContent) for c in result.content):
+    if result.structured_content is not None and not any(
+        isinstance(c, types.TextContent) for c in result.content
+    ):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
         blocks.append(_text(texts[-1]))
     if result.is_error:
-        raise ToolError("\n".join(texts).strip() or "The MCP server reported an error, and gave no reason.")
+        raise ToolError(
+            "\n".join(texts).strip() or "The MCP server reported an error, and gave no reason."
+        )
     return "\n".join(texts) if len(texts) == len(blocks) else blocks
 
 
@@ -54,7 +67,9 @@ def _block(content: types.ContentBlock) -> dict[str, Any]:
         case types.TextContent():
             return _text(content.text)
         case types.ResourceLink():
-            return _text(f"[link to {content.name}: {content.uri}] {content.description or ''}".strip())
+            return _text(
+                f"[link to {content.name}: {content.uri}] {content.description or ''}".strip()
+            )
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
             return _text(f"[{resource.uri}]\n{resource.text}")
         case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
