@@ -1,4 +1,4 @@
-"""The ways to end without an answer."""
+"""The exceptions that fanloop raises, and the one that a tool raises to fail a call."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,13 +7,27 @@ if TYPE_CHECKING:
 
 
 class RunError(Exception):
-    """A run ended without an answer. `result` holds the work so far, and its conversation can be resumed."""
+    """A run ended without an answer.
+
+    Attributes:
+        result: The work so far. Its conversation takes a new prompt, or resumes without one.
+        request_id: The API's `request-id` of the request that failed, which Anthropic's support
+            asks for. `None` if no request failed, or the server sent no id.
+    """
 
     result: "Result[Any]"
 
+    def __init__(self, message: str = "", *, request_id: str | None = None) -> None:
+        super().__init__(f"{message} (request-id: {request_id})" if request_id else message)
+        self.request_id = request_id
+
 
 class LimitReached(RunError):
-    """A budget or limit ran out. `limit` is the name of the setting, such as `max_rounds` or `tokens`."""
+    """A budget or a limit ran out.
+
+    Attributes:
+        limit: The name of the setting, such as `max_rounds` or `tokens`.
+    """
 
     def __init__(self, message: str, limit: str = "") -> None:
         super().__init__(message)
@@ -29,19 +43,35 @@ class ReplyCutOff(RunError):
 
 
 class ContextOverflow(RunError):
-    """The request does not fit the model's context window, and summarising could not make it fit."""
+    """The request is too large for the model, and summarising could not make it fit."""
 
 
 class ModelUnavailable(RunError):
-    """Every attempt failed for a reason that may pass: overload, a rate limit, a broken connection."""
+    """No attempt got a reply: the server was overloaded, failing or out of reach."""
 
 
 class RequestRejected(RunError):
-    """The request cannot succeed as it is. `status` is the HTTP status, where there was one."""
+    """The request cannot succeed as it is, so it was not tried again.
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
+    Attributes:
+        status: The HTTP status, or `None` if the request was never sent.
+        error_code: The API's `error.details.error_code`, such as `file_expired`, if it gave one.
+        api_message: The server's own words, or an empty string.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        *,
+        error_code: str | None = None,
+        api_message: str = "",
+        request_id: str | None = None,
+    ) -> None:
+        super().__init__(message, request_id=request_id)
         self.status = status
+        self.error_code = error_code
+        self.api_message = api_message
 
 
 class InvalidOutput(RunError):

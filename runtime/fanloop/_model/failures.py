@@ -48,22 +48,23 @@ def stream_failure(error: Any) -> Exception:
     """For an `error` event on a response that began with 200."""
     kind, message = str(error.get("type")), str(error.get("message"))
     if kind in _FINAL_TYPES:
-        return _rejection(_FINAL_TYPES[kind], message)
+        return _rejection(_FINAL_TYPES[kind], message, _code(error), None)
     return Transient(kind, message, busy=kind in _BUSY_TYPES)
 
 
 def status_failure(
     status: int, headers: Mapping[str, str], body: str, may_refresh_token: bool = False
 ) -> Exception:
-    message = body
+    message, code = body, None
     with suppress(ValueError, LookupError, TypeError):
         message = str(json.loads(body)["error"]["message"])
+        code = _code(json.loads(body)["error"])
     retryable = status in (408, 409, 429) or status >= 500 or (status == 401 and may_refresh_token)
     if {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable):
         return Transient(
             f"HTTP {status}", message[:500], status in (429, 503, 529), _retry_after(headers)
         )
-    return _rejection(status, message)
+    return _rejection(status, message, code, headers.get("request-id"))
 
 
 def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
@@ -72,9 +73,15 @@ def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
 
     if isinstance(error, anthropic.APIStatusError):
         message = error.api_message or error.message
+        fields = {
+            "type": error.type,
+            "message": message,
+            "details": {"error_code": error.error_code},
+        }
         if error.status_code == 200:
-            return stream_failure({"type": error.type, "message": message})
-        return status_failure(error.status_code, error.response.headers, message, may_refresh_token)
+            return stream_failure(fields)
+        body = json.dumps({"error": fields})
+        return status_failure(error.status_code, error.response.headers, body, may_refresh_token)
     if isinstance(error, anthropic.APIConnectionError | anthropic.RetryableError):
         return Transient("connection failed", error)
     if isinstance(error, anthropic.CredentialsError):
@@ -84,11 +91,21 @@ def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
     return None
 
 
-def _rejection(status: int, message: str) -> Exception:
+def _code(error: Any) -> str | None:
+    with suppress(LookupError, TypeError):
+        return error["details"]["error_code"]  # type: ignore[no-any-return]
+    return None
+
+
+def _rejection(status: int, message: str, code: str | None, request_id: str | None) -> Exception:
     if status == 413 or (status == 400 and _OVERFLOW.search(message)):
         return ContextOverflow(f"The request is too large for the model: {message[:500]}")
     return RequestRejected(
-        f"The API rejected the request ({status}): {message[:2000]}{_HINTS.get(status, '')}", status
+        f"The API rejected the request ({status}): {message[:2000]}{_HINTS.get(status, '')}",
+        status,
+        error_code=code,
+        api_message=message,
+        request_id=request_id,
     )
 
 
