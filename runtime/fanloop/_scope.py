@@ -40,6 +40,7 @@ class Scope:
         self.limits, self.budget, self.deps = limits, budget, deps
         self.run_id = "run_" + os.urandom(12).hex()
         self.round = 0
+        self.turns: dict[Any, Any] = {}
         self.usage = Usage()
         self.outbox: Outbox | None = None
         self.cancel_scope = anyio.CancelScope()

@@ -26,6 +26,7 @@ from .._scope import Scope
 from ..events import CallOutcome, CallTiming, ToolFinished
 from .context import Call, ToolMiddleware
 from .job import Job
+from .plan import Access, Plan
 from .tool import Tool
 
 _RESERVED_CHARS = 2000  # of the round's allowance, for each call that has yet to finish
@@ -60,12 +61,12 @@ class Batch:
 
     def _reset(self) -> None:
         self._jobs: dict[str, Job] = {}
-        self._queue: deque[Job] = deque()
+        self._order: Plan[Job] = Plan(self._toolbox.max_parallel)
         self._running: dict[str, Job] = {}
         self._results: list[Result] = []
         self._streaming = self._starts_early = True
-        self._alone = False  # the running call is exclusive
         self._unsettled = 0
+        self._stopped = False
         self._chars, self._media = self._scope.limits.round_chars, MEDIA_CHARS
 
     def offer(self, block: Block) -> None:
@@ -81,7 +82,7 @@ class Batch:
             and call_id not in self._jobs
             and not self._gate(tool, block, False)
         ):
-            self._queue.append(self._job(block, None))
+            self._job(block, None)
             self._spawn(self._take())
         else:
             self._starts_early = False
@@ -122,7 +123,6 @@ class Batch:
             self._record()
 
     def _plan(self) -> None:
-        waiting = held_back = False
         for call_id, call in list(self._journal.open.items()):
             if call_id in self._jobs:
                 continue
@@ -144,10 +144,9 @@ class Batch:
                     problem = str(gate) or "The call was refused."
                 elif gate:
                     self._journal.add(Waiting(call_id, gate))
-            waiting |= call.waiting is not None
-            held_back |= waiting and tool is not None and tool.exclusive
-            if not (call.waiting or held_back):
-                self._queue.append(self._job(call.block, problem))
+            job = self._job(call.block, problem)
+            if call.waiting:
+                self._order.park(job)
 
     def _gate(
         self, tool: Tool[Any], block: Block, approved: bool
@@ -196,25 +195,22 @@ class Batch:
         )
         self._jobs[job.id] = job
         self._unsettled += 1
+        job.memory = self._conversation._memory
+        self._order.add(job, _access(job))
         return job
 
     def _take(self) -> list[Job]:
         """The calls that may start now."""
-        ready = []
-        while self._queue and len(self._running) < self._toolbox.max_parallel:
-            job = self._queue[0]
-            exclusive = job.tool is not None and job.tool.exclusive
-            if self._running and (exclusive or self._alone):
-                break
-            if self._stuck and any(
-                each.still_running and (exclusive or alone) for each, alone in self._stuck
+        ready = [] if self._stopped else self._order.take()
+        for job in ready:
+            if any(
+                s.still_running and _access(s).conflicts_with(_access(job)) for s, _ in self._stuck
             ):
                 job.problem = (
                     job.problem
                     or "Not run: an earlier call timed out but still runs, and they may not overlap."
                 )
-            self._alone, self._running[job.id] = exclusive, job
-            ready.append(self._queue.popleft())
+            self._running[job.id] = job
         return ready
 
     def _spawn(self, jobs: list[Job]) -> None:
@@ -227,7 +223,8 @@ class Batch:
 
     def _settled(self, job: Job) -> None:
         scope, ended = self._scope, perf_counter()
-        self._running.pop(job.id, None)
+        if self._running.pop(job.id, None) and not self._stopped:
+            self._order.finish(job)
         self._unsettled -= 1
         if job.still_running and job.tool and (job.tool.exclusive or not job.tool.read_only):
             self._stuck.append((job, job.tool.exclusive))
@@ -267,7 +264,7 @@ class Batch:
                     exception,
                 )
             )
-        if self._streaming and self._queue:
+        if self._streaming:
             self._spawn(self._take())
         if self._wake:
             self._wake.set()
@@ -282,9 +279,14 @@ class Batch:
         await self._wake.wait()
 
     async def _stop(self, outcome: CallOutcome) -> None:
-        self._queue.clear()
+        self._stopped = True
+        paused = bool(self._conversation.pending)
         for job in self._jobs.values():
-            if not job.settled:
+            if not job.settled and (job.id in self._running or not paused):
                 job.stop(outcome)
         while self._running:
             await self._changed()
+
+
+def _access(job: Job) -> Access:
+    return Access(job.tool.exclusive, job.tool.group) if job.tool else Access()

@@ -1,6 +1,6 @@
 """What a tool, its approval predicate and tool middleware know of a call."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Generic
 
 import msgspec
@@ -12,19 +12,34 @@ Deps_co = TypeVar("Deps_co", covariant=True, default=object)
 class Context(Generic[Deps_co]):
     """A tool gets this through a parameter of this type, which the model does not see.
 
-    `call_id` is the same after a resume, so it serves as an idempotency key. To call a tool directly, as in a unit
-    test, pass `Context(deps)`.
+    To call a tool directly, as in a unit test, pass `Context(deps)`.
+
+    Attributes:
+        deps: What was passed to `run` or `stream`.
+        call_id: The same after a resume, so it serves as an idempotency key.
+        memory: A dict that all calls of one conversation share, for state under a key of the
+            tool's own. It is not stored, so it is empty again when the conversation is loaded.
     """
 
-    __slots__ = ("_report", "call_id", "deps")
+    __slots__ = ("_report", "call_id", "deps", "memory")
 
     def __init__(
-        self, deps: Deps_co, call_id: str = "call", report: Callable[[Any], object] | None = None
+        self,
+        deps: Deps_co,
+        call_id: str = "call",
+        report: Callable[[Any], object] | None = None,
+        memory: dict[Hashable, Any] | None = None,
     ) -> None:
-        self.deps, self.call_id, self._report = deps, call_id, report
+        self.deps = deps
+        self.call_id = call_id
+        self.memory = {} if memory is None else memory
+        self._report = report
 
     def progress(self, data: Any) -> None:
-        """Emit `tool_progress`. It never blocks, works from any thread, and keeps the latest when the consumer lags."""
+        """Emit `tool_progress`.
+
+        It never blocks, works from any thread, and keeps the latest when the consumer lags.
+        """
         if self._report:
             self._report(data)
 
@@ -39,6 +54,7 @@ class Call(msgspec.Struct, frozen=True):
     deps: Any
 
     def replace(self, **changes: Any) -> "Call":
+        """A copy with some fields changed."""
         return msgspec.structs.replace(self, **changes)
 
 

@@ -33,6 +33,7 @@ class Job(Caller):
     exception: BaseException | None = None
     began: float | None = None
     attempts = 0
+    memory: dict[Any, Any]
     _stopping: CallOutcome | None = None
     _interrupt: Cancellable | None = None
     _timer: Cancellable | None = None
@@ -96,7 +97,9 @@ class Job(Caller):
         if tool is None or self.problem:
             self._begin()
             raise ToolError(self.problem)
-        self._hold = Hold(self.scope) if tool.limit or not tool._is_async else None
+        self._hold = (
+            Hold(self.scope) if tool.limit or tool.group is not None or not tool._is_async else None
+        )
         if self.attempts > 1:
             await anyio.sleep(min(0.05 * 2**self.attempts, 5) * random.uniform(0.5, 1))
         if self._hold:
@@ -132,6 +135,9 @@ class Job(Caller):
             else:
                 by_tool = shared.setdefault("limits", WeakKeyDictionary())
                 needed.append(by_tool.setdefault(tool._origin, Slots(tool.limit, of)))
+        if tool.exclusive and tool.group is not None:
+            *_, top = self.scope.lineage()
+            needed.append(top.turns.setdefault(tool.group, Slots(1, "turns of its group")))
         if not tool._is_async:
             needed.append(shared.setdefault(("threads", threads), Slots(threads, "tool threads")))
         return needed
@@ -207,7 +213,7 @@ class Job(Caller):
     def _context(self) -> Context[Any]:
         if self._progress is None:
             self._progress = deque(maxlen=_PROGRESS_KEPT)
-        return Context(self.scope.deps, self.id, partial(self._report, self._progress))
+        return Context(self.scope.deps, self.id, partial(self._report, self._progress), self.memory)
 
     def _report(self, reports: deque[Any], data: Any) -> None:
         reports.append(data)

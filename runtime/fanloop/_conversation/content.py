@@ -77,7 +77,10 @@ def as_blocks(content: Any) -> list[Any]:
 
 def prompt_blocks(prompt: Any) -> list[Block]:
     """Raises for a prompt that the API would refuse, so that it never enters a conversation."""
-    blocks = as_blocks(prompt)
+    try:
+        blocks = as_blocks(prompt)
+    except RecursionError:
+        raise ValueError("The prompt is nested too deeply.") from None
     for block in blocks:
         if (
             not isinstance(block, dict)

@@ -36,6 +36,7 @@ class Conversation:
         self._append: Append | None = None
         self._saved = 0
         self._busy = False
+        self._memory: dict[Any, Any] = {}
         self._encoded: Any = None  # the model's cache of encoded messages
 
     def __repr__(self) -> str:

@@ -1,0 +1,106 @@
+"""Which calls may start. No await, no clock, no I/O.
+
+Calls start in the model's order and overlap, unless they conflict. An exclusive call conflicts with
+every other call of its group or, if it has no group, with every other call. Of two calls that
+conflict, the later starts only when the earlier has finished.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Access(NamedTuple):
+    """What a call shares with others."""
+
+    exclusive: bool = False
+    group: Hashable | None = None
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.exclusive and self.group is None
+
+    def conflicts_with(self, other: "Access") -> bool:
+        if self.runs_alone or other.runs_alone:
+            return True
+        return self.group == other.group and (self.exclusive or other.exclusive)
+
+
+@dataclass(slots=True)
+class _Lane(Generic[T]):
+    """A first-come queue before a readers-writer lock."""
+
+    queue: deque[tuple[T, bool]] = field(default_factory=deque)
+    holders: int = 0
+    held_exclusively: bool = False
+
+    def admit(self) -> list[T]:
+        """Take out the calls at the head of the queue that may hold the lock now."""
+        admitted = []
+        while self.queue:
+            call, exclusive = self.queue[0]
+            if self.holders and (exclusive or self.held_exclusively):
+                break
+            self.queue.popleft()
+            self.holders += 1
+            self.held_exclusively = exclusive
+            admitted.append(call)
+        return admitted
+
+
+class Plan(Generic[T]):
+    """Owns the order of one run's unfinished calls.
+
+    A call passes the lane of all calls, then the lane of its group, and then waits for one of
+    `max_parallel` places. A call that is parked, such as one that waits for approval, keeps its
+    position in the lanes, but takes no place and is never handed out.
+    """
+
+    def __init__(self, max_parallel: int) -> None:
+        self._max_parallel = max_parallel
+        self._access: dict[T, Access] = {}
+        self._all: _Lane[T] = _Lane()
+        self._groups: dict[Hashable, _Lane[T]] = {}
+        self._ready: deque[T] = deque()
+        self._parked: set[T] = set()
+        self.running: set[T] = set()
+
+    def add(self, call: T, access: Access) -> None:
+        self._access[call] = access
+        self._all.queue.append((call, access.runs_alone))
+
+    def park(self, call: T) -> None:
+        """Mark a call, queued or running, as one that cannot go on in this run."""
+        self._parked.add(call)
+        self.running.discard(call)
+
+    def take(self) -> list[T]:
+        """The calls that may start now. They count as running until `finish` or `park`."""
+        for call in self._all.admit():
+            exclusive, group = self._access[call]
+            if group is None:
+                self._ready.append(call)
+            else:
+                lane = self._groups.setdefault(group, _Lane())
+                lane.queue.append((call, exclusive))
+                self._ready += lane.admit()
+        taken = []
+        while self._ready and len(self.running) < self._max_parallel:
+            call = self._ready.popleft()
+            if call not in self._parked:
+                self.running.add(call)
+                taken.append(call)
+        return taken
+
+    def finish(self, call: T) -> None:
+        """Free what a running call held."""
+        self.running.remove(call)
+        self._all.holders -= 1
+        group = self._access.pop(call).group
+        if group is not None:
+            lane = self._groups[group]
+            lane.holders -= 1
+            self._ready += lane.admit()
