@@ -1,46 +1,72 @@
 """Typed output: the schema that the API holds the model to, and the local check of its answer."""
 
+from collections.abc import Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
+import msgspec
 import pydantic
+
+from ._schema.references import Schema
+from ._schema.strict import inline_definitions, strict_schema
+
+# Inlining copies a model for each use, which can grow exponentially with the depth of nesting.
+_MAX_INLINED_PARTS = 2_000
+_ENVELOPE_KEY = "final_answer"
+
+
+class OutputParser(Protocol):
+    """Turns the text of an answer into a value of the output type."""
+
+    def validate_json(self, text: str, /) -> Any:
+        """Raises `pydantic.ValidationError` for an answer that does not fit."""
+
+
+def output_format(output: Hashable) -> tuple[OutputParser, dict[str, Any]]:
+    """The parser of an output type, and its value for `output_config.format`.
+
+    Raises `TypeError` for a type that the API cannot express.
+    """
+    try:
+        parser, schema = _compile(output, repr(output))
+    except (pydantic.PydanticUserError, ValueError) as error:
+        raise TypeError(f"{output!r} cannot be an output type: {error}") from error
+    return parser, {"type": "json_schema", "schema": schema}
 
 
 @lru_cache(maxsize=256)
-def output_format(output: Any) -> tuple[pydantic.TypeAdapter[Any], dict[str, Any]]:
-    """A validator and the value for `output_config.format`. Raises `TypeError` for a type the API cannot express."""
-    from anthropic import transform_schema
+def _compile(output: Any, spelling: str) -> tuple[OutputParser, Schema]:
+    """`spelling` is for the cache: `A | B` equals `B | A`, but a tie goes to the first."""
+    adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(output)
+    schema = strict_schema(adapter.json_schema(), subject="the output")
+    if "anyOf" not in schema or "$defs" not in schema:
+        return adapter, schema
 
-    try:
-        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(output)
-        schema = adapter.json_schema()
-        _refuse_open_objects(schema, "the output")
-        return adapter, {"type": "json_schema", "schema": transform_schema(schema)}
-    except (pydantic.PydanticUserError, ValueError) as error:
-        raise TypeError(f"{output!r} cannot be an output type: {error}") from error
+    # The API refuses `$defs` beside `anyOf`, so one of the two has to leave the top level.
+    inlined = inline_definitions(schema, max_parts=_MAX_INLINED_PARTS)
+    if inlined is not None:
+        return adapter, inlined
+    definitions = schema.pop("$defs")
+    return _EnvelopeParser(adapter), {
+        "$defs": definitions,
+        "type": "object",
+        "properties": {_ENVELOPE_KEY: schema},
+        "required": [_ENVELOPE_KEY],
+        "additionalProperties": False,
+    }
 
 
-def _refuse_open_objects(schema: Any, where: str) -> None:
-    """The API closes every object, so a `dict` could only ever come back empty."""
-    if not isinstance(schema, dict):
-        return
-    if (
-        schema.get("type") == "object"
-        and not schema.get("properties")
-        and schema.get("additionalProperties", "properties" not in schema)
-    ):
-        raise ValueError(
-            f"{where} is a dict, whose keys the API's schemas cannot leave open. Use a list of models"
-        )
-    if "prefixItems" in schema:
-        raise ValueError(
-            f"{where} is a tuple, which the API's schemas cannot express. Use a model or a list"
-        )
-    for key in ("properties", "$defs"):
-        for name, inner in schema.get(key, {}).items():
-            _refuse_open_objects(inner, repr(name))
-    for inner in [
-        schema.get("items"),
-        *(s for key in ("anyOf", "oneOf", "allOf") for s in schema.get(key, ())),
-    ]:
-        _refuse_open_objects(inner, where)
+class _EnvelopeParser:
+    """Reads a value that was asked for as an object's only field. The bare value passes too."""
+
+    def __init__(self, adapter: pydantic.TypeAdapter[Any]) -> None:
+        self._adapter = adapter
+
+    def validate_json(self, text: str, /) -> Any:
+        try:
+            fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        except (msgspec.DecodeError, RecursionError):
+            fields = {}  # The adapter says what is wrong, if anything is.
+        if fields.keys() == {_ENVELOPE_KEY}:
+            return self._adapter.validate_json(bytes(fields[_ENVELOPE_KEY]))
+        return self._adapter.validate_json(text)

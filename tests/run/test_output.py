@@ -1,10 +1,12 @@
 """Typed output."""
 
+import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from jsonschema import Draft202012Validator
+from pydantic import BaseModel, Field, RootModel, create_model
 from support import MODEL, scripted
 
 from fanloop import Agent, InvalidOutput
@@ -23,6 +25,26 @@ class Tally(BaseModel):
     counts: list[dict[str, int]] | None
 
 
+class Cat(BaseModel):
+    kind: Literal["cat"]
+    score: Score | None = None
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
+class Tree(BaseModel):
+    branches: list["Tree"]
+
+
+Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
+
+
+def schema_of(request):
+    return request["output_config"]["format"]["schema"]
+
+
 @pytest.mark.parametrize(
     ("output", "text", "value"),
     [
@@ -30,6 +52,14 @@ class Tally(BaseModel):
         (Excuse, '{"why": "rain"}', Excuse("rain")),
         (list[Score], '[{"stars": 1}]', [Score(stars=1)]),
         (Score | Excuse, '{"why": "rain"}', Excuse("rain")),
+        (Score | None, "null", None),
+        (Score | None, '{"stars": 4}', Score(stars=4)),
+        (list[Score] | Excuse, "[]", []),
+        (int | None, "3", 3),
+        (Pet, '{"kind": "cat", "score": {"stars": 1}}', Cat(kind="cat", score=Score(stars=1))),
+        (RootModel[Pet], '{"kind": "dog"}', RootModel[Pet](Dog(kind="dog"))),
+        (RootModel[Score], '{"stars": 4}', RootModel[Score](Score(stars=4))),
+        (Tree, '{"branches": [{"branches": []}]}', Tree(branches=[Tree(branches=[])])),
     ],
 )
 async def test_the_answer_is_an_instance_of_the_type(output, text, value):
@@ -38,6 +68,35 @@ async def test_the_answer_is_an_instance_of_the_type(output, text, value):
     config = model.requests[0]["output_config"]
     assert (config["effort"], config["format"]["type"]) == ("low", "json_schema")
     assert result.output == (await agent.run(conversation=result.conversation)).output == value
+    schema = schema_of(model.requests[0])
+    assert Draft202012Validator(schema).is_valid(json.loads(text))
+    assert "$ref" not in schema and not {"anyOf", "$defs"} <= schema.keys()
+
+
+@pytest.mark.parametrize("text", ['{"final_answer": {"branches": []}}', '{"branches": []}'])
+async def test_a_recursive_union_is_asked_for_inside_an_object(text):
+    agent, model = scripted('{"final_answer": 3}', "[", text, output=Tree | None)
+    assert (await agent.run("Go")).output == Tree(branches=[])
+    assert Draft202012Validator(schema_of(model.requests[0])).is_valid({"final_answer": None})
+
+
+async def test_a_union_of_much_shared_models_keeps_a_small_schema():
+    level = Score
+    for depth in range(25):
+        level = create_model(f"Level{depth}", left=(level, ...), right=(level, ...))
+    agent, model = scripted('{"final_answer": null}', output=level | None)
+    assert (await agent.run("Go")).output is None
+    assert len(json.dumps(schema_of(model.requests[0]))) < 10_000
+
+
+async def test_an_answer_that_fits_two_types_becomes_the_first():
+    @dataclass
+    class Reason:
+        why: str
+
+    for first, second in [(Excuse, Reason), (Reason, Excuse)]:
+        agent, _ = scripted('{"why": "rain"}', output=first | second)
+        assert (await agent.run("Go")).output == first("rain")
 
 
 async def test_an_invalid_answer_is_asked_for_again_with_its_errors():

@@ -137,8 +137,12 @@ async def test_an_outside_schema_passes_arguments_unchecked():
     async def relay(ctx: Context, /, **arguments):
         return arguments
 
-    made = tool(relay, schema={"type": "object"}, params={"strict": True})
-    assert made.definition == {"name": "relay", "input_schema": {"type": "object"}, "strict": True}
+    made = tool(relay, schema={"type": "object"}, params={"eager_input_streaming": True})
+    assert made.definition == {
+        "name": "relay",
+        "input_schema": {"type": "object"},
+        "eager_input_streaming": True,
+    }
     assert await run_calls([made], call("relay", ctx=1)) == ['{"ctx":1}']
 
 

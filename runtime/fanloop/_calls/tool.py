@@ -1,9 +1,10 @@
-"""Tool definitions."""
+"""`Tool` and `@tool`: a function, how the model is told of it, and the rules for running it."""
 
 import copy
 import inspect
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import (
     Any,
@@ -13,6 +14,7 @@ from typing import (
     Protocol,
     TypeAlias,
     TypedDict,
+    TypeGuard,
     Unpack,
     overload,
 )
@@ -20,10 +22,12 @@ from typing import (
 from typing_extensions import TypeVar
 
 from .._conversation.content import plain
+from .._schema import tool_input
+from .._schema.strict import strict_schema
 from .._settings import require_at_least
 from .context import Call, Context
-from .sdk_tools import SdkTool, adapt
-from .signature import innermost, read_signature
+from .sdk_tools import SdkTool, as_function
+from .signature import Signature, UntypedSignature, innermost, typed_signature
 
 Deps = TypeVar("Deps", contravariant=True, default=object)
 Function = TypeVar("Function", covariant=True, bound=Callable[..., Any], default=Callable[..., Any])
@@ -35,6 +39,8 @@ _NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
 class ToolOptions(TypedDict, total=False):
+    """The options of `Tool` that also apply to a sub-agent or to all of a server's tools."""
+
     timeout: float | None
     read_only: bool
     idempotent: bool
@@ -47,14 +53,40 @@ class ToolOptions(TypedDict, total=False):
     params: Mapping[str, Any] | None
 
 
-class _Definition(ToolOptions, total=False):
+class _AllOptions(ToolOptions, total=False):
+    """The keywords of `Tool`."""
+
     name: str | None
     description: str | None
     schema: Mapping[str, Any] | None
 
 
 class Tool(Generic[Deps, Function]):
-    """A function that the model may call. Make one with `@tool`; it can still be called directly."""
+    """A function that the model may call. Make one with `@tool`; it can still be called directly.
+
+    A tool holds no state of a run, so agents and runs can share it. A definition that the API
+    would refuse raises `TypeError` or `ValueError` here, and never reaches a request.
+
+    Args:
+        function: A function, method, partial or callable object, or one of the SDK's tools.
+        name: Instead of the function's name.
+        description: Instead of the docstring's prose.
+        schema: A JSON schema instead of the signature. The function gets the arguments as
+            keywords, unchecked unless the tool is strict. Older drafts are converted.
+        timeout: Seconds for one attempt, instead of the agent's `tool_timeout`.
+        read_only: It has no side effects, so it may start while the reply still streams.
+        idempotent: Running it twice does no harm, so it may be retried, and run again on resume.
+        exclusive: It overlaps no other call of its group.
+        group: The calls among which `exclusive` holds. By default, that is all of them.
+        limit: The most calls at once, across all runs of an event loop.
+        retries: Further attempts after an exception or a timeout.
+        approval: Whether a call waits for a person, or a function that decides for each call.
+        external: The run pauses, and the result is supplied from outside.
+        params: Further fields of the definition, such as `{"strict": True}`.
+
+    Attributes:
+        definition: The tool's entry in a request's `tools`.
+    """
 
     def __init__(
         self,
@@ -74,80 +106,74 @@ class Tool(Generic[Deps, Function]):
         external: bool = False,
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        given: dict[str, Any] = {}
-        original: Any = function
-        if isinstance(inner := inspect.unwrap(getattr(function, "func", function)), Tool):
-            raise TypeError(
-                f"{inner.name!r} is a tool already. Put @tool outermost, or wrap its `.function`."
-            )
-        if hasattr(function, "to_dict") and hasattr(function, "call"):
-            function, given = adapt(function)  # type: ignore[assignment]
-            exclusive |= (
-                "input_schema" not in given
-            )  # built-in tools, such as memory, expect to run in order
-        elif not callable(function):
-            raise TypeError(
-                f"A tool is a function, an SDK tool or a server tool's dict, not {function!r}. Unpack a list with *, "
-                "use agent.as_tool(...) for an agent, and server.tools for an MCP server."
-            )
+        _refuse_non_tools(function)
+        definition: dict[str, Any] = {}
+        sdk_tool = None
+        if _is_sdk_tool(function):
+            sdk_tool = function
+            definition = dict(sdk_tool.to_dict())
+            function = as_function(sdk_tool)  # type: ignore[assignment]
+            if "input_schema" not in definition:
+                exclusive = True  # Built-in tools, such as memory, expect to run in order.
         source = innermost(function)
-        if __name__ in repr(getattr(source, "__annotations__", {}).get("return")):
-            raise TypeError(
-                f"{source.__name__} makes tools, and is none itself. Call it: {source.__name__}(...)."
-            )
-        self.name: str = name or given.get("name") or getattr(source, "__name__", "")
-        if self.name == "__call__":
-            self.name = type(function).__name__
+
+        self.name: str = name or definition.get("name") or _name_of(function)
         check_name(self.name)
         require_at_least(0.001, timeout=timeout)
         require_at_least(1, limit=limit)
         require_at_least(0, retries=retries)
         if retries and not (idempotent or read_only):
             raise ValueError(
-                f"Tool {self.name!r} has retries, which could repeat a side effect. Set idempotent=True."
+                f"Tool {self.name!r} has retries, which could repeat a side effect. "
+                "Set idempotent=True."
             )
         if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise TypeError(
-                f"Tool {self.name!r} is a generator. Return its result, and report with ctx.progress()."
+                f"Tool {self.name!r} is a generator. "
+                "Return its result, and report with ctx.progress()."
             )
         if inspect.iscoroutinefunction(approval):
             raise TypeError(f"The approval predicate of tool {self.name!r} must be a plain `def`.")
 
         self.function = function
-        self.timeout, self.limit, self.retries = timeout, limit, retries
-        self.read_only, self.idempotent, self.exclusive = (
-            read_only,
-            idempotent or read_only,
-            exclusive,
-        )
+        self.timeout = timeout
+        self.read_only = read_only
+        self.idempotent = idempotent or read_only
+        self.exclusive = exclusive
         self.group = group
-        self.approval, self.external = approval, external
+        self.limit = limit
+        self.retries = retries
+        self.approval = approval
+        self.external = external
         self.__doc__ = source.__doc__
+
+        overrides: dict[str, Any] = {"name": self.name}
+        if description:
+            overrides["description"] = description
+        overrides.update(params or {})
+        if sdk_tool is None and schema is None:
+            self._signature, self.definition = _define_from_annotations(function, overrides)
+        else:
+            if schema is not None:
+                definition["input_schema"] = schema
+            self._signature, self.definition = _define_from_schema(function, definition | overrides)
+
+        # What an approval predicate sees. An SDK tool converts its input itself, too late for that.
+        self._judged = self._signature
+        if callable(approval) and hasattr(sdk_tool, "func"):
+            self._judged = typed_signature(sdk_tool.func, self.name)  # type: ignore[union-attr]
         self._is_async = inspect.iscoroutinefunction(source)
-        self._signature = read_signature(function, self.name, raw=schema is not None or bool(given))
-        # An SDK tool checks its input itself, too late for a predicate.
-        behind = getattr(original, "func", None) if given and callable(approval) else None
-        self._judged = read_signature(behind, self.name, raw=False) if behind else self._signature
         self._needs_deps = self._signature.needs_deps
-        self._origin = self  # shared with bound copies, so that they share `limit`
-        self._models: tuple[str, ...] = ()  # of a sub-agent, for a money budget to check
-        if not given:
-            given = {"description": self._signature.description}
-            given["input_schema"] = self._signature.schema if schema is None else schema
-        given |= {
-            "name": self.name,
-            **({"description": description} if description else {}),
-            **(params or {}),
-        }
-        self.definition: dict[str, Any] = plain(
-            {key: value for key, value in given.items() if value != ""}
-        )
+        self._origin = self  # Bound copies keep this, so that they share `limit`.
+        self._models: tuple[str, ...] = ()  # A sub-agent's, for a money budget to check.
 
     @property
     def __call__(self) -> Function:
+        """The function itself, so that a direct call keeps its signature for type checkers."""
         return self.function
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[Deps]":
+        """Binds a decorated method to its instance."""
         if instance is None or not self._signature.needs_self:
             return self
         bound: Tool[Deps] = copy.copy(self)
@@ -159,34 +185,120 @@ class Tool(Generic[Deps, Function]):
 
 
 def check_name(name: object) -> None:
+    """Raises `ValueError` for a tool name that the API refuses."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ValueError(
-            f"{name!r} cannot name a tool. Use 1 to 128 of a-z, A-Z, 0-9, _ and -: tool(f, name='...')."
+            f"{name!r} cannot name a tool. "
+            "Use 1 to 128 of a-z, A-Z, 0-9, _ and -: tool(f, name='...')."
         )
 
 
-class _Plain(Protocol):
-    """A function or method. `Callable` would also match a `Tool`, and so turn off the check of deps."""
+def _is_sdk_tool(given: object) -> TypeGuard[SdkTool]:
+    return hasattr(given, "to_dict") and hasattr(given, "call")
+
+
+def _refuse_non_tools(given: Any) -> None:
+    """Names the fix for the things that get passed as a tool by mistake."""
+    wrapped = inspect.unwrap(getattr(given, "func", given))
+    if isinstance(wrapped, Tool):
+        raise TypeError(
+            f"{wrapped.name!r} is a tool already. Put @tool outermost, or wrap its `.function`."
+        )
+    if _is_sdk_tool(given):
+        return
+    if not callable(given):
+        raise TypeError(
+            f"A tool is a function, an SDK tool or a server tool's dict, not {given!r}. Unpack a "
+            "list with *, use agent.as_tool(...) for an agent, and server.tools for an MCP server."
+        )
+    source = innermost(given)
+    returns = getattr(source, "__annotations__", {}).get("return")
+    if __name__ in repr(returns):  # It returns one of this module's types, or a list of them.
+        raise TypeError(
+            f"{source.__name__} makes tools, and is none itself. Call it: {source.__name__}(...)."
+        )
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    name = getattr(innermost(function), "__name__", "")
+    return type(function).__name__ if name == "__call__" else name
+
+
+def _define_from_annotations(
+    function: Callable[..., Any], overrides: dict[str, Any]
+) -> tuple[Signature, dict[str, Any]]:
+    signature = typed_signature(function, overrides["name"])
+    fields = {"description": signature.description, "input_schema": signature.schema}
+    return signature, _finish_definition(fields | overrides)
+
+
+def _define_from_schema(
+    function: Callable[..., Any], fields: dict[str, Any]
+) -> tuple[Signature, dict[str, Any]]:
+    check = None
+    if "input_schema" in fields:  # A built-in tool has none.
+        with _blaming_the_schema(fields["name"]):
+            schema = tool_input.repair(plain(fields["input_schema"]))
+            fields = fields | {"input_schema": tool_input.as_plain_object(schema)}
+            if fields.get("strict"):
+                # The API enforces only a part of the schema, and strict promises all of it.
+                check = tool_input.checker(schema)
+    signature = UntypedSignature(function, check)
+    if "input_schema" in fields and "description" not in fields:
+        fields = {"description": signature.description} | fields
+    return signature, _finish_definition(fields)
+
+
+def _finish_definition(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields as JSON data of the tool's own, with the schema narrowed if the tool is strict."""
+    definition: dict[str, Any] = plain({key: value for key, value in fields.items() if value != ""})
+    if "input_schema" in definition:
+        schema = definition["input_schema"]
+        with _blaming_the_schema(definition["name"]):
+            tool_input.check_argument_names(schema)
+            if definition.get("strict"):
+                # At the top level, no `properties` is the usual way to say "no arguments".
+                schema.setdefault("properties", {})
+                definition["input_schema"] = strict_schema(schema, subject="its input")
+    return definition
+
+
+@contextmanager
+def _blaming_the_schema(tool_name: str) -> Iterator[None]:
+    refusal = f"Tool {tool_name!r} has a schema that the API would refuse"
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{refusal}: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{refusal}: it is nested too deeply, or includes itself.") from None
+
+
+class _Named(Protocol):
+    """A function or method. `Callable` would match a `Tool` too, and so not check its deps."""
 
     @property
     def __name__(self) -> str: ...
 
 
-ToolLike: TypeAlias = Tool[D] | _Plain | partial[Any] | SdkTool | Mapping[str, Any]
+ToolLike: TypeAlias = Tool[D] | _Named | partial[Any] | SdkTool | Mapping[str, Any]
 
 
-# mypy infers a mixed list of tools as `list[object]`, and so loses their deps, unless one item's type is a union.
-# These two exist only to make `Tool` such a union.
-class _Tool(Tool[Deps, Function]): ...
+# mypy infers a mixed list of tools as `list[object]`, and so loses their deps, unless one item's
+# type is a union. These two classes are never instantiated: they make `@tool` return such a union.
+class _Either(Tool[Deps, Function]): ...
 
 
-class _Twin(Tool[Deps, Function]): ...
+class _Or(Tool[Deps, Function]): ...
 
 
-Made: TypeAlias = _Tool[Deps, Function] | _Twin[Deps, Function]
+Made: TypeAlias = _Either[Deps, Function] | _Or[Deps, Function]
+"""A `Tool`, as type checkers see the result of `@tool`."""
 
 
 class _Decorator(Protocol):
+    """What `tool(**options)` returns. It takes the type of the deps from a leading `Context`."""
+
     @overload
     def __call__(
         self, function: Callable[Concatenate[Context[D], P], R], /
@@ -197,19 +309,20 @@ class _Decorator(Protocol):
 
 @overload
 def tool(
-    function: Callable[Concatenate[Context[D], P], R], /, **options: Unpack[_Definition]
+    function: Callable[Concatenate[Context[D], P], R], /, **options: Unpack[_AllOptions]
 ) -> Made[D, Callable[Concatenate[Context[D], P], R]]: ...
 @overload
 def tool(
-    function: Callable[P, R], /, **options: Unpack[_Definition]
+    function: Callable[P, R], /, **options: Unpack[_AllOptions]
 ) -> Made[object, Callable[P, R]]: ...
 @overload
-def tool(function: SdkTool, /, **options: Unpack[_Definition]) -> Made: ...
+def tool(function: SdkTool, /, **options: Unpack[_AllOptions]) -> Made: ...
 @overload
-def tool(**options: Unpack[_Definition]) -> _Decorator: ...
+def tool(**options: Unpack[_AllOptions]) -> _Decorator: ...
 def tool(function: Any = None, /, **options: Any) -> Any:
     """Make a tool of a function. Its schema comes from the signature and the docstring.
 
-    A tool that declares nothing is taken to have side effects. docs/tools.md describes the options.
+    Use it as `@tool`, `@tool(timeout=5)` or `tool(function, name="...")`. `Tool` describes the
+    options. A tool that declares nothing is taken to have side effects.
     """
     return partial(Tool, **options) if function is None else Tool(function, **options)
