@@ -8,14 +8,21 @@ import anyio
 from support import results, scripted
 
 
-async def use(tools, *calls, on_event=None, **settings):
-    """Have the model make these calls in one round. Gives each result's content, and marks errors with `error: `."""
+async def use(tools, *calls, on_event=None, conversation=None, **settings):
+    """Have the model make these calls in one round. Gives the results, errors after `error: `."""
     agent, model = scripted(list(calls), "Done.", tools=tools, **settings)
-    await agent.run("Go.", on_event=on_event)
+    await agent.run("Go.", on_event=on_event, conversation=conversation)
     return [
         f"error: {each['content']}" if each.get("is_error") else each["content"]
         for each in results(model.requests[1])
     ]
+
+
+def put(root, files):
+    """Write these bytes at these paths below `root`."""
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
 
 
 def is_running(pid):

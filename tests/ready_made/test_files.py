@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import scripted
-from tool_support import use
+from tool_support import put, use
 
 from fanloop import ToolError
 from fanloop.testing import call
@@ -15,19 +15,14 @@ from fanloop_tools import file_tools
 
 @pytest.fixture
 def root(tmp_path):
-    (path := tmp_path / "root").mkdir()
+    path = tmp_path / "root"
+    path.mkdir()
     return path
 
 
 @pytest.fixture
 def tools(root):
     return file_tools(root)
-
-
-def put(root, files):
-    for name, data in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data)
 
 
 async def test_calls_of_one_round_see_the_writes_before_them(tools):
@@ -148,6 +143,7 @@ async def test_marks_and_line_ends_are_hidden_and_kept(root, tools, mark, end, l
         call("read_file", path="f"),
         call("search_files", pattern="^(café|three)$"),
         call("edit_file", path="f", old_text="café\ntwo", new_text="a\nb\nc"),
+        call("read_file", path="g"),
         call("write_file", path="g", content="new\ntext\n"),
     )
     assert (read, found) == ("1\tcafé\n2\ttwo\n3\tthree", "f:1: café\nf:3: three")
@@ -206,10 +202,25 @@ async def test_a_write_swaps_in_a_whole_file_and_keeps_its_mode_and_links(root, 
     (root / "f").chmod(0o751)
     (root / "link").symlink_to("f")
     with open(root / "f") as reader:
-        await use(tools, call("write_file", path="link", content="new"))
+        await use(
+            tools, call("read_file", path="f"), call("write_file", path="link", content="new")
+        )
         assert reader.read() == "old"
     assert (root / "link").is_symlink() and (root / "f").read_text() == "new"
     assert (root / "f").stat().st_mode & 0o777 == 0o751
+
+
+@pytest.mark.skipif(not hasattr(os, "setxattr"), reason="needs Linux's extended attributes")
+def test_a_write_keeps_extended_attributes_and_moves_the_time_on(root, tools):
+    put(root, {"f": b"old"})
+    os.utime(root / "f", (1000, 1000))
+    try:
+        os.setxattr(root / "f", "user.origin", b"kept")
+    except OSError:
+        pytest.skip("this file system has no extended attributes")
+    tools[4]("f", "old", "new")
+    assert os.getxattr(root / "f", "user.origin") == b"kept"
+    assert (root / "f").stat().st_mtime > 1000
 
 
 async def test_a_failed_write_leaves_the_old_file_and_no_draft(root, tools):
@@ -243,11 +254,14 @@ async def test_runs_at_once_lose_no_edit(root, tools):
         ({"glob": "src/*.{py,md}"}, "src/b.py src/d.md"),
         ({"glob": "./src/**/*.py"}, "src/b.py src/x/c.py"),
         ({"glob": "x/*", "path": "src"}, "src/x/c.py"),
+        ({"glob": "*", "path": "node_modules"}, "node_modules/f.py"),
         ({"glob": "*", "path": ".git"}, ".git/e.py"),
     ],
 )
-def test_globs(root, tools, arguments, expected):
-    put(root, dict.fromkeys(["a.py", "src/b.py", "src/x/c.py", "src/d.md", ".git/e.py"], b""))
+def test_globs(root, arguments, expected):
+    names = ["a.py", "src/b.py", "src/x/c.py", "src/d.md", ".git/e.py", "node_modules/f.py"]
+    put(root, dict.fromkeys(names, b""))
+    tools = file_tools(root, allow_hidden=[".git"])
     assert tools[1](**arguments).split() == expected.split()
 
 
@@ -271,6 +285,7 @@ async def test_searches_and_listings_are_bounded_and_say_so(root, tools):
     assert all(text.startswith("error: The pattern or the glob is not valid") for text in invalid)
 
 
+@pytest.mark.slow
 async def test_a_pattern_that_would_take_for_ever_is_ended(root):
     put(root, {"f": b"aa\n" + b"a" * 100 + b"!\n"})
     tools = await anyio.to_thread.run_sync(lambda: file_tools(root, search_timeout=0.5))

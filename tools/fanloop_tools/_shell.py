@@ -12,7 +12,7 @@ import anyio
 
 from fanloop import Call, Tool, ToolError
 
-from ._files import folder
+from ._common import existing_folder
 
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
 _PIPE_BYTES = 2**20  # the most that a pipe holds
@@ -41,7 +41,7 @@ def shell_tool(
         raise NotImplementedError("The shell tool needs process groups, as on Linux and macOS.")
     if not (timeout > 0 and max_output >= 2):
         raise ValueError("timeout must be above 0, and max_output at least 2.")
-    start, program = folder(cwd), shutil.which("bash") or "/bin/sh"
+    start, program = existing_folder(cwd), shutil.which("bash") or "/bin/sh"
     variables = {key: os.environ[key] for key in _INHERITED if key in os.environ} | dict(env or {})
 
     async def shell(command: str) -> str:
