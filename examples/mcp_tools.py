@@ -1,4 +1,7 @@
-"""Use an MCP server's tools: reads run at once, and a write waits for approval. Needs the `mcp` extra."""
+"""Use an MCP server's tools: reads run at once, and a write waits for approval.
+
+Needs the `mcp` extra.
+"""
 
 import sys
 from pathlib import Path
@@ -26,9 +29,8 @@ async def main():
     async with Server(
         "shop", command=sys.executable, args=[script], trusted=True, approval="writes"
     ) as shop:
-        agent = Agent(
-            "claude-sonnet-5-6", tools=shop.tools, client=model.client()
-        )  # no `client`: the real API
+        # Without `client`, this asks the real API.
+        agent = Agent("claude-sonnet-5-6", tools=shop.tools, client=model.client())
         result = await agent.run("Restock assam or rooibos, whichever is lower.", on_event=show)
         while result.pending:
             for waiting in result.pending:

@@ -1,6 +1,7 @@
-"""A server of the 2025 protocol on the standard library alone: it starts quickly, and can misbehave.
+"""A server of the 2025 protocol on the standard library: it starts quickly, and can misbehave.
 
-It speaks stdio, or with the argument `http` it prints its port. LOG names a file that gets a line for each call.
+It speaks stdio, or with the argument `http` it prints its port. LOG names a file that gets a line
+for each call, and TOOLS is JSON that replaces its list of tools.
 """
 
 import json
@@ -43,6 +44,8 @@ TOOLS = [
         ],
     ),
 ]
+if "TOOLS" in os.environ:
+    TOOLS = json.loads(os.environ["TOOLS"])
 sessions = set()
 
 
@@ -58,6 +61,10 @@ def call(name, arguments):
         os._exit(1)
     if name == "hang":
         return None
+    if name == "freeze":
+        time.sleep(arguments["seconds"])
+    if name == "crash":
+        return {"error": {"code": -32603, "message": "internal error"}}
     if name == "refuse":
         return {"error": {"code": -32602, "message": "no such city"}}
     if name == "reply":
@@ -77,6 +84,10 @@ def answer(message):
                 "serverInfo": {"name": "bare", "version": "1"},
             }
             reply = {"result": {**about, "capabilities": {"tools": {}}}}
+        case "tools/list" if "flood" in sys.argv:
+            count, size = map(int, sys.argv[-2:])
+            page = [{"name": uuid.uuid4().hex, "description": "x" * size} for _ in range(count)]
+            reply = {"result": {"tools": page, "nextCursor": uuid.uuid4().hex}}
         case "tools/list":
             end = int(params.get("cursor", 0)) + 4
             more = {"nextCursor": str(end)} if end < len(TOOLS) or "endless" in sys.argv else {}
@@ -129,5 +140,7 @@ log(os.getpid())
 for line in sys.stdin:
     if "mute" not in sys.argv and (text := answer(json.loads(line))):
         print(text, flush=True)
+    if json.loads(line)["method"] == "ping":
+        log("pinged")
 if "stubborn" in sys.argv:
     time.sleep(60)

@@ -1,4 +1,8 @@
-"""A server on the official SDK. It speaks stdio, or HTTP on the port given (0 for any), which it prints."""
+"""A server on the official SDK.
+
+It speaks stdio, or HTTP on the port given (0 for any), which it prints. With `sse` after the port,
+that is the older transport.
+"""
 
 import os
 import socket
@@ -7,6 +11,7 @@ import sys
 import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
+from mcp.types import ToolAnnotations
 
 server = MCPServer("official", log_level="ERROR")
 arrived = []
@@ -24,9 +29,19 @@ async def meet(ctx: Context, count: int) -> int:
     return count
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
 async def text(size: int) -> str:
     return "x" * size
+
+
+@server.tool()
+async def plants() -> list[str]:
+    return ["fern", "moss"]
+
+
+@server.tool()
+async def pid() -> int:
+    return os.getpid()
 
 
 @server.tool()
@@ -37,6 +52,7 @@ async def die() -> None:
 if len(sys.argv) > 1:
     listener = socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=512)
     print(listener.getsockname()[1], flush=True)
-    uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run([listener])
+    app = server.sse_app() if "sse" in sys.argv else server.streamable_http_app()
+    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
 else:
     server.run()

@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
-if find_spec("mcp") is None:
-    raise ImportError("MCP servers need the `mcp` package: install fanloop with its `mcp` extra.")
+if not all(find_spec(package) for package in ("mcp", "dotenv", "jsonc")):
+    raise ImportError("MCP servers need more packages: install fanloop with its `mcp` extra.")
 
-from ._config import load_config
+from ._config import Servers, load_config
 from ._server import Server, connect
 
-__all__ = ["Server", "connect", "load_config"]
+__all__ = ["Server", "Servers", "connect", "load_config"]
