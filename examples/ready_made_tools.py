@@ -27,9 +27,8 @@ def show(event):
 
 async def main(folder):
     tools = [calculator, *file_tools(folder), shell_tool(folder)]
-    agent = Agent(
-        "claude-sonnet-5-6", tools=tools, client=model.client()
-    )  # no `client`: the real API
+    # Leave out `client` to use the real API.
+    agent = Agent("claude-sonnet-5-6", tools=tools, client=model.client())
     result = await agent.run("Correct the total of the bill.", on_event=show)
     while result.pending:
         for waiting in result.pending:

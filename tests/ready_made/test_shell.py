@@ -70,6 +70,7 @@ async def test_long_output_keeps_both_ends(run):
     assert text == "start\n[cut: 5,000,000 bytes are missing here]\nend!!"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rest", ["wait", "yes"])
 async def test_a_timeout_kills_the_whole_group_and_gives_the_output_so_far(run, tmp_path, rest):
     (text,) = await run(f"{JOB} echo begun; {rest}", timeout=0.5, max_output=100)

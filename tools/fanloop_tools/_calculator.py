@@ -1,4 +1,8 @@
-"""Arithmetic without `eval`. Numbers are exact fractions until a function such as `sqrt` makes them floats."""
+"""Arithmetic without `eval`.
+
+Numbers are exact fractions until a function such as `sqrt` makes them floats. The helpers raise the
+built-in errors that `math` would, and `calculator` puts each into words for the model.
+"""
 
 import ast
 import decimal
@@ -20,29 +24,33 @@ _TOO_LARGE = 10**_MAX_DIGITS
 
 
 def _power(base: Number, exponent: Number) -> Number:
+    """Exact where the result has few enough digits, and otherwise a float."""
     if isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1:
         digits_each = math.log10(max(abs(base.numerator), base.denominator))
         if digits_each * abs(exponent) <= _MAX_DIGITS:
             return base**exponent.numerator
-    return _inexact(math.pow(base, exponent)) if base else 0.0**exponent
+    if base == 0:
+        return 0.0**exponent
+    return _nonzero_float(math.pow(base, exponent))
 
 
-def _inexact(value: Number) -> float:
+def _nonzero_float(value: Number) -> float:
     """For a value that is not zero, and must not silently become zero."""
     if -sys.float_info.min < value < sys.float_info.min:
         raise OverflowError
     return float(value)
 
 
-def _whole(value: Number, most: int) -> int:
-    if value != int(value) or not -most <= value <= most:
+def _integer(value: Number) -> int:
+    """For an argument that must be a small whole number."""
+    if value != int(value) or abs(value) > _MAX_DIGITS:
         raise ValueError
     return int(value)
 
 
 def _round(value: Number, places: Number = 0) -> Number:
     """Halves go away from zero, as on paper. Python's own `round` takes them to the even side."""
-    scale = Fraction(10) ** _whole(places, _MAX_DIGITS)
+    scale = Fraction(10) ** _integer(places)
     rounded = math.floor(abs(Fraction(value)) * scale + Fraction(1, 2)) / scale
     return -rounded if value < 0 else rounded
 
@@ -50,7 +58,7 @@ def _round(value: Number, places: Number = 0) -> Number:
 def _factorial(value: Number) -> int:
     if value > _MAX_DIGITS:
         raise OverflowError
-    return math.factorial(_whole(value, _MAX_DIGITS))
+    return math.factorial(_integer(value))
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -66,12 +74,17 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 _FROM_MATH = "sqrt exp log log2 log10 sin cos tan asin acos atan radians degrees floor ceil"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    name: getattr(math, name) for name in _FROM_MATH.split()
+    **{name: getattr(math, name) for name in _FROM_MATH.split()},
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "round": _round,
+    "factorial": _factorial,
 }
-_FUNCTIONS |= {"abs": abs, "min": min, "max": max, "round": _round, "factorial": _factorial}
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 _SYNTAX = (
-    f"Use numbers without commas or units, + - * / // % **, brackets, pi, e, and {', '.join(_FUNCTIONS)}. "
+    "Use numbers without commas or units, + - * / // % **, brackets, pi, e, and "
+    f"{', '.join(_FUNCTIONS)}. "
     "Angles are in radians, log is natural unless given a base, and % is the remainder."
 )
 
@@ -107,36 +120,54 @@ def calculator(expression: str) -> str:
         ) from None
     except TypeError:
         raise ToolError("A function got the wrong number of arguments.") from None
+    return _format(value)
+
+
+def _format(value: Number) -> str:
     if isinstance(value, float):
-        return f"{value + 0:.15g}"
+        return f"{value + 0:.15g}"  # adding zero turns -0.0 into 0.0
     if value.denominator == 1:
         return str(value)
     return f"{decimal.Context(prec=28).divide(value.numerator, value.denominator):g}"
 
 
 def _evaluate(node: ast.expr, source: bytes) -> Number:
-    value: Any
+    """The value of a node, if its kind is allowed. A node's offsets count bytes of `source`."""
     match node:
-        case ast.Constant(int() as value) if not isinstance(value, bool):
-            pass
+        case ast.Constant(int() as integer) if not isinstance(integer, bool):
+            return _bounded(integer)
         case ast.Constant(float()):
             # From its digits, since the parser has rounded it to binary.
-            mantissa, _, exponent = (
-                source[node.col_offset : node.end_col_offset].decode().lower().partition("e")
-            )
-            value = Fraction(mantissa) * _power(Fraction(10), Fraction(exponent or 0))
+            return _bounded(_parse_decimal(source[node.col_offset : node.end_col_offset].decode()))
         case ast.Name(name) if name in _CONSTANTS:
-            value = _CONSTANTS[name]
+            return _CONSTANTS[name]
         case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-            value = _OPERATORS[type(op)](_evaluate(operand, source))
+            function = _OPERATORS[type(op)]
+            arguments = [operand]
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            value = _OPERATORS[type(op)](_evaluate(left, source), _evaluate(right, source))
+            function = _OPERATORS[type(op)]
+            arguments = [left, right]
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
-            value = _FUNCTIONS[name](*[_evaluate(argument, source) for argument in arguments])
+            function = _FUNCTIONS[name]
         case _:
             raise SyntaxError
+    values = []
+    for argument in arguments:  # on Python 3.11 a comprehension would halve the possible depth
+        values.append(_evaluate(argument, source))
+    return _bounded(function(*values))
+
+
+def _parse_decimal(digits: str) -> Number:
+    mantissa, _, exponent = digits.lower().partition("e")
+    return Fraction(mantissa) * _power(Fraction(10), Fraction(exponent or 0))
+
+
+def _bounded(value: Number | int) -> Number:
+    """Keep every number small enough that the next operation on it is quick."""
     if not abs(value) < _TOO_LARGE:
         raise OverflowError
     if isinstance(value, float):
         return value
-    return _inexact(value) if value.denominator > _TOO_LARGE else Fraction(value)
+    if value.denominator > _TOO_LARGE:
+        return _nonzero_float(value)
+    return Fraction(value)

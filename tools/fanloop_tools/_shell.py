@@ -1,4 +1,4 @@
-"""A tool that runs shell commands."""
+"""A tool that runs shell commands, and leaves none of their processes behind."""
 
 import os
 import shutil
@@ -6,15 +6,18 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 
 from fanloop import Call, Tool, ToolError
+from fanloop.lowlevel import lone_exception
 
-from ._common import existing_folder
+from ._common import cause_of, existing_folder
 
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
+_READ_BYTES = 2**16
 _PIPE_BYTES = 2**20  # the most that a pipe holds
 
 
@@ -28,7 +31,10 @@ def shell_tool(
     exclusive: bool = True,
     name: str = "shell",
 ) -> Tool:
-    """A tool that runs a command with bash, or else sh. It is no sandbox: a command can do all that this process can.
+    """A tool that runs a command with bash, or else sh.
+
+    It is no sandbox: a command can do all that this process can. When a call ends, times out or is
+    cancelled, the command's whole process group is killed.
 
     Args:
         cwd: Where each command starts.
@@ -41,109 +47,121 @@ def shell_tool(
         raise NotImplementedError("The shell tool needs process groups, as on Linux and macOS.")
     if not (timeout > 0 and max_output >= 2):
         raise ValueError("timeout must be above 0, and max_output at least 2.")
-    start, program = existing_folder(cwd), shutil.which("bash") or "/bin/sh"
-    variables = {key: os.environ[key] for key in _INHERITED if key in os.environ} | dict(env or {})
+    inherited = {key: os.environ[key] for key in _INHERITED if key in os.environ}
+    runner = _Shell(
+        program=shutil.which("bash") or "/bin/sh",
+        cwd=existing_folder(cwd),
+        env={**inherited, **(env or {})},
+        timeout=timeout,
+    )
 
     async def shell(command: str) -> str:
         output = _Output(max_output)
-        try:
-            code = await _run([program, "-c", "--", command], start, variables, timeout, output)
-        except (OSError, ValueError) as error:
-            raise ToolError(
-                f"The command was not started: {getattr(error, 'strerror', None) or error}."
-            ) from error
+        code = await runner.run(command, output)
         if code == 0:
             return output.text() or "[No output.]"
         if code is None:
-            verdict = f"Killed after {timeout:g} s. It may have taken effect."
+            ending = f"Killed after {timeout:g} s. It may have taken effect."
+        elif code > 0:
+            ending = f"Exit code {code}."
         else:
-            verdict = f"Exit code {code}." if code > 0 else f"Ended by signal {-code}."
-        raise ToolError(f"[{verdict}]\n{output.text()}")
+            ending = f"Ended by signal {-code}."
+        raise ToolError(f"[{ending}]\n{output.text()}")
 
     description = (
-        f"Run a {Path(program).name} command, and get its output and errors. Each call starts a new shell in the same "
-        f"folder, with no input. It is killed after {timeout:g} s, and its background jobs end with it."
+        f"Run a {Path(runner.program).name} command, and get its output and errors. Each call "
+        f"starts a new shell in the same folder, with no input. It is killed after {timeout:g} s, "
+        "and its background jobs end with it."
     )
-    # The tool's own clock comes first, so that the model gets the output so far.
     return Tool(
         shell,
         name=name,
         description=description,
-        timeout=timeout + 10,
+        timeout=timeout + 10,  # the shell's own clock gives the output so far
         approval=approval,
         exclusive=exclusive,
     )
 
 
 class _Output:
-    """Both ends of a stream: a log's verdict comes last."""
+    """Both ends of one command's output, in bounded memory. A log's verdict comes last."""
 
     def __init__(self, limit: int) -> None:
-        self._half, self._kept, self._missing = limit // 2, bytearray(), 0
+        self._half = limit // 2
+        self._kept = bytearray()
+        self._missing = 0
 
     def add(self, data: bytes) -> None:
         self._kept += data
-        if (extra := len(self._kept) - 2 * self._half) > 0:
-            del self._kept[self._half : self._half + extra]
-            self._missing += extra
+        excess = len(self._kept) - 2 * self._half
+        if excess > 0:
+            del self._kept[self._half : self._half + excess]
+            self._missing += excess
 
     def text(self) -> str:
-        gap = (
-            f"\n[cut: {self._missing:,} bytes are missing here]\n".encode()
-            if self._missing
-            else b""
-        )
-        return (self._kept[: self._half] + gap + self._kept[self._half :]).decode(errors="replace")
+        gap = f"\n[cut: {self._missing:,} bytes are missing here]\n" if self._missing else ""
+        whole = self._kept[: self._half] + gap.encode() + self._kept[self._half :]
+        return whole.decode(errors="replace")
 
 
-async def _run(
-    argv: list[str], cwd: Path, env: dict[str, str], timeout: float, output: _Output
-) -> int | None:
-    """The exit code, or None after a timeout. However this ends, the process group is killed."""
-    code: int | None = None
-    failure: Exception | None = None
+@dataclass(frozen=True)
+class _Shell:
+    """The settings with which commands are run. Nothing is kept from one command to the next."""
 
-    async def supervise() -> None:
-        # In a task of its own, where a native cancel cannot land between starting the process and owning it.
-        nonlocal code, failure
+    program: str
+    cwd: Path
+    env: dict[str, str]
+    timeout: float
+
+    async def run(self, command: str, output: _Output) -> int | None:
+        """The exit code, or `None` after a timeout. However this ends, the processes are killed."""
+        code: int | None = None
+
+        async def supervise() -> None:
+            nonlocal code
+            code = await self._wait_then_kill(command, write_end)
+            group.cancel_scope.cancel()
+
+        # With a pipe of our own, the wait ends when the shell does, even if a background job still
+        # holds the pipe.
+        read_end, write_end = os.pipe()
+        try:
+            os.set_blocking(read_end, False)
+            with lone_exception():
+                async with anyio.create_task_group() as group:
+                    # In a task of its own, a native cancel cannot land between starting the
+                    # process and owning it.
+                    group.start_soon(supervise)
+                    while True:
+                        await anyio.wait_readable(read_end)
+                        output.add(os.read(read_end, _READ_BYTES))
+            with suppress(BlockingIOError):
+                output.add(os.read(read_end, _PIPE_BYTES))
+        finally:
+            os.close(read_end)
+            os.close(write_end)
+        return code
+
+    async def _wait_then_kill(self, command: str, write_end: int) -> int | None:
         try:
             with anyio.CancelScope(shield=True):
                 process = await anyio.open_process(
-                    argv,
+                    [self.program, "-c", "--", command],
                     stdin=subprocess.DEVNULL,
-                    stdout=sink,
-                    stderr=sink,
-                    cwd=cwd,
-                    env=env,
+                    stdout=write_end,
+                    stderr=write_end,
+                    cwd=self.cwd,
+                    env=self.env,
                     start_new_session=True,
                 )
-        except Exception as error:
-            failure = error
-        else:
-            try:
-                with anyio.move_on_after(timeout):
-                    code = await process.wait()
-            finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                with anyio.move_on_after(1, shield=True):
-                    await process.aclose()
-        group.cancel_scope.cancel()
-
-    # With a pipe of our own, the wait ends when the shell does, even if a background job still holds the pipe.
-    source, sink = os.pipe()
-    try:
-        os.set_blocking(source, False)
-        async with anyio.create_task_group() as group:
-            group.start_soon(supervise)
-            while True:
-                await anyio.wait_readable(source)
-                output.add(os.read(source, 2**16))
-        with suppress(BlockingIOError):
-            output.add(os.read(source, _PIPE_BYTES))
-    finally:
-        os.close(source)
-        os.close(sink)
-    if failure:
-        raise failure
-    return code
+        except (OSError, ValueError) as error:
+            raise ToolError(f"The command was not started: {cause_of(error)}.") from error
+        try:
+            with anyio.move_on_after(self.timeout):
+                return await process.wait()
+            return None
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with anyio.move_on_after(1, shield=True):
+                await process.aclose()
