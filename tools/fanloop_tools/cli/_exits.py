@@ -8,9 +8,12 @@ import fanloop
 
 from ._text import one_line
 
-BAD_INPUT, PAUSED = 2, 3
+BUG = 1
+BAD_INPUT = 2
+PAUSED = 3
 SIGNALLED = 128  # plus the signal's number, as shells report it
-CODES: dict[type[Exception], int] = {
+READER_GONE = SIGNALLED + 13  # SIGPIPE, which Windows does not define
+ERROR_CODES: dict[type[Exception], int] = {
     fanloop.LimitReached: 4,
     fanloop.Refused: 5,
     fanloop.ReplyCutOff: 6,
@@ -25,9 +28,12 @@ CODES: dict[type[Exception], int] = {
 
 
 class Exit(click.ClickException):
+    """Ends the command with this code, and the message as one safe line on stderr."""
+
     def __init__(self, message: str, code: int = BAD_INPUT) -> None:
         super().__init__(message)
         self.exit_code = code  # type: ignore[misc]
 
     def show(self, file: IO[Any] | None = None) -> None:
-        click.echo(f"fanloop: {one_line(self.message, 10_000)}", err=True)
+        """Click calls this just before it exits."""
+        click.echo(f"fanloop: {one_line(self.message, limit=10_000)}", err=True)

@@ -1,11 +1,12 @@
-"""Finds the user's agent, tools and MCP servers."""
+"""Finds the user's agent, tools and MCP servers. What cannot be loaded raises `Exit`."""
 
 import importlib
 import inspect
 import os
 import sys
 import traceback
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,9 @@ from ._exits import Exit
 
 
 def load_agent(spec: str) -> Agent[Any, Any]:
-    if not spec.partition(":")[2]:
+    """The agent at `module:attribute`."""
+    _, _, attribute = spec.partition(":")
+    if not attribute:
         raise Exit(f"--agent takes module:attribute, such as app:agent, not {spec!r}.")
     agent = _load(spec)
     if not isinstance(agent, Agent):
@@ -25,27 +28,23 @@ def load_agent(spec: str) -> Agent[Any, Any]:
 
 
 def load_tools(spec: str) -> list[Any]:
+    """The tools of `module`, or the tool or list at `module:attribute`."""
     found = _load(spec)
+    if isinstance(found, list | tuple):
+        return list(found)
     if not isinstance(found, ModuleType):
-        return list(found) if isinstance(found, list | tuple) else [found]
-    public = {
-        id(value): value for name, value in vars(found).items() if not name.startswith("_")
-    }.values()
-    # Once a module marks its tools, its other functions are helpers that the model must not get.
-    tools = [value for value in public if _is_tool(value)] or [
-        value
-        for value in public
-        if inspect.isfunction(value) and value.__module__ == found.__name__
-    ]
+        return [found]
+    tools = _tools_of(found)
     if not tools:
         raise Exit(
-            f"{spec} has no tools and no public functions. To name one or a list, use --tools {spec}:attribute."
+            f"{spec} has no tools and no public functions. "
+            f"To name one or a list, use --tools {spec}:attribute."
         )
     return tools
 
 
-def load_servers(path: str | None, approval: bool) -> AbstractAsyncContextManager[list[Tool]]:
-    """Entering the result starts the servers, and gives their tools."""
+def load_servers(path: str | None, *, approval: bool) -> AbstractAsyncContextManager[list[Tool]]:
+    """Entering the result starts the servers of this file, if any, and gives their tools."""
     if path is None:
         return nullcontext([])
     try:
@@ -60,31 +59,61 @@ def load_servers(path: str | None, approval: bool) -> AbstractAsyncContextManage
         raise Exit(str(error)) from error
 
 
+def _tools_of(module: ModuleType) -> list[Any]:
+    # By identity, so that a tool with two names is offered once.
+    public = {id(value): value for name, value in vars(module).items() if not name.startswith("_")}
+    marked = [value for value in public.values() if _is_tool(value)]
+    if marked:
+        return marked  # the module's other functions are helpers, which the model must not get
+    return [
+        value
+        for value in public.values()
+        if inspect.isfunction(value) and value.__module__ == module.__name__
+    ]
+
+
 def _is_tool(value: object) -> bool:
-    return isinstance(value, Tool) or (
-        hasattr(type(value), "to_dict") and hasattr(type(value), "call")
-    )
+    is_sdk_tool = hasattr(type(value), "to_dict") and hasattr(type(value), "call")
+    return isinstance(value, Tool) or is_sdk_tool
 
 
 def _load(spec: str) -> Any:
     name, _, attribute = spec.partition(":")
-    if not name or name.endswith(".py") or "/" in name or "\\" in name:
-        raise Exit(f"{name!r} is not a module's name. For the file app/main.py, write app.main.")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    module = _import(name)
+    if not attribute:
+        return module
     try:
-        module = importlib.import_module(name)
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [
-            f" ({frame.filename}, line {frame.lineno})"
-            for frame in frames
-            if frame.name == "<module>"
-        ]
-        raise Exit(
-            f"Cannot import {name}: {type(error).__name__}: {error}{places[-1] if places else ''}"
-        ) from error
-    try:
-        return attrgetter(attribute)(module) if attribute else module
+        return attrgetter(attribute)(module)
     except AttributeError:
         raise Exit(f"Module {name} has no attribute {attribute!r}.") from None
+
+
+def _import(name: str) -> ModuleType:
+    if not name or name.endswith(".py") or "/" in name or "\\" in name:
+        raise Exit(f"{name!r} is not a module's name. For the file app/main.py, write app.main.")
+    try:
+        with _current_folder_first():
+            return importlib.import_module(name)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        in_modules = [frame for frame in frames if frame.name == "<module>"]
+        place = f" ({in_modules[-1].filename}, line {in_modules[-1].lineno})" if in_modules else ""
+        raise Exit(f"Cannot import {name}: {type(error).__name__}: {error}{place}") from error
+
+
+@contextmanager
+def _current_folder_first() -> Iterator[None]:
+    """Afterwards the folder comes last on the path, unless the user had put it there already.
+
+    The model may be able to write there. A file of its making must not take the place of a library
+    that is first imported in the middle of the run.
+    """
+    folder = os.getcwd()
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the user's module may have changed the path
+            sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)

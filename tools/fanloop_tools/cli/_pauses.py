@@ -1,105 +1,127 @@
-"""Settles the calls that a paused run waits on: from the command's options, or by asking at the terminal."""
+"""Decides the calls that a paused run waits on: from the options, or by asking at the terminal."""
 
 import os
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 from anyio import to_thread
 
-from fanloop import Agent, Conversation, PendingCall
+from fanloop import Agent, Conversation, Decision, PendingCall
 
 from ._exits import Exit
+from ._screen import Screen
 from ._text import exact, one_line
-from ._views import Screen
 
-# Each resume is a new run with new limits, so a model that keeps calling an approved tool would never be stopped.
-_MAX_UNATTENDED = 50
+if sys.platform != "win32":
+    import termios
+
+# Each resume is a new run with new limits, so a model that keeps calling an approved tool would
+# never be stopped.
+_MAX_UNATTENDED_PAUSES = 50
 
 
-@dataclass
 class Decider:
-    approve: Collection[str] = ()  # tool names and call ids
-    deny: Collection[str] = ()
-    screen: Screen | None = None
-    _unattended = 0
+    """Decides for one command, and counts the pauses since a person was last asked.
 
-    def check(self, agent: Agent[Any, Any], pending: list[PendingCall]) -> None:
+    Args:
+        approve: Tool names and call ids to approve without asking.
+        deny: The same, to deny. A call that both name is denied.
+        screen: Where to ask about other calls. Without one, they go on waiting.
+    """
+
+    def __init__(
+        self,
+        *,
+        approve: Collection[str] = (),
+        deny: Collection[str] = (),
+        screen: Screen | None = None,
+    ) -> None:
+        self._approve = approve
+        self._deny = deny
+        self._screen = screen
+        self._unattended_pauses = 0
+
+    def check_names(self, agent: Agent[Any, Any], pending: list[PendingCall]) -> None:
         """Refuse a name that would do nothing: whoever denies a tool expects it not to run."""
-        known = [each.name for each in agent.tools if each.approval or each.external] + [
-            call.id for call in pending
-        ]
-        for name in (*self.approve, *self.deny):
+        known = [tool.name for tool in agent.tools if tool.approval or tool.external]
+        known += [call.id for call in pending]
+        for name in (*self._approve, *self._deny):
             if name not in known:
                 raise Exit(
-                    "--approve and --deny take a tool that needs approval or, with no new prompt, a waiting call's id. "
-                    f"{name!r} is neither. The choices are: {', '.join(known) or 'none'}."
+                    "--approve and --deny take a tool that needs approval or, with no new prompt, "
+                    f"a waiting call's id. {name!r} is neither. "
+                    f"The choices are: {', '.join(known) or 'none'}."
                 )
 
-    async def settle(self, conversation: Conversation) -> bool:
-        """Decide what can be decided, and say whether the run can go on."""
-        calls = conversation.pending
-        self._unattended += 1
-        unasked = self._unattended <= _MAX_UNATTENDED
-        for call in calls:
-            if unasked and (call.id in self.deny or call.name in self.deny):
-                await conversation.deny(call.id)
-            elif (
-                unasked
-                and call.kind == "approval"
-                and (call.id in self.approve or call.name in self.approve)
-            ):
-                await conversation.approve(call.id)
-            elif self.screen:
-                self._unattended = 0
-                if not await _ask(self.screen, conversation, call):
+    async def decide_pending(self, conversation: Conversation) -> bool:
+        """Decide what can be decided, and say whether the run can go on.
+
+        Each decision is recorded when it is made, so cancellation loses no answer that was typed.
+        """
+        self._unattended_pauses += 1
+        options_apply = self._unattended_pauses <= _MAX_UNATTENDED_PAUSES
+        decided_any = False
+        for call in conversation.pending:
+            decision = self._from_options(call) if options_apply else None
+            if decision is None and self._screen:
+                self._unattended_pauses = 0
+                decision = await to_thread.run_sync(
+                    _ask, self._screen, call, abandon_on_cancel=True
+                )
+                if decision is None:
                     return False
-        return len(conversation.pending) < len(calls)
+            if decision is not None:
+                await conversation.decide(decision)
+                decided_any = True
+        return decided_any
+
+    def _from_options(self, call: PendingCall) -> Decision | None:
+        if call.id in self._deny or call.name in self._deny:
+            return Decision(call.id, "deny")
+        if call.kind == "approval" and (call.id in self._approve or call.name in self._approve):
+            return Decision(call.id, "approve")
+        return None
 
 
-async def _ask(screen: Screen, conversation: Conversation, call: PendingCall) -> bool:
+def _ask(screen: Screen, call: PendingCall) -> Decision | None:
+    """Show all of the call, and block until somebody answers. `None` if nobody does."""
     name = one_line(call.name)
     if call.kind == "approval":
-        wants, question = "needs your approval", f"Run {name}? [y/N, or a reason to refuse] "
+        heading = f"{name} needs your approval:"
+        question = f"Run {name}? [y/N, or a reason to refuse] "
     else:
-        wants, question = "needs a result from you", f"Result of {name} (empty to refuse): "
+        heading = f"{name} needs a result from you:"
+        question = f"Result of {name} (empty to refuse): "
+    screen.say(heading, "bold yellow")
+    for key, value in call.input.items():
+        screen.say(f"  {exact(key)}: {exact(value)}")
+    typed = _read_line(screen, question)
+    return None if typed is None else _decision_for(call, typed)
 
-    def prompt() -> str | None:
-        screen.say(f"{name} {wants}:", "bold yellow")
-        for key, value in call.input.items():
-            screen.say(f"  {exact(key)}: {exact(value)}")
-        return _read_line(screen, question)
 
-    reply = await to_thread.run_sync(prompt, abandon_on_cancel=True)
-    if reply is None:
-        return False
+def _decision_for(call: PendingCall, typed: str) -> Decision:
+    if not typed:
+        return Decision(call.id, "deny")
     if call.kind == "external":
-        await (conversation.answer(call.id, reply) if reply else conversation.deny(call.id))
-    elif reply.lower() in ("y", "yes"):
-        await conversation.approve(call.id)
-    else:
-        await conversation.deny(call.id, "" if reply.lower() in ("n", "no") else reply)
-    return True
+        return Decision(call.id, "answer", typed)
+    if typed.lower() in ("y", "yes"):
+        return Decision(call.id, "approve")
+    if typed.lower() in ("n", "no"):
+        return Decision(call.id, "deny")
+    return Decision(call.id, "deny", typed)
 
 
 def _read_line(screen: Screen, question: str) -> str | None:
-    """`None` if nobody answers. Stdin may be a pipe that held the prompt, and is never taken for a person."""
+    """What was typed, or `None` if there is no keyboard or its input has ended."""
     try:
-        keyboard = (
-            os.dup(0)
-            if os.isatty(0)
-            else os.open("CON" if sys.platform == "win32" else "/dev/tty", os.O_RDONLY)
-        )
+        keyboard = _open_keyboard()
     except OSError:
         return None
     try:
         if sys.platform != "win32":
-            import termios
-
-            termios.tcflush(
-                keyboard, termios.TCIFLUSH
-            )  # what was typed before the question is no answer to it
+            # What was typed before the question is no answer to it.
+            termios.tcflush(keyboard, termios.TCIFLUSH)
         screen.ask(question)
         line = os.read(keyboard, 65_536).decode(sys.stdin.encoding, "replace")
     finally:
@@ -108,3 +130,10 @@ def _read_line(screen: Screen, question: str) -> str | None:
         return None
     screen.answered()
     return line.strip()
+
+
+def _open_keyboard() -> int:
+    """Stdin may be a pipe that held the prompt, and a pipe is never taken for a person."""
+    if os.isatty(0):
+        return os.dup(0)
+    return os.open("CON" if sys.platform == "win32" else "/dev/tty", os.O_RDONLY)

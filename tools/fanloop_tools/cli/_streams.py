@@ -1,7 +1,7 @@
 """Keeps stdout and stderr for the view alone.
 
-Tools, log handlers and MCP servers write where they please, some straight to the descriptors. During a run those
-lead into a pipe, whose lines the view makes safe and sends to stderr.
+Tools, log handlers and MCP servers write where they please, some straight to the descriptors.
+During a run those lead into a pipe, whose lines the view makes safe and sends to stderr.
 """
 
 import os
@@ -9,53 +9,54 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO, TypeVar
+from typing import TextIO
 
-from ._views import AnswerOnly
+from ._views import View
 
-View = TypeVar("View", bound=AnswerOnly)
+_STDOUT = 1
+_STDERR = 2
+_MAX_LINE_CHARS = 65_536
 
 
 @contextmanager
 def take_over(make_view: Callable[[TextIO, TextIO], View]) -> Iterator[View]:
-    out, err = _copy(sys.stdout), _copy(sys.stderr)
+    """Give a view the real stdout and stderr. Inside the block, all else is written through it."""
+    out = _duplicate(sys.stdout)
+    err = _duplicate(sys.stderr)
     view = make_view(out, err)
-    read, write = os.pipe()
+    read_end, write_end = os.pipe()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    os.dup2(write, 1)
-    os.dup2(write, 2)
-    os.close(write)
-    relay = threading.Thread(target=_relay, args=(read, view), daemon=True)
+    os.dup2(write_end, _STDOUT)
+    os.dup2(write_end, _STDERR)
+    os.close(write_end)
+    relay = threading.Thread(target=_relay, args=(read_end, view), daemon=True)
     relay.start()
     try:
         yield view
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
-        os.dup2(out.fileno(), 1)
-        os.dup2(err.fileno(), 2)
-        relay.join(1)  # a tool may have left a process behind that holds the pipe open
+        os.dup2(out.fileno(), _STDOUT)
+        os.dup2(err.fileno(), _STDERR)
+        relay.join(timeout=1)  # a tool may have left a process behind that holds the pipe open
         try:
             view.close()
         finally:
-            with suppress(
-                BrokenPipeError
-            ):  # or Python 3.13 reports it when the stream is collected
+            # Left open, Python 3.13 would report a broken pipe when the stream is collected.
+            with suppress(BrokenPipeError):
                 out.close()
 
 
-def _copy(stream: TextIO) -> TextIO:
-    encoding = (
-        stream.encoding if stream.isatty() else "utf-8"
-    )  # a narrow locale must not garble a saved answer
+def _duplicate(stream: TextIO) -> TextIO:
+    # A narrow locale must not garble an answer that is saved to a file.
+    encoding = stream.encoding if stream.isatty() else "utf-8"
     # The descriptor stays open, as the relay may outlive the block.
-    return open(
-        os.dup(stream.fileno()), "w", encoding=encoding, errors="backslashreplace", closefd=False
-    )
+    descriptor = os.dup(stream.fileno())
+    return open(descriptor, "w", encoding=encoding, errors="backslashreplace", closefd=False)
 
 
-def _relay(read: int, view: AnswerOnly) -> None:
-    with open(read, encoding=sys.stderr.encoding, errors="backslashreplace") as pipe:
-        while line := pipe.readline(65_536):
+def _relay(read_end: int, view: View) -> None:
+    with open(read_end, encoding=sys.stderr.encoding, errors="backslashreplace") as pipe:
+        while line := pipe.readline(_MAX_LINE_CHARS):
             with suppress(OSError):  # with stderr gone, writers must still not block
                 view.aside(line.removesuffix("\n"))

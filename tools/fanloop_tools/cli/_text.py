@@ -1,32 +1,39 @@
 """Makes text from a model, a tool or a file safe to show.
 
-Each character that could drive a terminal is written as its JSON escape. No sequence is parsed, so it makes no
-difference where a stream is split, and JSON keeps its meaning.
+Each character that could drive a terminal is written as its JSON escape. No sequence is parsed, so
+it makes no difference where a stream is split, and JSON keeps its meaning.
 """
 
 import json
 import re
 
-# C0 but for tab and line ends, DEL, C1, bidi embeddings, overrides and isolates, and lone surrogates.
 _ACTIVE = re.compile(
-    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
+    r"["
+    r"\x00-\x08\x0b\x0c\x0e-\x1f"  # C0, but for the tab and line ends
+    r"\x7f-\x9f"  # DEL and C1
+    r"\u202a-\u202e\u2066-\u2069"  # bidi embeddings, overrides and isolates
+    r"\ud800-\udfff"  # lone surrogates
+    r"]|\r(?!\n)"
 )
-# Python calls these printable, but they take no ink: fillers, joiners, the blank Braille cell and variation selectors.
+# Python calls these printable, but they take no ink.
 _BLANK = re.compile(
-    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+    r"["
+    r"\u034f\u115f\u1160\u17b4\u17b5\u3164\uffa0"  # joiners and fillers
+    r"\u2800"  # the blank Braille cell
+    r"\u180b-\u180f\ufe00-\ufe0f\U000e0100-\U000e01ef"  # variation selectors
+    r"]"
 )
-
-
-def _escape(char: str) -> str:
-    return json.dumps(char)[1:-1]
 
 
 def safe(text: str) -> str:
+    """`text` with nothing in it that a terminal would obey."""
     return _ACTIVE.sub(lambda match: _escape(match[0]), text)
 
 
 def one_line(text: str, limit: int = 2000) -> str:
-    return safe(" ".join(text[:limit].split())) + ("..." if len(text) > limit else "")
+    """The first `limit` characters of `text`, safe and on one line."""
+    line = safe(" ".join(text[:limit].split()))
+    return f"{line}..." if len(text) > limit else line
 
 
 def exact(value: object) -> str:
@@ -37,6 +44,13 @@ def exact(value: object) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Such as `1.25 s`, `40 ms` or `0.3 ms`."""
     if seconds >= 1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    if seconds >= 0.01:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms"
+
+
+def _escape(char: str) -> str:
+    return json.dumps(char)[1:-1]

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import click
@@ -18,7 +19,7 @@ from ._text import duration, one_line
 from ._waterfall import draw_legend, draw_round, held_up_by
 
 # rich's own template loads a font from the network.
-SVG = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">
+_SVG = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">
 <style>
 text {{ font: {char_height}px Menlo, Consolas, "DejaVu Sans Mono", monospace }}
 {styles}
@@ -29,91 +30,128 @@ text {{ font: {char_height}px Menlo, Consolas, "DejaVu Sans Mono", monospace }}
 </svg>
 """
 
-Round = tuple[RoundFinished, str | None]  # with the call that it ran inside, for a sub-agent's
+
+@dataclass(frozen=True)
+class Round:
+    """A finished round and, for a sub-agent's, the id of the call that it ran inside."""
+
+    event: RoundFinished
+    parent_call_id: str | None
 
 
 def read_rounds(file: IO[str]) -> list[Round]:
-    rounds: list[Round] = []
-    name = file.name
+    """The rounds in a file of JSON Lines. Raises `Exit` if it has none, or a bad line."""
     try:
-        for number, line in enumerate(file, 1):
-            try:
-                rounds += _rounds_in(line)
-            except (ValueError, RecursionError) as error:
-                if line.endswith("\n") or not rounds:
-                    form = "Each line must be one event, as `fanloop run --json` writes them."
-                    raise Exit(f"{name}, line {number}: {error}. {form}") from None
-                # As a process that was killed, or is still writing, leaves it.
-                click.echo(
-                    one_line(f"fanloop: {name}, line {number} is cut short, and is left out."),
-                    err=True,
-                )
+        rounds = _parse_lines(file)
     except UnicodeDecodeError:
-        raise Exit(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise Exit(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from None
     if not rounds:
         raise Exit(
-            f"{name} has no round_finished event. Make such a file with `fanloop run --json`."
+            f"{file.name} has no round_finished event. Make such a file with `fanloop run --json`."
         )
     return rounds
 
 
-def _rounds_in(line: str) -> Iterator[Round]:
+def _parse_lines(file: IO[str]) -> list[Round]:
+    rounds: list[Round] = []
+    for number, line in enumerate(file, 1):
+        try:
+            round = _parse_line(line)
+        except (ValueError, RecursionError) as error:
+            place = f"{file.name}, line {number}"
+            if line.endswith("\n") or not rounds:
+                raise Exit(
+                    f"{place}: {error}. "
+                    "Each line must be one event, as `fanloop run --json` writes them."
+                ) from None
+            # A process that was killed, or is still writing, leaves such a last line.
+            click.echo(one_line(f"fanloop: {place} is cut short, and is left out."), err=True)
+        else:
+            if round:
+                rounds.append(round)
+    return rounds
+
+
+def _parse_line(line: str) -> Round | None:
+    """`None` for an empty line, or for another kind of event."""
     if "\0" in line:
         raise ValueError("it has NUL bytes, as UTF-16 does. Save the file as UTF-8")
     if not line.strip():
-        return
-    event: Any = msgspec.json.decode(
-        line.lstrip("\ufeff")
-    )  # files that were joined keep their byte order marks
-    parent = None
+        return None
+    # Files that were joined keep their byte order marks.
+    event: Any = msgspec.json.decode(line.lstrip("\ufeff"))
+    parent_call_id = None
     while isinstance(event, dict) and event.get("type") == "subagent_event":
-        parent, event = str(event.get("call_id")), event.get("event")
+        parent_call_id = str(event.get("call_id"))
+        event = event.get("event")
     if not isinstance(event, dict) or "type" not in event:
         raise ValueError("this is not an object with a `type`")
-    if event["type"] == "round_finished":
-        yield msgspec.convert(event, RoundFinished), parent
+    if event["type"] != "round_finished":
+        return None
+    return Round(msgspec.convert(event, RoundFinished), parent_call_id)
 
 
 def draw_rounds(console: Console, rounds: list[Round]) -> None:
-    runs: dict[str, list[Round]] = defaultdict(list)
-    for round, parent in rounds:  # a service's runs are interleaved
-        runs[round.run_id].append((round, parent))
+    """Draw each round as a waterfall, run by run, though a service's runs are interleaved."""
+    by_run: dict[str, list[Round]] = defaultdict(list)
+    for round in rounds:
+        by_run[round.event.run_id].append(round)
     draw_legend(console)
     console.line()
-    for run_id, run in runs.items():
-        for round, parent in run:
-            of = f"the sub-agent in {parent}" if parent else run_id if len(runs) > 1 else ""
-            draw_round(console, round, f" of {one_line(of)}" if of else "")
+    for run_id, run in by_run.items():
+        for round in run:
+            if round.parent_call_id:
+                suffix = f" of the sub-agent in {one_line(round.parent_call_id)}"
+            elif len(by_run) > 1:
+                suffix = f" of {one_line(run_id)}"
+            else:
+                suffix = ""
+            draw_round(console, round.event, suffix)
 
 
 def draw_summary(console: Console, rounds: list[Round]) -> None:
+    """Draw a table with a row for each tool. The one that took the most time comes first."""
     by_tool: dict[str, list[CallTiming]] = defaultdict(list)
-    for round, _ in rounds:
-        for call in round.calls:
+    rounds_held_up: Counter[str] = Counter()
+    for round in rounds:
+        for call in round.event.calls:
             if call.outcome != "discarded":
                 by_tool[call.name].append(call)
+        slowest = held_up_by(round.event)
+        if slowest:
+            rounds_held_up[slowest.name] += 1
     if not by_tool:
         console.print("No tool was called.")
         return
-    held_up = Counter(late.name for round, _ in rounds if (late := held_up_by(round)))
+
+    def total_time(name: str) -> float:
+        return sum(call.duration for call in by_tool[name])
+
     table = Table(box=None, pad_edge=False)
     table.add_column("tool", overflow="fold")
     for heading in ("calls", "failed", "p50", "p99", "queued p99", "rounds held up"):
         table.add_column(heading, justify="right", overflow="fold")
-    for name, calls in sorted(
-        by_tool.items(), key=lambda item: -sum(call.duration for call in item[1])
-    ):
-        took, queued = [call.duration for call in calls], [call.queued for call in calls]
-        failed = sum(call.outcome != "ok" for call in calls)
-        times = _percentile(took, 50), _percentile(took, 99), _percentile(queued, 99)
+    for name in sorted(by_tool, key=total_time, reverse=True):
+        calls = by_tool[name]
+        durations = [call.duration for call in calls]
         table.add_row(
             Text(one_line(name)),
             str(len(calls)),
-            str(failed),
-            *map(duration, times),
-            str(held_up[name]),
+            str(sum(call.outcome != "ok" for call in calls)),
+            duration(_percentile(durations, 50)),
+            duration(_percentile(durations, 99)),
+            duration(_percentile([call.queued for call in calls], 99)),
+            str(rounds_held_up[name]),
         )
     console.print(table)
+
+
+def save_svg(console: Console, path: Path) -> None:
+    """Save what a recording console has drawn, as a picture that loads nothing else."""
+    try:
+        console.save_svg(str(path), title="fanloop timeline", code_format=_SVG)
+    except OSError as error:
+        raise Exit(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _percentile(values: list[float], percent: int) -> float:

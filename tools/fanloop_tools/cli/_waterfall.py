@@ -1,6 +1,6 @@
 """Draws one round: the model's reply, and under it each call, on one time axis."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -18,123 +18,162 @@ COLOURS = {
     "interrupted": "yellow",
     "discarded": "yellow",
 }
-_WAITING, _STREAMING, _RUNNING = "·", "═", "■"
-_ASCII = str.maketrans({_WAITING: ".", _STREAMING: "=", _RUNNING: "#"})
+_WAITING = "·"
+_STREAMING = "═"
+_RUNNING = "■"
+_TO_ASCII = str.maketrans({_WAITING: ".", _STREAMING: "=", _RUNNING: "#"})
 _NOTE_WIDTH = len(" 100.00 s interrupted")
 
-Piece = tuple[str, str]  # text and style
+_Piece = tuple[str, str]  # text and style
+_Line = list[_Piece]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Bar:
+    """One row: a wait from `asked` to `start`, then work until `end`, in seconds into the round."""
+
+    name: str
+    asked: float
+    start: float
+    end: float
+    mark: str
+    style: str
+    seconds_shown: float
+    note: str = ""
 
 
 def held_up_by(round: RoundFinished) -> CallTiming | None:
     """The call that the round waited for after the reply had ended."""
-    replied = round.first_token + round.streaming
-    late = [
-        call
-        for call in round.calls
-        if call.start + call.duration > replied and call.outcome != "discarded"
-    ]
+    reply_end = _reply_end(round)
+    late = [call for call in round.calls if _end(call) > reply_end and call.outcome != "discarded"]
     if not late:
         return None
 
-    def share(call: CallTiming) -> float:
-        return call.start + call.duration - max(call.start, replied)
+    def time_after_reply(call: CallTiming) -> float:
+        return _end(call) - max(call.start, reply_end)
 
     # The last to end may only have queued behind a slow call, which then deserves the blame.
-    longest = max(late, key=share)
-    return (
-        longest
-        if share(longest) >= round.tool_wait / 2
-        else max(late, key=lambda call: call.start + call.duration)
-    )
+    longest = max(late, key=time_after_reply)
+    if time_after_reply(longest) >= round.tool_wait / 2:
+        return longest
+    return max(late, key=_end)
 
 
 def draw_legend(console: Console) -> None:
-    keys = [
+    """Draw the line that says what each mark means."""
+    line: _Line = []
+    for mark, style, meaning in (
         (_WAITING, "dim", "waiting"),
         (_STREAMING, "blue", "reply streaming"),
         (_RUNNING, "green", "call running"),
-    ]
-    _print(
-        console,
-        [
-            [
-                piece
-                for mark, style, text in keys
-                for piece in ((mark * 3, style), (f" {text}  ", "dim"))
-            ]
-        ],
-    )
+    ):
+        line += [(mark * 3, style), (f" {meaning}  ", "dim")]
+    _print(console, [line])
 
 
 def draw_round(console: Console, round: RoundFinished, suffix: str = "") -> None:
+    """Draw a title that ends in `suffix`, the bars at the console's width, and who held it up."""
     title = [(f"Round {round.round}{suffix}", "bold"), (f"  {duration(round.duration)}", "")]
     if len(round.calls) > 1:
         total = duration(sum(call.duration for call in round.calls))
         title.append((f"  {len(round.calls)} calls, with {total} of work between them", "dim"))
-    _print(console, [title, *_rows(round, console.width), *_verdict(round), []])
+    bars = _bars(round)
+    longest_name = max([10, *(cell_len(bar.name) for bar in bars)])
+    name_width = min(longest_name, console.width // 3)
+    cells = max(console.width - name_width - _NOTE_WIDTH - 3, 4)
+    lines = [title]
+    lines += [_row(bar, seconds=round.duration, cells=cells, name_width=name_width) for bar in bars]
+    if round.calls:
+        lines.append(_verdict(round))
+    _print(console, [*lines, []])
 
 
-def _rows(round: RoundFinished, width: int) -> Iterator[list[Piece]]:
-    calls = sorted(round.calls, key=lambda call: call.start)
-    names = [one_line(call.name) for call in calls]
-    label = min(max([10, *map(cell_len, names)]), width // 3)
-    cells = max(width - label - _NOTE_WIDTH - 3, 4)
+def _reply_end(round: RoundFinished) -> float:
+    return round.first_token + round.streaming
 
-    def cell(seconds: float) -> int:
-        return int(min(max(seconds / max(round.duration, 1e-9), 0), 1) * cells + 0.5)
 
-    def row(
-        name: str, asked: float, start: float, end: float, mark: str, style: str, note: str
-    ) -> list[Piece]:
-        first = min(cell(start), cells - 1)
-        last, waiting = (
-            max(cell(end), first + 1),
-            min(cell(asked), first),
-        )  # even an instant call gets a cell
-        if cell_len(name) > label:  # names from one server differ at the end
-            name = f"{name[: label // 2 - 1]}..{name[-((label - 1) // 2) :]}"
-        return [
-            (f"  {set_cell_size(name, label)} {' ' * waiting}", ""),
-            (_WAITING * (first - waiting), "dim"),
-            (mark * (last - first), style),
-            (
-                f"{' ' * (cells - last)} {duration(end - asked if mark == _STREAMING else end - start):>8}",
-                "",
-            ),
-            (note, style),
-        ]
+def _end(call: CallTiming) -> float:
+    return call.start + call.duration
 
-    if replied := round.first_token + round.streaming:  # a round that resumes calls has no reply
-        mark = _STREAMING if round.streaming else _WAITING
-        yield row(
-            "model", 0, round.first_token if round.streaming else 0, replied, mark, "blue", ""
+
+def _bars(round: RoundFinished) -> list[_Bar]:
+    bars = []
+    reply_end = _reply_end(round)
+    if reply_end:  # a round that resumes calls has no reply
+        reply = _Bar(
+            name="model",
+            asked=0,
+            start=round.first_token if round.streaming else 0,
+            end=reply_end,
+            mark=_STREAMING if round.streaming else _WAITING,
+            style="blue",
+            seconds_shown=reply_end,
         )
-    for name, call in zip(names, calls, strict=True):
-        note, end = "" if call.outcome == "ok" else f" {call.outcome}", call.start + call.duration
-        yield row(
-            name, call.start - call.queued, call.start, end, _RUNNING, COLOURS[call.outcome], note
+        bars.append(reply)
+    for call in sorted(round.calls, key=lambda call: call.start):
+        bar = _Bar(
+            name=one_line(call.name),
+            asked=call.start - call.queued,
+            start=call.start,
+            end=_end(call),
+            mark=_RUNNING,
+            style=COLOURS[call.outcome],
+            seconds_shown=call.duration,
+            note="" if call.outcome == "ok" else f" {call.outcome}",
         )
+        bars.append(bar)
+    return bars
 
 
-def _verdict(round: RoundFinished) -> Iterator[list[Piece]]:
-    if call := held_up_by(round):
-        waited = f": {duration(round.tool_wait)} of waiting after the reply"
-        yield [
-            ("  held up by ", ""),
-            (one_line(call.name), "bold"),
-            (waited, ""),
-            (f" ({one_line(call.call_id)})", "dim"),
-        ]
-    elif round.calls:
-        yield [("  no call held it up: all had ended before the reply did", "")]
+def _row(bar: _Bar, *, seconds: float, cells: int, name_width: int) -> _Line:
+    """The bar on an axis of `cells` characters, which stands for `seconds`."""
 
+    def cell_at(time: float) -> int:
+        share = min(max(time / max(seconds, 1e-9), 0), 1)
+        return int(share * cells + 0.5)
 
-def _print(console: Console, lines: list[list[Piece]]) -> None:
-    # Segments skip rich's layout, which would take most of the time on a long file.
-    marks = _ASCII if console.options.ascii_only else {}
-    pieces = (piece for line in lines for piece in (*line, ("\n", "")) if piece[0])
-    segments = [
-        Segment(text.translate(marks), Style.parse(style) if style else None)
-        for text, style in pieces
+    start = min(cell_at(bar.start), cells - 1)
+    end = max(cell_at(bar.end), start + 1)  # even an instant call gets a cell
+    asked = min(cell_at(bar.asked), start)
+    return [
+        (f"  {_fit_name(bar.name, name_width)} {' ' * asked}", ""),
+        (_WAITING * (start - asked), "dim"),
+        (bar.mark * (end - start), bar.style),
+        (f"{' ' * (cells - end)} {duration(bar.seconds_shown):>8}", ""),
+        (bar.note, bar.style),
     ]
+
+
+def _fit_name(name: str, width: int) -> str:
+    # The middle goes, since the names of one server's tools differ at the end.
+    if cell_len(name) > width:
+        head = name[: width // 2 - 1]
+        tail = name[-((width - 1) // 2) :]
+        name = f"{head}..{tail}"
+    return set_cell_size(name, width)
+
+
+def _verdict(round: RoundFinished) -> _Line:
+    call = held_up_by(round)
+    if call is None:
+        return [("  no call held it up: all had ended before the reply did", "")]
+    return [
+        ("  held up by ", ""),
+        (one_line(call.name), "bold"),
+        (f": {duration(round.tool_wait)} of waiting after the reply", ""),
+        (f" ({one_line(call.call_id)})", "dim"),
+    ]
+
+
+def _print(console: Console, lines: list[_Line]) -> None:
+    # Segments skip rich's layout, which would take most of the time on a long file.
+    marks = _TO_ASCII if console.options.ascii_only else {}
+    segments = []
+    for line in lines:
+        segments += [
+            Segment(text.translate(marks), Style.parse(style) if style else None)
+            for text, style in line
+            if text
+        ]
+        segments.append(Segment.line())
     console.print(Segments(segments), crop=False)
