@@ -43,7 +43,7 @@ def _nonzero_float(value: Number) -> float:
 
 def _integer(value: Number) -> int:
     """For an argument that must be a small whole number."""
-    if value != int(value) or abs(value) > _MAX_DIGITS:
+    if value != int(value) or not -_MAX_DIGITS <= value <= _MAX_DIGITS:
         raise ValueError
     return int(value)
 

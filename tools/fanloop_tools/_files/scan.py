@@ -114,12 +114,9 @@ def _search(
     find = re.compile(normalize("NFC", pattern), re.IGNORECASE if ignore_case else 0).search
     unreadable: list[str] = []
     paths_by_note = {"Not searched, since it cannot be read": unreadable}
-    if os.path.isdir(top):
-        files = walk(top, glob, allow_hidden=allow_hidden, unreadable=unreadable)
-    else:
-        files = iter([top])
+    files_below = walk(top, glob, allow_hidden=allow_hidden, unreadable=unreadable)
     count = 0
-    for path in files:
+    for path in files_below if os.path.isdir(top) else [top]:
         try:
             lines, note = _load_lines(path)
         except OSError:

@@ -1,6 +1,5 @@
 """The commands and their options. Their docstrings are the text of `--help`."""
 
-import io
 import logging
 import os
 import sys
@@ -153,10 +152,7 @@ def timeline(events: IO[str], summary: bool, svg: Path | None) -> None:
     """
     rounds = _timeline.read_rounds(events)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    if svg:
-        console = PipeAwareConsole(file=io.StringIO(), record=True, width=90)
-    else:
-        console = PipeAwareConsole()
+    console = _timeline.recording_console() if svg else PipeAwareConsole()
     if not summary:
         _timeline.draw_rounds(console, rounds)
     _timeline.draw_summary(console, rounds)

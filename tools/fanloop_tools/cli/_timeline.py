@@ -1,5 +1,6 @@
 """Reads a file of events, and reports where its time went."""
 
+import io
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -144,6 +145,11 @@ def draw_summary(console: Console, rounds: list[Round]) -> None:
             str(rounds_held_up[name]),
         )
     console.print(table)
+
+
+def recording_console() -> Console:
+    """A console that shows nothing, and keeps what is drawn for `save_svg`."""
+    return Console(file=io.StringIO(), record=True, width=90)
 
 
 def save_svg(console: Console, path: Path) -> None:
