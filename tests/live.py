@@ -1,21 +1,34 @@
-"""Checks against the real API, which cost a few cents. pytest does not collect this file by itself.
+"""Checks against the real API, which cost well under a dollar. pytest does not collect this file.
 
     python -m pytest tests/live.py --noconftest
 
-`--noconftest` keeps ANTHROPIC_API_KEY, which the other tests drop. FANLOOP_LIVE_MODEL picks the model.
+`--noconftest` keeps ANTHROPIC_API_KEY, which the other tests drop. FANLOOP_LIVE_MODEL picks the
+model. FANLOOP_LIVE_WAIT=1 adds the check that waits for a container to expire.
 """
 
 import os
+from datetime import UTC, datetime
+from typing import Annotated
 
+import anthropic
+import anyio
 import pytest
-from pydantic import BaseModel
+from api_rules import ACCEPTED, MEBIBYTE, REFUSED, image, request, result, user
+from pydantic import BaseModel, Field
 
-from fanloop import Agent, RequestRejected, tool
+from fanloop import Agent, Conversation, RequestRejected, tool
 
 MODEL = os.environ.get("FANLOOP_LIVE_MODEL", "claude-sonnet-5-6")
-SYSTEM = (
-    "Use the tools, in parallel where you can. " + "Be exact and brief. " * 1200
-)  # long enough to be cached
+OLD_MODEL = "claude-haiku-4-5"  # It takes a forced tool_choice, and has a small window.
+# Long enough to be cached.
+SYSTEM = "Use the tools, in parallel where you can. " + "Be exact and brief. " * 1200
+BETAS = [
+    "mid-conversation-output-config-2026-07-01",
+    "mid-conversation-system-clear-at-2026-08-21",
+    "mid-conversation-tool-changes-2026-07-01",
+    "server-side-fallback-2026-07-01",
+]
+CODE_EXECUTION = {"type": "code_execution_20260120", "name": "code_execution"}
 
 pytestmark = pytest.mark.skipif(
     "ANTHROPIC_API_KEY" not in os.environ, reason="needs a key, and --noconftest"
@@ -25,6 +38,20 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+async def client():
+    async with anthropic.AsyncAnthropic() as client:
+        yield client
+
+
+async def send(client, body):
+    """Posts a body as it is, except that the tables' usual model becomes the chosen one."""
+    if body["model"] == request()["model"]:
+        body = body | {"model": MODEL}
+    options = {"headers": {"anthropic-beta": ",".join(BETAS)}}
+    return await client.post("/v1/messages", body=body, cast_to=object, options=options)
 
 
 class Warmest(BaseModel):
@@ -54,5 +81,164 @@ async def test_tool_rounds_with_thinking_caching_and_a_changed_setup():
 
 
 async def test_an_unknown_model_is_named():
-    with pytest.raises(RequestRejected, match="no-such-model"):
+    with pytest.raises(RequestRejected, match="no-such-model") as raised:
         await Agent("no-such-model").run("Hello")
+    assert raised.value.request_id.startswith("req_")
+
+
+# The scripted model's rules. A lone surrogate never gets as far as the API.
+SENDABLE = [(rule, body) for rule, body in REFUSED if rule != "surrogates"]
+
+
+@pytest.mark.parametrize(("rule", "body"), SENDABLE, ids=[rule for rule, _ in SENDABLE])
+async def test_what_the_scripted_model_refuses_is_refused(client, rule, body):
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        await send(client, body)
+    print(raised.value.message)  # With -rP, this shows whether the reason is the same.
+
+
+@pytest.mark.parametrize("body", ACCEPTED)
+async def test_what_the_scripted_model_accepts_is_accepted(client, body):
+    assert (await send(client, body))["type"] == "message"
+
+
+async def test_an_image_may_have_ten_mebibytes_of_base64(client):
+    assert (await send(client, request(user(image(10 * MEBIBYTE)))))["type"] == "message"
+    with pytest.raises(anthropic.BadRequestError, match="exceeds 10 MB"):
+        await send(client, request(user(image(10 * MEBIBYTE + 4))))
+
+
+class Unknown(BaseModel):
+    reason: str
+
+
+class Region(BaseModel):
+    name: str
+    parts: list["Region"]
+
+
+@pytest.mark.parametrize(
+    ("output", "value"),
+    [
+        (Warmest | Unknown, Warmest(city="Lima", celsius=23)),
+        (Warmest | None, Warmest(city="Lima", celsius=23)),
+        (list[Warmest], [Warmest(city="Lima", celsius=23)]),
+        (int, 23),
+    ],
+)
+async def test_each_kind_of_output_is_taken(output, value):
+    answer = await Agent(MODEL, output=output).run("Lima is 23 C, the warmest. Report that.")
+    assert answer.output == value
+
+
+async def test_a_recursive_union_is_taken():
+    answer = await Agent(MODEL, output=Region | None).run("Report the region Peru, with no parts.")
+    assert answer.output == Region(name="Peru", parts=[])
+
+
+async def test_strict_and_repaired_schemas_are_taken():
+    calls = []
+
+    def record(reading: Warmest, copies: Annotated[int, Field(ge=1)]):
+        calls.append((reading, copies))
+
+    def locate(point):
+        calls.append(point)
+
+    number = {"type": "number", "minimum": 0, "exclusiveMinimum": True}
+    draft_4 = {
+        "$schema": "http://json-schema.org/draft-04/schema#",
+        "properties": {"point": {"type": "array", "items": [number, number], "required": True}},
+        "anyOf": [{"required": ["point"]}],
+    }
+    tools = [tool(record, params={"strict": True}), tool(locate, schema=draft_4)]
+    await Agent(MODEL, tools=tools).run("Record 2 copies of Lima at 23 C. Locate the point (1, 2).")
+    assert (Warmest(city="Lima", celsius=23), 2) in calls and [1, 2] in calls
+
+
+async def test_a_cited_answer_is_what_was_streamed_and_can_be_sent_back():
+    search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 1}
+    agent = Agent(MODEL, tools=[search])
+    events = []
+    first = await agent.run("Search for Oslo's weather. Cite three facts.", on_event=events.append)
+    streamed = "".join(event.text for event in events if event.type == "text_delta")
+    assert first.text and streamed.endswith(first.text)
+    assert (await agent.run("Thank you.", conversation=first.conversation)).rounds == 1
+
+
+async def test_a_history_with_a_system_message_is_taken():
+    conversation = Conversation.from_messages(
+        [
+            {"role": "user", "content": "Hello"},
+            {"role": "system", "content": "End each answer with the word 'over'."},
+            {"role": "assistant", "content": "Hello, over"},
+        ]
+    )
+    assert "over" in (await Agent(MODEL).run("Hello?", conversation=conversation)).text.lower()
+
+
+async def test_a_deleted_file_is_a_404_and_does_not_block_its_conversation(client):
+    file = await client.beta.files.upload(file=("note.txt", b"Buy milk.", "text/plain"))
+    document = {"type": "document", "source": {"type": "file", "file_id": file.id}}
+    agent = Agent(MODEL)
+    try:
+        first = await agent.run([document, "What does it say?"])
+    finally:
+        await client.beta.files.delete(file.id)
+    with pytest.raises(anthropic.NotFoundError, match=file.id):
+        await send(client, request(user(document)))
+    assert (await agent.run("Thank you.", conversation=first.conversation)).outcome == "answered"
+
+
+async def test_a_dead_link_is_named_by_its_place(client):
+    link = {"type": "image", "source": {"type": "url", "url": "https://example.invalid/a.png"}}
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        await send(client, request(user("Look.", link)))
+    assert raised.value.error_code == "media_download_failed"
+    assert raised.value.details.paths == ["messages.0.content.1"]
+
+
+async def test_code_execution_takes_only_text_as_a_result(client):
+    @tool(params={"allowed_callers": [CODE_EXECUTION["type"]]})
+    def photo():
+        """Take a photo."""
+        return [image()]
+
+    prompt = "Call photo once from code, and print what it returns."
+    body = request(user(prompt), tools=[CODE_EXECUTION, photo.definition], max_tokens=2000)
+    reply = await send(client, body)
+    [call] = [block for block in reply["content"] if block["type"] == "tool_use"]
+    body["container"] = reply["container"]["id"]
+    body["messages"] += [
+        {"role": "assistant", "content": reply["content"]},
+        user(result(call["id"], content=[image()])),
+    ]
+    with pytest.raises(anthropic.BadRequestError):
+        await send(client, body)
+    assert (await Agent(MODEL, tools=[CODE_EXECUTION, photo]).run(prompt)).outcome == "answered"
+
+
+@pytest.mark.skipif("FANLOOP_LIVE_WAIT" not in os.environ, reason="waits for minutes")
+async def test_a_container_is_restored_after_its_expires_at(client):
+    settings = {"tools": [CODE_EXECUTION], "max_tokens": 2000}
+    first = await send(client, request(user("Write 'fern' to /tmp/plant."), **settings))
+    container = first["container"]
+    left = datetime.fromisoformat(container["expires_at"]) - datetime.now(UTC)
+    await anyio.sleep(left.total_seconds() + 30)
+    body = request(user("Print /tmp/plant."), container=container["id"], **settings)
+    assert "fern" in str((await send(client, body))["content"])
+
+
+async def test_a_forced_choice_ends_once_it_is_obeyed():
+    forced = {"tool_choice": {"type": "tool", "name": "temperature"}}
+    answer = await Agent(OLD_MODEL, tools=[temperature], params=forced).run("How warm is Lima?")
+    assert "23" in answer.text and answer.rounds == 2
+
+
+async def test_an_overflow_is_told_by_its_wording_or_its_code(client):
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long|_limit_exceeded"):
+        await send(client, request(user("one two " * 150_000), model=OLD_MODEL))
+
+
+async def test_usage_names_the_region_that_changes_the_price(client):
+    assert (await send(client, request(inference_geo="us")))["usage"]["inference_geo"] == "us"

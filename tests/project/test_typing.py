@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +61,7 @@ async def main() -> None:
 """
 
 
+@pytest.mark.slow
 def test_wrong_deps_and_a_misused_output_fail_mypy(tmp_path):
     (tmp_path / "user.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "mypy", "--strict", "user.py"]

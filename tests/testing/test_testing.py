@@ -1,6 +1,5 @@
 """The scripted model, as the real SDK sees it."""
 
-import copy
 import json
 from contextlib import aclosing, asynccontextmanager
 
@@ -8,6 +7,7 @@ import anthropic
 import anyio
 import httpx2
 import pytest
+from api_rules import request, result, use, user
 
 from fanloop.testing import (
     PING,
@@ -16,51 +16,10 @@ from fanloop.testing import (
     Reply,
     ScriptedModel,
     call,
-    check_request,
     text,
     thinking,
     within,
 )
-
-
-def user(*content):
-    return {
-        "role": "user",
-        "content": [text(each) if isinstance(each, str) else each for each in content],
-    }
-
-
-def assistant(*content):
-    return {**user(*content), "role": "assistant"}
-
-
-def system(*content):
-    return {**user(*content), "role": "system"}
-
-
-def request(*messages, **fields):
-    return {
-        "model": "claude-sonnet-5-6",
-        "max_tokens": 100,
-        "messages": list(messages) or [user("Hi")],
-        **fields,
-    }
-
-
-def use(id="a", **fields):
-    return {**call("f"), "id": id, **fields}
-
-
-def result(id="a", **fields):
-    return {"type": "tool_result", "tool_use_id": id, "content": "ok", **fields}
-
-
-def definition(name="f", **fields):
-    return {"name": name, "input_schema": {"type": "object"}, **fields}
-
-
-def marked(ttl="5m"):
-    return {**text("x"), "cache_control": {"type": "ephemeral", "ttl": ttl}}
 
 
 async def ask(client, body=None):
@@ -238,6 +197,29 @@ async def test_a_failure_is_an_http_error_or_an_error_event(connect):
     assert (overloaded.value.status_code, overloaded.value.type) == (200, "overloaded_error")
 
 
+async def test_every_response_has_a_request_id(connect):
+    model = ScriptedModel(Failure(500), Failure(400, headers={"Request-Id": "mine"}), "Hi")
+    async with connect(model) as client:
+        ids = []
+        for body in (request(), request(), request(user(" "))):
+            with pytest.raises(anthropic.APIStatusError) as raised:
+                await ask(client, body)
+            assert raised.value.request_id == raised.value.body["request_id"]
+            ids.append(raised.value.request_id)
+        response = await client.messages.with_raw_response.create(**request())
+        ids.append(response.headers["request-id"])
+    assert len(set(ids)) == 4 and ids[1] == "mine"
+
+
+async def test_a_reply_can_come_from_a_fallback_model():
+    iterations = [{"type": "fallback_message", "model": "other", "output_tokens": 3}]
+    model = ScriptedModel(Reply("Hi", model="other", usage={"iterations": iterations}))
+    start, *_, delta, _ = await read(model.client(), [])
+    assert start["message"]["model"] == "other"
+    assert "iterations" not in start["message"]["usage"]
+    assert delta["usage"]["iterations"] == iterations
+
+
 async def test_a_stream_can_be_cut_or_end_early(connect):
     model = ScriptedModel(
         Fault.CUT, Reply(within("Hi", Fault.CUT)), Reply("Hi", PING, Fault.END, "never")
@@ -377,135 +359,3 @@ async def test_the_sdks_runner_continues_a_thread():
     with pytest.raises(anthropic.NotFoundError) as lost:
         await model.client().post("/v1/messages", body=model.requests[1], cast_to=object)
     assert lost.value.error_code == "thread_not_found"
-
-
-async def test_thinking_is_bound_to_what_came_before_it():
-    start = request(
-        {"role": "user", "content": "Hi"},
-        system="Be brief.",
-        tools=[definition("f"), definition("g")],
-    )
-    reply = await ask(ScriptedModel([thinking("Hm."), "Hello"]).client(), start)
-    thought = reply.content[0].to_dict()
-    body = {**start, "messages": [user("Hi"), assistant(thought, "Hello"), user("More")]}
-
-    harmless = copy.deepcopy(body) | {
-        "system": [text("Be brief.")],
-        "tools": start["tools"][::-1],
-        "model": "other",
-    }
-    harmless["messages"][0]["content"][0]["cache_control"] = {"type": "ephemeral"}
-    check_request(harmless)
-    for edit in (
-        {"system": "Be long."},
-        {"tools": [definition("f")]},
-        {"messages": [user("Hey"), *body["messages"][1:]]},
-        {"messages": [user("Hi"), assistant({**thought, "thinking": "Ha."}), user("More")]},
-    ):
-        with pytest.raises(ValueError, match="Invalid `signature`"):
-            check_request(body | edit)
-        check_request(
-            body
-            | edit
-            | {"thinking": {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}}
-        )
-
-
-HI = user("Hi")
-SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
-FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
-FROM_CODE = use(caller={"type": "code_execution_20260120", "tool_id": "s"})
-WAIT = {"type": "wait_20261101", "name": "wait"}
-LATE = [
-    HI,
-    assistant(use()),
-    user(result(status="running")),
-    assistant("Waiting"),
-    user(result(status="completed")),
-]
-
-REFUSED = [
-    ("max_tokens: Field required", {"model": "m", "messages": [HI]}),
-    ("temperature", request(temperature=0)),
-    ("between 1 and", request(messages=[])),
-    ("wrong type", request("Hi")),
-    ("surrogates", request(user("\ud800"))),
-    ("non-empty", request(HI, assistant(), HI)),
-    ("non-whitespace", request(user(" \n"))),
-    ("non-whitespace", request(HI, assistant(use()), user(result(content=[text("")])))),
-    ("stop_reason", request(HI, assistant("x") | {"stop_reason": "end_turn"}, HI)),
-    ("citations", request(user(text("x") | {"citations": [{}]}))),
-    ("`document` blocks", request(HI, assistant({"type": "document"}), HI)),
-    (
-        "an image must be",
-        request(user({"type": "image", "source": {"type": "base64", "media_type": "image/bmp"}})),
-    ),
-    ("without `tool_result`", request(HI, assistant(use()))),
-    ("without `tool_result`", request(HI, assistant(use(), use("b")), user(result()))),
-    ("unexpected `tool_use_id`", request(user(result()))),
-    ("unexpected `tool_use_id`", request(HI, assistant(use()), user(result(), result()))),
-    ("must come first", request(HI, assistant(use()), HI, user(result()))),
-    (
-        "must be unique",
-        request(HI, assistant(use()), user(result()), assistant(use()), user(result())),
-    ),
-    ("call id", request(HI, assistant(use("a.b")), user(result("a.b")))),
-    ("must be an object", request(HI, assistant(use(input="{")), user(result()))),
-    ("cannot be empty", request(HI, assistant(use()), user(result(is_error=True, content="")))),
-    ("must be text", request(HI, assistant(use()), user(result(is_error=True, content=[IMAGE])))),
-    ("only `tool_result`", request(HI, assistant(use(), SEARCH), user(result(), "and"))),
-    ("container", request(HI, assistant(FROM_CODE), user(result()))),
-    (
-        "programmatic",
-        request(tools=[definition(strict=True, allowed_callers=["code_execution_20260120"])]),
-    ),
-    ("`wait` tool", request(*LATE)),
-    ("must match", request(tools=[definition("a b")])),
-    ("must be unique", request(tools=[definition(), definition()])),
-    ("maximum of 4", request(user(*[marked()] * 4, "x"), cache_control={"type": "ephemeral"})),
-    ("must not come after", request(user(marked("1h")), system=[marked()])),
-    ("top-level ttl", request(user(marked("1h")), cache_control={"type": "ephemeral"})),
-    ("needs its signature", request(HI, assistant(thinking("Hm."), "x"), HI)),
-    ("cannot come first", request(system("x"), HI)),
-    ("must follow a user", request(HI, assistant("x"), system("x"))),
-    ("must be last", request(HI, system("x"), HI)),
-    ("must be text", request(HI, system(IMAGE))),
-]
-ACCEPTED = [
-    request(
-        HI,
-        HI,
-        assistant("a"),
-        assistant(use(), use("b")),
-        user(result("b")),
-        user(result(content=""), "and"),
-    ),
-    request(HI, assistant(SEARCH)),
-    request(HI, assistant(SEARCH), assistant(FOUND, "x"), HI),
-    request(HI, assistant(use(), SEARCH), user(result()), assistant(FOUND), HI, system("x")),
-    request(HI, assistant(FROM_CODE), user(result()), container="box"),
-    request(*LATE, tools=[WAIT]),
-    request(user(marked("1h"), marked(), marked(), "x"), cache_control={"type": "ephemeral"}),
-    request(HI, assistant(thinking("") | {"signature": "foreign"}), HI, assistant()),
-]
-
-
-@pytest.mark.parametrize(("message", "body"), REFUSED, ids=[message for message, _ in REFUSED])
-def test_what_the_api_refuses_is_refused(message, body):
-    with pytest.raises(ValueError, match=message):
-        check_request(body)
-
-
-@pytest.mark.parametrize("body", ACCEPTED)
-async def test_what_the_api_accepts_is_answered(body):
-    assert (await ask(ScriptedModel("Yes").client(), body)).content[0].text == "Yes"
-
-
-async def test_a_refused_request_uses_no_step_unless_checks_are_off():
-    model, orphan = ScriptedModel("Hi"), request(user(result()))
-    with pytest.raises(anthropic.BadRequestError, match="unexpected `tool_use_id`"):
-        await ask(model.client(), orphan)
-    assert (model.requests, len(model.rejected)) == ([], 1)
-    assert (await ask(model.client())).content[0].text == "Hi"
-    assert (await ask(ScriptedModel("Hi", strict=False).client(), orphan)).content[0].text == "Hi"

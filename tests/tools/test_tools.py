@@ -15,6 +15,7 @@ from anthropic.lib.tools import ToolError as SdkToolError
 from anthropic.tools.memory import BetaLocalFilesystemMemoryTool
 from pydantic import BaseModel, Field
 from support import MODEL, contents, of_type, results, scripted
+from trio.testing import MockClock
 
 from fanloop import Agent, Context, ToolError, tool
 from fanloop.testing import call
@@ -146,6 +147,13 @@ async def test_an_outside_schema_passes_arguments_unchecked():
     assert await run_calls([made], call("relay", ctx=1)) == ['{"ctx":1}']
 
 
+@pytest.mark.parametrize(
+    "anyio_backend",
+    [
+        pytest.param(("trio", {"clock": MockClock(autojump_threshold=0)}), id="trio"),
+        pytest.param("asyncio", marks=pytest.mark.slow),
+    ],
+)
 async def test_retries_follow_exceptions_and_timeouts_but_not_a_tool_error():
     attempts = []
 
@@ -208,6 +216,21 @@ async def test_the_sdks_tools_work_unchanged():
     assert (three, failed, refused) == ("3", "The tool failed with ValueError.", "Closed today.")
     assert "integer" in invalid
     assert model.requests[0]["tools"] == [add.to_dict(), refuse.to_dict()]
+
+
+async def test_an_sdk_tool_may_return_its_blocks_lazily():
+    def blocks(fail):
+        yield {"type": "text", "text": "One"}
+        if fail:
+            raise SdkToolError("No more.")
+
+    @beta_tool
+    def count(fail: bool):
+        """Count."""
+        return blocks(fail)
+
+    answers = await run_calls([count], call("count", fail=False), call("count", fail=True))
+    assert answers == [[{"type": "text", "text": "One"}], "No more."]
 
 
 async def test_the_sdks_memory_tool_runs_its_commands_in_order(tmp_path):

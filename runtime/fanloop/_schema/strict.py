@@ -24,8 +24,7 @@ def strict_schema(schema: Schema, *, subject: str) -> Schema:
     top = narrowing.visit(narrowing.merge_parts(schema), subject)
     if narrowing.definitions:
         top["$defs"] = narrowing.definitions
-    narrowed: Schema = transform_schema(top)
-    return narrowed
+    return transform_schema(top)
 
 
 class _Narrowing:
@@ -38,10 +37,8 @@ class _Narrowing:
 
     def visit(self, given: Any, where: str) -> Schema:
         """A copy in which each node is one thing: a reference, a union or a type."""
-        if not isinstance(given, dict):
-            given = {}
-        if "$ref" in given and not given.keys() & _STRUCTURE:
-            return given | {"$ref": self._define(given["$ref"], where)}
+        if isinstance(given, dict) and "$ref" in given and not given.keys() & _STRUCTURE:
+            return {**given, "$ref": self._define(given["$ref"], where)}
         node = self.merge_parts(given)
 
         union = next((keyword for keyword in ("anyOf", "oneOf") if keyword in node), None)

@@ -1,4 +1,4 @@
-"""A scripted model that speaks the Messages API's HTTP and SSE, for tests, benchmarks and demos."""
+"""A scripted model that speaks the Messages API's HTTP and SSE, for tests and demos."""
 
 from ._model import ScriptedModel
 from ._rules import check_request

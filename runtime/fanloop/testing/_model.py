@@ -4,46 +4,41 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import os
-import re
 import secrets
-from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable
+from collections import deque
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import unquote
 
 import anyio
 import msgspec
 
 from . import _server, _wire
+from ._admission import BYTES_PER_TOKEN, Refused, Request, Threads, read_request, refuse_removed
 from ._playback import Playback
-from ._rules import MAX_BODY_BYTES, check_request, sign
-from ._script import Failure, Fault, Json, Reply, Step, Within
+from ._rules import check_request
+from ._rules.signatures import sign
+from ._script import Failure, Fault, Json, Reply, Respond, Step, Within
 from ._wire import Response
 
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
 
-_KEY = "scripted-model-needs-no-key"
-_BEDROCK = re.compile(r"/model/(.+)/invoke(-with-response-stream)?$")
-_VERTEX = re.compile(r"/publishers/anthropic/models/(.+):(?:streamR|r)awPredict$")
-_MAX_THREADS = 10_000
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
-
-
-class _Refused(Exception):
-    def __init__(self, status: int, message: str, **fields: Any) -> None:
-        self.failure = Failure(status, message=message, **fields)
+_RawBody: TypeAlias = list[bytes | Fault]
 
 
 class ScriptedModel:
     """A model that answers from a script, over the Messages API's own protocol.
 
+    It owns the steps that are left, the record of requests, and what the real server would hold:
+    message threads, and which files are gone. Any number of clients and agents can share one.
+
     Args:
-        steps: One for each request, in order: a string, a block, a list of them, a `Reply`, a `Failure`, a `Fault`,
-            a recorded body as bytes or a list of bytes, or a function from the request body to a step.
-        respond: A function, sync or async, from the request body to a step. It answers once `steps` are used up.
+        steps: One for each request, in order: a string, a block, a list of them, a `Reply`, a
+            `Failure`, a `Fault`, a recorded body as bytes or a list of bytes, or a function from
+            the request body to a step.
+        respond: A function, sync or async, from the request body to a step. It answers once
+            `steps` are used up.
         context_window: Refuse a request of more tokens than this, at four bytes a token.
         max_concurrent: Answer 429 while this many responses are open.
         retry_after: The seconds that such a 429 asks for.
@@ -60,7 +55,7 @@ class ScriptedModel:
     def __init__(
         self,
         *steps: Step,
-        respond: Callable[[Json], Step | Awaitable[Step]] | None = None,
+        respond: Respond | None = None,
         context_window: int | None = None,
         max_concurrent: int | None = None,
         retry_after: float = 1,
@@ -71,185 +66,152 @@ class ScriptedModel:
         self.headers: list[dict[str, str]] = []
         self.rejected: list[str] = []
         self.open_responses = 0
-        self._steps = deque(step if callable(step) else _settle(step) for step in steps)
-        self._length = len(steps)
+        self._steps = deque(step if callable(step) else _normalize(step) for step in steps)
+        self._script_length = len(steps)
         self._respond = respond
         self._context_window = context_window
         self._max_concurrent = max_concurrent
         self._retry_after = retry_after
         self._record = record
         self._strict = strict
+        self._threads = Threads()
+        self._removed: dict[str, Failure | None] = {}
         # A conversation may move from one model to another, and its call ids must stay unique.
-        self._ids = map(f"{secrets.token_hex(4)}{{:04}}".format, itertools.count(1))
-        self._threads: OrderedDict[str, tuple[Json, int]] = OrderedDict()
+        self._id_prefix = secrets.token_hex(4)
+        self._id_numbers = itertools.count(1)
 
     def client(self, url: str | None = None, **sdk_options: Any) -> AsyncAnthropic:
-        """An SDK client with a dummy key, which ignores the environment's `ANTHROPIC_*` and proxy settings.
+        """An SDK client with a dummy key, which ignores `ANTHROPIC_*` and proxy settings.
 
-        Without `url` it reaches this model in process, and needs no closing. With the `url` from `serve()` it opens
-        connections, so use it in `async with`.
+        Without `url` it reaches this model in process, and needs no closing. With the `url` from
+        `serve()` it opens connections, so use it in `async with`.
         """
-        import anthropic
-        import httpx2
+        from ._client import make_client  # The SDK is slow to import, and `serve` needs none of it.
 
-        from ._transport import Transport
-
-        if "http_client" not in sdk_options:
-            limits = httpx2.Limits(max_connections=None)
-            # Loopback is plain HTTP, and loading certificates would block the event loop.
-            transport = (
-                httpx2.AsyncHTTPTransport(verify=False, limits=limits)
-                if url
-                else Transport(self._handle)
-            )
-            sdk_options["http_client"] = anthropic.DefaultAsyncHttpxClient(
-                transport=transport, trust_env=False
-            )
-        # The SDK adds these headers whatever it is given, and they may hold a gateway's credentials.
-        ambient = [
-            line.partition(":")[0].strip()
-            for line in os.getenv("ANTHROPIC_CUSTOM_HEADERS", "").splitlines()
-        ]
-        masks = {
-            name: f"Bearer {_KEY}" if name.lower() == "authorization" else anthropic.omit
-            for name in ambient
-        }
-        sdk_options["default_headers"] = {**masks, **(sdk_options.get("default_headers") or {})}
-        defaults: Json = {
-            "api_key": _KEY,
-            "base_url": url or "http://scripted.invalid",
-            "open_telemetry": {},
-        }
-        return anthropic.AsyncAnthropic(**{**defaults, **sdk_options})
+        return make_client(self._handle, url, sdk_options)
 
     def serve(self, port: int = 0) -> AbstractAsyncContextManager[str]:
-        """Listen on a loopback port, by default a free one, and give its URL. Leaving drops every connection."""
+        """Listen on a loopback port, by default a free one, and give its URL.
+
+        Leaving the block, by cancellation too, drops every connection.
+        """
         return _server.serve(self._handle, port)
+
+    def remove(self, reference: str, failure: Failure | None = None) -> None:
+        """From now on, refuse each request that refers to this file id, URL or container id.
+
+        Args:
+            reference: What is gone.
+            failure: The answer to such a request. By default it is a 404, or for a URL a 400 with
+                the code `media_download_failed`.
+        """
+        self._removed[reference] = failure
+
+    def _new_id(self, kind: str) -> str:
+        return f"{kind}_{self._id_prefix}{next(self._id_numbers):04}"
 
     async def _handle(self, target: str, headers: dict[str, str], data: bytes) -> Playback:
         start = anyio.current_time()
+        request_id = self._new_id("req")
+        if self._max_concurrent is not None and self.open_responses >= self._max_concurrent:
+            busy = Failure(
+                429, message="Too many concurrent requests", retry_after=self._retry_after
+            )
+            return self._refuse(busy, request_id)
+
+        self.open_responses += 1
         try:
-            if self._max_concurrent is not None and self.open_responses >= self._max_concurrent:
-                raise _Refused(429, "Too many concurrent requests", retry_after=self._retry_after)
-            self.open_responses += 1
-            try:
-                response = await self._answer(unquote(target.partition("?")[0]), headers, data)
-            except BaseException:
-                self._close_response()
-                raise
-        except _Refused as refused:
-            if self._record:
-                self.rejected.append(str(refused.failure.message))
-            return Playback(_wire.error_response(refused.failure), start, lambda: None)
-        response.headers.setdefault("request-id", f"req_{next(self._ids)}")
-        return Playback(response, start, self._close_response)
+            answer = await self._answer(unquote(target.partition("?")[0]), headers, data)
+        except Refused as refused:
+            self._close_response()
+            return self._refuse(refused.failure, request_id)
+        except BaseException:
+            self._close_response()
+            raise
+        if isinstance(answer, Failure):
+            answer = _wire.error_response(answer, request_id)
+        answer.headers.setdefault("request-id", request_id)
+        return Playback(answer, start=start, on_close=self._close_response)
+
+    def _refuse(self, failure: Failure, request_id: str) -> Playback:
+        if self._record:
+            self.rejected.append(failure.body["error"]["message"])
+        return Playback(_wire.error_response(failure, request_id), start=anyio.current_time())
 
     def _close_response(self) -> None:
         self.open_responses -= 1
 
-    async def _answer(self, path: str, headers: dict[str, str], data: bytes) -> Response:
+    async def _answer(self, path: str, headers: dict[str, str], data: bytes) -> Response | Failure:
         if path.endswith("/v1/messages/count_tokens"):
-            return _wire.json_response({"input_tokens": len(data) // 4})
-        sent = _parse(data)
-        body, tokens = self._join_thread(_as_direct(path, sent), len(data) // 4)
-        self._admit(body, tokens)
+            return _wire.json_response({"input_tokens": len(data) // BYTES_PER_TOKEN})
+        request = self._threads.join(read_request(path, data))
+        self._admit(request)
         if self._record:
-            self.requests.append(sent)
+            self.requests.append(request.sent)
             self.headers.append(headers)
-        step = await self._next_step(body)
+        step = await self._next_step(request.body)
         if isinstance(step, Failure):
-            return _wire.error_response(step)
+            return step
 
-        frame, content_type = _wire.sse, "text/event-stream; charset=utf-8"
-        if not body.get("stream"):
-            content_type = "application/json"
-        elif _BEDROCK.search(path):
-            frame, content_type = _wire.aws_frame, "application/vnd.amazon.eventstream"
-        if not isinstance(step, Reply):
-            return Response(200, {"content-type": content_type}, [(0.0, piece) for piece in step])
-        message = self._message(step, body, tokens)
-        pieces = (
-            _wire.stream(step, message, frame) if body.get("stream") else _wire.whole(step, message)
-        )
-        return Response(
-            200, {"content-type": content_type}, pieces, step.delta_delay or Response.ping_interval
-        )
+        if not request.body.get("stream"):
+            encoding = _wire.Encoding.JSON
+        elif request.platform == "bedrock":
+            encoding = _wire.Encoding.AWS_EVENTS
+        else:
+            encoding = _wire.Encoding.SSE
+        if isinstance(step, Reply):
+            return _wire.reply_response(step, self._message(step, request), encoding)
+        return _wire.raw_response(step, encoding)
 
-    def _join_thread(self, body: Json, tokens: int) -> tuple[Json, int]:
-        """The whole request, for one that continues a message thread and so holds only what is new."""
-        previous = (body.get("thread") or {}).get("previous_message_id")
-        if previous is None:
-            return body, tokens
-        if previous not in self._threads:
-            raise _Refused(
-                404,
-                f"{previous} is unknown, or was already continued",
-                error_code="thread_not_found",
-            )
-        held, held_tokens = self._threads.pop(previous)
-        return {
-            **held,
-            **body,
-            "messages": held["messages"] + body["messages"],
-        }, held_tokens + tokens
-
-    def _admit(self, body: Json, tokens: int) -> None:
+    def _admit(self, request: Request) -> None:
+        """Raises `Refused` for a request that must use no step."""
         if self._strict:
             try:
-                check_request(body)
+                check_request(request.body, platform=request.platform)
             except ValueError as error:
-                raise _Refused(400, str(error)) from None
-        if self._context_window is not None and tokens > self._context_window:
-            raise _Refused(
-                400, f"prompt is too long: {tokens} tokens > {self._context_window} maximum"
-            )
+                raise Refused(Failure(400, message=str(error))) from None
+        if self._removed:
+            refuse_removed(request.body, self._removed)
+        window = self._context_window
+        if window is not None and request.tokens > window:
+            message = f"prompt is too long: {request.tokens} tokens > {window} maximum"
+            raise Refused(Failure(400, message=message))
         if not self._steps and self._respond is None:
-            raise _Refused(
-                400, f"The script has run out: no step is left for request {self._length + 1}"
-            )
+            number = self._script_length + 1
+            message = f"The script has run out: no step is left for request {number}"
+            raise Refused(Failure(400, message=message))
 
-    async def _next_step(self, body: Json) -> Reply | Failure | list[bytes | Fault]:
+    async def _next_step(self, body: Json) -> Reply | Failure | _RawBody:
         step: Any = self._steps.popleft() if self._steps else self._respond
         try:
             while callable(step):
                 step = step(body)
                 if inspect.isawaitable(step):
                     step = await step
-            return _settle(step)
+            return _normalize(step)
         except Exception as error:
             # Raised through the transport, it would look like a broken connection and be retried.
-            raise _Refused(400, f"The script raised {error!r}") from error
+            raise Refused(Failure(400, message=f"The script raised {error!r}")) from error
 
-    def _message(self, reply: Reply, body: Json, tokens: int) -> Json:
-        parts = [part.block if isinstance(part, Within) else part for part in reply.parts]
-        content = [dict(part) for part in parts if isinstance(part, dict)]
-        for block in content:
-            if block["type"] in _wire.CALL_TYPES and "id" not in block:
-                block["id"] = (
-                    f"{'toolu' if block['type'] == 'tool_use' else 'srvtoolu'}_{next(self._ids)}"
-                )
-            elif block["type"] == "thinking" and "signature" not in block:
-                block["signature"] = sign(body, content, block["thinking"])
+    def _message(self, reply: Reply, request: Request) -> Json:
+        """The reply as the API's `Message`."""
+        content = self._content(reply, request.body)
+        reply_id = self._new_id("msg")
+        output_tokens = 1 + len(msgspec.json.encode(content)) // BYTES_PER_TOKEN
+        self._threads.keep(request, reply_id, content, output_tokens)
         has_calls = any(block["type"] == "tool_use" for block in content)
-        id, output_tokens = f"msg_{next(self._ids)}", 1 + len(msgspec.json.encode(content)) // 4
-        if body.get("thread"):
-            held: Json = {key: body[key] for key in ("system", "tools") if key in body}
-            held["messages"] = [*body["messages"], {"role": "assistant", "content": content}]
-            self._threads[id] = held, tokens + output_tokens
-            if len(self._threads) > _MAX_THREADS:
-                self._threads.popitem(last=False)
         return {
-            "id": id,
+            "id": reply_id,
             "type": "message",
             "role": "assistant",
-            "model": body.get("model"),
+            "model": reply.model or request.body.get("model"),
             "content": content,
             "stop_reason": reply.stop_reason or ("tool_use" if has_calls else "end_turn"),
             "stop_sequence": None,
             "stop_details": reply.stop_details,
             "container": reply.container,
             "usage": {
-                "input_tokens": tokens,
+                "input_tokens": request.tokens,
                 "cache_creation_input_tokens": 0,
                 "cache_read_input_tokens": 0,
                 "output_tokens": output_tokens,
@@ -257,34 +219,23 @@ class ScriptedModel:
             },
         }
 
+    def _content(self, reply: Reply, body: Json) -> list[Json]:
+        """Copies of the reply's blocks, with the ids and signatures that the script left out."""
+        parts = [part.block if isinstance(part, Within) else part for part in reply.parts]
+        content = [dict(part) for part in parts if isinstance(part, dict)]
+        for block in content:
+            if block["type"] in _wire.CALL_TYPES and "id" not in block:
+                block["id"] = self._new_id("toolu" if block["type"] == "tool_use" else "srvtoolu")
+            elif block["type"] == "thinking" and "signature" not in block:
+                block["signature"] = sign(body, content, block["thinking"])
+        return content
 
-def _settle(step: Any) -> Reply | Failure | list[bytes | Fault]:
+
+def _normalize(step: Any) -> Reply | Failure | _RawBody:
     """A step as one of three things: a reply, an HTTP error, or the pieces of a raw body."""
     if isinstance(step, Reply | Failure):
         return step
     parts = list(step) if isinstance(step, list | tuple) else [step]
-    return (
-        parts if parts and all(isinstance(part, bytes | Fault) for part in parts) else Reply(*parts)
-    )
-
-
-def _parse(data: bytes) -> Json:
-    if len(data) > MAX_BODY_BYTES:
-        raise _Refused(413, "Request exceeds the maximum size of 32 MB")
-    try:
-        return _decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise _Refused(400, f"The request body is not valid JSON: {error}") from None
-
-
-def _as_direct(path: str, body: Json) -> Json:
-    """The body as the direct API would get it. Bedrock and Vertex move some fields into the path."""
-    if match := _BEDROCK.search(path):
-        if "cache_control" in body:
-            raise _Refused(400, "cache_control: Extra inputs are not permitted")
-        return {**body, "model": match[1], "stream": bool(match[2])}
-    if match := _VERTEX.search(path):
-        return {**body, "model": match[1]}
-    if not path.endswith("/v1/messages"):
-        raise _Refused(404, f"The scripted model does not serve {path}")
-    return body
+    if parts and all(isinstance(part, bytes | Fault) for part in parts):
+        return parts
+    return Reply(*parts)

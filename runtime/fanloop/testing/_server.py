@@ -1,7 +1,7 @@
 """Reach the model over HTTP/1.1 on a loopback port.
 
-Sockets are written directly: a paced swarm makes tens of thousands of small writes a second, and a stream's
-checkpoints would cost more than the writes do.
+Sockets are written directly: a paced swarm makes tens of thousands of small writes a second, and a
+stream's checkpoints would cost more than the writes do.
 """
 
 from __future__ import annotations
@@ -13,11 +13,15 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 import h11
 
+from ..lowlevel import lone_exception
 from ._playback import Cut, Handler
+
+_LAST_CHUNK = b"0\r\n\r\n"
 
 
 @asynccontextmanager
 async def serve(handle: Handler, port: int) -> AsyncIterator[str]:
+    """Answers requests with `handle` while the block lasts, and gives the URL."""
     connections: set[socket.socket] = set()
 
     async def talk(connection: socket.socket) -> None:
@@ -38,22 +42,15 @@ async def serve(handle: Handler, port: int) -> AsyncIterator[str]:
 
     with socket.create_server(("127.0.0.1", port), backlog=4096) as listener:
         listener.setblocking(False)
-        failure: BaseException | None = None
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(accept)
-                try:
+            with lone_exception():  # So that a failed assertion in the block stays what it is.
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(accept)
                     yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-                except anyio.get_cancelled_exc_class():
-                    raise
-                except BaseException as error:
-                    failure = error  # Raised below, so that a failed assertion does not end up in a group.
-                tasks.cancel_scope.cancel()
+                    tasks.cancel_scope.cancel()
         finally:
             for connection in connections:
                 connection.close()
-        if failure:
-            raise failure
 
 
 async def _talk(connection: socket.socket, handle: Handler) -> None:
@@ -73,6 +70,7 @@ async def _talk(connection: socket.socket, handle: Handler) -> None:
 
 
 async def _receive(connection: socket.socket) -> tuple[h11.Request, bytes] | None:
+    """The next request and its body, or None once the client has left."""
     parser = h11.Connection(h11.SERVER)
     body: list[bytes] = []
     while True:
@@ -98,20 +96,24 @@ async def _answer(
     playback = await handle(request.target.decode(), headers, body)
     try:
         fields = "".join(f"{name}: {value}\r\n" for name, value in playback.headers.items())
-        out = f"HTTP/1.1 {playback.status} \r\n{fields}transfer-encoding: chunked\r\n\r\n".encode()
+        head = f"HTTP/1.1 {playback.status} \r\n{fields}transfer-encoding: chunked\r\n\r\n"
+        unsent = head.encode()  # The API sends its headers with the first event.
         while True:
-            out += b"".join(
-                [b"%x\r\n%b\r\n" % (len(event), event) for event in await playback.read()]
-            )
+            events = await playback.read()
+            unsent += b"".join([b"%x\r\n%b\r\n" % (len(event), event) for event in events])
             if playback.ended:
-                out += b"0\r\n\r\n"
-            unsent, out = memoryview(out), b""
-            while unsent:
-                try:
-                    unsent = unsent[connection.send(unsent) :]
-                except BlockingIOError:
-                    await anyio.wait_writable(connection)
-            if playback.ended:
+                await _send(connection, unsent + _LAST_CHUNK)
                 return
+            await _send(connection, unsent)
+            unsent = b""
     finally:
         playback.close()
+
+
+async def _send(connection: socket.socket, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[connection.send(rest) :]
+        except BlockingIOError:
+            await anyio.wait_writable(connection)

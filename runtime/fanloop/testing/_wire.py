@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import base64
+import enum
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,134 +17,174 @@ from ._script import Failure, Fault, Hold, Interruption, Json, Reply, Within
 Piece: TypeAlias = tuple[float, bytes | Hold | Fault]
 """What happens, and when: in seconds from the request, not counting time spent in holds."""
 
-Framing: TypeAlias = Callable[[Json], bytes]
-
 CALL_TYPES = ("tool_use", "server_tool_use", "mcp_tool_use")
+
+_ENDING_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
+
+
+class Encoding(enum.Enum):
+    """How a body carries a reply. The value is its content type."""
+
+    JSON = "application/json"
+    SSE = "text/event-stream; charset=utf-8"
+    AWS_EVENTS = "application/vnd.amazon.eventstream"
 
 
 @dataclass(frozen=True)
 class Response:
+    """A whole response, planned before any of it is sent."""
+
     status: int
     headers: dict[str, str]
     pieces: list[Piece]
     ping_interval: float = 0.01
 
 
-def sse(event: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+def json_response(body: Json, status: int = 200) -> Response:
+    """A response that is sent at once."""
+    return Response(status, {"content-type": Encoding.JSON.value}, [(0.0, encode(body))])
 
 
-def aws_frame(event: Json) -> bytes:
-    """An event in Bedrock's binary event stream."""
-    fields = {
-        b":message-type": b"event",
-        b":event-type": b"chunk",
-        b":content-type": b"application/json",
-    }
-    headers = b"".join(
-        bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items()
-    )
-    payload = encode({"bytes": base64.b64encode(encode(event)).decode()})
-    frame = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
-    frame += struct.pack(">I", zlib.crc32(frame)) + headers + payload
-    return frame + struct.pack(">I", zlib.crc32(frame))
+def error_response(failure: Failure, request_id: str) -> Response:
+    """An HTTP error. As in the API, the request's id is in both a header and the body."""
+    headers = {"request-id": request_id}
+    if failure.retry_after is not None:
+        headers["retry-after"] = str(failure.retry_after)
+    headers.update((name.lower(), value) for name, value in (failure.headers or {}).items())
+    response = json_response(failure.body | {"request_id": headers["request-id"]}, failure.status)
+    response.headers.update(headers)
+    return response
 
 
-def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def raw_response(parts: Iterable[bytes | Fault], encoding: Encoding) -> Response:
+    """A recorded body, in its own pieces."""
+    return Response(200, {"content-type": encoding.value}, [(0.0, part) for part in parts])
+
+
+def reply_response(reply: Reply, message: Json, encoding: Encoding) -> Response:
+    """The response that delivers `message`, whose content is the blocks of `reply` as served."""
+    frame = _aws_frame if encoding is Encoding.AWS_EVENTS else _sse_frame
+    pieces = _Stream(reply, frame).plan(message)
+    if encoding is Encoding.JSON:
+        # The stream's holds, faults and duration remain, and the message replaces its events.
+        end, _ = pieces[-1]
+        pieces = [(at, piece) for at, piece in pieces if not isinstance(piece, bytes)]
+        pieces.append((end, encode(message)))
     return Response(
-        status, {"content-type": "application/json", **(headers or {})}, [(0.0, encode(body))]
+        status=200,
+        headers={"content-type": encoding.value},
+        pieces=pieces,
+        ping_interval=reply.delta_delay or Response.ping_interval,
     )
 
 
-def error_response(failure: Failure) -> Response:
-    headers = {} if failure.retry_after is None else {"retry-after": str(failure.retry_after)}
-    return json_response(failure.body, failure.status, {**headers, **(failure.headers or {})})
+class _Stream:
+    """Plans the events of one reply. It keeps the pieces so far, and the time of the last."""
 
+    def __init__(self, reply: Reply, frame: Callable[[Json], bytes]) -> None:
+        self._reply = reply
+        self._frame = frame
+        self._at = reply.first_token
+        self._pieces: list[Piece] = []
 
-def whole(reply: Reply, message: Json) -> list[Piece]:
-    """The body for a request that does not stream: the reply's holds and faults, then its message."""
-    pieces = stream(reply, message, sse)
-    return [piece for piece in pieces if not isinstance(piece[1], bytes)] + [
-        (pieces[-1][0], encode(message))
-    ]
+    def plan(self, message: Json) -> list[Piece]:
+        ending = {field: message[field] for field in _ENDING_FIELDS}
+        usage_so_far = message["usage"] | {"output_tokens": 1}
+        usage_so_far.pop("iterations", None)  # The API reports these only at the end.
+        opening: Json = message | dict.fromkeys(ending) | {"content": [], "usage": usage_so_far}
+        self._add({"type": "message_start", "message": opening})
 
-
-def stream(reply: Reply, message: Json, frame: Framing) -> list[Piece]:
-    """The body that streams `message`, whose content is the blocks of `reply` as served."""
-    at = reply.first_token
-    pieces: list[Piece] = []
-
-    def interrupt(parts: Iterable[Interruption]) -> None:
-        for part in parts:
-            if isinstance(part, Failure):
-                pieces.extend([(at, frame(part.body)), (at, Fault.END)])
+        blocks = enumerate(message["content"])
+        for part in self._reply.parts:
+            if isinstance(part, dict | Within):
+                index, block = next(blocks)
+                self._add_block(index, block, part if isinstance(part, Within) else None)
             else:
-                pieces.append((at, part))
+                self._interrupt(part)
 
-    ending = {
-        key: message[key] for key in ("stop_reason", "stop_sequence", "stop_details", "container")
-    }
-    opening = {
-        **message,
-        **dict.fromkeys(ending),
-        "content": [],
-        "usage": {**message["usage"], "output_tokens": 1},
-    }
-    pieces.append((at, frame({"type": "message_start", "message": opening})))
-    blocks = enumerate(message["content"])
-    for part in reply.parts:
-        if not isinstance(part, dict | Within):
-            interrupt([part])
-            continue
-        index, block = next(blocks)
-        start, deltas = _split(block, reply.delta_size)
-        inside, after = (part.parts, part.after) if isinstance(part, Within) else ((), len(deltas))
-        pieces.append(
-            (at, frame({"type": "content_block_start", "index": index, "content_block": start}))
-        )
-        for run, then in ((deltas[:after], inside), (deltas[after:], ())):
-            for delta in run:
-                at += reply.delta_delay
-                pieces.append(
-                    (at, frame({"type": "content_block_delta", "index": index, "delta": delta}))
-                )
-            interrupt(then)
-        pieces.append((at, frame({"type": "content_block_stop", "index": index})))
-    pieces.append(
-        (at, frame({"type": "message_delta", "delta": ending, "usage": message["usage"]}))
-    )
-    if reply.message_stop:
-        pieces.append((at, frame({"type": "message_stop"})))
-    return pieces
+        self._add({"type": "message_delta", "delta": ending, "usage": message["usage"]})
+        if self._reply.message_stop:
+            self._add({"type": "message_stop"})
+        return self._pieces
+
+    def _add_block(self, index: int, block: Json, within: Within | None) -> None:
+        start, deltas = _split(block, self._reply.delta_size)
+        self._add({"type": "content_block_start", "index": index, "content_block": start})
+        if within:
+            self._add_deltas(index, deltas[: within.after])
+            for part in within.parts:
+                self._interrupt(part)
+            deltas = deltas[within.after :]
+        self._add_deltas(index, deltas)
+        self._add({"type": "content_block_stop", "index": index})
+
+    def _add_deltas(self, index: int, deltas: list[Json]) -> None:
+        for delta in deltas:
+            self._at += self._reply.delta_delay
+            self._add({"type": "content_block_delta", "index": index, "delta": delta})
+
+    def _add(self, event: Json) -> None:
+        self._pieces.append((self._at, self._frame(event)))
+
+    def _interrupt(self, part: Interruption) -> None:
+        if isinstance(part, Failure):
+            self._add(part.body)
+            part = Fault.END
+        self._pieces.append((self._at, part))
 
 
 def _split(block: Json, size: int) -> tuple[Json, list[Json]]:
     """A block as it starts, and the deltas that complete it."""
 
-    def cut(kind: str, field: str, value: str) -> Iterator[Json]:
-        return ({"type": kind, field: value[i : i + size]} for i in range(0, len(value), size))
+    def cut(kind: str, field: str, value: str) -> list[Json]:
+        return [{"type": kind, field: value[i : i + size]} for i in range(0, len(value), size)]
 
     kind = block["type"]
     if kind == "text":
-        citations = [
-            {"type": "citations_delta", "citation": each} for each in block.get("citations") or ()
-        ]
-        start = {**block, "text": "", "citations": []} if citations else {**block, "text": ""}
-        return start, [*citations, *cut("text_delta", "text", block["text"])]
+        start = block | {"text": ""}
+        citations = block.get("citations") or ()
+        if citations:
+            start["citations"] = []
+        deltas = [{"type": "citations_delta", "citation": citation} for citation in citations]
+        return start, deltas + cut("text_delta", "text", block["text"])
     if kind == "thinking":
-        signature = (
-            [{"type": "signature_delta", "signature": block["signature"]}]
-            if block["signature"]
-            else []
-        )
-        deltas = [*cut("thinking_delta", "thinking", block["thinking"]), *signature]
-        return {**block, "thinking": "", "signature": ""}, deltas
+        deltas = cut("thinking_delta", "thinking", block["thinking"])
+        if block["signature"]:
+            deltas.append({"type": "signature_delta", "signature": block["signature"]})
+        return block | {"thinking": "", "signature": ""}, deltas
     if kind in CALL_TYPES:
-        given = block.get("input", {})
-        raw = given if isinstance(given, str) else "" if given == {} else encode(given).decode()
-        deltas = list(cut("input_json_delta", "partial_json", raw))
-        return {**block, "input": {}}, deltas or [{"type": "input_json_delta", "partial_json": ""}]
+        arguments = block.get("input", {})
+        if arguments in ({}, ""):
+            return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": ""}]
+        source = arguments if isinstance(arguments, str) else encode(arguments).decode()
+        return block | {"input": {}}, cut("input_json_delta", "partial_json", source)
     if kind == "compaction":
         fields: Json = {key: block[key] for key in ("content", "encrypted_content") if key in block}
-        return {**block, **dict.fromkeys(fields)}, [{"type": "compaction_delta", **fields}]
+        return block | dict.fromkeys(fields), [{"type": "compaction_delta", **fields}]
     return block, []
+
+
+def _sse_frame(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+
+
+def _aws_frame(event: Json) -> bytes:
+    """An event in Bedrock's binary event stream: lengths, headers and payload, with checksums."""
+    headers = (
+        _aws_header(b":message-type", b"event")
+        + _aws_header(b":event-type", b"chunk")
+        + _aws_header(b":content-type", b"application/json")
+    )
+    payload = encode({"bytes": base64.b64encode(encode(event)).decode()})
+    overhead = 16  # Two lengths and two checksums, of four bytes each.
+    lengths = struct.pack(">II", overhead + len(headers) + len(payload), len(headers))
+    return _with_checksum(_with_checksum(lengths) + headers + payload)
+
+
+def _aws_header(name: bytes, value: bytes) -> bytes:
+    string_type = 7
+    return bytes([len(name)]) + name + struct.pack(">BH", string_type, len(value)) + value
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + struct.pack(">I", zlib.crc32(data))

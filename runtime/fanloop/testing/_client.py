@@ -1,18 +1,57 @@
-"""Reach the model in process, through an httpx2 transport."""
+"""An SDK client that can reach only a scripted model, in process or on loopback."""
 
-from __future__ import annotations
-
+import os
 from collections import deque
 from collections.abc import AsyncIterator
+from typing import Any
 
+import anthropic
 import anyio
 import anyio.lowlevel
 import httpx2
 
 from ._playback import Cut, Handler, Playback
 
+_KEY = "scripted-model-needs-no-key"
 
-class Transport(httpx2.AsyncBaseTransport):
+
+def make_client(
+    handle: Handler, url: str | None, sdk_options: dict[str, Any]
+) -> anthropic.AsyncAnthropic:
+    """A client for `url`, or without one for `handle`. `sdk_options` override its settings."""
+    options: dict[str, Any] = {
+        "api_key": _KEY,
+        "base_url": url or "http://scripted.invalid",
+        "open_telemetry": {},
+        **sdk_options,
+        "default_headers": {**_masked_headers(), **(sdk_options.get("default_headers") or {})},
+    }
+    if "http_client" not in options:
+        transport = _loopback_transport() if url else _InProcessTransport(handle)
+        options["http_client"] = anthropic.DefaultAsyncHttpxClient(
+            transport=transport, trust_env=False
+        )
+    return anthropic.AsyncAnthropic(**options)
+
+
+def _masked_headers() -> dict[str, Any]:
+    """The SDK adds the environment's headers whatever it is given, and they may hold secrets."""
+    lines = os.getenv("ANTHROPIC_CUSTOM_HEADERS", "").splitlines()
+    names = [line.partition(":")[0].strip() for line in lines]
+    return {
+        name: f"Bearer {_KEY}" if name.lower() == "authorization" else anthropic.omit
+        for name in names
+    }
+
+
+def _loopback_transport() -> httpx2.AsyncBaseTransport:
+    # Loopback is plain HTTP, and loading certificates would block the event loop.
+    return httpx2.AsyncHTTPTransport(verify=False, limits=httpx2.Limits(max_connections=None))
+
+
+class _InProcessTransport(httpx2.AsyncBaseTransport):
+    """Hands each request to the model with no socket, and keeps the client's read timeout."""
+
     def __init__(self, handle: Handler) -> None:
         self._handle = handle
 
@@ -34,12 +73,15 @@ class Transport(httpx2.AsyncBaseTransport):
 
 
 class _Body(httpx2.AsyncByteStream):
+    """A response's body, one event a read. Closing it closes the playback."""
+
     def __init__(self, playback: Playback, timeout: float | None) -> None:
         self._playback = playback
         self._timeout = timeout
         self._due: deque[bytes] = deque()
 
     async def fill(self) -> None:
+        """Waits for the next events, and fails as a connection would."""
         with anyio.move_on_after(self._timeout):
             try:
                 self._due.extend(await self._playback.read())

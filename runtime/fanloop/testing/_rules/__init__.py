@@ -1,0 +1,51 @@
+"""The requests that the Messages API refuses.
+
+Each check raises `ValueError` with the place and the rule, in the API's words where they are
+known. The rules share no code with the runtime, so that a mistake there cannot hide itself here.
+"""
+
+from msgspec.json import encode
+
+from .._script import Json
+from .cache import check_cache_markers
+from .calls import check_calls
+from .messages import check_messages
+from .request import MAX_BODY_BYTES, Platform, merge_turns
+from .signatures import check_signatures
+from .tools import check_tools_and_output
+
+_MAX_MESSAGES = 100_000
+
+
+def check_request(body: Json, *, platform: Platform = "anthropic") -> None:
+    """Raise `ValueError`, naming the place and the rule, if the API would refuse this request.
+
+    Args:
+        body: The request's JSON, in the direct API's form.
+        platform: `"bedrock"` and `"vertex"` have lower limits for images and whole requests.
+    """
+    if len(encode(body)) > MAX_BODY_BYTES[platform]:
+        raise ValueError(f"the request is larger than {MAX_BODY_BYTES[platform] // 10**6} MB")
+    try:
+        _check_fields(body)
+        check_tools_and_output(body)
+        turns = merge_turns(body["messages"])
+        check_messages(body, turns, platform)
+        check_calls(body, turns)
+        check_cache_markers(body, turns)
+        check_signatures(body, turns)
+    except KeyError as error:
+        raise ValueError(f"{error.args[0]}: Field required") from error
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"a field of the request has the wrong type: {error}") from error
+
+
+def _check_fields(body: Json) -> None:
+    for field in ("model", "max_tokens", "messages"):
+        if field not in body:
+            raise ValueError(f"{field}: Field required")
+    for field in ("temperature", "top_p", "top_k"):
+        if field in body:
+            raise ValueError(f"{field}: Extra inputs are not permitted")
+    if not 0 < len(body["messages"]) <= _MAX_MESSAGES:
+        raise ValueError(f"messages: between 1 and {_MAX_MESSAGES:,} messages are required")
