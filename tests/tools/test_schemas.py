@@ -119,6 +119,8 @@ def nested(depth):
         (taking({"minimum": "low"}), None, "'low'"),
         ({"properties": 3}, None, "properties"),
         ({"type": "array"}, None, "are an object"),
+        ({"const": "a"}, STRICT, "are an object"),
+        ({"dependencies": {"a": ["b"]}, "dependentRequired": "a"}, None, "dependentRequired"),
         ({"properties": {"$filter": TEXT}}, None, "cannot name an argument"),
         ([], None, "must be a dict"),
         (nested(2000), None, "too deeply"),

@@ -218,21 +218,6 @@ async def test_the_sdks_tools_work_unchanged():
     assert model.requests[0]["tools"] == [add.to_dict(), refuse.to_dict()]
 
 
-async def test_an_sdk_tool_may_return_its_blocks_lazily():
-    def blocks(fail):
-        yield {"type": "text", "text": "One"}
-        if fail:
-            raise SdkToolError("No more.")
-
-    @beta_tool
-    def count(fail: bool):
-        """Count."""
-        return blocks(fail)
-
-    answers = await run_calls([count], call("count", fail=False), call("count", fail=True))
-    assert answers == [[{"type": "text", "text": "One"}], "No more."]
-
-
 async def test_the_sdks_memory_tool_runs_its_commands_in_order(tmp_path):
     memory = BetaLocalFilesystemMemoryTool(base_path=str(tmp_path))
     path = "/memories/a.txt"

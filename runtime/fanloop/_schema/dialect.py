@@ -225,5 +225,7 @@ def _upgrade_dependencies(node: Schema) -> dict[str, str]:
         if isinstance(dependency, str):
             dependency = [dependency]
         heir = "dependentRequired" if isinstance(dependency, list) else "dependentSchemas"
-        node[heir] = {**node.get(heir, {}), name: dependency}
+        existing = node.get(heir, {})
+        if isinstance(existing, dict):
+            node[heir] = existing | {name: dependency}
     return {"dependentSchemas": "dependencies"}

@@ -37,6 +37,9 @@ def as_plain_object(schema: Schema) -> Schema:
     kind = schema.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
         raise ValueError(f"a tool's arguments are an object, but its type is {kind!r}")
+    literals = [schema.get("const", {}), *schema.get("enum", ())]
+    if not all(isinstance(literal, dict) for literal in literals):
+        raise ValueError("a tool's arguments are an object, but it lists values that are not")
     plain = {key: value for key, value in schema.items() if key not in _COMBINATORS}
     plain["type"] = "object"
     rules = {key: schema[key] for key in _COMBINATORS if key in schema}
