@@ -16,10 +16,11 @@ from ._errors import RunError, ToolError
 from ._model.model import ModelMiddleware
 from ._model.request import Setup
 from ._output import output_format
+from ._pricing import price
 from ._result import Out, Result
 from ._run import OnEvent, Run
 from ._scope import Observer
-from ._settings import Budget, Limits, Retry, price, require_at_least
+from ._settings import Budget, Limits, Retry, require_at_least
 
 if TYPE_CHECKING:
     import anthropic as sdk

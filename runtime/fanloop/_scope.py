@@ -12,7 +12,7 @@ from ._backend import Backend, Shared
 from ._errors import LimitReached
 from ._log import LOGGED, log_event
 from ._outbox import Outbox
-from ._settings import Budget, Limits, price
+from ._settings import Budget, Limits
 from ._usage import Usage
 from .events import Event, SubagentEvent
 
@@ -110,13 +110,13 @@ class Scope:
                 if scope.outbox:
                     await scope.outbox.room()
 
-    def spend(self, model: str, usage: Usage, wire_usage: dict[str, Any]) -> None:
+    def spend(self, usage: Usage, price: Callable[[], float]) -> None:
         """Charge one request to this run and to those above it."""
         scopes = list(self.lineage())
         for scope in scopes:
             scope.usage += usage
         if priced := [scope for scope in scopes if scope.budget.usd is not None]:
-            usd = price(model, wire_usage)
+            usd = price()
             for scope in priced:
                 scope.usd += usd
 

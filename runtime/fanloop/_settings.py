@@ -1,37 +1,62 @@
-"""An agent's grouped settings. docs/reference.md gives each in full."""
+"""An agent's grouped settings. Each is frozen, and checks its values when it is made."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ._usage import billed_parts, count_request
+DEFAULT_ATTEMPTS = 28  # with the default delays, these last a little over two minutes
+_SHORTEST_TIME = 0.001
 
 
 def require_at_least(least: float, **values: Any) -> None:
-    """Refuse settings below `least`, which is 0.001 for a time that must be positive. `None` passes."""
+    """Refuse settings below `least`, which is 0.001 for a time that must be positive.
+
+    `None` passes.
+    """
     for name, value in values.items():
         if value is not None and not (isinstance(value, int | float) and value >= least):
             raise ValueError(f"{name} must be a number of at least {least}, not {value!r}.")
 
 
-def _check_numbers(settings: Any, may_be_zero: Container[str]) -> None:
+def _check_numbers(settings: Any, *, may_be_zero: Container[str]) -> None:
+    """Refuse an `int` or `float` field that has another type, or is not positive."""
     for field in fields(settings):
+        least: float
+        if field.type is int:
+            expected = "a whole number"
+            least = 1
+        elif field.type is float:
+            expected = "a number, or math.inf for no limit"
+            least = _SHORTEST_TIME
+        else:
+            continue
         value = getattr(settings, field.name)
-        if field.type in (int, float):
-            if not isinstance(value, int | field.type):
-                kind = (
-                    "a whole number" if field.type is int else "a number, or math.inf for no limit"
-                )
-                raise ValueError(f"{field.name} must be {kind}, not {value!r}.")
-            require_at_least(
-                0 if field.name in may_be_zero else 1 if field.type is int else 0.001,
-                **{field.name: value},
-            )
+        if not isinstance(value, int | field.type):
+            raise ValueError(f"{field.name} must be {expected}, not {value!r}.")
+        require_at_least(0 if field.name in may_be_zero else least, **{field.name: value})
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """Bounds that keep a run's memory and time finite. Times are seconds."""
+    """Bounds that keep a run's memory and time finite. Times are seconds.
+
+    Attributes:
+        result_chars: A longer tool result is cut in the middle.
+        round_chars: The same, for a round's results together.
+        tool_input_chars: A call with a longer input gets an error result, and does not run.
+        tool_input_depth: The same, for an input that is nested more deeply.
+        stream_event_bytes: A larger event in the model's stream raises `LimitReached`.
+        reply_bytes: The same, for a whole stream.
+        idle_timeout: A request is retried when no bytes have come for this long.
+        reply_timeout: A request is retried when its reply takes longer.
+        event_buffer: The run waits for its consumer when this many events are unread.
+        consumer_timeout: It raises `LimitReached` after waiting this long.
+        cleanup_grace: How long a round waits for a cancelled tool to clean up.
+        threads: How many sync calls run at once, across the runs of an event loop.
+        subagent_depth: How deeply runs may nest inside calls.
+        repairs: How often the model is asked again after an invalid or cut-off reply.
+        compactions: How many summaries in a row may precede `ContextOverflow`.
+    """
 
     result_chars: int = 200_000
     round_chars: int = 500_000
@@ -50,30 +75,47 @@ class Limits:
     compactions: int = 2
 
     def __post_init__(self) -> None:
-        _check_numbers(self, ("repairs", "compactions"))
+        _check_numbers(self, may_be_zero=("repairs", "compactions"))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Retry:
-    """How a failed model request is tried again. It replaces the SDK client's own retries."""
+    """How a failed model request is tried again. It replaces the SDK client's own retries.
 
-    attempts: int = 8
+    Attributes:
+        attempts: For each request and model, the first included. The default rides out about two
+            minutes of outage. Of the default number, only eight may be costly: a billed reply that
+            broke off, a timeout, or a `retry-after` of over twice `max_delay`.
+        first_delay: Seconds before the first retry. Each later delay is twice the last, and jitter
+            takes off up to half.
+        max_delay: The delay grows no further than this.
+        max_retry_after: The cap on a server's `retry-after`.
+        fallback_models: The next takes over for the rest of the run, after three overloads in a row
+            or the last attempt.
+    """
+
+    attempts: int = DEFAULT_ATTEMPTS
     first_delay: float = 0.25
     max_delay: float = 8
     max_retry_after: float = 60
     fallback_models: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        _check_numbers(self, ("first_delay", "max_delay", "max_retry_after"))
+        _check_numbers(self, may_be_zero=("first_delay", "max_delay", "max_retry_after"))
         if isinstance(self.fallback_models, str):
             raise TypeError(f"fallback_models takes a list: [{self.fallback_models!r}].")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Budget:
-    """What one run may spend, its sub-agents included.
+    """What one run may spend, its sub-agents included. Past that, it raises `LimitReached`.
 
-    With `last_answer`, a run that reaches a budget or `max_rounds` asks once more, without tools, before it raises.
+    Attributes:
+        tokens: Input, output and cache tokens together. Checked before every attempt.
+        seconds: The time on the clock. It interrupts whatever is running.
+        usd: Dollars at list prices, which need the `prices` extra. Checked before every attempt.
+        last_answer: On reaching a budget or `max_rounds`, ask once more, without tools, before
+            raising. That request is outside the budget.
     """
 
     tokens: int | None = None
@@ -83,34 +125,3 @@ class Budget:
 
     def __post_init__(self) -> None:
         require_at_least(0, tokens=self.tokens, seconds=self.seconds, usd=self.usd)
-
-
-def price(model: str, usage: dict[str, Any]) -> float:
-    """The list price of one request in US dollars. Raises `ValueError` for a model with no known price."""
-    try:
-        import genai_prices
-    except ImportError as error:
-        raise ImportError(
-            "Budget(usd=...) needs prices: install fanloop with its `prices` extra."
-        ) from error
-    total = 0.0
-    for part in billed_parts(usage):
-        name, counted = part.get("model") or model, count_request({**part, "iterations": None})
-        tokens = genai_prices.Usage(
-            input_tokens=counted.total_tokens - counted.output_tokens,
-            output_tokens=counted.output_tokens,
-            cache_read_tokens=counted.cache_read_input_tokens,
-            cache_write_tokens=counted.cache_creation_input_tokens,
-            cache_write_1h_tokens=(part.get("cache_creation") or {}).get(
-                "ephemeral_1h_input_tokens"
-            ),
-            web_searches=(part.get("server_tool_use") or {}).get("web_search_requests"),
-        )
-        try:
-            provider = "aws" if "anthropic." in name else "anthropic"
-            total += float(genai_prices.calc_price(tokens, name, provider_id=provider).total_price)
-        except LookupError:
-            raise ValueError(
-                f"No price is known for {name!r}. Upgrade genai-prices, or budget tokens."
-            ) from None
-    return total

@@ -1,4 +1,7 @@
-"""What a run reports. Events are frozen, and `to_dict()` and `to_json()` serialise them. Durations are seconds."""
+"""What a run reports.
+
+Events are frozen, and `to_dict()` and `to_json()` serialise them. Durations are seconds.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -14,7 +17,10 @@ CallOutcome: TypeAlias = Literal["ok", "error", "timeout", "interrupted", "disca
 
 @dataclass(frozen=True)
 class PendingCall:
-    """A call that waits for `approve` or `deny` (kind `approval`), or for `answer` (kind `external`)."""
+    """A call that waits for somebody's decision.
+
+    One of kind `approval` waits for `approve` or `deny`, and an `external` one for `answer`.
+    """
 
     id: str
     name: str
@@ -23,7 +29,10 @@ class PendingCall:
 
 
 class CallTiming(Struct, frozen=True, gc=False):
-    """One call of a round. It began to run `start` seconds into the round, after `queued` seconds of waiting."""
+    """One call of a round.
+
+    It began to run `start` seconds into the round, after `queued` seconds of waiting.
+    """
 
     call_id: str
     name: str
@@ -34,13 +43,22 @@ class CallTiming(Struct, frozen=True, gc=False):
 
 
 class _Event(Struct, frozen=True):
+    """The fields that every event begins with.
+
+    Attributes:
+        run_id: The run that it belongs to.
+        seq: Its place among that run's events, from 0.
+        round: The number of the round.
+        time: Seconds since the Unix epoch.
+    """
+
     run_id: str
     seq: int
     round: int
     time: float
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON-ready fields. `value` and `exception` are for the application alone, and are left out."""
+        """The fields, ready for JSON, without `value` and `exception`, which may hold secrets."""
         fields = msgspec.structs.asdict(self)
         fields.pop("value", None)
         fields.pop("exception", None)
@@ -49,20 +67,25 @@ class _Event(Struct, frozen=True):
         return msgspec.to_builtins({"type": fields["type"], **fields})  # type: ignore[no-any-return]
 
     def to_json(self) -> str:
+        """What `to_dict` gives, as JSON text."""
         return msgspec.json.encode(self.to_dict()).decode()
 
 
 class RunStarted(_Event, frozen=True):
+    """Always the first event. `model` is the one that the agent asks first."""
+
     model: str
     type: Literal["run_started"] = "run_started"
 
 
 class RoundStarted(_Event, frozen=True):
+    """A round begins: one reply of the model, and the calls in it."""
+
     type: Literal["round_started"] = "round_started"
 
 
 class RequestStarted(_Event, frozen=True):
-    """One attempt at a model request."""
+    """An attempt at a model request is sent. `attempt` counts from 1 for each model."""
 
     model: str
     attempt: int
@@ -70,7 +93,16 @@ class RequestStarted(_Event, frozen=True):
 
 
 class RequestFinished(_Event, frozen=True):
-    """`model` is the one that replied. An attempt that failed has an `error` and no `stop_reason`."""
+    """An attempt has ended, in whatever way.
+
+    Attributes:
+        model: The model that replied, as the server names it.
+        reply_id: The id of the reply's message, if one began.
+        stop_reason: `None` if the attempt failed.
+        usage: What this attempt used, even if it failed.
+        error: Why it failed, in a few words that hold nothing private.
+        request_id: The server's `request-id`, which Anthropic's support asks for.
+    """
 
     model: str
     reply_id: str | None
@@ -78,21 +110,30 @@ class RequestFinished(_Event, frozen=True):
     usage: Usage
     duration: float
     error: str | None
+    request_id: str | None = None
     type: Literal["request_finished"] = "request_finished"
 
 
 class TextDelta(_Event, frozen=True):
+    """More of the reply's text. A later `reply_discarded` may withdraw it."""
+
     text: str
     type: Literal["text_delta"] = "text_delta"
 
 
 class ThinkingDelta(_Event, frozen=True):
+    """More of the model's thinking. A later `reply_discarded` may withdraw it."""
+
     text: str
     type: Literal["thinking_delta"] = "thinking_delta"
 
 
 class ReplyDiscarded(_Event, frozen=True):
-    """Forget this round's deltas so far. `retry_in` is set when the request will be tried again."""
+    """Forget this round's deltas so far.
+
+    `retry_in` is set when the request will be tried again. It is the least wait: a retry may then
+    have to queue behind others.
+    """
 
     reason: str
     retry_in: float | None
@@ -100,6 +141,8 @@ class ReplyDiscarded(_Event, frozen=True):
 
 
 class ToolStarted(_Event, frozen=True):
+    """A call begins to run, with the `input` that the model gave it."""
+
     call_id: str
     name: str
     input: dict[str, Any]
@@ -107,6 +150,8 @@ class ToolStarted(_Event, frozen=True):
 
 
 class ToolProgress(_Event, frozen=True):
+    """A running call has reported `data`."""
+
     call_id: str
     name: str
     data: Any
@@ -114,7 +159,15 @@ class ToolProgress(_Event, frozen=True):
 
 
 class ToolFinished(_Event, frozen=True):
-    """`content` is what the model gets; `value` is what the tool returned, uncut."""
+    """A call has ended. These events come in the order of finishing, not of calling.
+
+    Attributes:
+        content: What the model gets.
+        queued: How long the call waited for its turn.
+        attempts: How often the tool was run.
+        value: What the tool returned, uncut. It is not serialised.
+        exception: What the tool raised. It is not serialised.
+    """
 
     call_id: str
     name: str
@@ -130,7 +183,13 @@ class ToolFinished(_Event, frozen=True):
 
 
 class RoundFinished(_Event, frozen=True):
-    """Where the round's time went: until the kept reply's `first_token`, then `streaming`, then `tool_wait`."""
+    """A round has ended, and this is where its time went.
+
+    Attributes:
+        first_token: The time until the kept reply began.
+        streaming: From then until the reply was whole.
+        tool_wait: From then until the last call had ended.
+    """
 
     stop_reason: str | None
     duration: float
@@ -159,6 +218,8 @@ class SubagentEvent(_Event, frozen=True):
 
 
 class RunPaused(_Event, frozen=True):
+    """The run stops until somebody decides on the `pending` calls."""
+
     pending: tuple[PendingCall, ...]
     type: Literal["run_paused"] = "run_paused"
 

@@ -1,4 +1,4 @@
-"""One retry policy: backoff, `retry-after`, the cool-down that runs share, and fallback models."""
+"""One retry policy: backoff, `retry-after`, the limiter that runs share, and fallback models."""
 
 import random
 import socket
@@ -163,7 +163,7 @@ def test_backoff_grows_to_its_cap_with_jitter_and_is_really_waited():
         return [later - earlier for earlier, later in pairwise(times)]
 
     assert gaps() != gaps()
-    for gap, ceiling in zip(gaps(), [0.25, 0.5, 1, 2, 4, 8, 8], strict=True):
+    for gap, ceiling in zip(gaps(), [0.25, 0.5, 1, 2, 4, *[8] * 22], strict=True):
         assert ceiling / 2 <= gap <= ceiling
 
 
@@ -216,17 +216,12 @@ def test_the_same_holds_at_real_speeds(seconds, retry_after):
     assert took < 2 * (200 * seconds / 5)
 
 
-async def test_a_new_run_waits_out_the_cool_down_unless_it_has_another_client_or_model():
-    async with rig(Failure(429, retry_after=60), "other model", "other client") as (agent, model):
-        client = model.client()
-        async with Agent(MODEL, client=client).stream("first") as first:
-            while (await anext(first)).type != "reply_discarded":
-                pass
-            async with Agent(MODEL, client=client).stream("second"):
-                await anyio.wait_all_tasks_blocked()
-                assert len(model.requests) == 1
-                assert (await Agent("other", client=client).run("go")).text == "other model"
-                assert (await agent.run("go")).text == "other client"
+async def test_a_new_run_does_not_wait_out_the_retry_after_of_another():
+    async with rig(Failure(429, retry_after=60), "same client") as (agent, model), agent.stream("first") as first:
+        while (await anext(first)).type != "reply_discarded":
+            pass
+        assert (await agent.run("second")).text == "same client"
+        assert len(model.requests) == 2
 
 
 async def test_runs_cancelled_in_the_queue_hold_nobody_up():
@@ -267,7 +262,74 @@ def test_an_outage_ends_100_runs_about_as_soon_as_one_and_without_a_storm(failur
     endings, together = on_a_virtual_clock(model := always(failure), many, 100)
     assert endings == {"unavailable": 100}
     assert together < 5 * alone
-    assert len(model.requests) < 100 * Retry().attempts / 2
+    assert len(model.requests) < 400
+
+
+@pytest.mark.parametrize("failure", [Failure(500), Failure(529), Reply(Failure(529)), Fault.CUT])
+def test_two_minutes_of_outage_are_ridden_out_without_a_storm_and_recovery_is_prompt(failure):
+    def respond(request):
+        is_down = 1 <= trio.current_time() < 116
+        return failure if is_down else Reply("done", first_token=0.5)
+
+    async def crowd(agent):
+        await agent.run("before")
+        await trio.sleep_until(1)
+        return await many(agent, 100)
+
+    model = ScriptedModel(respond=respond)
+    endings, took = on_a_virtual_clock(model, crowd)
+    assert endings == {"done": 100}
+    assert took < 116 + 8
+    assert len(model.requests) < 400
+
+
+def test_a_run_begun_after_an_outage_does_not_queue_behind_its_victims():
+    async def work(agent):
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(many, agent, 30)
+            await trio.sleep(30)
+            await agent.run("go")
+            return trio.current_time()
+
+    model = ScriptedModel(respond=lambda _: Failure(529) if trio.current_time() < 30 else "done")
+    assert on_a_virtual_clock(model, work)[0] == 30
+
+
+@pytest.mark.parametrize("fallback_models", [(), ["second"]])
+@pytest.mark.parametrize("stumbles", [0, 1])
+def test_one_tenants_rejections_cost_another_nothing(stumbles, fallback_models):
+    own_failures = [Failure(500)] * stumbles
+
+    def respond(request):
+        if request["messages"][0]["content"][0]["text"] == "go":
+            return Failure(429, retry_after=1)
+        return own_failures.pop() if own_failures else Reply(request["model"], first_token=0.3)
+
+    async def work(agent):
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(many, agent, 12)
+            await trio.sleep(10)
+            return (await agent.run("healthy")).text, trio.current_time() - 10
+
+    retry = Retry(fallback_models=fallback_models)
+    (served_by, took), _ = on_a_virtual_clock(ScriptedModel(respond=respond), work, retry=retry)
+    assert served_by == MODEL
+    assert took < 0.31 + 0.25 * stumbles
+
+
+@pytest.mark.parametrize(("retry", "requests"), [(Retry(), 8), (Retry(attempts=12), 12)])
+def test_billed_replies_that_break_are_not_retried_for_two_minutes(retry, requests):
+    model = always(Reply("Hm", Fault.CUT, usage={"input_tokens": 150_000}))
+    assert on_a_virtual_clock(model, many, 1, retry=retry)[0] == {"unavailable": 1}
+    assert len(model.requests) == requests
+
+
+def test_an_address_that_only_hangs_up_is_given_a_few_seconds():
+    async def one_run(agent):
+        with pytest.raises(ModelUnavailable, match="never answered"):
+            await agent.run("go")
+
+    assert on_a_virtual_clock(always(Fault.CUT), one_run)[1] < 8
 
 
 def test_an_outage_that_one_run_would_outlast_loses_none_of_100():

@@ -1,140 +1,117 @@
-"""Picks the line that a request takes, and sends through an SDK client as that client is configured.
+"""The transport that sends through an SDK client, exactly as that client is configured.
 
-`anthropic` takes over a second to import, so the default client imports it only when it must, and in a thread.
-Whoever passes a client has it already.
+`anthropic` takes over a second to import, so this module imports it only inside functions. Whoever
+has a client has paid for the import already.
 """
 
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import anyio
 import msgspec
 from opentelemetry import trace
 
-from .._backend import Shared
-from .._errors import RequestRejected
-from .failures import NO_KEY, sdk_failure
+from .failures import request_id_of, sdk_failure
+from .transport import Response
 
 if TYPE_CHECKING:
     import httpx2
 
+# For each client, its copy without retries, after the settings from which that was made.
 _copies: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
 
 
-class Response(Protocol):
-    def read(self) -> Awaitable[bytes]:
-        """The next bytes of the body, or none at its end."""
+class SdkTransport:
+    """A `Transport` on any async client of the SDK. It keeps nothing but the client."""
 
-    async def close(self) -> None: ...
-
-
-class Line(Protocol):
-    client: Any  # runs with the same one share their cool-down
-
-    async def send(
-        self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool
-    ) -> Response:
-        """`traced`: the request has a span already, so the SDK's would be a duplicate. `first`: it is no retry."""
-
-
-class SdkLine:
     def __init__(self, client: Any) -> None:
         self.client = client
 
+    @property
+    def address(self) -> str:
+        return str(self.client.base_url.netloc.decode())
+
     async def send(
-        self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool
+        self, body: list[bytes], betas: Sequence[str], *, traced: bool, is_retry: bool
     ) -> Response:
-        client, headers = self.client, {}
-        if betas:
-            theirs = [
-                value
-                for name, value in client.default_headers.items()
-                if name.lower() == "anthropic-beta"
-            ]
-            headers["anthropic-beta"] = ",".join([*filter(None, theirs), *betas])
         try:
-            return _SdkResponse(await _post(client, b"".join(body), headers, traced))
+            response = await self._post(b"".join(body), self._beta_header(betas), traced=traced)
         except Exception as error:
             # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
-            if failure := sdk_failure(
-                error, first and getattr(client, "credentials", None) is not None
-            ):
-                raise failure from error
-            raise
+            has_token = getattr(self.client, "credentials", None) is not None
+            failure = sdk_failure(error, self.address, may_refresh_token=has_token and not is_retry)
+            if failure is None:
+                raise
+            raise failure from error
+        return _SdkResponse(response)
 
+    async def close(self) -> None:
+        """Close the client. Only whoever made it may call this."""
+        await self.client.close()
 
-async def default_line(shared: Shared, is_asyncio: bool, traced: bool) -> Line:
-    """Kept for each event loop, as its connections belong to that loop."""
-    values, key = shared.values, ("line", is_asyncio and (traced or not _is_tracing(None)))
-    if key not in values:
-        async with values.setdefault("line lock", anyio.Lock()):
-            if key not in values:
-                values[key] = await anyio.to_thread.run_sync(
-                    _new_line, is_asyncio, key[1], limiter=shared.threads
-                )
-                shared.closing.push_async_callback(values[key].client.close)
-    return values[key]  # type: ignore[no-any-return]
+    def _beta_header(self, betas: Sequence[str]) -> dict[str, str]:
+        """A request's header replaces the client's, so it has to repeat the client's betas."""
+        if not betas:
+            return {}
+        configured = [
+            value
+            for name, value in self.client.default_headers.items()
+            if name.lower() == "anthropic-beta" and value
+        ]
+        return {"anthropic-beta": ",".join([*configured, *betas])}
 
+    async def _post(self, body: bytes, headers: dict[str, str], *, traced: bool) -> Any:
+        import httpx2
 
-def _new_line(is_asyncio: bool, may_be_direct: bool) -> Line:
-    if may_be_direct:
-        from .direct import DirectLine
-
-        if line := DirectLine.from_environment():
-            return line
-    import anthropic
-    import httpx2
-
-    # The SDK's five seconds of keep-alive would cost a new TLS handshake after every slow tool.
-    limits = httpx2.Limits(
-        max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30
-    )
-    transport = anthropic.DefaultAioHttpClient if is_asyncio else anthropic.DefaultAsyncHttpxClient
-    try:
-        client = anthropic.AsyncAnthropic(http_client=transport(limits=limits))
-    except anthropic.AnthropicError as error:
-        raise sdk_failure(error, False) or error from error
-    if not (
-        client.credentials
-        or {"authorization", "x-api-key"} & set(map(str.lower, client.default_headers))
-    ):
-        raise RequestRejected(NO_KEY)  # before the client is kept, so that setting a key mends it
-    return SdkLine(client)
-
-
-async def _post(client: Any, body: bytes, headers: dict[str, str], traced: bool) -> Any:
-    import anthropic
-    import httpx2
-
-    tracing = client.open_telemetry
-    wants_span = (
-        not traced and tracing["traces"]["enabled"] and _is_tracing(tracing.get("tracer_provider"))
-    )
-    # Ready bytes skip the SDK's span, what middleware reads of the body, and the rewriting for these two clouds.
-    rewrites = isinstance(client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex)
-    if wants_span or client.middleware or rewrites:
+        if not self._needs_fields(traced=traced):
+            return await self.client.post(
+                "/v1/messages",
+                content=body,
+                cast_to=httpx2.Response,
+                stream=True,
+                options={"max_retries": 0, "headers": headers},
+            )
         fields = msgspec.json.decode(body)
-        named = {name: fields.pop(name) for name in ("model", "max_tokens", "messages", "stream")}
-        create = _without_retries(client, traced).beta.messages.with_raw_response.create
-        return (await create(**named, extra_body=fields, extra_headers=headers)).http_response
-    options = {"max_retries": 0, "headers": headers}
-    return await client.post(
-        "/v1/messages", content=body, cast_to=httpx2.Response, stream=True, options=options
-    )
+        required = {key: fields.pop(key) for key in ("model", "max_tokens", "messages", "stream")}
+        messages = _without_retries(self.client, traced=traced).beta.messages
+        raw = await messages.with_raw_response.create(
+            **required, extra_body=fields, extra_headers=headers
+        )
+        return raw.http_response
+
+    def _needs_fields(self, *, traced: bool) -> bool:
+        """Whether ready bytes would skip something: middleware, a cloud's rewriting, or a span."""
+        import anthropic
+
+        if self.client.middleware:
+            return True
+        if isinstance(
+            self.client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
+        ):
+            return True
+        tracing = self.client.open_telemetry
+        if traced or not tracing["traces"]["enabled"]:
+            return False
+        return is_tracing(tracing.get("tracer_provider"))
 
 
 class _SdkResponse:
+    """A `Response` on one of httpx2."""
+
     def __init__(self, response: "httpx2.Response") -> None:
-        self._response, self._chunks = response, response.aiter_bytes()
+        self.request_id = request_id_of(response.headers)
+        self._response = response
+        self._chunks = response.aiter_bytes()
 
     def read(self) -> Awaitable[bytes]:
         return anext(self._chunks, b"")
 
     async def close(self) -> None:
-        # The SDK stacks async generators that do not close each other. A cancellation unwinds all, from the inside.
         with anyio.CancelScope(shield=True):
+            # The SDK stacks async generators that do not close each other. A cancellation unwinds
+            # them all from the inside, once the chunks that they have buffered are used up.
             with anyio.CancelScope() as unwinding, suppress(Exception):
                 unwinding.cancel()
                 for _ in range(1000):
@@ -143,28 +120,36 @@ class _SdkResponse:
                 await self._response.aclose()
 
 
-def _is_tracing(provider: Any) -> bool:
-    """Whether the SDK would record or propagate a span, with this tracer provider or else the global one."""
-    idle = isinstance(
+def is_tracing(provider: object = None) -> bool:
+    """Whether the SDK would record or propagate a span, with `provider` or else the global one."""
+    is_idle = isinstance(
         provider or trace.get_tracer_provider(),
         trace.ProxyTracerProvider | trace.NoOpTracerProvider,
     )
-    return not idle or trace.get_current_span().get_span_context().is_valid
+    return not is_idle or trace.get_current_span().get_span_context().is_valid
 
 
-def _without_retries(client: Any, traced: bool) -> Any:
-    """A copy that shares the client's connections. It is kept, as it caches cloud tokens, until a key is changed."""
+def _without_retries(client: Any, *, traced: bool) -> Any:
+    """A copy that shares the client's connections.
+
+    It caches a cloud's tokens, so it is kept until a string on the client, such as a key, changes.
+    """
     import anthropic
 
-    state = traced, [value for value in vars(client).values() if isinstance(value, str)]
-    if client not in _copies or _copies[client][0] != state:
-        options: dict[str, Any] = {"open_telemetry": False} if traced else {}
-        if isinstance(client, anthropic.AsyncAnthropicBedrock) and not client.middleware:
-            options["middleware"] = [
-                _pass_through
-            ]  # with any middleware, the SDK turns AWS frames into SSE
-        _copies[client] = state, client.with_options(max_retries=0, **options)
-    return _copies[client][1]
+    settings = (traced, [value for value in vars(client).values() if isinstance(value, str)])
+    if client in _copies:
+        copied_settings, copy = _copies[client]
+        if copied_settings == settings:
+            return copy
+    options: dict[str, Any] = {"max_retries": 0}
+    if traced:
+        options["open_telemetry"] = False
+    if isinstance(client, anthropic.AsyncAnthropicBedrock) and not client.middleware:
+        # With any middleware, the SDK turns the binary frames of AWS into server-sent events.
+        options["middleware"] = [_pass_through]
+    copy = client.with_options(**options)
+    _copies[client] = (settings, copy)
+    return copy
 
 
 async def _pass_through(request: Any, call_next: Any) -> Any:

@@ -1,7 +1,8 @@
-"""The default client in its usual case, a key in the environment and asyncio: straight through aiohttp.
+"""The default transport in its usual case, a key in the environment and asyncio: plain aiohttp.
 
-The SDK's request path costs more CPU than all the rest of a small round. Its import takes over a second, and leaves so
-many objects that each full garbage collection stalls the event loop for a fifth of a second.
+The SDK's request path costs more CPU than all the rest of a small round. Its import takes over a
+second, and leaves so many objects that each full garbage collection stalls the event loop for a
+fifth of a second.
 """
 
 import os
@@ -14,7 +15,7 @@ import httpx2
 import yarl
 from aiohttp.abc import AbstractStreamWriter
 
-from .failures import Transient, status_failure
+from .failures import connection_failure, request_id_of, status_failure
 
 _API_VERSION = "2026-10-21"  # a test holds this, and the form of the key, to the SDK's
 _ERROR_BYTES = 2**16
@@ -26,9 +27,12 @@ _FOR_THE_SDK = (
 )
 
 
-class DirectLine:
+class DirectTransport:
+    """A `Transport` for one URL and one key. It owns its pool of connections."""
+
     def __init__(self, url: yarl.URL, key: str) -> None:
         self.client = self
+        self.address = url.host_port_subcomponent or ""
         self._url = url
         self._headers = {
             "authorization": f"Bearer {key}",
@@ -40,7 +44,10 @@ class DirectLine:
 
     @classmethod
     def from_environment(cls) -> Self | None:
-        """`None` where the SDK has more to do: other credentials or headers, a proxy, an odd URL. This blocks."""
+        """`None` where the SDK has more to do: other credentials, headers, a proxy or an odd URL.
+
+        This blocks.
+        """
         key = os.environ.get("ANTHROPIC_API_KEY", "").strip()
         base = yarl.URL(os.environ.get("ANTHROPIC_BASE_URL", "https://api.anthropic.com"))
         if (
@@ -58,7 +65,7 @@ class DirectLine:
         return cls(base / "v1/messages", key)
 
     async def send(
-        self, body: list[bytes], betas: Sequence[str], traced: bool, first: bool
+        self, body: list[bytes], betas: Sequence[str], *, traced: bool, is_retry: bool
     ) -> "_Response":
         headers = {"anthropic-beta": ",".join(betas)} if betas else None
         if self._session is None:
@@ -78,10 +85,8 @@ class DirectLine:
                 while chunk := await response.content.read(_ERROR_BYTES - len(text)):
                     text += chunk
         except (aiohttp.ClientError, OSError) as error:
-            # Not its repr, which holds the request's headers.
-            raise Transient(
-                "connection failed", f"{self._url.host}: {type(error).__name__}: {error}"
-            ) from None
+            # Not chained, as the error's repr holds the request's headers.
+            raise connection_failure(error, self.address) from None
         raise status_failure(response.status, response.headers, text.decode(errors="replace"))
 
     async def close(self) -> None:
@@ -91,6 +96,7 @@ class DirectLine:
 
 class _Response:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self.request_id = request_id_of(response.headers)
         self.read = response.content.readany
         self._response = response
 

@@ -1,27 +1,56 @@
-"""Sorts what can go wrong with a request into what a retry may mend and what it cannot."""
+"""Sorts what can go wrong with a request into what a retry may mend and what it cannot.
+
+What may pass becomes a `Transient`, which only the retry loop sees. All else becomes the `RunError`
+that the user gets. The API's `error_code` decides wherever there is one. Wording can change at any
+time, so it is read only where there is none, as from gateways and compatible servers.
+"""
 
 import email.utils
-import json
 import re
+import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-from .._errors import ContextOverflow, RequestRejected
+import msgspec
 
-_OVERFLOW = re.compile(
-    r"(prompt|input) is too long|exceeds? .*context (size|window|limit)"
+from .._errors import ContextOverflow, RequestRejected, RunError
+
+NO_KEY = "No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=...)."
+
+_OVERFLOW_CODES = {
+    "document_text_limit_exceeded",
+    "request_body_too_large_after_decoding",
+    "request_json_values_limit_exceeded",
+}
+# Whether a retry can help, for the codes whose status says the opposite.
+_RETRYABLE_BY_CODE = {
+    "contract_spend_limit_reached": False,
+    "enforced_spend_limit_reached": False,
+    "gcp_project_controlled_by_another_organization": False,
+    "skill_read_blocked_undecryptable": False,
+    "request_body_timeout": True,
+}
+_OVERFLOW_WORDING = re.compile(
+    r"(prompt|input) is too (long|large)"
+    r"|(exceeds?|exceeded|longer than|greater than) .{0,80}context (size|window|limit|length)"
+    r"|maximum (context|model) length|context[ _](length|window)[ _]?exceeded"
     r"|too many (images|total)|many-image|too much media|maximum of \d+ PDF pages",
-    re.I,
+    re.IGNORECASE,
 )
-_BUSY_TYPES = (
-    "overloaded_error",
-    "rate_limit_error",
-    "throttlingException",
-    "serviceUnavailableException",
+_SPEND_CAP_WORDING = re.compile(
+    r"spend(ing)? (limit|cap)|monthly (API )?usage|API usage limits|credit balance", re.IGNORECASE
 )
-_FINAL_TYPES = {
+_ATTACHMENT_WORDING = re.compile(
+    r"\b(file|url|image|document|container|skill|thread)(s?\b|_)", re.IGNORECASE
+)
+_LARGEST_IMAGE_SIDE = 8000
+
+# An error event has no status of its own. The names in camel case are Bedrock's.
+_STATUS_BY_TYPE = {
     "invalid_request_error": 400,
     "validationException": 400,
     "authentication_error": 401,
@@ -29,61 +58,181 @@ _FINAL_TYPES = {
     "permission_error": 403,
     "not_found_error": 404,
     "request_too_large": 413,
+    "rate_limit_error": 429,
+    "throttlingException": 429,
+    "serviceUnavailableException": 503,
+    "overloaded_error": 529,
 }
-NO_KEY = "No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=...)."
-_HINTS = {401: " Check the API key.", 404: " Check the model's name and the base URL."}
+
+
+class FailureKind(Enum):
+    """What the retry policy needs to know of a failed attempt."""
+
+    OVERLOADED = auto()  # the model is busy or rate-limited, and another may not be
+    COSTLY = auto()  # the attempt was billed or waited out a timeout, and so may the next
+    UNREACHABLE = auto()  # no connection could be made
+    DROPPED = auto()  # the connection closed before any response
+    STALE = auto()  # likewise, but it had been idle in the pool, so a new one may well work
+    OTHER = auto()
+
+
+# By name, so that neither aiohttp nor httpx2 has to be imported.
+_KIND_BY_CLASS_NAME = {
+    "ClientConnectorError": FailureKind.UNREACHABLE,
+    "ConnectionTimeoutError": FailureKind.UNREACHABLE,
+    "ConnectError": FailureKind.UNREACHABLE,
+    "ConnectTimeout": FailureKind.UNREACHABLE,
+    "InvalidURL": FailureKind.UNREACHABLE,
+    "NonHttpUrlClientError": FailureKind.UNREACHABLE,
+    "UnsupportedProtocol": FailureKind.UNREACHABLE,
+    "ClientOSError": FailureKind.DROPPED,
+    "ConnectionResetError": FailureKind.DROPPED,
+    "ServerDisconnectedError": FailureKind.DROPPED,
+    "ReadError": FailureKind.DROPPED,
+    "RemoteProtocolError": FailureKind.DROPPED,
+    "WriteError": FailureKind.DROPPED,
+    "ReadTimeout": FailureKind.COSTLY,
+}
 
 
 class Transient(Exception):
-    """An attempt failed, and another may succeed. `reason` holds nothing private, so events and logs can carry it."""
+    """An attempt failed, and another may succeed.
+
+    Attributes:
+        reason: A few words that hold nothing private, so that events and logs can carry them.
+        status: The HTTP status, if the server answered with an error.
+        retry_after: The seconds that the server asked for, or zero.
+    """
 
     def __init__(
-        self, reason: str, detail: object = "", busy: bool = False, retry_after: float | None = None
+        self,
+        reason: str,
+        detail: object = "",
+        *,
+        kind: FailureKind = FailureKind.OTHER,
+        status: int | None = None,
+        retry_after: float = 0,
+        request_id: str | None = None,
     ) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason, self.busy, self.retry_after = reason, busy, retry_after
+        self.reason = reason
+        self.kind = kind
+        self.status = status
+        self.retry_after = retry_after
+        self.request_id = request_id
 
 
-def stream_failure(error: Any) -> Exception:
-    """For an `error` event on a response that began with 200."""
-    kind, message = str(error.get("type")), str(error.get("message"))
-    if kind in _FINAL_TYPES:
-        return _rejection(_FINAL_TYPES[kind], message, _code(error), None)
-    return Transient(kind, message, busy=kind in _BUSY_TYPES)
+class ErrorEvent(Exception):
+    """A stream held an `error` event. Whoever knows the response sorts it with `event_failure`."""
+
+    def __init__(self, error: object) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+def stream_failure(error: object) -> ErrorEvent:
+    """What the reader of a stream raises for the `error` field of an error event."""
+    return ErrorEvent(error)
+
+
+@dataclass(frozen=True)
+class _ApiError:
+    """What an error says of itself. Any field may be missing or malformed on the wire."""
+
+    type: str
+    message: str
+    code: str | None
+    details: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, error: object) -> "_ApiError":
+        if not isinstance(error, dict):
+            return cls(type="", message=str(error or ""), code=None, details={})
+        details = error.get("details")
+        if not isinstance(details, dict):
+            details = {}
+        code = details.get("error_code")
+        return cls(
+            type=str(error.get("type") or ""),
+            message=str(error.get("message") or error.get("detail") or ""),
+            code=code if code and isinstance(code, str) else None,
+            details=details,
+        )
+
+
+def event_failure(error: object, request_id: str | None) -> Transient | RunError:
+    """Sort the `error` field of an error event on a response that began with 200."""
+    parsed = _ApiError.parse(error)
+    status = _STATUS_BY_TYPE.get(parsed.type, 500)
+    if not _is_retryable(status, parsed, {}):
+        return _rejection(status, parsed, request_id)
+    reason = parsed.type or "error event"
+    return Transient(reason, parsed.message[:500], kind=_kind(status), request_id=request_id)
 
 
 def status_failure(
-    status: int, headers: Mapping[str, str], body: str, may_refresh_token: bool = False
-) -> Exception:
-    message, code = body, None
-    with suppress(ValueError, LookupError, TypeError):
-        message = str(json.loads(body)["error"]["message"])
-        code = _code(json.loads(body)["error"])
-    retryable = status in (408, 409, 429) or status >= 500 or (status == 401 and may_refresh_token)
-    if {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retryable):
-        return Transient(
-            f"HTTP {status}", message[:500], status in (429, 503, 529), _retry_after(headers)
-        )
-    return _rejection(status, message, code, headers.get("request-id"))
+    status: int, headers: Mapping[str, str], body: object, *, may_refresh_token: bool = False
+) -> Transient | RunError:
+    """Sort an HTTP error. `body` is its text, or that text already decoded from JSON.
+
+    `may_refresh_token` says that another attempt would carry a new token, so a 401 may pass.
+    """
+    if isinstance(body, str):
+        with suppress(msgspec.DecodeError, RecursionError):
+            body = msgspec.json.decode(body)
+    request_id = request_id_of(headers)
+    if isinstance(body, dict):
+        if not request_id and isinstance(body.get("request_id"), str):
+            request_id = body["request_id"]
+        body = body.get("error", body)  # Bedrock and some gateways have no envelope
+    error = _ApiError.parse(body)
+
+    if not (_is_retryable(status, error, headers) or (status == 401 and may_refresh_token)):
+        return _rejection(status, error, request_id)
+    return Transient(
+        f"HTTP {status}",
+        error.message[:500],
+        kind=_kind(status),
+        status=status,
+        retry_after=_retry_after(headers),
+        request_id=request_id,
+    )
 
 
-def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
-    """`None` for an exception that is not the SDK's, such as a middleware's own."""
+def connection_failure(error: BaseException, address: str) -> Transient | RunError:
+    """Sort an HTTP library's exception from before any response."""
+    causes = list(_causes(error))
+    for cause in causes:
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return RequestRejected(
+                f"The certificate of {address} is not trusted: {cause}. "
+                "If a proxy of yours signed it, name its authority's file in SSL_CERT_FILE."
+            )
+    # The innermost comes first, as the SDK's wrapper calls any error of aiohttp a ConnectError.
+    for cause in reversed(causes):
+        for cls in type(cause).__mro__:
+            if kind := _KIND_BY_CLASS_NAME.get(cls.__name__):
+                # Not its repr, which may hold the request's headers.
+                detail = f"{address}: {type(cause).__name__}: {cause}"
+                return Transient("connection failed", detail, kind=kind)
+    return Transient("connection failed", f"{address}: {type(error).__name__}: {error}")
+
+
+def sdk_failure(
+    error: Exception, address: str, *, may_refresh_token: bool = False
+) -> Transient | RunError | None:
+    """Sort an exception of the SDK. Gives `None` for any other, such as a middleware's own."""
     import anthropic
 
     if isinstance(error, anthropic.APIStatusError):
-        message = error.api_message or error.message
-        fields = {
-            "type": error.type,
-            "message": message,
-            "details": {"error_code": error.error_code},
-        }
+        headers = error.response.headers
         if error.status_code == 200:
-            return stream_failure(fields)
-        body = json.dumps({"error": fields})
-        return status_failure(error.status_code, error.response.headers, body, may_refresh_token)
+            fields = error.body.get("error") if isinstance(error.body, dict) else error.message
+            return event_failure(fields, request_id_of(headers))
+        body = error.message if error.body is None else error.body
+        return status_failure(error.status_code, headers, body, may_refresh_token=may_refresh_token)
     if isinstance(error, anthropic.APIConnectionError | anthropic.RetryableError):
-        return Transient("connection failed", error)
+        return connection_failure(error, address)
     if isinstance(error, anthropic.CredentialsError):
         return RequestRejected(f"The credentials could not be loaded: {error}")
     if isinstance(error, TypeError) and "Could not resolve authentication" in str(error):
@@ -91,29 +240,84 @@ def sdk_failure(error: Exception, may_refresh_token: bool) -> Exception | None:
     return None
 
 
-def _code(error: Any) -> str | None:
-    with suppress(LookupError, TypeError):
-        return error["details"]["error_code"]  # type: ignore[no-any-return]
-    return None
+def request_id_of(headers: Mapping[str, str]) -> str | None:
+    """The id by which the API's support, or that of AWS, can find a request."""
+    return headers.get("request-id") or headers.get("x-amzn-requestid")
 
 
-def _rejection(status: int, message: str, code: str | None, request_id: str | None) -> Exception:
-    if status == 413 or (status == 400 and _OVERFLOW.search(message)):
-        return ContextOverflow(f"The request is too large for the model: {message[:500]}")
+def _is_retryable(status: int, error: _ApiError, headers: Mapping[str, str]) -> bool:
+    if error.code in _RETRYABLE_BY_CODE:
+        return _RETRYABLE_BY_CODE[error.code]
+    if error.code in _OVERFLOW_CODES:
+        return False
+    if headers.get("x-should-retry") in ("true", "false"):
+        return headers["x-should-retry"] == "true"
+    if status == 429 and error.code is None and not _retry_after(headers):
+        return not _SPEND_CAP_WORDING.search(error.message)
+    return status in (408, 409, 429) or status >= 500
+
+
+def _kind(status: int) -> FailureKind:
+    return FailureKind.OVERLOADED if status in (429, 503, 529) else FailureKind.OTHER
+
+
+def _rejection(status: int, error: _ApiError, request_id: str | None) -> RunError:
+    if _is_overflow(status, error):
+        return ContextOverflow(
+            f"The request is too large for the model: {error.message[:500]}", request_id=request_id
+        )
+    label = f"{status}, {error.code}" if error.code else str(status)
     return RequestRejected(
-        f"The API rejected the request ({status}): {message[:2000]}{_HINTS.get(status, '')}",
+        f"The API rejected the request ({label}): {error.message[:2000]}{_advice(status, error)}",
         status,
-        error_code=code,
-        api_message=message,
+        error_code=error.code,
+        api_message=error.message,
         request_id=request_id,
     )
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
+def _is_overflow(status: int, error: _ApiError) -> bool:
+    """Whether a shorter history would be accepted."""
+    if status == 413 or error.code in _OVERFLOW_CODES:
+        return True
+    if error.code == "image_dimensions_too_large":
+        # The limit is lower than usual only because the request holds many images.
+        limit = error.details.get("max_side_length_pixels")
+        return isinstance(limit, int) and limit < _LARGEST_IMAGE_SIDE
+    if error.code is not None:
+        return False
+    return status in (400, 422) and bool(_OVERFLOW_WORDING.search(error.message))
+
+
+def _advice(status: int, error: _ApiError) -> str:
+    if error.code is not None:
+        return ""
+    if status == 401:
+        return " Check the API key."
+    # A page that is not the API's may well speak of a URL or a file, and mean the base URL.
+    is_about_attachment = error.type and _ATTACHMENT_WORDING.search(error.message)
+    if status == 404 and not is_about_attachment:
+        return " Check the model's name and the base URL."
+    return ""
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    seconds = 0.0
     with suppress(KeyError, ValueError, OverflowError):
-        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
-    return None
+        seconds = email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp()
+        seconds -= time.time()
+    with suppress(KeyError, ValueError):
+        seconds = float(headers["retry-after"])
+    with suppress(KeyError, ValueError):
+        seconds = float(headers["retry-after-ms"]) / 1000  # the most exact form wins
+    return seconds if seconds > 0 else 0  # which also disposes of NaN
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """An exception, and then what led to it."""
+    cause: BaseException | None = error
+    for _ in range(16):  # a chain can loop
+        if cause is None:
+            return
+        yield cause
+        cause = cause.__cause__ or cause.__context__

@@ -1,145 +1,236 @@
-"""The one retry policy. Runs that share a client and a model share a gate, so a busy server sees no retry storm."""
+"""The retry policy. It has no `await`, clock or network: it is told what happened, and when.
+
+`Attempts` is one request's backoff. `RetryLimiter` is what the requests to one model share, so that
+their retries make no storm. Together they keep these rules:
+
+- A first attempt is never held. A rejection may concern one tenant or one request alone, and
+  nothing in it says so. Every run therefore tries for itself, and learns of a recovery at once.
+- Retries are rationed. A reply frees a place on the server, so it earns one. Time earns a trickle,
+  which grows quickly for as long as nothing fails.
+- A request that waits while the server answers others uses up nothing: the server is full. One
+  that waits while every retry fails counts those failures as its own: the server is down. So in
+  an outage a crowd gives up about when one request would alone.
+"""
 
 import math
 import random
-from collections.abc import Callable
+from dataclasses import dataclass
 
-import anyio
+from .._settings import DEFAULT_ATTEMPTS, Retry
+from .failures import FailureKind, Transient
 
-from .._settings import Retry
-from .failures import Transient
+_OVERLOADS_BEFORE_FALLBACK = 3
+_DEFAULT_COSTLY_ATTEMPTS = 8
 
-_BUSY_BEFORE_FALLBACK = 3
-_PROBES_PER_ATTEMPT = 10
+_BURST = 10  # retries that may go at once before the limiter holds any
+_TOKENS_PER_REPLY = 1.1  # over one, so that the retries in flight grow to what the server takes
+_REFILL_GROWTH = 4
+_LARGEST_REFILL = 4096
+_SLOWDOWN_WHEN_FULL = 8
+_QUICK_DELAY = 2  # seconds
+_FREE_RETRIES = 2  # for a request that failed while the first attempts of others did not
+_OUTAGE_MEMORY = 60  # seconds for which a failure says something about the server
 
 
-class Gate:
-    """Open until the server pushes back. Then every run waits out one cool-down, and they go in turn, no more at once
-    than the server was seen to accept. After a calm spell that number doubles every second.
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """An attempt in flight, as the limiter knows it."""
+
+    is_retry: bool
+    began: float
+
+
+class RetryLimiter:
+    """A token bucket for the retries of all requests to one model through one client.
+
+    Each `start` is followed by one `replied`, `failed` or `abandoned`.
+
+    Attributes:
+        outage_failures: How many retries have ever failed while nobody was being served. A request
+            that sees it grow has waited through an outage.
+        interval: Seconds between refills, as the last failure set it.
     """
 
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.now = now
-        self._active = 0
-        self._pace = 0.0  # how long the last reply took
-        self._accepted = math.inf
-        self._closed_until = self._calm_from = -math.inf
-        self._strikes = 0  # rejections since the last whole reply
-        self.cool_downs = self._last_served = (
-            0  # how many there have been, and had been at that reply
-        )
-        self._queue = anyio.Lock(fast_acquire=True)
-        self._changed = anyio.Event()
-
-    def _is_open(self) -> bool:
-        now = self.now()
-        doublings = min(max(now - self._calm_from, 0), 60)
-        return now >= self._closed_until and self._active + 1 <= self._accepted * 2**doublings
+    def __init__(self) -> None:
+        self.outage_failures = 0
+        self.interval = 0.0
+        self._tokens: float = _BURST
+        self._refill = 1
+        self._refilled_at = -math.inf
+        self._in_flight: dict[Ticket, None] = {}  # an ordered set, the oldest first
+        self._is_full = False
+        self._outage_failures_at_last_reply = 0
+        self._last_failure = -math.inf
+        self._last_first_failure = -math.inf
 
     @property
-    def outage(self) -> int:
-        """The cool-downs since anybody got a reply."""
-        return self.cool_downs - self._last_served
+    def next_refill(self) -> float:
+        """When time alone will allow another retry."""
+        if self._is_full and self._in_flight:
+            # The replies that end say when there is room, so there is little need to probe.
+            return self._refilled_at + self.interval * _SLOWDOWN_WHEN_FULL
+        return self._refilled_at + self.interval
 
-    async def enter(self, since: int, patience: int) -> bool:
-        """Wait for a turn, and say whether it goes beyond what the server was seen to accept.
+    def take(self, now: float) -> bool:
+        """Spend a token on a retry, if there is one."""
+        if self._tokens < 1:
+            if now < self.next_refill:
+                return False
+            self._tokens += self._refill
+            self._refill = min(self._refill * _REFILL_GROWTH, _LARGEST_REFILL)
+            self._refilled_at = now
+            self._is_full = False
+        self._tokens -= 1
+        return True
 
-        Gives up after `patience` cool-downs, later than the first `since`, in which nobody got a reply.
+    def is_down(self, now: float) -> bool:
+        """Whether retries have failed often enough, with no reply since, to justify a fallback."""
+        failures = self.outage_failures - self._outage_failures_at_last_reply
+        is_recent = now - self._last_failure <= _OUTAGE_MEMORY
+        return is_recent and failures >= _OVERLOADS_BEFORE_FALLBACK - 1
+
+    def start(self, now: float, *, is_retry: bool) -> Ticket:
+        """Record that an attempt is being sent."""
+        ticket = Ticket(is_retry=is_retry, began=now)
+        self._in_flight[ticket] = None
+        return ticket
+
+    def replied(self, ticket: Ticket) -> None:
+        """Record that an attempt got its whole reply."""
+        self._outage_failures_at_last_reply = self.outage_failures
+        self.abandoned(ticket)
+
+    def abandoned(self, ticket: Ticket) -> None:
+        """Record an end that only frees a place, such as a cancellation or an invalid request."""
+        del self._in_flight[ticket]
+        if self._tokens < _BURST:
+            self._tokens += _TOKENS_PER_REPLY
+
+    def failed(self, ticket: Ticket, now: float, *, interval: float) -> bool:
+        """Record a failure that may pass, after which refills come every `interval` seconds.
+
+        Returns whether it was a stray: a first attempt, and the only one to have failed lately.
         """
-        if self._queue.locked() or not self._is_open():
-            async with self._queue:
-                while not self._is_open():
-                    if min(self.outage, self.cool_downs - since) >= patience and not self._active:
-                        raise Transient(
-                            "the server is busy",
-                            "it has turned away every run of this client",
-                            busy=True,
-                        )
-                    self._changed = anyio.Event()
-                    cooling = self._closed_until - self.now()
-                    with anyio.move_on_after(cooling if cooling > 0 else 0.25):
-                        await self._changed.wait()
-        self._active += 1
-        return self._active > self._accepted
+        # Twice as long as this attempt took is long enough for another to fail in the same way.
+        time_to_fail = 2 * (now - ticket.began)
+        # So one that is older than that is getting its reply.
+        self._is_full = now - next(iter(self._in_flight)).began > time_to_fail
+        del self._in_flight[ticket]
+        # A refill must leave the last one's retries the time to fail.
+        self.interval = max(interval, min(time_to_fail, 1))
+        self._refill = 1
+        self._tokens = min(self._tokens, _BURST)
+        if now - self._last_failure > _OUTAGE_MEMORY:
+            self._outage_failures_at_last_reply = self.outage_failures
+        self._last_failure = now
 
-    def served(self, took: float) -> None:
-        self._strikes, self._last_served, self._pace = 0, self.cool_downs, took
-
-    def leave(self) -> None:
-        self._active -= 1
-        if self._queue.locked():
-            self._changed.set()
-        elif not self._active and not self._strikes:
-            self._accepted = math.inf
-
-    def push_back(self, delay: float, told: bool) -> None:
-        """Record a rejection, after its `leave`. `told` says that the server named the delay."""
-        self._strikes += 1
-        # One stray rejection among served requests is no reason to slow everybody down.
-        if told or self._strikes > 1:
-            now = self.now()
-            # A server that is still answering others is full, not down.
-            self.cool_downs += now >= self._closed_until and not self._active
-            self._closed_until = max(self._closed_until, now + delay)
-        if self._strikes > 1:
-            self._accepted = max(self._active, 1)
-            self._calm_from = (
-                self._closed_until
-                + min(4 * delay, 5)
-                + (min(self._pace, 60) if self._active else 0)
-            )
+        if ticket.is_retry:
+            if not self._is_full:
+                self.outage_failures += 1
+            return False
+        is_stray = now - self._last_first_failure > self.interval
+        self._last_first_failure = now
+        return is_stray
 
 
-class Tries:
-    """The attempts of one request on one model. Each is an `async with`, which waits for its turn at the gate."""
+class Attempts:
+    """The attempts of one request on one model: how many are left, and how long to wait.
 
-    def __init__(self, retry: Retry, gate: Gate, has_fallback: bool) -> None:
-        self.failures = 0
-        self.spent = False
-        self._retry, self._gate, self._has_fallback = retry, gate, has_fallback
-        self._since = (
-            0 if has_fallback else gate.cool_downs
-        )  # with a fallback, a known outage is not waited out
-        self._busy = self._probes = 0
-        self._probing = False
+    Attributes:
+        sent: How many attempts have been started.
+        delay: Seconds to wait before the next one.
+        exhausted: The request should give up on this model.
+    """
 
-    async def __aenter__(self) -> None:
-        self.spent = True  # unless the gate lets us in
-        patience = _BUSY_BEFORE_FALLBACK if self._has_fallback else self._retry.attempts
-        self._probing = await self._gate.enter(self._since, patience)
-        self.spent, self._began = False, self._gate.now()
+    def __init__(self, retry: Retry, limiter: RetryLimiter, *, has_fallback: bool) -> None:
+        self.sent = 0
+        self.delay = 0.0
+        self.exhausted = False
+        self._retry = retry
+        self._limiter = limiter
+        self._has_fallback = has_fallback
+        self._left = retry.attempts
+        # The default is high to ride out an outage, in which attempts are quick and free. It must
+        # not multiply the price of broken replies, nor long waits.
+        is_default = retry.attempts == DEFAULT_ATTEMPTS
+        self._costly_left = _DEFAULT_COSTLY_ATTEMPTS if is_default else retry.attempts
+        self._overloads_in_a_row = 0
+        self._free_retries = 0
+        self._was_stale = False
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self._gate.served(self._gate.now() - self._began)
-        self._gate.leave()
+    @property
+    def _used(self) -> int:
+        return self._retry.attempts - self._left
 
-    def failed(self, failure: Transient) -> float:
-        """Count a failure, and give the delay before the next attempt, unless the attempts are now `spent`."""
-        if self.spent:
-            return 0
+    @property
+    def needs_token(self) -> bool:
+        """Whether the next attempt has to wait for the limiter."""
+        return not self._was_stale and self._used > self._free_retries
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the next attempt may be the last. That one is always sent, never skipped."""
+        return min(self._left, self._costly_left) <= 1
+
+    def start(self, now: float) -> Ticket:
+        """Count an attempt as sent."""
+        self.sent += 1
+        return self._limiter.start(now, is_retry=self._used > 0)
+
+    def failed(self, ticket: Ticket, failure: Transient, now: float) -> None:
+        """Count a failed attempt, and work out `delay` and `exhausted`."""
+        self._was_stale = failure.kind is FailureKind.STALE
+        if self._was_stale:
+            # That says nothing about the server, and the pool may hold many more like it.
+            self._limiter.abandoned(ticket)
+            self.delay = 0
+            return
         retry = self._retry
-        self.failures, self._busy = self.failures + 1, self._busy + 1 if failure.busy else 0
-        # The gate's experiments with a higher limit are not this run's failures, up to a point.
-        self._probes += (
-            self._probing
-            and failure.busy
-            and self._probes < _PROBES_PER_ATTEMPT * (retry.attempts - 1)
+        interval = max(
+            min(4 * retry.first_delay, retry.max_delay / 8),  # one second, by default
+            self._asked_to_wait(failure) / 8,
         )
-        own = self.failures - self._probes
-        told = max(0, failure.retry_after or 0)
-        backoff = min(
-            retry.first_delay * 2.0 ** min(max(own - 1, self._gate.outage), 30), retry.max_delay
+        if self._limiter.failed(ticket, now, interval=interval):
+            self._free_retries = _FREE_RETRIES
+        self._use_up(failure, now)
+
+    def skip(self, failure: Transient, now: float) -> None:
+        """Count an attempt that an outage held back, as if it had met `failure` again."""
+        self._use_up(failure, now)
+
+    def reconsider(self, now: float) -> None:
+        """After a wait, fall back if others have found the model to be down meanwhile."""
+        self.exhausted = self.exhausted or self._should_fall_back(now)
+
+    def suggests_wrong_address(self, failure: Transient) -> bool:
+        """Whether to give up after `failure`, given that the address has never answered."""
+        if failure.kind is FailureKind.DROPPED:
+            return self.delay > _QUICK_DELAY  # something listens there, so it gets a few seconds
+        return failure.kind is FailureKind.UNREACHABLE
+
+    def _use_up(self, failure: Transient, now: float) -> None:
+        asked = self._asked_to_wait(failure)
+        self.delay = max(
+            self._backoff() * random.uniform(0.5, 1),
+            min(asked * random.uniform(1, 1.2), self._retry.max_retry_after),
         )
-        delay = (
-            min(told * random.uniform(1, 1.2), retry.max_retry_after)
-            if told
-            else backoff * random.uniform(0.5, 1)
-        )
-        if failure.busy:
-            self._gate.push_back(delay, bool(told))
-        overloads = max(self._busy, self._gate.outage)
-        self.spent = own >= retry.attempts or (
-            self._has_fallback and overloads >= _BUSY_BEFORE_FALLBACK
-        )
-        return delay
+        self._left -= 1
+        if failure.kind is FailureKind.COSTLY or asked > 2 * self._retry.max_delay:
+            self._costly_left -= 1
+        if failure.kind is FailureKind.OVERLOADED:
+            self._overloads_in_a_row += 1
+        else:
+            self._overloads_in_a_row = 0
+        self.exhausted = min(self._left, self._costly_left) == 0 or self._should_fall_back(now)
+
+    def _should_fall_back(self, now: float) -> bool:
+        if not (self._has_fallback and self._overloads_in_a_row):
+            return False
+        return self._overloads_in_a_row >= _OVERLOADS_BEFORE_FALLBACK or self._limiter.is_down(now)
+
+    def _backoff(self) -> float:
+        doublings = min(self._used, 30)
+        return min(self._retry.first_delay * 2.0**doublings, self._retry.max_delay)
+
+    def _asked_to_wait(self, failure: Transient) -> float:
+        return min(failure.retry_after, self._retry.max_retry_after)

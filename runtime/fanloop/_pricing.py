@@ -1,0 +1,105 @@
+"""What a request costs at list prices. The rates are those of `genai-prices`."""
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from ._usage import (
+    Refusals,
+    WireUsage,
+    count_tokens,
+    declined_iterations,
+    fallback_model,
+    is_billed_refusal,
+    side_iterations,
+)
+
+# Surcharges that genai-prices does not model. They multiply every rate for tokens, and each other.
+_FAST_MODE = 2
+_US_ONLY = 1.1
+_HAS_FAST_MODE = re.compile(r"opus-(?!4-[0-7])|(fable|mythos)-(?!5(-1)?$)")
+
+
+def price(
+    model: str,
+    usage: WireUsage,
+    fields: Mapping[str, Any] = MappingProxyType({}),
+    *,
+    handovers: Refusals = (),
+    refusal: Mapping[str, Any] | None = None,
+) -> float:
+    """The list price of one request in US dollars, web searches included.
+
+    Args:
+        model: The model that was asked for. The reply's own `model` is not used, as a gateway may
+            name a model as it likes.
+        usage: The reply's `usage`, as far as it came.
+        fields: The request's other fields. `speed`, `fallbacks` and `inference_geo` count where
+            `usage` does not say what applied.
+        handovers: The `trigger.category` of each `fallback` block in the reply.
+        refusal: The reply's `stop_details`, if it ended in a refusal.
+
+    Raises:
+        ValueError: No price is known for a model.
+        ImportError: The `prices` extra is not installed.
+    """
+    served_by = fallback_model(usage) or model
+    speed = usage.get("speed") or _speed_asked_of(served_by, model, fields)
+
+    tokens = 0.0
+    if refusal is None or is_billed_refusal([usage], refusal.get("category")):
+        tokens += _price_tokens(served_by, usage, speed)
+    for part in declined_iterations(usage, handovers):
+        declined_by = part.get("model") or model
+        tokens += _price_tokens(declined_by, part, _speed_asked_of(declined_by, model, fields))
+    for part in side_iterations(usage):
+        part_speed = speed if part["type"] == "compaction" else "standard"
+        tokens += _price_tokens(part.get("model") or served_by, part, part_speed)
+    if (usage.get("inference_geo") or fields.get("inference_geo")) == "us":
+        tokens *= _US_ONLY
+
+    searches = (usage.get("server_tool_use") or {}).get("web_search_requests")
+    if not searches:
+        return tokens
+    return tokens + _look_up(served_by, web_searches=searches)
+
+
+def _speed_asked_of(model: str, requested_model: str, fields: Mapping[str, Any]) -> str | None:
+    """A fallback runs at its own entry's speed, or else at the request's if it can."""
+    fallbacks = fields.get("fallbacks")
+    if model != requested_model and isinstance(fallbacks, list | tuple):
+        for entry in fallbacks:
+            if entry.get("model") == model and "speed" in entry:
+                return str(entry["speed"])
+    return fields.get("speed") if _HAS_FAST_MODE.search(model) else None
+
+
+def _price_tokens(model: str, part: WireUsage, speed: str | None) -> float:
+    counts = count_tokens(part)
+    dollars = _look_up(
+        model,
+        input_tokens=counts.total_tokens - counts.output_tokens,  # there, it includes the cache
+        output_tokens=counts.output_tokens,
+        cache_read_tokens=counts.cache_read_input_tokens,
+        cache_write_tokens=counts.cache_creation_input_tokens,
+        cache_write_1h_tokens=(part.get("cache_creation") or {}).get("ephemeral_1h_input_tokens"),
+    )
+    return dollars * _FAST_MODE if speed == "fast" else dollars
+
+
+def _look_up(model: str, **units: int | None) -> float:
+    try:
+        import genai_prices
+    except ImportError as error:
+        raise ImportError(
+            "Budget(usd=...) needs prices: install fanloop with its `prices` extra."
+        ) from error
+    provider = "aws" if "anthropic." in model else "anthropic"
+    try:
+        found = genai_prices.calc_price(genai_prices.Usage(**units), model, provider_id=provider)
+    except LookupError:
+        raise ValueError(
+            f"No price is known for {model!r}. Upgrade genai-prices, or budget tokens."
+        ) from None
+    return float(found.total_price)

@@ -1,0 +1,178 @@
+"""Real connections on loopback: refused, untrusted and stale ones, and a changed environment."""
+
+import socket
+import ssl
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
+
+import anthropic
+import anyio
+import pytest
+from anyio.abc import SocketAttribute
+from anyio.streams.tls import TLSStream
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from support import MODEL, QUICK
+
+from fanloop import Agent, ModelUnavailable, RequestRejected, Retry
+from fanloop.testing import Failure, Reply, ScriptedModel
+
+HUNG_UP = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, ssl.SSLError)
+
+
+@pytest.fixture(params=["default", "httpx", "aiohttp"])
+def agent_at(request, anyio_backend_name, monkeypatch):
+    """Makes an agent for a URL, with each kind of client."""
+    if request.param == "aiohttp" and anyio_backend_name == "trio":
+        pytest.skip("aiohttp needs asyncio")
+
+    def make_client():
+        if request.param == "httpx":
+            return anthropic.AsyncAnthropic()
+        return anthropic.AsyncAnthropic(http_client=anthropic.DefaultAioHttpClient())
+
+    @asynccontextmanager
+    async def agent_at(url, **settings):
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+        if request.param == "default":
+            yield Agent(MODEL, **settings)
+        else:
+            async with await anyio.to_thread.run_sync(make_client) as client:
+                yield Agent(MODEL, client=client, **settings)
+
+    return agent_at
+
+
+@pytest.fixture
+def self_signed(tmp_path):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=127.0.0.1")
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(1))
+    pem = serialization.Encoding.PEM
+    path = tmp_path / "server.pem"
+    path.write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        + builder.sign(key, hashes.SHA256()).public_bytes(pem)
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
+@asynccontextmanager
+async def listening(handle):
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
+    async with listener, anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, handle)
+        yield listener.extra(SocketAttribute.local_port)
+        tasks.cancel_scope.cancel()
+
+
+async def test_an_address_that_has_never_answered_fails_at_once(agent_at):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        async with agent_at(f"http://{address}", retry=Retry(fallback_models=["spare"])) as agent:
+            with pytest.raises(ModelUnavailable, match=f"never answered.*{address}") as raised:
+                await agent.run("go")
+    assert raised.value.result.usage.requests == 1
+
+
+async def test_an_address_that_has_answered_is_waited_for(agent_at):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+    retry = Retry(attempts=4, first_delay=0.001)
+    async with agent_at(f"http://127.0.0.1:{port}", retry=retry) as agent:
+        async with ScriptedModel("done").serve(port):
+            await agent.run("go")
+        with pytest.raises(ModelUnavailable, match="gave no reply") as raised:
+            await agent.run("go")
+    assert raised.value.result.usage.requests >= 4
+
+
+async def test_an_untrusted_certificate_fails_at_once(agent_at, self_signed):
+    async def shake_hands(stream):
+        async with stream:
+            with suppress(*HUNG_UP):
+                await TLSStream.wrap(stream, server_side=True, ssl_context=self_signed)
+
+    async with listening(shake_hands) as port, agent_at(f"https://127.0.0.1:{port}") as agent:
+        with pytest.raises(RequestRejected, match=r"certificate.*SSL_CERT_FILE") as raised:
+            await agent.run("go")
+    assert raised.value.result.usage.requests == 1
+
+
+async def test_twenty_stale_connections_use_up_no_attempt(agent_at):
+    all_connected = anyio.Event()
+    connections = []
+    stale = set()
+
+    async def copy(source, target, tasks):
+        with suppress(*HUNG_UP):
+            async for data in source:
+                if source in stale:
+                    break
+                await target.send(data)
+        tasks.cancel_scope.cancel()
+
+    async def forgetful_proxy(client):
+        """Like a router that has forgotten a connection, it hangs up only when that is used."""
+        connections.append(client)
+        if len(connections) == 20:
+            all_connected.set()
+        server = await anyio.connect_tcp("127.0.0.1", int(url.rpartition(":")[2]))
+        async with client, server, anyio.create_task_group() as tasks:
+            tasks.start_soon(copy, client, server, tasks)
+            tasks.start_soon(copy, server, client, tasks)
+
+    model = ScriptedModel(respond=lambda request: Reply(all_connected.wait, "done"))
+    async with (
+        model.serve() as url,
+        listening(forgetful_proxy) as port,
+        agent_at(f"http://127.0.0.1:{port}", retry=Retry(attempts=1)) as agent,
+    ):
+        async with anyio.create_task_group() as runs:
+            for _ in range(20):
+                runs.start_soon(agent.run, "go")
+        stale.update(connections)
+        result = await agent.run("go")
+    assert (result.text, len(connections)) == ("done", 21)
+    assert result.usage.requests > 1
+
+
+async def test_the_default_client_follows_a_new_key_and_a_new_address(monkeypatch):
+    first = ScriptedModel(Failure(401), "first")
+    second = ScriptedModel("second")
+    agent = Agent(MODEL, retry=QUICK)
+    async with first.serve() as here, second.serve() as there:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", here)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-old")
+        with pytest.raises(RequestRejected, match="401"):
+            await agent.run("go")
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-new")
+        assert (await agent.run("go")).text == "first"
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", there)
+        assert (await agent.run("go")).text == "second"
+    keys = [headers["authorization"] for headers in first.headers]
+    assert keys == ["Bearer dummy-old", "Bearer dummy-new"]
+
+
+async def test_a_new_key_does_not_cut_a_reply_under_the_old_one(monkeypatch):
+    release = anyio.Event()
+    model = ScriptedModel(Reply("Old", release.wait, " key"), "New key")
+    agent = Agent(MODEL, retry=Retry(attempts=1))
+    async with model.serve() as url:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-old")
+        async with agent.stream("go") as run:
+            while (await anext(run)).type != "text_delta":
+                pass
+            monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-new")
+            assert (await agent.run("go")).text == "New key"
+            release.set()
+            events = [event async for event in run]
+    assert events[-1].outcome == "answered"
