@@ -1,7 +1,9 @@
-"""OpenTelemetry spans and metrics, after the GenAI semantic conventions: `Agent(observers=[Tracing()])`.
+"""OpenTelemetry spans and metrics: `Agent(observers=[Tracing()])`.
 
-A run and each of its calls have a task, and so a context, of their own. A span made current there stays current until
-that task ends, and is inherited by the tool's threads and sub-agents.
+All `gen_ai.` names follow version 1.41.0 of the semantic conventions.
+
+A run and each of its calls have a task, and so a context, of their own. A span made current there
+stays current until that task ends, and is inherited by the tool's threads and sub-agents.
 """
 
 from dataclasses import dataclass, field
@@ -15,27 +17,38 @@ from . import Event, Usage, events
 
 __all__ = ["Tracing"]
 
-_SECONDS = [0.01 * 2**power for power in range(14)]
-_TOKENS = [4**power for power in range(14)]
-_CANCELLED = ("CancelledError", "Cancelled")
+Attributes = dict[str, Any]
+
+_SCHEMA_URL = "https://opentelemetry.io/schemas/1.41.0"
+_SECONDS_BUCKETS = [0.01 * 2**power for power in range(14)]
+_TOKEN_BUCKETS = [4**power for power in range(14)]
+_CANCELLATIONS = ("CancelledError", "Cancelled")
 _AGENT_NAME = context.create_key("fanloop.agent_name")
 
 
 @dataclass(slots=True)
-class _Open:
-    """A span that has started, with the labels for its metrics."""
+class _Operation:
+    """A run, request or call whose span is open. `labels` also go on its metrics."""
 
     span: Span
-    labels: dict[str, str]
+    labels: Attributes
     context: context.Context
-    token: Any = None
-    children: dict[str | None, "_Open"] = field(
-        default_factory=dict
-    )  # calls by id, and the request
+    context_token: Any
+
+
+@dataclass(slots=True)
+class _TracedRun:
+    """A run in progress, and what is open inside it."""
+
+    operation: _Operation
+    request: _Operation | None = None
+    calls: dict[str, _Operation] = field(default_factory=dict)
 
 
 class Tracing:
     """An observer that records each run, model request and call. One serves any number of agents.
+
+    It holds a run's open spans from `run_started` to `run_finished`, and nothing afterwards.
 
     Args:
         agent_name: Names the top run. A sub-agent is named after its tool.
@@ -44,7 +57,7 @@ class Tracing:
         tracer_provider, meter_provider: By default the global ones.
     """
 
-    traces_requests = True
+    traces_requests = True  # so the SDK's own span for a request is left out
 
     def __init__(
         self,
@@ -55,163 +68,161 @@ class Tracing:
         tracer_provider: trace.TracerProvider | None = None,
         meter_provider: metrics.MeterProvider | None = None,
     ) -> None:
-        self._agent_name, self._provider_name, self._tool_content = (
-            agent_name,
-            provider_name,
-            tool_content,
+        self._agent_name = agent_name
+        self._provider_name = provider_name
+        self._tool_content = tool_content
+        self._tracer = trace.get_tracer(
+            "fanloop", tracer_provider=tracer_provider, schema_url=_SCHEMA_URL
         )
-        self._providers = tracer_provider, meter_provider
-        self._tracer = trace.get_tracer("fanloop", tracer_provider=tracer_provider)
-        histogram = metrics.get_meter("fanloop", meter_provider=meter_provider).create_histogram
-        self._tokens = histogram(
+        meter = metrics.get_meter("fanloop", meter_provider=meter_provider, schema_url=_SCHEMA_URL)
+        self._tokens = meter.create_histogram(
             "gen_ai.client.token.usage",
-            "{token}",
-            "Tokens used",
-            explicit_bucket_boundaries_advisory=_TOKENS,
+            unit="{token}",
+            description="Tokens used",
+            explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
         )
-        self._durations = histogram(
+        self._durations = meter.create_histogram(
             "gen_ai.client.operation.duration",
-            "s",
-            "Time taken",
-            explicit_bucket_boundaries_advisory=_SECONDS,
+            unit="s",
+            description="Time taken",
+            explicit_bucket_boundaries_advisory=_SECONDS_BUCKETS,
         )
-        self._runs: dict[str, _Open] = {}
+        self._runs: dict[str, _TracedRun] = {}
+        self.providers = (tracer_provider, meter_provider)
 
     def __eq__(self, other: object) -> bool:
-        """A sub-agent drops an observer that equals one of its parent's, and so makes no span twice."""
-        return isinstance(other, Tracing) and self._providers == other._providers
+        """A sub-agent drops an observer that equals its parent's, and so makes no span twice."""
+        return isinstance(other, Tracing) and self.providers == other.providers
 
     def __hash__(self) -> int:
-        return hash(self._providers)
+        return hash(self.providers)
 
     def __call__(self, event: Event) -> None:
+        """Record one event."""
         if event.type == "run_started":
-            self._start_run(event)
-        elif (run := self._runs.get(event.run_id)) is None:
+            self._runs[event.run_id] = _TracedRun(self._start_run(event))
             return
-        elif event.type == "tool_started":
-            self._start_call(run, event)
-        elif event.type == "tool_finished" and (call := run.children.pop(event.call_id, None)):
-            self._finish_call(call, event)
-        elif event.type == "request_started":
-            self._start_request(run, event)
-        elif event.type == "request_finished" and (request := run.children.pop(None, None)):
-            self._finish_request(request, event)
-        elif event.type == "run_finished":
-            del self._runs[event.run_id]
-            self._finish(
-                run,
-                event.duration,
-                event.error,
-                {"fanloop.outcome": event.outcome, **_counts(event.usage)},
-            )
+        run = self._runs.get(event.run_id)
+        if run is None:
+            return
+        match event.type:
+            case "tool_started":
+                run.calls[event.call_id] = self._start_call(run.operation, event)
+            case "tool_finished" if event.call_id in run.calls:
+                self._finish_call(run.calls.pop(event.call_id), event)
+            case "request_started":
+                run.request = self._start_request(event)
+            case "request_finished" if run.request:
+                self._finish_request(run.request, event)
+                run.request = None
+            case "run_finished":
+                del self._runs[event.run_id]
+                details = {"fanloop.outcome": event.outcome, **_token_counts(event.usage)}
+                self._finish(run.operation, event.duration, event.error, details)
 
-    def _start_run(self, event: events.RunStarted) -> None:
-        labels = self._labels("invoke_agent", event.model)
+    def _start_run(self, event: events.RunStarted) -> _Operation:
+        title = "invoke_agent"
+        labels = self._labels("invoke_agent") | {"gen_ai.request.model": event.model}
         if name := context.get_value(_AGENT_NAME) or self._agent_name:
+            title = f"invoke_agent {name}"
             labels["gen_ai.agent.name"] = str(name)
-        title = f"invoke_agent {name or ''}".strip()
-        self._runs[event.run_id] = self._start(
-            title, context.get_current(), labels, {"fanloop.run.id": event.run_id}
-        )
+        details = {"fanloop.run.id": event.run_id}
+        return self._start(title, labels, details, parent=context.get_current())
 
-    def _start_request(self, run: _Open, event: events.RequestStarted) -> None:
+    def _start_request(self, event: events.RequestStarted) -> _Operation:
+        labels = self._labels("chat") | {"gen_ai.request.model": event.model}
         details = {
             "gen_ai.request.stream": True,
             "fanloop.round": event.round,
             "fanloop.attempt": event.attempt,
         }
         # Under the current span and not the run's, as middleware may have opened one between them.
-        run.children[None] = self._start(
-            f"chat {event.model}",
-            context.get_current(),
-            self._labels("chat", event.model),
-            details,
-            SpanKind.CLIENT,
-        )
+        parent = context.get_current()
+        title = f"chat {event.model}"
+        return self._start(title, labels, details, parent=parent, kind=SpanKind.CLIENT)
 
-    def _finish_request(self, request: _Open, event: events.RequestFinished) -> None:
-        context.detach(request.token)
-        details: dict[str, Any] = {}
+    def _finish_request(self, request: _Operation, event: events.RequestFinished) -> None:
+        context.detach(request.context_token)
+        details: Attributes = {}
         if event.reply_id:
-            request.labels["gen_ai.response.model"] = details["gen_ai.response.model"] = event.model
-            details |= {"gen_ai.response.id": event.reply_id, **_counts(event.usage)}
+            request.labels["gen_ai.response.model"] = event.model
+            details["gen_ai.response.id"] = event.reply_id
+            details |= _token_counts(event.usage)
             for kind in ("input", "output"):
-                labels = {**request.labels, "gen_ai.token.type": kind}
+                labels = request.labels | {"gen_ai.token.type": kind}
                 self._tokens.record(details[f"gen_ai.usage.{kind}_tokens"], labels, request.context)
         if event.stop_reason:
             details["gen_ai.response.finish_reasons"] = [event.stop_reason]
-        self._finish(
-            request, event.duration, None if event.error in _CANCELLED else event.error, details
-        )
+        error = None if event.error in _CANCELLATIONS else event.error
+        self._finish(request, event.duration, error, details)
 
-    def _start_call(self, run: _Open, event: events.ToolStarted) -> None:
-        labels = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": event.name}
+    def _start_call(self, run: _Operation, event: events.ToolStarted) -> _Operation:
+        labels = self._labels("execute_tool") | {"gen_ai.tool.name": event.name}
         details = {
             "gen_ai.tool.call.id": event.call_id,
             "gen_ai.tool.type": "function",
             "fanloop.round": event.round,
         }
         if self._tool_content:
-            details["gen_ai.tool.call.arguments"] = msgspec.json.encode(event.input).decode()
+            details["gen_ai.tool.call.arguments"] = _as_text(event.input)
         # Under the run's span and not the current one, which for an early start is the request's.
         parent = context.set_value(_AGENT_NAME, event.name, run.context)
-        run.children[event.call_id] = self._start(
-            f"execute_tool {event.name}", parent, labels, details
-        )
+        return self._start(f"execute_tool {event.name}", labels, details, parent=parent)
 
-    def _finish_call(self, call: _Open, event: events.ToolFinished) -> None:
-        details: dict[str, Any] = {
+    def _finish_call(self, call: _Operation, event: events.ToolFinished) -> None:
+        details: Attributes = {
             "fanloop.outcome": event.outcome,
             "fanloop.queued": event.queued,
             "fanloop.attempts": event.attempts,
         }
         if self._tool_content:
-            text = (
-                event.content
-                if isinstance(event.content, str)
-                else msgspec.json.encode(event.content).decode()
-            )
-            details["gen_ai.tool.call.result"] = text
-        error = {"error": type(event.exception).__name__, "timeout": "timeout"}.get(event.outcome)
+            details["gen_ai.tool.call.result"] = _as_text(event.content)
+        error = None
+        if event.outcome == "error":
+            error = type(event.exception).__name__
+        elif event.outcome == "timeout":
+            error = "timeout"
         self._finish(call, event.duration, error, details)
 
-    def _labels(self, operation: str, model: str) -> dict[str, str]:
-        return {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": self._provider_name,
-            "gen_ai.request.model": model,
-        }
+    def _labels(self, operation: str) -> Attributes:
+        """What the conventions require of every metric."""
+        return {"gen_ai.operation.name": operation, "gen_ai.provider.name": self._provider_name}
 
     def _start(
         self,
         title: str,
+        labels: Attributes,
+        details: Attributes,
+        *,
         parent: context.Context,
-        labels: dict[str, str],
-        details: dict[str, Any],
         kind: SpanKind = SpanKind.INTERNAL,
-    ) -> _Open:
+    ) -> _Operation:
+        """Start a span, and make it current."""
         span = self._tracer.start_span(title, parent, kind, labels | details)
         current = trace.set_span_in_context(span, parent)
-        return _Open(span, labels, current, context.attach(current))
+        return _Operation(span, labels, context=current, context_token=context.attach(current))
 
     def _finish(
-        self, opened: _Open, duration: float, error: str | None, details: dict[str, Any]
+        self, operation: _Operation, duration: float, error: str | None, details: Attributes
     ) -> None:
         """Of an error only the type is recorded: its message may hold anything."""
         if error:
-            opened.labels["error.type"] = details["error.type"] = error
-            opened.span.set_status(StatusCode.ERROR)
-        opened.span.set_attributes(details)
-        opened.span.end()
-        self._durations.record(duration, opened.labels, opened.context)
+            operation.labels["error.type"] = error
+            operation.span.set_status(StatusCode.ERROR)
+        operation.span.set_attributes(operation.labels | details)
+        operation.span.end()
+        self._durations.record(duration, operation.labels, operation.context)
 
 
-def _counts(usage: Usage) -> dict[str, int]:
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _token_counts(usage: Usage) -> Attributes:
     """The conventions count cached tokens as input, which the API does not."""
     return {
         "gen_ai.usage.input_tokens": usage.total_tokens - usage.output_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cache_read_input_tokens,
-        "gen_ai.usage.cache_write.input_tokens": usage.cache_creation_input_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_creation_input_tokens,
     }

@@ -8,6 +8,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
 from support import MODEL, scripted
 
@@ -186,7 +188,7 @@ async def test_attributes_and_metrics_follow_the_conventions(otel):
         "gen_ai.usage.input_tokens": 130,
         "gen_ai.usage.output_tokens": 5,
         "gen_ai.usage.cache_read.input_tokens": 100,
-        "gen_ai.usage.cache_write.input_tokens": 20,
+        "gen_ai.usage.cache_creation.input_tokens": 20,
     }
     assert {name: chat.attributes[name] for name in expected} == expected
     assert (run.attributes["gen_ai.agent.name"], run.attributes["gen_ai.usage.input_tokens"]) == (
@@ -288,3 +290,22 @@ async def test_a_cancelled_run_ends_every_span_and_is_no_error(otel):
 
 async def test_without_an_sdk_a_run_is_unchanged():
     assert (await scripted("Hello.", observers=[Tracing()])[0].run("go")).text == "Hello."
+
+
+async def test_every_name_is_of_the_one_version_that_is_declared(otel):
+    """The published package has the GenAI names as they were at 1.41, when they moved elsewhere."""
+
+    async def noop() -> None: ...
+
+    observers = otel.tracing("desk", tool_content=True)
+    await scripted(call("noop"), "Done.", tools=[noop], observers=observers)[0].run("go")
+    spans = otel.exporter.get_finished_spans()
+    [meter] = otel.reader.get_metrics_data().resource_metrics[0].scope_metrics
+    points = [point for metric in meter.metrics for point in metric.data.data_points]
+    names = {name for each in [*spans, *points] for name in each.attributes}
+    names |= {metric.name for metric in meter.metrics}
+    published = [*vars(gen_ai_attributes).values(), *vars(gen_ai_metrics).values()]
+    assert [name for name in names if name.startswith("gen_ai.") and name not in published] == []
+    assert all("gen_ai.provider.name" in point.attributes for point in points)
+    declared = {meter.schema_url, *(span.instrumentation_scope.schema_url for span in spans)}
+    assert declared == {"https://opentelemetry.io/schemas/1.41.0"}
