@@ -35,7 +35,7 @@ def problems(caplog):
 
 @asynccontextmanager
 async def serving(app):
-    """Yields the server, with its `url`, an `http` session to it, and `idle()`, which waits out its requests."""
+    """Yields the server, with its `url`, an `http` session, and `idle()`, which awaits requests."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
         server.url = f"http://127.0.0.1:{listener.getsockname()[1]}"

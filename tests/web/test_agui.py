@@ -1,4 +1,4 @@
-"""AGUIResponse, as the real `@ag-ui/client` sees it, and against requests that such a client would not send."""
+"""AGUIResponse, as the real `@ag-ui/client` sees it, and with requests that it would not send."""
 
 import json
 from contextlib import asynccontextmanager
@@ -27,7 +27,10 @@ ALL = Show(
     usage=True,
 )
 EVENT = pydantic.TypeAdapter(Event)
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADU"
+    "lEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
 
 
 @pytest.fixture
@@ -110,6 +113,7 @@ def decide(call_id, **payload):
     return {"interruptId": call_id, "status": "resolved", "payload": payload}
 
 
+@pytest.mark.slow
 async def test_text_thinking_calls_and_a_subagent_over_two_turns():
     helper, _ = scripted(call("weather", city="Lima"), "Wet.", tools=[weather])
     agent, model = scripted(
@@ -147,6 +151,7 @@ async def test_text_thinking_calls_and_a_subagent_over_two_turns():
 
 
 @pytest.mark.parametrize("show", [None, ALL])
+@pytest.mark.slow
 async def test_a_discarded_reply_disappears_with_its_calls_and_all_before_it_stays(show):
     started = anyio.Event()
 
@@ -184,6 +189,7 @@ async def test_a_discarded_reply_disappears_with_its_calls_and_all_before_it_sta
     assert "hang" in str(state["events"])
 
 
+@pytest.mark.slow
 async def test_a_pause_is_an_interrupt_and_each_decision_is_obeyed():
     paid = []
     agent, model = scripted([call("pay", euros=n) for n in (1, 2, 3)], "Paid one.", tools=[pay])
@@ -218,6 +224,7 @@ async def test_a_pause_is_an_interrupt_and_each_decision_is_obeyed():
     ]
 
 
+@pytest.mark.slow
 async def test_a_new_message_can_come_with_a_cancelled_interrupt():
     agent, model = scripted({**call("pay", euros=1), "id": "x"}, "Dropped.", tools=[pay])
     async with front_end(agent, deps=[]) as turn:
@@ -227,6 +234,7 @@ async def test_a_new_message_can_come_with_a_cancelled_interrupt():
     assert model.requests[1]["messages"][-1]["content"][-1]["text"] == "Never mind"
 
 
+@pytest.mark.slow
 async def test_the_browser_answers_a_tool_that_is_its_own():
     agent, model = scripted({**call("pick_colour"), "id": "x"}, "Teal it is.", tools=[pick_colour])
     async with front_end(agent, browser_tools=["pick_colour"]) as turn:
@@ -241,6 +249,7 @@ async def test_the_browser_answers_a_tool_that_is_its_own():
     )
 
 
+@pytest.mark.slow
 async def test_a_failure_and_a_shutdown_end_the_run_in_the_protocols_own_way():
     async def shut_down():
         turn.server.should_exit = True

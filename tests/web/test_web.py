@@ -252,6 +252,7 @@ async def test_a_head_request_starts_no_run():
         assert (response.status, conversation.messages) == (200, [])
 
 
+@pytest.mark.slow
 async def test_a_client_that_reads_nothing_holds_the_run_back_and_is_dropped(store):
     seen = []
     agent, model = scripted(
@@ -266,7 +267,10 @@ async def test_a_client_that_reads_nothing_holds_the_run_back_and_is_dropped(sto
         with socket.socket() as client:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             client.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
-            head = b"POST / HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: 15\r\n\r\n"
+            head = (
+                b"POST / HTTP/1.1\r\nhost: x\r\n"
+                b"content-type: application/json\r\ncontent-length: 15\r\n\r\n"
+            )
             client.sendall(head + b'{"prompt":"go"}')
             await until(lambda: "run_finished" in seen)
             await server.idle()
@@ -275,6 +279,7 @@ async def test_a_client_that_reads_nothing_holds_the_run_back_and_is_dropped(sto
     assert model.open_responses == 0
 
 
+@pytest.mark.slow
 async def test_shutdown_ends_a_stream_with_its_last_event_and_waits_for_an_approved_call(
     store, caplog
 ):
@@ -303,6 +308,7 @@ async def test_shutdown_ends_a_stream_with_its_last_event_and_waits_for_an_appro
 
 @pytest.mark.parametrize("wrapper", ["awaits between events", "wait_for"])
 @pytest.mark.parametrize("leaves_at", ["text_delta", "tool_started"])
+@pytest.mark.slow
 async def test_a_stream_inside_a_streaming_response_survives_a_disconnect(
     caplog, wrapper, leaves_at
 ):
@@ -339,6 +345,7 @@ async def test_a_stream_inside_a_streaming_response_survives_a_disconnect(
     assert not problems(caplog)
 
 
+@pytest.mark.slow
 async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_calls):
     no_blocking_calls.deactivate()  # its stack walks would take most of the time
     clients, chance = 500, random.Random(7)
@@ -382,7 +389,7 @@ async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_cal
         transport = anthropic.DefaultAioHttpClient(
             limits=httpx2.Limits(max_connections=clients), trust_env=False
         )
-        # The clients, the service and the model share one loop, which on a busy machine outlasts the 5 s to connect.
+        # All three sides share one loop, which on a busy machine outlasts the 5 s to connect.
         async with model.client(url, http_client=transport, timeout=60) as sdk:
             outcomes = []
             note = [lambda event: event.type == "run_finished" and outcomes.append(event.outcome)]

@@ -2,6 +2,7 @@
 
 try:
     from ._agui import AGUIResponse
+    from ._errors import invalid_body
     from ._sse import SSEResponse
 except ModuleNotFoundError as error:
     raise ImportError(
@@ -10,4 +11,4 @@ except ModuleNotFoundError as error:
 
 from ._show import Show
 
-__all__ = ["AGUIResponse", "SSEResponse", "Show"]
+__all__ = ["AGUIResponse", "SSEResponse", "Show", "invalid_body"]

@@ -1,4 +1,7 @@
-"""What a browser may see of a run. It is an allow-list: a field or an event that is not named here is not sent."""
+"""What a browser may see of a run.
+
+It is an allow-list: a field or an event that is not named here is not sent.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,6 +10,8 @@ from typing import Any
 import msgspec
 
 from .. import Event, PendingCall, RunError
+
+View = dict[str, Any]  # an event as JSON-ready data, with only the fields that may be shown
 
 _STAMP = ("type", "run_id", "seq", "round", "time")
 _ALWAYS = {
@@ -32,8 +37,17 @@ _ALWAYS = {
 class Show:
     """What a browser gets besides text, tool names, states and timings.
 
-    The first four take `True` for every tool, or the names of some. `errors=True` also shows why a request or the run
-    failed. `subagent_text` is apart from `results`, which the sub-agent's last words become.
+    The first four take `True` for every tool, or the names of some.
+
+    Attributes:
+        arguments: The input of calls, pending ones included.
+        results: The content of calls that succeeded.
+        progress: What tools report with `ctx.progress`.
+        errors: The content of calls that failed. `True` also shows why a request or a run failed.
+        thinking: The model's thinking.
+        subagent_text: Sub-agents' text. Their last words are also a call's result.
+        summaries: The summary that replaces a long history.
+        usage: Token counts and model names.
     """
 
     arguments: bool | Collection[str] = False
@@ -48,11 +62,12 @@ class Show:
     def __post_init__(self) -> None:
         for name in ("arguments", "results", "progress", "errors"):
             # `in` would match any part of a string, and so show more than was meant.
-            if isinstance(value := getattr(self, name), str):
+            value = getattr(self, name)
+            if isinstance(value, str):
                 raise TypeError(f"{name} takes True, or a list of tool names: [{value!r}].")
 
-    def view(self, event: Event) -> dict[str, Any] | None:
-        """The event as JSON-ready data with only what is allowed, or `None` if none of it is."""
+    def view(self, event: Event) -> View | None:
+        """The event as JSON-ready data with only what is allowed, or `None` if nothing is."""
         if event.type not in _ALWAYS:
             return None
         view = {name: getattr(event, name) for name in _STAMP + _ALWAYS[event.type]}
@@ -63,10 +78,10 @@ class Show:
                 return None
             case "tool_started" if _allows(self.arguments, event.name):
                 view["input"] = event.input
-            case "tool_finished" if _allows(
-                self.errors if event.is_error else self.results, event.name
-            ):
-                view["content"] = event.content
+            case "tool_finished":
+                setting = self.errors if event.is_error else self.results
+                if _allows(setting, event.name):
+                    view["content"] = event.content
             case "request_finished" if self.errors is True:
                 view["error"] = event.error
             case "reply_discarded" if self.errors is True:
@@ -74,23 +89,23 @@ class Show:
             case "history_compacted" if self.summaries:
                 view["summary"] = event.summary
             case "subagent_event":
-                if (event.event.type == "text_delta" and not self.subagent_text) or not (
-                    inner := self.view(event.event)
-                ):
+                if event.event.type == "text_delta" and not self.subagent_text:
                     return None
-                view["event"] = inner
+                view["event"] = self.view(event.event)
+                if view["event"] is None:
+                    return None
             case "run_paused":
                 view["pending"] = [self._pending(call) for call in event.pending]
             # Any other exception's message was not written to be shown.
             case "run_finished" if self.errors is True and isinstance(event.exception, RunError):
                 view["message"] = str(event.exception)
         if self.usage:
-            view |= {
-                name: getattr(event, name) for name in ("model", "usage") if hasattr(event, name)
-            }
+            for name in ("model", "usage"):
+                if hasattr(event, name):
+                    view[name] = getattr(event, name)
         return msgspec.to_builtins(view)  # type: ignore[no-any-return]
 
-    def _pending(self, call: PendingCall) -> dict[str, Any]:
+    def _pending(self, call: PendingCall) -> View:
         shown = {"input": call.input} if _allows(self.arguments, call.name) else {}
         return {"id": call.id, "name": call.name, "kind": call.kind, **shown}
 

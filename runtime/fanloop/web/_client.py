@@ -1,0 +1,84 @@
+"""The connection to one client, and how to be rid of a client that reads nothing.
+
+ASGI cannot abort a connection. When a response ends early, uvicorn closes its transport, which
+first waits for the client to read what is buffered. A client that never does keeps its socket, and
+holds up the server's shutdown. So this module finds uvicorn's transport, and aborts it.
+"""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from starlette.types import Message, Scope, Send
+
+_SHUTDOWN_PATIENCE = 1  # seconds
+_DRAIN_POLL = 0.05  # seconds; a transport does not announce that its buffer is empty
+
+
+class Client:
+    """Owns the sending to one client, who is dropped after `patience` seconds of not reading."""
+
+    def __init__(self, scope: Scope, send: Send, patience: float) -> None:
+        self._scope = scope
+        self._send = send
+        self._patience = patience
+        self._waits: set[anyio.CancelScope] = set()  # an event and a ping may wait together
+
+    async def send(self, message: Message) -> None:
+        """ASGI's `send`. Raises `TimeoutError` once it has dropped the client."""
+        with anyio.move_on_after(self._patience) as wait:
+            self._waits.add(wait)
+            try:
+                return await self._send(message)
+            finally:
+                self._waits.remove(wait)
+        if transport := _find_transport(self._scope):
+            transport.abort()
+        raise TimeoutError("The client has stopped reading.")
+
+    def hurry(self) -> None:
+        """The server is shutting down, so a client that is not reading gets little more time."""
+        self._patience = min(self._patience, _SHUTDOWN_PATIENCE)
+        for wait in self._waits:
+            wait.deadline = min(wait.deadline, anyio.current_time() + self._patience)
+
+    async def drain(self) -> None:
+        """After the last send, see that the client takes what the server still buffers."""
+        transport = _find_transport(self._scope)
+        if transport is None:
+            return
+        with anyio.move_on_after(self._patience):
+            while transport.get_write_buffer_size():
+                await anyio.sleep(_DRAIN_POLL)
+            return
+        transport.abort()
+
+
+def _find_transport(scope: Scope) -> asyncio.WriteTransport | None:
+    """The transport of a request that uvicorn serves, unless it is shared as in HTTP/2."""
+    if "uvicorn" not in sys.modules or scope.get("http_version") not in ("1.0", "1.1"):
+        return None
+    for task in _tasks_nearest_first():
+        # Middleware hides uvicorn's `send`, but a request's task always starts in `run_asgi`.
+        frame = getattr(task.get_coro(), "cr_frame", None)
+        if frame is None or frame.f_code.co_name != "run_asgi":
+            continue
+        cycle = frame.f_locals.get("self")
+        if _is_same_request(getattr(cycle, "scope", {}), scope):
+            return getattr(cycle, "transport", None)
+    return None
+
+
+def _tasks_nearest_first() -> Iterator[asyncio.Task[Any]]:
+    with suppress(RuntimeError):  # this is trio
+        if current := asyncio.current_task():
+            yield current
+        yield from asyncio.all_tasks()
+
+
+def _is_same_request(original: Scope, scope: Scope) -> bool:
+    """Middleware may have copied the scope, but uvicorn makes one `state` for each request."""
+    return original is scope or ("state" in scope and original.get("state") is scope["state"])
