@@ -1,4 +1,4 @@
-"""A real Temporal server and a real PostgreSQL. Run as a script, this file is a worker to be killed."""
+"""A real Temporal and a real PostgreSQL. Run as a script, this file is a worker to be killed."""
 
 import asyncio
 import os
@@ -20,10 +20,13 @@ from fanloop.testing import Failure, Reply, call
 
 pytest.importorskip("temporalio")
 
-from temporalio.client import Client, WorkflowFailureError
+from temporalio.client import Client, WorkflowFailureError, WorkflowHistory
 from temporalio.exceptions import CancelledError
+from temporalio.worker import Replayer
 
 from fanloop.temporal import Runs, create_worker
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "temporal_refunds.py"
 
@@ -308,6 +311,15 @@ async def test_a_long_history_continues_as_new(rig):
             await runs.approve("a", pending[0].id)
     # .ci/services has the server suggest it after 100 events.
     assert (await runs.handle("a").describe()).run_id != first and paid == list(range(pauses))
+
+
+async def test_a_paused_workflow_of_the_first_release_replays(rig):
+    """That release wrote the history, with an approval, a denial and an answer. Never renew it."""
+    text = await anyio.Path(__file__).with_name("paused-v1.json").read_text()
+    worker = create_worker(rig.client, rig.store, "replay", lambda id, conversation: None)
+    replayer = Replayer(workflows=worker.config()["workflows"])
+    result = await replayer.replay_workflow(WorkflowHistory.from_json("order", text))
+    assert result.replay_failure is None
 
 
 async def doomed_worker(server, dsn, queue):

@@ -1,4 +1,7 @@
-"""Runs on many machines: the same loop, as a Temporal activity on a shared store. docs/temporal.md is the guide."""
+"""Runs on many machines: the same loop, as a Temporal activity on a shared store.
+
+docs/temporal.md is the guide.
+"""
 
 try:
     import temporalio  # noqa: F401

@@ -1,6 +1,7 @@
-"""The workflow: run the conversation, and while calls wait, wait for decisions. Its state is ids; the rest is stored.
+"""The workflow: run the conversation, and while calls wait, wait for decisions.
 
-Running workflows are replayed against this code, so a change to what it schedules needs `workflow.patched`.
+Running workflows are replayed against this code. So a change to what it schedules needs
+`workflow.patched`, and the fields of `Job` and `Decision` are a wire format.
 """
 
 import asyncio
@@ -12,58 +13,47 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from .._conversation.conversation import Conversation
+from .. import Decision
 
-RUN, DECIDE = "fanloop.run", "fanloop.decide"
-BAD_DECISION = "BadDecision"
+RUN_ACTIVITY = "fanloop.run"
+DECIDE_ACTIVITY = "fanloop.decide"
+BAD_DECISION = "BadDecision"  # the type of the error that refuses one
 
 
 @dataclass(frozen=True)
 class Job:
+    """A workflow's input: which conversation to run, and how patiently."""
+
     conversation_id: str
     heartbeat_timeout: float
     attempts: int
     pending: list[str] | None = None  # set where a paused workflow continues as new
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """`kind` is approve, deny (`value` is the reason) or answer."""
-
-    call_id: str
-    kind: str
-    value: Any = None
-
-    async def apply(self, conversation: Conversation) -> None:
-        if self.kind == "approve":
-            await conversation.approve(self.call_id)
-        elif self.kind == "deny":
-            await conversation.deny(self.call_id, self.value or "")
-        else:
-            await conversation.answer(self.call_id, self.value)
-
-
-# The sandbox would import all of fanloop again for each run, and this class touches nothing but Temporal.
+# The sandbox would import all of fanloop again for each run, and this touches nothing but Temporal.
 @workflow.defn(name="fanloop", sandboxed=False)
 class AgentWorkflow:
+    """Owns the order of one conversation's activities. It holds only ids: the rest is stored."""
+
     @workflow.init
     def __init__(self, job: Job) -> None:
         self._job = job
         self._pending = job.pending or []
         self._due = job.pending is None  # the journal has changed since it was last run
         self._ended = False
-        self._turn = asyncio.Lock()  # one activity at a time, since each needs the lease
+        self._activity_lock = asyncio.Lock()  # one at a time, since each needs the lease
 
     @workflow.run
     async def run(self, job: Job) -> None:
+        """Run until no call waits. A cancelled workflow ends once its activity has stopped."""
         try:
             while self._due or self._pending:
                 await workflow.wait_condition(lambda: self._due or self._should_continue_as_new())
                 if not self._due:
                     workflow.continue_as_new(replace(job, pending=self._pending))
-                async with self._turn:
+                async with self._activity_lock:
                     self._due = False
-                    self._pending = await self._execute(RUN)
+                    self._pending = await self._execute(RUN_ACTIVITY)
                 if self._cancelled():  # the activity ended before it heard
                     raise asyncio.CancelledError
         except (ActivityError, asyncio.CancelledError) as error:
@@ -85,34 +75,35 @@ class AgentWorkflow:
         return not self._ended
 
     @workflow.update
-    async def decide(self, verdict: Verdict) -> None:
-        """Store a decision, and run again. One that comes while the conversation runs waits for the pause."""
-        async with self._turn:
+    async def decide(self, decision: Decision) -> None:
+        """Store a decision, and run again. One that comes during a run waits for the pause."""
+        async with self._activity_lock:
             if self._ended or self._cancelled():
-                message = f"Call {verdict.call_id!r} cannot be decided: the run has ended."
+                message = f"Call {decision.call_id!r} cannot be decided: the run has ended."
                 raise ApplicationError(message, type=BAD_DECISION)
             try:
-                await self._execute(DECIDE, verdict)
+                await self._execute(DECIDE_ACTIVITY, decision)
             except ActivityError as error:
                 raise error.cause or error from None
             self._due = True
 
     @decide.validator
-    def _validate(self, verdict: Verdict) -> None:
+    def _validate(self, decision: Decision) -> None:
         # What is refused here leaves nothing in the history.
-        if verdict.kind not in ("approve", "deny", "answer"):
+        if decision.kind not in ("approve", "deny", "answer"):
             raise ApplicationError(
-                f"kind is approve, deny or answer, not {verdict.kind!r}.", type=BAD_DECISION
+                f"kind is approve, deny or answer, not {decision.kind!r}.", type=BAD_DECISION
             )
         # At any other time only the journal knows what is pending.
-        if self._paused() and verdict.call_id not in self._pending:
+        if self._paused() and decision.call_id not in self._pending:
             message = (
-                f"Call {verdict.call_id!r} is unknown or already decided. Pending: {self._pending}."
+                f"Call {decision.call_id!r} is unknown or already decided. "
+                f"Pending: {self._pending}."
             )
             raise ApplicationError(message, type=BAD_DECISION)
 
     def _paused(self) -> bool:
-        return bool(self._pending) and not (self._due or self._turn.locked())
+        return bool(self._pending) and not (self._due or self._activity_lock.locked())
 
     def _cancelled(self) -> bool:
         return workflow.cancellation_reason() is not None
@@ -135,6 +126,6 @@ class AgentWorkflow:
             retry_policy=RetryPolicy(
                 maximum_interval=timedelta(minutes=1), maximum_attempts=job.attempts
             ),
-            # So that a cancelled workflow ends only once its tools have stopped and the journal says so.
+            # So that a cancelled workflow ends only once the journal says that its tools stopped.
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
