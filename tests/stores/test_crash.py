@@ -14,6 +14,8 @@ from support import contents, scripted
 from fanloop import stores, tool
 from fanloop.testing import call
 
+pytestmark = pytest.mark.slow
+
 
 def make_tools(ran, wait):
     def make(name, finishes=False, **options):

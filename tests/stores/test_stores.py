@@ -20,7 +20,7 @@ from fanloop.testing import call, thinking
 AWKWARD = "nul \0 line \n \r \u2028 quote ' \" \\ %s %(a)s ; -- \ufeff \U0001f600 \xff"
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def new_store(request, tmp_path):
     with store_maker(request.param, tmp_path) as make:
         yield make
@@ -288,6 +288,7 @@ async def test_a_start_is_stored_before_its_call_runs_and_starts_share_an_append
     ]
 
 
+@pytest.mark.slow
 async def test_a_conversation_has_one_holder(new_store):
     async with new_store(lease=2) as one, new_store(lease=2) as other:
         await one.add("a", chat("Hi."))
@@ -302,6 +303,7 @@ async def test_a_conversation_has_one_holder(new_store):
             assert conversation.messages
 
 
+@pytest.mark.slow
 async def test_a_lease_is_kept_while_the_event_loop_is_blocked(new_store):
     async def try_to_open():
         await anyio.sleep(1.2)
@@ -314,6 +316,7 @@ async def test_a_lease_is_kept_while_the_event_loop_is_blocked(new_store):
         assert isinstance(attempt.exception(), ConversationBusy)
 
 
+@pytest.mark.slow
 async def test_racing_stores_never_hold_one_conversation_together(new_store):
     agent, _ = scripted(respond=lambda request: "Yes.")
     ids, holders = ["a", "b", "c"], set()
@@ -408,6 +411,7 @@ async def test_a_failing_store_stops_the_run_before_the_side_effect(store, new_s
         assert (await agent.run(conversation=conversation)).text == "Paid." and paid == [2]
 
 
+@pytest.mark.slow
 async def test_a_stuck_database_times_out_and_its_lease_is_released_later(new_store):
     agent, model = scripted()
     async with new_store(timeout=0.5, lease=2) as store, store.open("keeps the store renewing"):
@@ -444,7 +448,8 @@ async def test_a_cancelled_open_leaves_no_lease(store, new_store, anyio_backend)
         assert await sql(new_store, "SELECT holder FROM @conversations") == [(None,)]
 
 
-async def test_hundreds_are_open_at_once_on_one_thread(store):
+@pytest.mark.slow
+async def test_hundreds_are_open_at_once_with_no_thread_each(store):
     agent, _ = scripted(respond=lambda request: request["messages"][0]["content"][0]["text"])
     count, opened, all_open = 600, [], anyio.Event()
     threads = threading.active_count()

@@ -1,6 +1,7 @@
 """The stored format, and what is particular to SQLite files."""
 
 import json
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+from services import Child
 from support import contents, scripted
 
 from fanloop import Conversation, Usage
@@ -117,6 +119,71 @@ async def test_deleted_text_leaves_the_file(path):
     assert b"Pay the order" not in await anyio.Path(path).read_bytes()
 
 
+def all_bytes(folder):
+    """By another process, since closing a file here would drop this one's locks on it."""
+    return subprocess.check_output(["cat", *folder.iterdir()])
+
+
+def saying(text):
+    return Conversation.from_messages([{"role": "user", "content": text}])
+
+
+async def test_deleted_text_leaves_the_log_and_free_pages_while_the_file_is_in_use(tmp_path):
+    path = tmp_path / "a.db"
+    async with SQLiteStore(path) as store, SQLiteStore(path) as other, other.open("busy"):
+        await other.add("gone", saying("a secret " * 5000))
+        await other.add("kept", saying("still here"))
+        assert b"a secret" in all_bytes(tmp_path)
+        await store.delete("gone")
+        left = all_bytes(tmp_path)
+    assert b"a secret" not in left and b"still here" in left
+
+
+@pytest.mark.slow
+async def test_deleted_text_leaves_a_large_file_that_another_process_has_open(tmp_path):
+    path = tmp_path / "a.db"
+    program = (
+        "import sqlite3, sys; connection = sqlite3.connect(sys.argv[1]); "
+        "print(connection.execute('SELECT count(*) FROM entries').fetchall(), flush=True); input()"
+    )
+    async with SQLiteStore(path) as store:
+        await store.add("kept", saying("x" * 10_000_000))
+        await store.add("gone", saying("a secret " * 5000))
+        async with Child("-c", program, path) as child:
+            assert await child.line() == "[(2,)]"
+            await store.delete("gone")
+            assert b"a secret" not in all_bytes(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_no_copy_stays_where_earlier_deletes_have_moved_rows(tmp_path, anyio_backend):
+    chance = random.Random(1)
+    ids = [f"{number:02}" for number in range(60)]
+    async with SQLiteStore(tmp_path / "a.db") as store:
+        for id in chance.choices(ids, k=900):
+            async with store.open(id) as conversation:
+                await conversation.add_prompt(f"<text {id}>" * chance.randrange(1, 80))
+        for id in chance.sample(ids, len(ids)):
+            await store.delete(id)
+            assert f"<text {id}>".encode() not in all_bytes(tmp_path)
+
+
+@pytest.mark.slow
+async def test_a_delete_says_so_when_a_reader_keeps_its_text_in_the_log(tmp_path):
+    path = tmp_path / "a.db"
+    async with SQLiteStore(path, timeout=1) as store:
+        await store.add("gone", saying("a secret"))
+        with closing(sqlite3.connect(path, isolation_level=None)) as reader:
+            reader.execute("BEGIN")
+            reader.execute("SELECT * FROM entries").fetchall()
+            with pytest.raises(StoreError, match="Delete it again"):
+                await store.delete("gone")
+        assert not await store.delete("gone")
+        assert b"a secret" not in all_bytes(tmp_path)
+
+
+@pytest.mark.slow
 def test_sqlite_needs_no_extra():
     program = """
 import sys, anyio

@@ -1,67 +1,19 @@
-"""What a network between a store and its database can do."""
+"""What a network, a pooler, a failover or another program's locks can do to a `PostgresStore`."""
 
 import socket
 import traceback
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack
 
 import anyio
 import pytest
+from postgres_support import Relay, execute, pgbouncer, primary_and_standby, transaction
 from services import empty_schema
 from support import scripted
 
-from fanloop.stores import PostgresStore, StoreError
+from fanloop.stores import ConversationBusy, PostgresStore, StoreError
 from fanloop.testing import call
 
-conninfo = pytest.importorskip("psycopg.conninfo")
-
-
-class Link:
-    """A relay to the database. `fault` says what becomes of the next answer to a request that holds `marker`."""
-
-    marker = b"started"
-    fault = None
-    latency = 0
-
-    def __init__(self):
-        self.connections = []
-
-    def drop(self):
-        for scope in self.connections:
-            scope.cancel()
-
-    @asynccontextmanager
-    async def to(self, dsn):
-        server = conninfo.conninfo_to_dict(dsn)
-
-        async def relay(near):
-            asked = False
-
-            async def pump(source, sink):
-                nonlocal asked
-                with suppress(anyio.BrokenResourceError):
-                    async for data in source:
-                        asked |= source is near and self.marker in data
-                        if source is far and asked and (fault := self.fault):
-                            self.fault = None
-                            if fault == "silence":
-                                await anyio.sleep_forever()
-                            break
-                        await anyio.sleep(self.latency)
-                        await sink.send(data)
-                pumps.cancel_scope.cancel()
-
-            far = await anyio.connect_tcp(server["host"], int(server["port"]))
-            async with near, far, anyio.create_task_group() as pumps:
-                self.connections.append(pumps.cancel_scope)
-                pumps.start_soon(pump, near, far)
-                pumps.start_soon(pump, far, near)
-
-        listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
-        async with listener, anyio.create_task_group() as tasks:
-            tasks.start_soon(listener.serve, relay)
-            port = listener.extra(anyio.abc.SocketAttribute.local_port)
-            yield conninfo.make_conninfo(dsn, host="127.0.0.1", port=port, sslmode="disable")
-            tasks.cancel_scope.cancel()
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -81,38 +33,42 @@ def paying_agent(*before_the_call):
 
 
 async def test_a_dropped_connection_is_made_again_and_the_lease_holds(dsn):
+    dropped = []
+
     async def drop():
-        link.drop()
+        dropped.extend(relay.connections)
+        relay.drop()
 
-    link, (agent, paid) = Link(), paying_agent(drop)
+    relay, (agent, paid) = Relay(), paying_agent(drop)
     async with (
-        link.to(dsn) as relayed,
+        relay.to(dsn) as relayed,
         PostgresStore(relayed) as store,
         store.open("a") as conversation,
     ):
         assert (await agent.run("Pay.", conversation=conversation)).text == "Done."
         assert (await store.read("a")).entries == conversation.entries
-    assert paid == [1] and len(link.connections) == 2
+    assert paid == [1] and len(relay.connections) > len(dropped)
 
 
-async def test_an_append_whose_answer_is_lost_is_stored_once(dsn):
-    link, (agent, paid) = Link(), paying_agent()
-    link.fault = "cut"
+@pytest.mark.parametrize("fault", ["cut", "silence"])
+async def test_an_append_whose_answer_is_lost_is_stored_once(dsn, fault):
+    relay, (agent, paid) = Relay(), paying_agent()
+    relay.fault = fault
     async with (
-        link.to(dsn) as relayed,
-        PostgresStore(relayed) as store,
+        relay.to(dsn) as relayed,
+        PostgresStore(relayed, timeout=2) as store,
         store.open("a") as conversation,
     ):
         assert (await agent.run("Pay.", conversation=conversation)).text == "Done."
         assert (await store.read("a")).entries == conversation.entries
-    assert paid == [1] and len(link.connections) == 2
+    assert paid == [1] and len(relay.carried_the_marker) == 2
 
 
 async def test_a_silent_server_stops_the_run_and_another_store_takes_over(dsn):
-    link, (agent, paid) = Link(), paying_agent()
-    link.fault = "silence"
+    relay, (agent, paid) = Relay(), paying_agent()
+    relay.fault = "blackout"
     async with (
-        link.to(dsn) as relayed,
+        relay.to(dsn) as relayed,
         PostgresStore(relayed, timeout=1, lease=0.5) as store,
         store.open("a") as cut,
     ):
@@ -120,22 +76,137 @@ async def test_a_silent_server_stops_the_run_and_another_store_takes_over(dsn):
             await agent.run("Pay.", conversation=cut)
         async with PostgresStore(dsn) as other, other.open("a") as resumed:
             assert (await agent.run(conversation=resumed)).text == "Done."
-        link.drop()
+        relay.restore()
     assert "unknown" in resumed.messages[2]["content"][0]["content"] and not paid
 
 
+async def assert_is_held(dsn, id):
+    async with PostgresStore(dsn, lease=1, timeout=1) as rival:
+        with pytest.raises(ConversationBusy):
+            await rival.open(id).__aenter__()
+
+
+async def test_connections_that_fall_silent_are_replaced_and_the_lease_holds(dsn):
+    relay, (agent, paid) = Relay(), paying_agent()
+    async with (
+        relay.to(dsn) as relayed,
+        PostgresStore(relayed, lease=2, timeout=3) as store,
+        store.open("a") as conversation,
+    ):
+        await assert_is_held(dsn, "a")  # by now, renewals have their connection too
+        relay.silence()
+        await assert_is_held(dsn, "a")
+        assert (await agent.run("Pay.", conversation=conversation)).text == "Done."
+        assert (await store.read("a")).entries == conversation.entries and paid == [1]
+
+
+@pytest.mark.parametrize(
+    "lock",
+    [
+        "SELECT FROM fanloop_conversations WHERE id = 'locked' FOR UPDATE",
+        "UPDATE fanloop_conversations SET updated = 0 WHERE id = 'locked'",
+    ],
+)
+async def test_a_locked_row_holds_up_only_its_own_conversation(dsn, lock):
+    agent, _ = scripted(respond=lambda request: "Yes.")
+    async with (
+        PostgresStore(dsn, lease=1) as store,
+        store.open("locked") as locked,
+        anyio.create_task_group() as tasks,
+    ):
+        with transaction(dsn, lock):
+            tasks.start_soon(locked.add_prompt, "Later.")
+            await anyio.wait_all_tasks_blocked()
+            async with store.open("other") as other:
+                await agent.run("Now?", conversation=other)
+                await assert_is_held(dsn, "other")
+            await assert_is_held(dsn, "locked")
+            assert [each.id for each in await store.list()] == ["other"]
+    assert execute(dsn, "SELECT length FROM fanloop_conversations ORDER BY id") == [(1,), (2,)]
+
+
+async def test_a_lock_that_stays_fails_only_its_own_operations(dsn):
+    async with PostgresStore(dsn, lease=0.5, timeout=0.5) as store, AsyncExitStack() as held:
+        locked = await held.enter_async_context(store.open("a"))
+        await locked.add_prompt("Hi.")
+        with transaction(dsn, "SELECT FROM fanloop_conversations FOR UPDATE"):
+            with pytest.raises(StoreError, match="'a': still locked"):
+                await locked.add_prompt("More.")
+            await held.aclose()
+            with pytest.raises(ConversationBusy, match="locked in the database"):
+                await store.open("a").__aenter__()
+        with (
+            transaction(dsn, "SELECT FROM fanloop_entries FOR UPDATE"),
+            pytest.raises(StoreError, match="'a': still locked"),
+        ):
+            await store.delete("a")
+        assert len((await store.read("a")).entries) == 1 and await store.delete("a")
+
+
+async def test_a_holder_whose_own_row_is_locked_keeps_its_leases_and_works_on(dsn):
+    async with PostgresStore(dsn, lease=0.2) as store, store.open("a") as conversation:
+        with transaction(dsn, "SELECT FROM fanloop_holders FOR UPDATE"):
+            await assert_is_held(dsn, "a")
+            async with store.open("b"):
+                await conversation.add_prompt("Hi.")
+        assert (await store.read("a")).entries == conversation.entries
+
+
+async def test_leases_are_renewed_while_an_append_waits_for_a_table(dsn):
+    async with (
+        PostgresStore(dsn, lease=1) as store,
+        store.open("a") as conversation,
+        anyio.create_task_group() as tasks,
+    ):
+        with transaction(dsn, "LOCK fanloop_entries IN EXCLUSIVE MODE"):
+            tasks.start_soon(conversation.add_prompt, "Hi.")
+            await assert_is_held(dsn, "a")
+
+
+async def test_the_store_follows_a_failover_with_its_leases():
+    agent, _ = scripted(respond=lambda request: "Yes.")
+    with primary_and_standby() as (old, new):
+        both = f"postgresql://fanloop@127.0.0.1:{old.port},127.0.0.1:{new.port}/postgres"
+        async with PostgresStore(both) as store, store.open("a") as conversation:
+            await agent.run("Before?", conversation=conversation)
+            new.control("promote")
+            old.configure("default_transaction_read_only = on")
+            old.configure("synchronous_standby_names = ''")
+            await agent.run("After?", conversation=conversation)
+            assert (await store.read("a")).entries == conversation.entries
+            await assert_is_held(new.dsn, "a")
+        lengths = "SELECT length FROM fanloop_conversations"
+        assert (execute(old.dsn, lengths), execute(new.dsn, lengths)) == ([(2,)], [(4,)])
+
+
+async def test_it_works_behind_pgbouncer_in_transaction_mode(dsn):
+    agent, _ = scripted(respond=lambda request: "Yes.")
+
+    async def converse(id):
+        async with PostgresStore(pooled) as store:
+            for _ in range(10):
+                async with store.open(id) as conversation:
+                    await agent.run("Again?", conversation=conversation)
+
+    with pgbouncer(dsn) as pooled:
+        async with anyio.create_task_group() as tasks:
+            for id in "abcd":
+                tasks.start_soon(converse, id)
+    assert execute(dsn, "SELECT length FROM fanloop_conversations") == [(20,)] * 4
+
+
 async def test_a_queue_that_moves_is_no_timeout(dsn):
-    link, listed = Link(), []
+    relay, listed = Relay(), []
 
     async def look():
         listed.append(await store.list())
 
     async with (
-        link.to(dsn) as relayed,
+        relay.to(dsn) as relayed,
         PostgresStore(relayed, timeout=1) as store,
         anyio.create_task_group() as tasks,
     ):
-        link.latency = 0.02
+        relay.latency = 0.02
         for _ in range(35):
             tasks.start_soon(look)
     assert listed == [[]] * 35

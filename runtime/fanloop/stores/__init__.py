@@ -1,6 +1,6 @@
 """Conversations that outlive a process. docs/stores.md is the guide."""
 
-from .._errors import ConversationBusy, StoreError
+from .. import ConversationBusy, StoreError
 from ._postgres import PostgresStore
 from ._sqlite import SQLiteStore
 from ._store import Store, Summary

@@ -1,9 +1,12 @@
 """What a store needs from a database. docs/format.md describes the tables."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from .._conversation.entries import VERSION
+
+FORMAT_VERSION = VERSION
 
 
 class Head(NamedTuple):
@@ -13,51 +16,89 @@ class Head(NamedTuple):
     checksum: int = 0
 
 
+class Held(NamedTuple):
+    """The answer to a claim that failed: another holder has the lease until `expires`."""
+
+    expires: float
+
+
+class Outcome(Enum):
+    """What became of one conversation's part in a write."""
+
+    DONE = auto()
+    REFUSED = auto()  # the lease is not ours, or the journal does not end where we saw it end
+    LOCKED = auto()  # somebody else's transaction is in the way, so it is worth another try
+
+
 class Append(NamedTuple):
+    """New `lines` for a journal, which move its head from `before` to `after`."""
+
     id: bytes
     before: Head
     after: Head
     lines: bytes
 
 
-class Database(Protocol):
-    """One connection, and one holder of leases. Its methods block, and are called from one thread.
+class Deletion(NamedTuple):
+    """A journal to remove, if it still ends at `head`."""
 
-    A method that takes a list commits it as one, and answers in the same order. No id is in a list twice.
+    id: bytes
+    head: Head
+
+
+class Listed(NamedTuple):
+    """A conversation in a listing. `updated` is the time of its last append."""
+
+    id: bytes
+    updated: float
+    length: int
+
+
+class Database(Protocol):
+    """One holder of leases, and its connections. All methods block.
+
+    Three threads call it: one renews, one calls `read` and `select`, and the writer calls the rest.
+    A method that takes a list commits it as one and answers in the same order. No id is in a list
+    twice. Every method is safe to repeat, and none waits for a lock on a single conversation.
     """
 
     def connect(self) -> None:
-        """Make the tables if there are none. Refuse, without writing, anything but this version's format."""
+        """Make the tables if there are none. Refuse any other format, without writing."""
 
-    def claim(self, ids: list[bytes]) -> Sequence[Head | float]:
-        """Take each lease that no other holder has, and renew. For the rest, say when that holder expires."""
+    def claim(self, ids: list[bytes]) -> Sequence[Head | Held | None]:
+        """Renew, and take each lease that no other holder has. `None` says to ask again."""
 
-    def append(self, appends: list[Append]) -> Sequence[bool]:
-        """Move each journal from `before` to `after`, if its lease is ours. To repeat an append is harmless."""
+    def append(self, appends: list[Append]) -> Sequence[Outcome]:
+        """Extend each journal whose lease is ours."""
 
-    def release(self, ids: list[bytes]) -> None:
-        """Give up those leases that are ours, and forget the conversations among them that are empty."""
+    def release(self, ids: list[bytes]) -> Sequence[bool]:
+        """Give up our leases, and forget empty conversations. False where a lease is still ours."""
 
-    def delete(self, ids: list[bytes]) -> Sequence[bool]:
-        """Remove each conversation, unless another holder has taken its lease."""
+    def delete(self, deletions: list[Deletion]) -> Sequence[Outcome]:
+        """Remove each conversation whose lease is ours."""
+
+    def purge(self, ids: list[bytes]) -> Sequence[Outcome]:
+        """Remove what copies of these deleted conversations a client is able to remove."""
 
     def renew(self) -> None:
         """Extend all our leases."""
 
     def read(self, id: bytes) -> tuple[Head, bytes]:
-        """A journal's head and all its lines, from one snapshot. As one row, since each row costs a turn at the GIL."""
+        """A journal's head and all its lines, from one snapshot.
 
-    def select(
-        self, low: bytes, high: bytes, limit: int, offset: int
-    ) -> Sequence[tuple[bytes, float, int]]:
-        """Id, time of the last append and length of the conversations in a range of ids, latest first."""
+        They are fetched as one row, since each row costs a turn at the GIL.
+        """
+
+    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> Sequence[Listed]:
+        """The conversations in a range of ids, the last to change first."""
 
     def close(self) -> None:
-        """Give up all leases, and disconnect."""
+        """Give up all leases, and disconnect. The other two threads have ended by now."""
 
 
 def check_version(version: object) -> None:
-    if version != VERSION:
+    """Raise `ValueError` unless `version` is the format that this fanloop reads."""
+    if version != FORMAT_VERSION:
         raise ValueError(
-            f"it has format version {version}, and this fanloop reads version {VERSION}"
+            f"it has format version {version}, and this fanloop reads version {FORMAT_VERSION}"
         )

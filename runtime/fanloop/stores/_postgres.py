@@ -1,93 +1,20 @@
-"""Conversations in PostgreSQL, which many machines may share.
+"""Conversations in PostgreSQL, which many machines may share."""
 
-Each operation is one statement that commits by itself. That is one round trip however many conversations share it,
-and a client that freezes or is cut off holds no lock that would keep others from taking over.
-"""
-
-import math
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import uuid4
 
-from .._conversation.entries import VERSION
-from ._database import Append, Head, check_version
+from . import _postgres_sql as sql
+from ._database import Append, Deletion, Head, Held, Listed, Outcome, check_version
 from ._store import Store
 
-if TYPE_CHECKING:
-    import psycopg
-
-_SCHEMA = f"""
-    SELECT pg_advisory_xact_lock({int.from_bytes(b"fanloop")});
-    CREATE TABLE IF NOT EXISTS fanloop_format AS SELECT {VERSION} AS version;
-    CREATE TABLE IF NOT EXISTS fanloop_holders (name text PRIMARY KEY, expires float8 NOT NULL);
-    CREATE TABLE IF NOT EXISTS fanloop_conversations (
-        key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id bytea NOT NULL UNIQUE, holder text,
-        length bigint NOT NULL DEFAULT 0, checksum bigint NOT NULL DEFAULT 0, updated float8
-    );
-    CREATE TABLE IF NOT EXISTS fanloop_entries (
-        conversation bigint REFERENCES fanloop_conversations ON DELETE CASCADE, position bigint, lines bytea NOT NULL,
-        PRIMARY KEY (conversation, position)
-    )
-"""
-_NOW = "date_part('epoch', clock_timestamp())"  # the server's clock, so that the machines' need not agree
-_RENEW = f"""
-    INSERT INTO fanloop_holders VALUES (%(holder)s, {_NOW} + %(lease)s)
-    ON CONFLICT (name) DO UPDATE SET expires = excluded.expires
-"""
-# A lease is taken only from the holder that this statement's snapshot shows to be gone: one that came meanwhile has
-# no row in that snapshot either. The order keeps two claims from deadlock.
-_CLAIM = f"""
-    WITH renewed AS ({_RENEW}),
-    seen AS (
-        SELECT id, holder, expires FROM unnest(%(ids)b::bytea[]) AS wanted (id)
-        LEFT JOIN fanloop_conversations USING (id)
-        LEFT JOIN fanloop_holders ON name = holder AND name != %(holder)s AND expires > {_NOW}
-    ),
-    taken AS (
-        INSERT INTO fanloop_conversations AS c (id, holder)
-        SELECT id, %(holder)s FROM seen WHERE expires IS NULL ORDER BY id
-        ON CONFLICT (id) DO UPDATE SET holder = excluded.holder
-        WHERE c.holder IS NULL OR c.holder = (SELECT holder FROM seen WHERE seen.id = c.id)
-        RETURNING id, length, checksum
-    )
-    SELECT id, length, checksum, coalesce(expires, 0) FROM seen LEFT JOIN taken USING (id)
-"""
-_APPEND = f"""
-    WITH moved AS (
-        UPDATE fanloop_conversations c SET length = a.length, checksum = a.checksum, updated = {_NOW}
-        FROM unnest(
-            %(ids)b::bytea[], %(positions)b::bigint[], %(befores)b::bigint[], %(lengths)b::bigint[],
-            %(checksums)b::bigint[], %(lines)b::bytea[]
-        ) AS a (id, position, before, length, checksum, lines)
-        WHERE c.id = ANY (%(ids)b::bytea[]) AND c.id = a.id AND holder = %(holder)s
-        AND (c.length, c.checksum) IN ((a.position, a.before), (a.length, a.checksum))
-        RETURNING key, a.id, a.position, a.lines
-    ),
-    added AS (INSERT INTO fanloop_entries SELECT key, position, lines FROM moved ON CONFLICT DO NOTHING)
-    SELECT id FROM moved
-"""
-_OURS = "id = ANY (%(ids)b::bytea[]) AND holder = %(holder)s"
-_RELEASE = f"""
-    WITH emptied AS (DELETE FROM fanloop_conversations WHERE {_OURS} AND length = 0)
-    UPDATE fanloop_conversations SET holder = NULL WHERE {_OURS} AND length > 0
-"""
-_DELETE = f"""
-    WITH deleted AS (DELETE FROM fanloop_conversations WHERE {_OURS} RETURNING id)
-    SELECT id FROM fanloop_conversations WHERE id = ANY (%(ids)b::bytea[]) EXCEPT SELECT id FROM deleted
-"""
-_READ = """
-    SELECT length, checksum,
-    (SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_entries WHERE conversation = key)
-    FROM fanloop_conversations WHERE id = %(id)b
-"""
-_SELECT = """
-    SELECT id, updated, length FROM fanloop_conversations WHERE id >= %(low)b AND id < %(high)b AND length > 0
-    ORDER BY updated DESC, id LIMIT %(limit)s OFFSET %(offset)s
-"""
+_LONGEST_SILENCE = 5  # seconds, before a statement is sent again on a new connection
 
 
 class PostgresStore(Store):
-    """A store in the database at `dsn`, a libpq URL or connection string. Its tables are made if need be.
+    """A store in the database at `dsn`, a libpq URL or connection string.
+
+    Its tables are made if need be. If `dsn` names several hosts, the store follows the primary.
 
     Args:
         lease: Seconds after a holder's death until its conversations can be opened.
@@ -95,107 +22,137 @@ class PostgresStore(Store):
     """
 
     def __init__(self, dsn: str, *, lease: float = 5, timeout: float = 30) -> None:
-        try:
-            import psycopg
-        except ImportError as error:
-            raise ImportError(
-                "PostgresStore needs psycopg: install fanloop with its `postgres` extra."
-            ) from error
-        try:
-            given = psycopg.conninfo.conninfo_to_dict(dsn)
-        except psycopg.ProgrammingError:
-            # libpq's own message may quote the password.
-            raise ValueError(
-                "dsn is not of the form postgresql://user:password@host/database or key=value."
-            ) from None
-        name = " ".join(f"{key}={given[key]}" for key in ("host", "port", "dbname") if key in given)
-        super().__init__(
-            f"in PostgreSQL ({name or 'default'})",
-            partial(_Postgres, given, lease, timeout),
-            lease,
-            timeout,
-        )
+        settings = _parse(dsn)
+        shown = [f"{key}={settings[key]}" for key in ("host", "port", "dbname") if key in settings]
+        name = f"in PostgreSQL ({' '.join(shown) or 'default'})"
+        new_database = partial(_Postgres, settings, lease=lease, timeout=timeout)
+        super().__init__(name, new_database, lease=lease, timeout=timeout)
+
+
+def _parse(dsn: str) -> dict[str, Any]:
+    try:
+        import psycopg
+    except ImportError as error:
+        raise ImportError(
+            "PostgresStore needs psycopg: install fanloop with its `postgres` extra."
+        ) from error
+    try:
+        return psycopg.conninfo.conninfo_to_dict(dsn)
+    except psycopg.ProgrammingError:
+        # libpq's own message may quote the password.
+        raise ValueError(
+            "dsn is not of the form postgresql://user:password@host/database or key=value."
+        ) from None
 
 
 class _Postgres:
-    def __init__(self, given: dict[str, Any], lease: float, timeout: float) -> None:
-        seconds = math.ceil(min(timeout, 3600))
-        # Without these, a server that vanishes would keep the thread for hours.
-        patience = {
-            "connect_timeout": seconds,
-            "keepalives_idle": seconds,
-            "tcp_user_timeout": seconds * 1000,
-        }
-        self._settings = {"fallback_application_name": "fanloop", **patience, **given}
-        self._ours = {"holder": uuid4().hex, "lease": float(lease)}
-        self._connection: psycopg.Connection[Any] | None = None
+    """A `Database` with a connection for each of the three threads that call it."""
+
+    def __init__(self, settings: dict[str, Any], *, lease: float, timeout: float) -> None:
+        from ._postgres_link import Link
+
+        # An operation must have time for a second try, and so must a lease.
+        patience = min(timeout / 3, _LONGEST_SILENCE)
+        renewal_patience = min(patience, lease / 4)
+        self._writer = Link(settings, patience=patience, last_patience=timeout)
+        self._reader = Link(settings, patience=patience, last_patience=timeout)
+        self._renewer = Link(settings, patience=renewal_patience, last_patience=renewal_patience)
+        self._identity = {"holder": uuid4().hex, "lease": float(lease)}
         self._has_claimed = False
-
-    def _run(self, statement: str, **values: Any) -> list[Any]:
-        import psycopg
-
-        def execute(connection: "psycopg.Connection[Any]") -> list[Any]:
-            cursor = connection.execute(statement, self._ours | values, binary=True)
-            return [] if cursor.rownumber is None else cursor.fetchall()
-
-        if self._connection:
-            try:
-                return execute(self._connection)
-            except psycopg.OperationalError:
-                # The server may have restarted or dropped an idle connection. Every statement is safe to repeat.
-                self._connection.close()
-                self._connection = None
-        self._connection = psycopg.connect(autocommit=True, **self._settings)
-        return execute(self._connection)
 
     def connect(self) -> None:
         # Looked up first, so that a role which may not create tables can use those that are there.
-        if self._run("SELECT to_regclass('fanloop_format') IS NULL")[0][0]:
-            assert self._connection
-            self._connection.execute(_SCHEMA)
-        check_version(self._run("SELECT max(version) FROM fanloop_format")[0][0])
+        [(lacks_tables,)] = self._writer.run(sql.LACKS_TABLES)
+        if lacks_tables:
+            self._writer.run(sql.CREATE_TABLES)
+        [(version,)] = self._writer.run(sql.VERSION)
+        check_version(version)
 
-    def claim(self, ids: list[bytes]) -> list[Head | float]:
+    def claim(self, ids: list[bytes]) -> list[Head | Held | None]:
         self._has_claimed = True
-        rows = self._run(_CLAIM, ids=ids)
-        answers = {
-            id: expires if length is None else Head(length, checksum)
-            for id, length, checksum, expires in rows
-        }
-        return [answers[id] for id in ids]
+        answers: dict[bytes, Head | Held] = {}
+        for id, length, checksum, expires in self._write(sql.CLAIM, ids=ids):
+            if length is not None:
+                answers[id] = Head(length, checksum)
+            elif expires is not None:
+                answers[id] = Held(expires)
+        return [answers.get(id) for id in ids]
 
-    def append(self, appends: list[Append]) -> list[bool]:
-        rows = ((id, *before, *after, lines) for id, before, after, lines in appends)
-        names = "ids", "positions", "befores", "lengths", "checksums", "lines"
-        columns = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
-        moved = {id for (id,) in self._run(_APPEND, **columns)}
-        return [each.id in moved for each in appends]
+    def append(self, appends: list[Append]) -> list[Outcome]:
+        rows = self._write(
+            sql.APPEND,
+            ids=[append.id for append in appends],
+            positions=[append.before.length for append in appends],
+            befores=[append.before.checksum for append in appends],
+            lengths=[append.after.length for append in appends],
+            checksums=[append.after.checksum for append in appends],
+            lines=[append.lines for append in appends],
+        )
+        moved = {id for (id,) in rows}
+        heads = self._heads([append.id for append in appends if append.id not in moved])
 
-    def release(self, ids: list[bytes]) -> None:
-        self._run(_RELEASE, ids=ids)
+        def outcome(append: Append) -> Outcome:
+            if append.id in moved:
+                return Outcome.DONE
+            could_have_moved = heads.get(append.id) in (append.before, append.after)
+            return Outcome.LOCKED if could_have_moved else Outcome.REFUSED
 
-    def delete(self, ids: list[bytes]) -> list[bool]:
-        kept = {id for (id,) in self._run(_DELETE, ids=ids)}
+        return [outcome(append) for append in appends]
+
+    def release(self, ids: list[bytes]) -> list[bool]:
+        kept = {id for (id,) in self._write(sql.RELEASE, ids=ids)}
         return [id not in kept for id in ids]
 
+    def delete(self, deletions: list[Deletion]) -> list[Outcome]:
+        ids = [deletion.id for deletion in deletions]
+        self._write(
+            sql.DELETE,
+            ids=ids,
+            lengths=[deletion.head.length for deletion in deletions],
+            checksums=[deletion.head.checksum for deletion in deletions],
+        )
+        heads = self._heads(ids)
+
+        def outcome(deletion: Deletion) -> Outcome:
+            if deletion.id not in heads:
+                return Outcome.DONE
+            return Outcome.LOCKED if heads[deletion.id] == deletion.head else Outcome.REFUSED
+
+        return [outcome(deletion) for deletion in deletions]
+
+    def purge(self, ids: list[bytes]) -> list[Outcome]:
+        """The server alone decides when its dead rows and its log go."""
+        return [Outcome.DONE] * len(ids)
+
     def renew(self) -> None:
-        self._run(_RENEW)
+        if self._has_claimed:
+            self._renewer.run(sql.RENEW, self._identity)
 
     def read(self, id: bytes) -> tuple[Head, bytes]:
-        [(length, checksum, lines)] = self._run(_READ, id=id) or [(0, 0, None)]
+        rows = self._reader.run(sql.READ, {"id": id})
+        length, checksum, lines = rows[0] if rows else (0, 0, None)
         return Head(length, checksum), lines or b""
 
-    def select(
-        self, low: bytes, high: bytes, limit: int, offset: int
-    ) -> list[tuple[bytes, float, int]]:
-        return self._run(_SELECT, low=low, high=high, limit=limit, offset=offset)
+    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[Listed]:
+        values = {"low": low, "high": high, "limit": limit, "offset": offset}
+        return [Listed(*row) for row in self._reader.run(sql.SELECT, values)]
 
     def close(self) -> None:
         try:
             if self._has_claimed:
-                self._run(
-                    f"DELETE FROM fanloop_holders WHERE name = %(holder)s OR expires < {_NOW}"
-                )
+                self._write(sql.RESIGN)
         finally:
-            if self._connection:
-                self._connection.close()
+            for link in (self._writer, self._reader, self._renewer):
+                link.close()
+
+    def _write(self, statement: str, **values: Any) -> list[Any]:
+        return self._writer.run(statement, self._identity | values)
+
+    def _heads(self, ids: list[bytes]) -> dict[bytes, Head | None]:
+        """The heads of those conversations that exist, with `None` where the lease is not ours."""
+        if not ids:
+            return {}
+        return {
+            id: Head(length, checksum) if is_ours else None
+            for id, is_ours, length, checksum in self._write(sql.HEADS, ids=ids)
+        }

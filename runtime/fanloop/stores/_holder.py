@@ -1,0 +1,252 @@
+"""An open store as the database knows it: one holder of leases.
+
+Safety rests on the append alone: it succeeds only for the lease's holder, and only at the journal's
+end. Clocks decide just how soon a lease can be taken from a holder that has fallen silent.
+"""
+
+import io
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from enum import Enum
+from functools import partial
+from zlib import crc32
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled, current_token
+
+from .. import Conversation, ConversationBusy, StoreError
+from ._database import Append, Database, Deletion, Head, Held, Listed, Outcome
+from ._threads import Reader, Ticker, Writer
+
+_MAX_ID_BYTES = 2000  # PostgreSQL cannot index much more
+_RENEWALS = 10  # in the time of one lease
+_LARGE_JOURNAL_BYTES = 2**18  # a smaller one is replayed in a few milliseconds
+_REPLAY_THREADS = 4
+
+
+class LeaseState(Enum):
+    """Only a held lease may append. The others' values say why not."""
+
+    UNCLAIMED = "it came from store.read()"
+    HELD = ""
+    ENDED = "its `async with` block has ended"
+
+
+class Lease:
+    """One conversation's right to append, and where its journal ended when we last saw it."""
+
+    def __init__(self, id: str) -> None:
+        if not isinstance(id, str):
+            raise TypeError(f"A conversation's id is a str, not {type(id).__name__}.")
+        self.id = id
+        # Ids are stored as bytes, so that no database's encoding or collation has a say.
+        self.key = id.encode(errors="surrogatepass")
+        if not 0 < len(self.key) <= _MAX_ID_BYTES:
+            raise ValueError(
+                f"A conversation's id must have 1 to {_MAX_ID_BYTES} bytes of UTF-8, "
+                f"not {len(self.key)}."
+            )
+        self.head = Head()
+        self.state = LeaseState.UNCLAIMED
+
+
+class Holder:
+    """Owns a store's database, threads and leases, from when the store is entered until it is left.
+
+    Renewals, writes and reads have a thread each, so none of them waits for another. Every failure
+    of the database is raised as a `StoreError`.
+    """
+
+    def __init__(self, name: str, database: Database, *, lease: float, timeout: float) -> None:
+        self._name = name
+        self._database = database
+        self._lease_seconds = lease
+        self._timeout = timeout
+        self._loop = current_token().native_token
+        self._closed = False
+        self._reserved: set[bytes] = set()
+        # Renewal covers all our leases, so one whose release failed must be released again.
+        self._unreleased: set[bytes] = set()
+        self._releasing_again = False
+        self._replays = anyio.CapacityLimiter(_REPLAY_THREADS)
+        self._reader = Reader(timeout)
+        self._writer = Writer(timeout, close=self._disconnect)
+        self._ticker = Ticker(lease / _RENEWALS, self._keep_leases)
+
+    async def connect(self) -> None:
+        """Reach the database. After a failure or a cancellation, the holder is closed."""
+        try:
+            with self._failing_to("be opened"):
+                await self._reader.call(self._database.connect)
+        except BaseException:
+            self._closed = True
+            self._writer.stop()
+            raise
+
+    async def close(self) -> None:
+        """Give up all leases and end the threads. Cancellation waits for that."""
+        self._closed = True
+        self._writer.stop()
+        await self._writer.wait_stopped()
+
+    @contextmanager
+    def reserve(self, lease: Lease) -> Iterator[None]:
+        """The database knows a store as one holder, so its own tasks are kept apart here."""
+        if lease.key in self._reserved:
+            raise ConversationBusy(f"Conversation {lease.id!r} is already open in this process.")
+        self._reserved.add(lease.key)
+        try:
+            yield
+        finally:
+            self._reserved.remove(lease.key)
+
+    @asynccontextmanager
+    async def claim(self, lease: Lease) -> AsyncIterator[Head]:
+        """Hold a reserved lease for the block, and give the journal's head."""
+        self._check_usable()
+        await checkpoint_if_cancelled()
+        try:
+            head = await self._acquire(lease)
+            lease.state = LeaseState.HELD
+            yield head
+        finally:
+            lease.state = LeaseState.ENDED
+            if not self._closed:
+                await self._release(lease)
+
+    async def load(self, lease: Lease) -> Conversation:
+        """Read and replay a journal. The conversation's new entries go through `lease`."""
+
+        def replay(head: Head, lines: bytes) -> Conversation:
+            if head != Head(lines.count(b"\n"), crc32(lines)):
+                raise ValueError(
+                    "it is damaged, for its entries do not match their count and checksum"
+                )
+            return Conversation.from_entries(_entries(lines), append=partial(self.append, lease))
+
+        def read() -> tuple[Head, Conversation | bytes]:
+            head, lines = self._database.read(lease.key)
+            return head, lines if len(lines) > _LARGE_JOURNAL_BYTES else replay(head, lines)
+
+        with self._failing_to(f"read conversation {lease.id!r}"):
+            lease.head, journal = await self._reader.call(read)
+            if isinstance(journal, Conversation):
+                return journal
+            # In a thread of its own, so that other conversations can be read meanwhile.
+            return await anyio.to_thread.run_sync(
+                replay, lease.head, journal, abandon_on_cancel=True, limiter=self._replays
+            )
+
+    async def append(self, lease: Lease, position: int, entries: list[bytes]) -> None:
+        """Make `entries` durable, all or none, if the journal still ends where `lease` saw it."""
+        if lease.state is not LeaseState.HELD:
+            raise StoreError(
+                f"Conversation {lease.id!r} cannot be changed, since {lease.state.value}. "
+                "Use store.open() for that."
+            )
+        lines = b"\n".join([*entries, b""])
+        after = Head(position + len(entries), crc32(lines, lease.head.checksum))
+        append = Append(lease.key, lease.head, after, lines)
+        with self._failing_to(f"save conversation {lease.id!r}"):
+            if await self._writer.call(self._database.append, append) is Outcome.REFUSED:
+                raise RuntimeError(
+                    "its lease was lost, or it has changed since it was read. Open it again."
+                )
+        lease.head = after
+
+    async def delete(self, lease: Lease, head: Head) -> None:
+        """Remove a claimed conversation whose journal ends at `head`."""
+        with self._failing_to(f"delete conversation {lease.id!r}"):
+            deletion = Deletion(lease.key, head)
+            if await self._writer.call(self._database.delete, deletion) is Outcome.REFUSED:
+                raise RuntimeError("its lease was lost")
+        with self._failing_to(
+            f"erase the last copy of deleted conversation {lease.id!r}. "
+            "Delete it again once other programs have ended their transactions"
+        ):
+            await self._writer.call(self._database.purge, lease.key)
+
+    async def select(self, prefix: str, limit: int, offset: int) -> Sequence[Listed]:
+        """The conversations whose id starts with `prefix`, the last to change first."""
+        low = prefix.encode(errors="surrogatepass")
+        high = low + b"\xff"  # no byte of UTF-8 is 0xff
+        with self._failing_to("list its conversations"):
+            return await self._reader.call(partial(self._database.select, low, high, limit, offset))
+
+    async def _acquire(self, lease: Lease) -> Head:
+        give_up = anyio.current_time() + self._lease_seconds + self._timeout
+        first_seen: Held | None = None
+        while True:
+            with self._failing_to(f"open conversation {lease.id!r}"):
+                answer = await self._writer.call(self._database.claim, lease.key)
+            if isinstance(answer, Head):
+                return answer
+            # A holder that renews is alive. One that does not will expire, and is worth the wait.
+            first_seen = first_seen or answer
+            has_renewed = answer is not None and answer != first_seen
+            if has_renewed or anyio.current_time() > give_up:
+                state = "open in another process or store" if answer else "locked in the database"
+                raise ConversationBusy(f"Conversation {lease.id!r} is {state}.")
+            await anyio.sleep(self._lease_seconds / _RENEWALS / 2)
+
+    async def _release(self, lease: Lease) -> None:
+        released = False
+        try:
+            released = await self._writer.call(self._database.release, lease.key)
+        except Exception:
+            pass  # what was appended is safe, and the release is tried again
+        finally:
+            if not released:
+                self._unreleased.add(lease.key)
+
+    def _keep_leases(self) -> None:
+        """On the ticker's thread."""
+        if self._unreleased and not self._releasing_again:
+            self._releasing_again = True
+            self._writer.post(self._release_again, None)
+        if self._reserved:
+            self._database.renew()
+
+    def _release_again(self, requests: list[None]) -> list[None]:
+        """On the writer's thread, so that it cannot overtake a new claim of the same lease."""
+        self._releasing_again = False
+        keys = list(self._unreleased - self._reserved)
+        if keys:
+            for key, released in zip(keys, self._database.release(keys), strict=True):
+                if released:
+                    self._unreleased.discard(key)
+        return requests
+
+    def _disconnect(self) -> None:
+        """On the writer's thread."""
+        self._reader.join()
+        self._ticker.join()
+        self._database.close()
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise StoreError(f"The store {self._name} is not open any more.")
+        if current_token().native_token is not self._loop:
+            raise StoreError(
+                f"The store {self._name} was opened on another event loop. "
+                "Open one store for each loop."
+            )
+
+    @contextmanager
+    def _failing_to(self, action: str) -> Iterator[None]:
+        """Around each use of the database."""
+        self._check_usable()
+        try:
+            yield
+        except Exception as error:
+            raise StoreError(f"The store {self._name} could not {action}: {error}") from error
+
+
+def _entries(lines: bytes) -> Iterator[bytes]:
+    """A journal's entries, for a replay that leaves other threads their turn."""
+    for number, line in enumerate(io.BytesIO(lines), start=1):
+        yield line[:-1]
+        if number % 256 == 0:
+            # An append needs the GIL many times, and would wait 5 ms for it each time.
+            time.sleep(0)

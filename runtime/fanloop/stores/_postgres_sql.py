@@ -1,0 +1,166 @@
+"""The statements of `PostgresStore`. Each commits by itself, and is safe to repeat.
+
+That is one round trip however many conversations share it, and a client that freezes or is cut off
+holds no lock that would keep others from taking over. Rows are locked with SKIP LOCKED before they
+are changed, so one that somebody else has locked is left out, and the rest go ahead.
+"""
+
+from ._database import FORMAT_VERSION
+
+_NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
+_WANTED = "id = ANY (%(ids)b::bytea[])"
+_OURS = f"{_WANTED} AND holder = %(holder)s"
+
+LACKS_TABLES = "SELECT to_regclass('fanloop_format') IS NULL"
+VERSION = "SELECT max(version) FROM fanloop_format"
+CREATE_TABLES = f"""
+    DO $$ BEGIN
+    PERFORM pg_advisory_xact_lock({int.from_bytes(b"fanloop")});
+    CREATE TABLE IF NOT EXISTS fanloop_format AS SELECT {FORMAT_VERSION} AS version;
+    CREATE TABLE IF NOT EXISTS fanloop_holders (name text PRIMARY KEY, expires float8 NOT NULL);
+    CREATE TABLE IF NOT EXISTS fanloop_conversations (
+        key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id bytea NOT NULL UNIQUE, holder text,
+        length bigint NOT NULL DEFAULT 0, checksum bigint NOT NULL DEFAULT 0, updated float8
+    );
+    CREATE TABLE IF NOT EXISTS fanloop_entries (
+        conversation bigint REFERENCES fanloop_conversations ON DELETE CASCADE,
+        position bigint, lines bytea NOT NULL,
+        PRIMARY KEY (conversation, position)
+    );
+    END $$
+"""
+
+_RENEWED = f"""
+    renewed AS (
+        UPDATE fanloop_holders SET expires = {_NOW} + %(lease)s
+        WHERE name = (
+            SELECT name FROM fanloop_holders WHERE name = %(holder)s FOR UPDATE SKIP LOCKED
+        )
+    ),
+    registered AS (
+        INSERT INTO fanloop_holders SELECT %(holder)s, {_NOW} + %(lease)s
+        WHERE NOT EXISTS (SELECT FROM fanloop_holders WHERE name = %(holder)s)
+        ON CONFLICT DO NOTHING
+    )
+"""
+RENEW = f"WITH {_RENEWED} SELECT 1"
+
+# A lease is taken only from the holder that this statement's snapshot shows to be gone: one that
+# came meanwhile has no row in that snapshot either. A holder whose row is locked cannot renew, so
+# it does not count as expired. The order of new rows keeps two claims from deadlock.
+CLAIM = f"""
+    WITH {_RENEWED},
+    seen AS (
+        SELECT id, holder, expires FROM fanloop_conversations
+        LEFT JOIN fanloop_holders ON name = holder AND name != %(holder)s
+        WHERE {_WANTED}
+    ),
+    expired AS (
+        SELECT name FROM fanloop_holders
+        WHERE name IN (SELECT holder FROM seen WHERE expires <= {_NOW}) AND expires <= {_NOW}
+        FOR UPDATE SKIP LOCKED
+    ),
+    free AS (
+        SELECT key FROM fanloop_conversations c JOIN seen USING (id)
+        WHERE c.{_WANTED} AND (expires IS NULL OR seen.holder IN (SELECT name FROM expired))
+        AND (c.holder IS NULL OR c.holder = seen.holder)
+        FOR NO KEY UPDATE OF c SKIP LOCKED
+    ),
+    taken AS (
+        UPDATE fanloop_conversations SET holder = %(holder)s
+        WHERE key = ANY (ARRAY(SELECT key FROM free))
+        RETURNING id, length, checksum
+    ),
+    made AS (
+        INSERT INTO fanloop_conversations (id, holder)
+        SELECT id, %(holder)s FROM unnest(%(ids)b::bytea[]) AS wanted (id)
+        WHERE id NOT IN (SELECT id FROM seen) ORDER BY id
+        ON CONFLICT DO NOTHING
+        RETURNING id, length, checksum
+    )
+    SELECT id, length, checksum, expires
+    FROM seen FULL JOIN (TABLE taken UNION ALL TABLE made) AS ours USING (id)
+"""
+
+APPEND = f"""
+    WITH moved AS (
+        UPDATE fanloop_conversations c
+        SET length = a.length, checksum = a.checksum, updated = {_NOW}
+        FROM unnest(
+            %(ids)b::bytea[], %(positions)b::bigint[], %(befores)b::bigint[],
+            %(lengths)b::bigint[], %(checksums)b::bigint[], %(lines)b::bytea[]
+        ) AS a (id, position, before, length, checksum, lines)
+        WHERE c.key = ANY (ARRAY(
+            SELECT key FROM fanloop_conversations WHERE {_OURS} FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        AND c.id = a.id
+        AND (c.length, c.checksum) IN ((a.position, a.before), (a.length, a.checksum))
+        RETURNING key, a.id, a.position, a.lines
+    ),
+    added AS (
+        INSERT INTO fanloop_entries SELECT key, position, lines FROM moved ON CONFLICT DO NOTHING
+    )
+    SELECT id FROM moved
+"""
+
+# Gives the ids that are still ours.
+RELEASE = f"""
+    WITH free AS (
+        SELECT key, length FROM fanloop_conversations WHERE {_OURS} FOR UPDATE SKIP LOCKED
+    ),
+    emptied AS (
+        DELETE FROM fanloop_conversations
+        WHERE key = ANY (ARRAY(SELECT key FROM free WHERE length = 0))
+    ),
+    released AS (
+        UPDATE fanloop_conversations SET holder = NULL
+        WHERE key = ANY (ARRAY(SELECT key FROM free WHERE length > 0))
+    )
+    SELECT id FROM fanloop_conversations WHERE {_OURS} AND key NOT IN (SELECT key FROM free)
+"""
+
+# The head is checked, since a statement that was given up for lost may still arrive.
+DELETE = f"""
+    WITH free AS (
+        SELECT key FROM fanloop_conversations
+        WHERE {_OURS} AND (id, length, checksum) IN (
+            SELECT * FROM unnest(%(ids)b::bytea[], %(lengths)b::bigint[], %(checksums)b::bigint[])
+        )
+        FOR UPDATE SKIP LOCKED
+    ),
+    free_entries AS (
+        SELECT conversation, position FROM fanloop_entries
+        WHERE conversation = ANY (ARRAY(TABLE free)) FOR UPDATE SKIP LOCKED
+    ),
+    locked_entries AS (
+        SELECT conversation, position FROM fanloop_entries
+        WHERE conversation = ANY (ARRAY(TABLE free))
+        EXCEPT TABLE free_entries
+    )
+    DELETE FROM fanloop_conversations
+    WHERE key = ANY (ARRAY(TABLE free EXCEPT SELECT conversation FROM locked_entries))
+"""
+
+HEADS = f"""
+    SELECT id, holder = %(holder)s, length, checksum FROM fanloop_conversations WHERE {_WANTED}
+"""
+
+READ = """
+    SELECT length, checksum, (
+        SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_entries WHERE conversation = key
+    )
+    FROM fanloop_conversations WHERE id = %(id)b
+"""
+
+SELECT = """
+    SELECT id, updated, length FROM fanloop_conversations
+    WHERE id >= %(low)b AND id < %(high)b AND length > 0
+    ORDER BY updated DESC, id LIMIT %(limit)s OFFSET %(offset)s
+"""
+
+RESIGN = f"""
+    DELETE FROM fanloop_holders WHERE name IN (
+        SELECT name FROM fanloop_holders WHERE name = %(holder)s OR expires < {_NOW}
+        FOR UPDATE SKIP LOCKED
+    )
+"""

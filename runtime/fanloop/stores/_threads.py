@@ -1,0 +1,266 @@
+"""The threads that make a database's blocking calls for an event loop.
+
+They are daemons, so that a database that hangs cannot keep the process from ending.
+"""
+
+import asyncio
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any, TypeVar, cast
+
+import anyio
+from anyio.lowlevel import current_token
+
+from ._database import Outcome
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+_MAX_BATCH = 500
+_RETRY_SECONDS = 0.1
+_READ_SECONDS = 0.005  # reads that end within this time share one wake-up of the event loop
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    """One call. It is `over` once it has an outcome, or once its caller has given up."""
+
+    function: Callable[..., Any]
+    item: Any = None
+    finished: anyio.Event = field(default_factory=anyio.Event)
+    value: Any = None
+    error: Exception | None = None
+    over: bool = False
+
+    def outcome(self, timeout: float) -> Any:
+        if not self.over:
+            problem = "still locked after" if self.value is Outcome.LOCKED else "no answer within"
+            raise TimeoutError(f"{problem} timeout={timeout} seconds")
+        if self.error:
+            raise self.error
+        return self.value
+
+
+class _Waker:
+    """Wakes, from any thread, the tasks of the event loop on which it was made."""
+
+    def __init__(self) -> None:
+        loop: Any = current_token().native_token
+        is_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
+        self._call_soon = loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon
+
+    def finish(self, jobs: list[_Job]) -> None:
+        def wake() -> None:
+            for job in jobs:
+                job.finished.set()
+
+        for job in jobs:
+            job.over = True
+        # A stuck thread may outlive the event loop, and then has nobody to tell.
+        with suppress(RuntimeError):
+            self._call_soon(wake)
+
+
+class Reader:
+    """A thread that calls functions one after the other."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._waker = _Waker()
+        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._last_success = -math.inf
+        self._thread = _start_thread(self._work, "reader")
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Have `function` called. Cancellation returns at once.
+
+        A long queue is no failure, so the timeout runs from the last call that worked.
+        """
+        job = _Job(function)
+        self._inbox.put(job)
+        try:
+            seconds = self._timeout
+            while seconds > 0:
+                with anyio.move_on_after(seconds):
+                    await job.finished.wait()
+                if job.over:
+                    break
+                seconds = self._last_success + self._timeout - monotonic()
+            return cast(T, job.outcome(self._timeout))
+        finally:
+            job.over = True
+
+    def join(self) -> None:
+        """End the thread after the work that it has. This blocks."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while self._read_for_a_while():
+            pass
+
+    def _read_for_a_while(self) -> bool:
+        """Wait for work, and say whether to go on."""
+        done = []
+        job = self._inbox.get()
+        until = monotonic() + _READ_SECONDS
+        while job:
+            if not job.over:
+                try:
+                    job.value = job.function()
+                    self._last_success = monotonic()
+                except Exception as error:
+                    job.error = error
+                job.over = True
+                done.append(job)
+            if self._inbox.empty() or monotonic() > until:
+                break
+            job = self._inbox.get()
+        self._waker.finish(done)
+        return job is not None
+
+
+class Writer:
+    """A thread that commits in batches: what queues up during one commit shares the next.
+
+    An item that comes back as `Outcome.LOCKED` is set aside and tried again until its caller gives
+    up, so it holds up nobody else. The thread's last act is to call `close`.
+    """
+
+    def __init__(self, timeout: float, close: Callable[[], None]) -> None:
+        self._timeout = timeout
+        self._waker = _Waker()
+        self._inbox: SimpleQueue[_Job] = SimpleQueue()
+        self._closing = _Job(close)
+        self._locked: list[_Job] = []
+        self._retry_at = 0.0
+        _start_thread(self._work, "writer")
+
+    async def call(self, function: Callable[[list[Item]], Sequence[T]], item: Item) -> T:
+        """Have `function` called with `item` among others, and return the answer for `item`.
+
+        Cancellation waits for the answer or the timeout, so that the caller knows what was written.
+        """
+        job = _Job(function, item)
+        self._inbox.put(job)
+        try:
+            await _wait_through_cancellation(job.finished, self._timeout)
+            return cast(T, job.outcome(self._timeout))
+        finally:
+            job.over = True
+
+    def post(self, function: Callable[[list[Item]], Sequence[object]], item: Item) -> None:
+        """As `call`, from any thread, without waiting for the answer."""
+        self._inbox.put(_Job(function, item, finished=cast(anyio.Event, threading.Event())))
+
+    def stop(self) -> None:
+        """End the thread after the work that it has."""
+        self._inbox.put(self._closing)
+
+    async def wait_stopped(self) -> None:
+        """Wait, also when cancelled, until the thread has ended or the timeout has passed."""
+        await _wait_through_cancellation(self._closing.finished, self._timeout)
+
+    def _work(self) -> None:
+        while self._write_what_waits():
+            pass
+        with suppress(Exception):  # leases that cannot be given up expire
+            self._closing.function()
+        self._waker.finish([self._closing])
+
+    def _write_what_waits(self) -> bool:
+        """Wait for work, and say whether to go on."""
+        jobs = self._take_jobs()
+        batches: defaultdict[Any, list[_Job]] = defaultdict(list)
+        for job in jobs:
+            if job is not self._closing:
+                batches[job.function].append(job)
+        for function, batch in batches.items():
+            for start in range(0, len(batch), _MAX_BATCH):
+                self._commit(function, batch[start : start + _MAX_BATCH])
+        return self._closing not in jobs
+
+    def _take_jobs(self) -> list[_Job]:
+        jobs = []
+        patience = max(0, self._retry_at - monotonic()) if self._locked else None
+        with suppress(Empty):
+            jobs.append(self._inbox.get(timeout=patience))
+        while not self._inbox.empty():
+            jobs.append(self._inbox.get())
+        if self._locked and monotonic() >= self._retry_at:
+            jobs += self._locked
+            self._locked = []
+        return jobs
+
+    def _commit(self, function: Callable[[list[Any]], Sequence[Any]], jobs: list[_Job]) -> None:
+        jobs = [job for job in jobs if not job.over]
+        if not jobs:
+            return
+        try:
+            values = function([job.item for job in jobs])
+        except Exception as error:
+            for job in jobs:
+                job.error = error
+            self._waker.finish(jobs)
+            return
+        done = []
+        for job, value in zip(jobs, values, strict=True):
+            job.value = value
+            if value is Outcome.LOCKED:
+                self._set_aside(job)
+            else:
+                done.append(job)
+        self._waker.finish(done)
+
+    def _set_aside(self, job: _Job) -> None:
+        if not self._locked:
+            self._retry_at = monotonic() + _RETRY_SECONDS
+        self._locked.append(job)
+
+
+class Ticker:
+    """A thread that calls `tick` every `interval` seconds, even while the event loop is blocked."""
+
+    def __init__(self, interval: float, tick: Callable[[], None]) -> None:
+        self._interval = interval
+        self._tick = tick
+        self._stopping = threading.Event()
+        self._thread = _start_thread(self._work, "leases")
+
+    def join(self) -> None:
+        """End the thread. This blocks."""
+        self._stopping.set()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while not self._stopping.wait(self._interval):
+            # The next tick tries again, and the next write reports what is wrong.
+            with suppress(Exception):
+                self._tick()
+
+
+def _start_thread(work: Callable[[], None], role: str) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"fanloop store {role}", daemon=True)
+    thread.start()
+    return thread
+
+
+async def _wait_through_cancellation(event: anyio.Event, seconds: float) -> None:
+    """Wait at most `seconds` for `event`. `task.cancel()` would cut through a plain shield."""
+    deadline = anyio.current_time() + seconds
+    cancelled = None
+    while True:
+        try:
+            with anyio.CancelScope(shield=True, deadline=deadline):
+                await event.wait()
+            break
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
