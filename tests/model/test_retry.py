@@ -191,6 +191,7 @@ async def test_a_redirect_to_another_server_is_followed_without_the_key(monkeypa
 
 
 @both_transports
+@pytest.mark.slow
 async def test_200_runs_against_five_at_a_time_all_finish_without_a_storm(transport):
     model = ScriptedModel(
         respond=lambda request: Reply("done", first_token=0.02), max_concurrent=5, retry_after=0.05
@@ -202,6 +203,7 @@ async def test_200_runs_against_five_at_a_time_all_finish_without_a_storm(transp
 
 
 @pytest.mark.parametrize(("seconds", "retry_after"), [(0.5, 1), (10, 0), (10, 1), (30, 1)])
+@pytest.mark.slow
 def test_the_same_holds_at_real_speeds(seconds, retry_after):
     def respond(request):
         return Reply("done", first_token=seconds * luck.uniform(0.5, 1.5))
@@ -217,7 +219,10 @@ def test_the_same_holds_at_real_speeds(seconds, retry_after):
 
 
 async def test_a_new_run_does_not_wait_out_the_retry_after_of_another():
-    async with rig(Failure(429, retry_after=60), "same client") as (agent, model), agent.stream("first") as first:
+    async with (
+        rig(Failure(429, retry_after=60), "same client") as (agent, model),
+        agent.stream("first") as first,
+    ):
         while (await anext(first)).type != "reply_discarded":
             pass
         assert (await agent.run("second")).text == "same client"
@@ -242,12 +247,11 @@ async def test_runs_cancelled_in_the_queue_hold_nobody_up():
 @both_transports
 async def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it(transport):
     step = Failure(529)
-    async with rig(model=ScriptedModel(respond=lambda request: step), transport=transport) as (
-        agent,
-        model,
-    ):
+    model = ScriptedModel(respond=lambda request: step)
+    retry = Retry(attempts=8, first_delay=0.001, max_delay=0.002)
+    async with rig(model=model, transport=transport, retry=retry) as (agent, _):
         assert await many(agent, 100) == {"unavailable": 100}
-        assert len(model.requests) < 100 * QUICK.attempts / 2
+        assert len(model.requests) < 100 * retry.attempts / 2
         step = "done"
         assert await many(agent, 100) == {"done": 100}
 
