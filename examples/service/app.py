@@ -9,6 +9,7 @@ from uuid import UUID
 
 from ag_ui.core import RunAgentInput
 from fastapi import Cookie, Depends, FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, StrictBool
@@ -16,7 +17,7 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from fanloop import Agent, Conversation
 from fanloop.stores import SQLiteStore
-from fanloop.web import AGUIResponse, SSEResponse
+from fanloop.web import AGUIResponse, SSEResponse, invalid_body
 
 from .shop import SHOW, VISIBLE
 
@@ -46,7 +47,11 @@ def create_app(agent: Agent[str, str], database: str | Path) -> FastAPI:
         async with SQLiteStore(database) as store:
             yield {"store": store}
 
-    app = FastAPI(lifespan=lifespan, max_body_size=1_000_000)
+    app = FastAPI(
+        lifespan=lifespan,
+        max_body_size=1_000_000,
+        exception_handlers={RequestValidationError: invalid_body},
+    )
     # Otherwise any site could reach this one through a name of its own that it points at 127.0.0.1.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     app.mount("/page", StaticFiles(directory=PAGE))

@@ -1,11 +1,8 @@
 """An async, event-driven agent runtime for Claude."""
 
-from . import events
+from . import events, transcript
 from ._agent import Agent
-from ._calls.context import Call, Context, ToolNext
-from ._calls.tool import Tool, ToolOptions, tool
-from ._conversation.conversation import Conversation
-from ._conversation.decision import Decision
+from ._conversation import Charge, Conversation
 from ._errors import (
     ContextOverflow,
     ConversationBusy,
@@ -20,12 +17,15 @@ from ._errors import (
     ToolError,
     UnexpectedStop,
 )
-from ._model.model import ModelNext
+from ._journal.decision import Decision
+from ._model.middleware import ModelNext, passes_replies
 from ._model.reply import ModelReply
 from ._model.request import ModelRequest
-from ._result import Result
-from ._run import Run
+from ._run.handle import Run
+from ._run.result import Result
 from ._settings import Budget, Limits, Retry
+from ._tools.context import Call, Context, ToolNext
+from ._tools.tool import Tool, ToolOptions, tool
 from ._usage import Usage
 from .events import Event, PendingCall
 
@@ -33,6 +33,7 @@ __all__ = [
     "Agent",
     "Budget",
     "Call",
+    "Charge",
     "Context",
     "ContextOverflow",
     "Conversation",
@@ -62,5 +63,7 @@ __all__ = [
     "UnexpectedStop",
     "Usage",
     "events",
+    "passes_replies",
     "tool",
+    "transcript",
 ]

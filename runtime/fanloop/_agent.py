@@ -1,56 +1,56 @@
 """An agent: settings, checked once, and the ways to start a run."""
 
-import inspect
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, cast, overload
 
 from typing_extensions import TypeForm
 
-from ._calls.batch import Toolbox
-from ._calls.context import Context, ToolMiddleware
-from ._calls.tool import Deps, Made, Tool, ToolLike, ToolOptions, check_name, tool
-from ._conversation.content import as_blocks, encodable, plain
-from ._conversation.conversation import Conversation
-from ._errors import RunError, ToolError
-from ._model.model import ModelMiddleware
-from ._model.request import Setup
-from ._output import output_format
-from ._pricing import price
-from ._result import Out, Result
-from ._run import OnEvent, Run
-from ._scope import Observer
-from ._settings import Budget, Limits, Retry, require_at_least
+from ._config import as_tools, build_config
+from ._conversation import Conversation
+from ._emitter import Observer
+from ._journal.content import Prompt
+from ._model.middleware import ModelMiddleware
+from ._run.handle import OnEvent, Run
+from ._run.result import Out, Result
+from ._settings import Budget, Limits, Retry
+from ._tools.context import ToolMiddleware
+from ._tools.subagent import subagent_tool
+from ._tools.tool import Deps, Made, Tool, ToolLike, ToolOptions
 
 if TYPE_CHECKING:
     import anthropic as sdk
 
-    Client: TypeAlias = (
+    AnyClient: TypeAlias = (
         sdk.AsyncAnthropic
         | sdk.AsyncAnthropicBedrock
         | sdk.AsyncAnthropicBedrockMantle
         | sdk.AsyncAnthropicVertex
     )
 
-Prompt: TypeAlias = str | Sequence[str | Mapping[str, Any]]
-
-_NOT_PARAMS = {
-    **{name: f"use Agent({name}=...)" for name in ("model", "tools", "system", "max_tokens")},
-    **dict.fromkeys(("messages", "stream", "thread", "compaction"), "the loop manages the history"),
-    **dict.fromkeys(
-        ("extra_headers", "extra_query", "extra_body", "timeout"), "it is no field of the request"
-    ),
-    **dict.fromkeys(
-        ("workspace_id", "user_profile_id"),
-        "it is a header, so put it in the client's default_headers",
-    ),
-}
-
 
 class Agent(Generic[Deps, Out]):
-    """Settings only. One agent serves any number of runs at once, and its limits are per run.
+    """A model, its tools and the settings for running them.
 
-    docs/reference.md describes each setting.
+    It holds no state of a run, so one agent serves any number of runs at once, on any event loop.
+    A setting that is wrong raises `TypeError` or `ValueError` here.
+
+    Args:
+        model: The model's name.
+        tools: Functions, `Tool`s, the SDK's tools, and the definitions of server tools as dicts.
+        system: The system prompt, as text or as text blocks.
+        client: An async client of the SDK. The default reads the `ANTHROPIC_*` variables.
+        output: The type of the answer, such as a pydantic model, a dataclass, a list or a union.
+        max_tokens: The most tokens in one reply.
+        max_rounds: The most replies in one turn.
+        tool_timeout: Seconds for one call, for tools that set none. `None` means no limit.
+        max_parallel_calls: The most calls that one run has running at once.
+        budget: What one turn may spend.
+        limits: Bounds on a run's memory and time.
+        retry: How a failed request is tried again.
+        model_middleware: Async functions around each request. The first is outermost.
+        tool_middleware: Async functions around each call. The first is outermost.
+        observers: Plain functions that get each event of each run, and of its sub-agents.
+        params: Further fields of each request, such as `thinking`.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Agent(Generic[Deps, Out]):
         *,
         tools: Iterable[ToolLike[Deps]] = (),
         system: str | Sequence[Mapping[str, Any]] | None = None,
-        client: "Client | None" = None,
+        client: "AnyClient | None" = None,
         output: TypeForm[Out] = str,  # type: ignore[assignment]
         max_tokens: int = 32_000,
         max_rounds: int = 50,
@@ -73,67 +73,58 @@ class Agent(Generic[Deps, Out]):
         observers: Sequence[Observer] = (),
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(model, str) or not model:
-            raise TypeError(
-                f"model takes a model's name, not {model!r}. For several, use Retry(fallback_models=...)."
-            )
-        if client is not None and not hasattr(client, "__aenter__"):
-            raise TypeError(
-                "client takes an async SDK client, as AsyncAnthropic() or model.client() gives."
-            )
-        for name, value, kind in (
-            ("budget", budget, Budget),
-            ("limits", limits, Limits),
-            ("retry", retry, Retry),
-        ):
-            if not isinstance(value, kind | None):
-                raise TypeError(f"{name} takes a fanloop.{kind.__name__}(...), not {value!r}.")
-        if any(map(inspect.iscoroutinefunction, observers)):
-            raise TypeError(
-                "An observer is a plain `def`. For an async listener, use run(on_event=...)."
-            )
-        require_at_least(
-            1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls
-        )
-        require_at_least(0.001, tool_timeout=tool_timeout)
-        fields: dict[str, Any] = plain(params or {})
-        for name in fields.keys() & _NOT_PARAMS:
-            raise ValueError(f"params cannot hold {name!r}: {_NOT_PARAMS[name]}.")
-        if isinstance(fields.get("betas"), str):
-            fields["betas"] = [fields["betas"]]
-        self._output = None
-        if output not in (str, None):
-            self._output, schema = output_format(output)  # type: ignore[arg-type]
-            fields["output_config"] = {**fields.get("output_config", {}), "format": schema}
+        self._arguments: dict[str, Any] = {
+            "model": model,
+            "tools": as_tools(tools),
+            "system": system,
+            "client": client,
+            "output": output,
+            "max_tokens": max_tokens,
+            "max_rounds": max_rounds,
+            "tool_timeout": tool_timeout,
+            "max_parallel_calls": max_parallel_calls,
+            "budget": budget,
+            "limits": limits,
+            "retry": retry,
+            "model_middleware": model_middleware,
+            "tool_middleware": tool_middleware,
+            "observers": observers,
+            "params": params,
+        }
+        self._config = build_config(**self._arguments)
 
-        runnable, definitions = _collect(tools)
-        self.model = model
-        self.tools: Sequence[Tool[Deps]] = tuple(runnable.values())
-        self._needs_deps = next((each.name for each in self.tools if each._needs_deps), None)
-        self._client, self._max_rounds = client, max_rounds
-        self._budget, self._limits, self._retry = (
-            budget or _NO_BUDGET,
-            limits or _LIMITS,
-            retry or _RETRY,
-        )
-        self._model_middleware, self._observers = tuple(model_middleware), tuple(observers)
-        self._toolbox = Toolbox(
-            runnable, tool_timeout or math.inf, max_parallel_calls, tuple(tool_middleware)
-        )
-        system = (
-            (encodable(system) if system.strip() else None)
-            if isinstance(system, str)
-            else as_blocks(system or [])
-        )
-        self._setup = Setup(system, definitions, {"max_tokens": max_tokens, **fields})
-        self._models = (
-            model,
-            *self._retry.fallback_models,
-            *(name for each in self.tools for name in each._models),
-        )
-        if self._budget.usd is not None:
-            for name in self._models:
-                price(name, {})
+    @property
+    def model(self) -> str:
+        """The name of the model that is asked first."""
+        return self._config.model
+
+    @property
+    def tools(self) -> Sequence[Tool[Deps]]:
+        """The tools that run in this process, so not those of the server."""
+        return tuple(self._config.toolbox.tools.values())
+
+    @property
+    def definitions(self) -> Sequence[Tool[Deps] | Mapping[str, Any]]:
+        """All its tools, the server's as dicts. Use it to add one with `replace`."""
+        tools: Sequence[Tool[Deps] | Mapping[str, Any]] = self._arguments["tools"]
+        return tools
+
+    def replace(self, **settings: Any) -> Self:
+        """A copy with other values for some of the constructor's arguments.
+
+        It is cheap enough to make for each request, as for a tenant's system prompt or budget.
+        """
+        if unknown := sorted(settings.keys() - self._arguments.keys()):
+            known = ", ".join(self._arguments)
+            raise TypeError(f"An agent has no setting {unknown[0]!r}. It has: {known}.")
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))  # a subclass may have attributes, and another constructor
+        Agent.__init__(copy, **(self._arguments | settings))
+        return copy
+
+    def check_deps(self, deps: object) -> None:
+        """Raise `TypeError` if a tool needs deps and `deps` is `None`, as starting a run would."""
+        self._config.check_deps(deps)
 
     @overload
     async def run(
@@ -160,12 +151,22 @@ class Agent(Generic[Deps, Out]):
         deps: Any = None,
         on_event: OnEvent | None = None,
     ) -> Result[Out]:
-        """Run until the model has answered or a call waits for somebody. With no prompt, resume `conversation`.
+        """Run until the model has answered, or a call waits for somebody.
 
-        `on_event`, sync or async, gets each event in order; an exception from it ends the run and is raised as it is.
-        Raises a `RunError` for any other end. When cancelled, it first lets tools clean up and records their results.
+        When cancelled, it first lets the tools clean up, and records what became of them.
+
+        Args:
+            prompt: Text, or a list of text and content blocks. `None` resumes `conversation`.
+            conversation: Updated in place. By default a new one.
+            deps: What tools get as `Context.deps`.
+            on_event: Sync or async. It gets each event in order, and the run keeps in step with
+                it. An exception from it ends the run, and is raised as it is.
+
+        Raises:
+            RunError: The run ended in any other way.
         """
-        async with Run(self, prompt, conversation, deps, on_event, streamed=False) as run:
+        run: Run[Out] = Run(self._config, prompt, conversation, deps, on_event, is_streamed=False)
+        async with run:
             async for _ in run:
                 pass
         return run.result
@@ -195,76 +196,21 @@ class Agent(Generic[Deps, Out]):
         deps: Any = None,
         on_event: OnEvent | None = None,
     ) -> Run[Out]:
-        """As `run`, for `async with`. The `Run` yields events, can be steered and cancelled, and has the `result`."""
-        return Run(self, prompt, conversation, deps, on_event, streamed=True)
-
-    def check_deps(self, deps: object) -> None:
-        """Raise `TypeError` if a tool needs deps and `deps` is `None`, as starting a run would."""
-        if deps is None and self._needs_deps:
-            raise TypeError(
-                f"Tool {self._needs_deps!r} takes deps. Pass deps=... to every run, a resume included."
-            )
+        """As `run`, for `async with`. The `Run` yields events, and can be steered and cancelled."""
+        return Run(self._config, prompt, conversation, deps, on_event, is_streamed=True)
 
     def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> "Made[Deps]":
-        """This agent as a tool of another. Each call is a new conversation, with the parent's deps and budget."""
-        if gated := [each.name for each in self.tools if each.approval or each.external]:
-            raise ValueError(
-                f"A sub-agent cannot pause, but {', '.join(gated)} may. Give such tools to the top agent, or ask for "
-                "approval of the whole sub-agent with as_tool(approval=True)."
-            )
-        if options.get("read_only") and (
-            writing := [each.name for each in self.tools if not each.read_only]
-        ):
-            raise ValueError(
-                f"The sub-agent cannot be read_only while {', '.join(writing)} may have side effects."
-            )
+        """This agent as a tool of another, with the one parameter `task`.
 
-        async def delegate(ctx: Context[Any], task: str) -> Any:
-            """
-            Args:
-                task: What to do, with all that is needed for it. The agent sees nothing else of this conversation.
-            """
-            try:
-                return (await self.run(task.strip() or "(no task was given)", deps=ctx.deps)).output
-            except RunError as error:
-                so_far = f" Its last words: {error.result.text}" if error.result.text else ""
-                raise ToolError(
-                    f"The sub-agent stopped with {type(error).__name__}.{so_far}"
-                ) from error
-
-        options.setdefault("timeout", math.inf)
-        made = tool(delegate, name=name, description=description, **options)
-        made._models, made._needs_deps = self._models, self._needs_deps is not None
-        return made
-
-
-def _collect(tools: Iterable[Any]) -> tuple[dict[str, Tool[Any]], tuple[dict[str, Any], ...]]:
-    """The tools that run here, by name, and the definitions of all."""
-    runnable: dict[str, Tool[Any]] = {}
-    definitions: dict[object, dict[str, Any]] = {}
-    if not isinstance(tools, Iterable):
-        raise TypeError(f"tools takes a list: [{tools!r}].")
-    for given in tools:
-        if isinstance(given, Mapping):
-            if "input_schema" in (definition := plain(given)):
-                raise TypeError(
-                    f"Tool {given.get('name')!r} has no function to run. Use tool(function, schema=...)."
-                )
-        else:
-            made = given if isinstance(given, Tool) else Tool(given)
-            if made._signature.needs_self and made._origin is made:
-                raise TypeError(
-                    f"Tool {made.name!r} is a method. Take it from an instance, not from the class."
-                )
-            runnable[made.name], definition = made, made.definition
-        if "name" in definition:
-            check_name(definition["name"])
-        if (name := definition.get("name", len(definitions))) in definitions:
-            raise ValueError(
-                f"Two tools are named {name!r}. Rename one with tool(function, name='...')."
-            )
-        definitions[name] = definition
-    return runnable, tuple(definitions.values())
-
-
-_NO_BUDGET, _LIMITS, _RETRY = Budget(), Limits(), Retry()
+        Each call is a new conversation, which nests in the parent's and has the parent's deps. It
+        has no timeout unless `options` give one.
+        """
+        made = subagent_tool(
+            lambda task, deps: self.run(task, deps=deps),
+            name=name,
+            description=description,
+            options=options,
+            tools=self.tools,
+            models=self._config.models,
+        )
+        return cast("Made[Deps]", made)

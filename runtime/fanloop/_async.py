@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import anyio
 from anyio.lowlevel import current_token
 
 _detached_tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks only weakly
@@ -45,3 +46,19 @@ def lone_exception() -> Iterator[None]:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
         raise error from error.__cause__
+
+
+class Abort:
+    """Owns the cancel scope of a run, so that any of its tasks can end it.
+
+    Attributes:
+        error: The first reason that was given, which the run's caller gets as it is.
+    """
+
+    def __init__(self) -> None:
+        self.scope = anyio.CancelScope()
+        self.error: BaseException | None = None
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.scope.cancel()

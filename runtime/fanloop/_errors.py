@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._result import Result
+    from ._run.result import Result
 
 
 class RunError(Exception):
@@ -47,7 +47,17 @@ class ContextOverflow(RunError):
 
 
 class ModelUnavailable(RunError):
-    """No attempt got a reply: the server was overloaded, failing or out of reach."""
+    """No attempt got a reply: the server was overloaded, failing or out of reach.
+
+    Attributes:
+        status: The HTTP status of the last attempt, if it had one.
+    """
+
+    def __init__(
+        self, message: str = "", *, status: int | None = None, request_id: str | None = None
+    ) -> None:
+        super().__init__(message, request_id=request_id)
+        self.status = status
 
 
 class RequestRejected(RunError):
@@ -57,6 +67,7 @@ class RequestRejected(RunError):
         status: The HTTP status, or `None` if the request was never sent.
         error_code: The API's `error.details.error_code`, such as `file_expired`, if it gave one.
         api_message: The server's own words, or an empty string.
+        paths: The places in the request that it blames, such as `messages.2.content.0`.
     """
 
     def __init__(
@@ -66,12 +77,14 @@ class RequestRejected(RunError):
         *,
         error_code: str | None = None,
         api_message: str = "",
+        paths: tuple[str, ...] = (),
         request_id: str | None = None,
     ) -> None:
         super().__init__(message, request_id=request_id)
         self.status = status
         self.error_code = error_code
         self.api_message = api_message
+        self.paths = paths
 
 
 class InvalidOutput(RunError):

@@ -1,4 +1,4 @@
-"""Log lines, through the host's structlog configuration. They hold names, ids, counts and times only."""
+"""Log lines, through the host's structlog configuration. They hold names, ids, counts and times."""
 
 import logging
 import traceback
@@ -8,62 +8,55 @@ from typing import Any
 import structlog
 
 from ._errors import ToolError
-from .events import Event
+from .events import Event, ReplyDiscarded, RoundFinished, RunFinished, ToolFinished
 
-LOGGED = frozenset({"run_finished", "round_finished", "tool_finished", "reply_discarded"})
+LOGGED: frozenset[object] = frozenset({RunFinished, RoundFinished, ToolFinished, ReplyDiscarded})
 _stdlib = logging.getLogger("fanloop")
 
 
+def log(level: int, name: str, exception: BaseException | None = None, /, **fields: Any) -> None:
+    """Write a line through structlog if that is configured, or else to the logger `fanloop`."""
+    if not _is_enabled(level):
+        return
+    fields = {key: round(v, 6) if isinstance(v, float) else v for key, v in fields.items()}
+    # As text: given the exception, structlog shows each frame's locals, so arguments and deps.
+    trace = "".join(traceback.format_exception(exception)) if exception else ""
+    if structlog.is_configured():
+        write = getattr(structlog.get_logger("fanloop"), logging.getLevelName(level).lower())
+        write(name, **fields, **({"exception": trace} if trace else {}))
+    else:  # unconfigured, structlog would print every level to stdout
+        line = " ".join([name, *(f"{key}={value!r}" for key, value in fields.items())])
+        _stdlib.log(level, "%s", f"{line}\n{trace}".rstrip())
+
+
 def log_event(event: Event) -> None:
-    if event.type == "tool_finished":
-        if event.outcome not in ("error", "timeout"):
-            return
-        # A ToolError is an expected result, and its text may quote the arguments.
-        expected = isinstance(event.exception, ToolError)
-        exception = None if expected else event.exception
-        level = INFO if expected else ERROR if exception else WARNING
-        error = type(event.exception).__name__ if event.exception else None
-        log(
-            level,
-            "tool_failed",
-            exception,
-            **_fields(event, "call_id", "outcome", "duration"),
-            tool=event.name,
-            error=error,
-        )
-    elif event.type == "reply_discarded" and event.retry_in is not None:
-        log(WARNING, "request_retried", None, **_fields(event, "reason", "retry_in"))
-    elif not (structlog.is_configured() or _stdlib.isEnabledFor(INFO)):
-        return  # spares every round the making of a line that nobody reads
-    elif event.type == "round_finished":
-        times = _fields(event, "stop_reason", "duration", "first_token", "tool_wait")
-        log(INFO, event.type, None, **times, calls=len(event.calls), **vars(event.usage))
-    elif event.type == "run_finished":
-        log(
-            INFO,
-            event.type,
-            None,
-            **_fields(event, "outcome", "error", "duration"),
-            **vars(event.usage),
-        )
+    """Write the line that an event of a class in `LOGGED` calls for, if any."""
+    match event:
+        case ToolFinished(outcome="error" | "timeout"):
+            _log_failed_call(event)
+        case ReplyDiscarded() if event.retry_in is not None:
+            log(WARNING, "request_retried", **_fields(event, "reason", "retry_in"))
+        case RoundFinished() if _is_enabled(INFO):
+            times = _fields(event, "stop_reason", "duration", "first_token", "tool_wait")
+            log(INFO, event.type, **times, calls=len(event.calls), **vars(event.usage))
+        case RunFinished() if _is_enabled(INFO):
+            ending = _fields(event, "outcome", "error", "duration")
+            log(INFO, event.type, **ending, **vars(event.usage))
+
+
+def _log_failed_call(event: ToolFinished) -> None:
+    fields = _fields(event, "call_id", "outcome", "duration")
+    fields["tool"] = event.name
+    fields["error"] = type(event.exception).__name__ if event.exception else None
+    if isinstance(event.exception, ToolError):  # expected, and its text may quote the arguments
+        log(INFO, "tool_failed", **fields)
+    else:
+        log(ERROR if event.exception else WARNING, "tool_failed", event.exception, **fields)
+
+
+def _is_enabled(level: int) -> bool:
+    return structlog.is_configured() or _stdlib.isEnabledFor(level)
 
 
 def _fields(event: Event, *names: str) -> dict[str, Any]:
     return {name: getattr(event, name) for name in ("run_id", "round", *names)}
-
-
-def log(level: int, name: str, exception: BaseException | None, /, **fields: Any) -> None:
-    configured = structlog.is_configured()
-    if not (configured or _stdlib.isEnabledFor(level)):
-        return
-    fields = {
-        key: round(value, 6) if isinstance(value, float) else value for key, value in fields.items()
-    }
-    # As text: given the exception itself, structlog's renderers show each frame's locals, so arguments and deps.
-    trace = "".join(traceback.format_exception(exception)) if exception else ""
-    if configured:
-        write = getattr(structlog.get_logger("fanloop"), logging.getLevelName(level).lower())
-        write(name, **fields, **({"exception": trace} if trace else {}))
-    else:  # unconfigured structlog would print every level to stdout
-        line = " ".join([name, *(f"{key}={value!r}" for key, value in fields.items())])
-        _stdlib.log(level, "%s", f"{line}\n{trace}".rstrip())

@@ -12,6 +12,7 @@ Next = Callable[[A], Awaitable[R]]
 def through(
     middleware: Sequence[Callable[[A, Next[A, R]], Awaitable[R]]], last: Next[A, R], value: A
 ) -> Awaitable[R]:
-    return (
-        middleware[0](value, partial(through, middleware[1:], last)) if middleware else last(value)
-    )
+    """Call the first middleware with `value`, and with a `next` that leads on through the rest."""
+    if not middleware:
+        return last(value)
+    return middleware[0](value, partial(through, middleware[1:], last))

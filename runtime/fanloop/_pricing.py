@@ -1,10 +1,14 @@
 """What a request costs at list prices. The rates are those of `genai-prices`."""
 
+import math
 import re
 from collections.abc import Mapping
+from functools import cache, lru_cache
+from time import time
 from types import MappingProxyType
 from typing import Any
 
+from ._event_loop import EventLoop
 from ._usage import (
     Refusals,
     WireUsage,
@@ -88,13 +92,59 @@ def _price_tokens(model: str, part: WireUsage, speed: str | None) -> float:
     return dollars * _FAST_MODE if speed == "fast" else dollars
 
 
-def _look_up(model: str, **units: int | None) -> float:
+async def load_prices(loop: EventLoop) -> bool:
+    """Read the table of prices, once and in a thread. Says whether the extra is installed."""
+    if not _load.cache_info().currsize:
+        await loop.run_in_thread(_load)
+    return _load() is not None
+
+
+@cache
+def _load() -> Any:
     try:
         import genai_prices
-    except ImportError as error:
-        raise ImportError(
-            "Budget(usd=...) needs prices: install fanloop with its `prices` extra."
-        ) from error
+    except ImportError:
+        return None
+    genai_prices.data_snapshot.get_snapshot()
+    return genai_prices
+
+
+def _look_up(model: str, **units: int | None) -> float:
+    """A look-up in the library takes as long as a tenth of a round, so its rates are kept."""
+    rates = _flat_rates(model, hour=int(time() // 3600))
+    if rates is None:
+        return _calculate(model, units)
+    return sum([rates[unit] * count for unit, count in units.items() if count])
+
+
+@lru_cache(maxsize=1024)
+def _flat_rates(model: str, *, hour: int) -> dict[str, float] | None:
+    """What one more of each unit costs in this hour, or `None` if that depends on the amount."""
+
+    def rates_at(amount: int) -> dict[str, float]:
+        # Each kind of input is a part of the kind before it.
+        units: dict[str, int | None] = {
+            "input_tokens": 8 * amount,
+            "cache_write_tokens": 3 * amount,
+            "cache_write_1h_tokens": amount,
+            "cache_read_tokens": amount,
+            "output_tokens": amount,
+            "web_searches": amount,
+        }
+        base = _calculate(model, units)
+        more = {unit: {**units, unit: (units[unit] or 0) + amount} for unit in units}
+        return {unit: (_calculate(model, more[unit]) - base) / amount for unit in units}
+
+    few = rates_at(100)
+    many = rates_at(1_000_000)
+    is_flat = all(math.isclose(few[unit], many[unit], abs_tol=1e-12) for unit in few)
+    return {unit: round(rate, 15) for unit, rate in many.items()} if is_flat else None
+
+
+def _calculate(model: str, units: Mapping[str, int | None]) -> float:
+    genai_prices = _load()
+    if genai_prices is None:
+        raise ImportError("Budget(usd=...) needs prices: install fanloop with its `prices` extra.")
     provider = "aws" if "anthropic." in model else "anthropic"
     try:
         found = genai_prices.calc_price(genai_prices.Usage(**units), model, provider_id=provider)

@@ -108,11 +108,13 @@ class Retry:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Budget:
-    """What one run may spend, its sub-agents included. Past that, it raises `LimitReached`.
+    """What one turn may spend, its sub-agents included. Past that, a run raises `LimitReached`.
+
+    It holds across pauses and crashes. A resume after `LimitReached` gets a fresh allowance.
 
     Attributes:
         tokens: Input, output and cache tokens together. Checked before every attempt.
-        seconds: The time on the clock. It interrupts whatever is running.
+        seconds: The time for which runs work on it. It interrupts whatever is running.
         usd: Dollars at list prices, which need the `prices` extra. Checked before every attempt.
         last_answer: On reaching a budget or `max_rounds`, ask once more, without tools, before
             raising. That request is outside the budget.

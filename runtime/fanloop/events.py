@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from ._usage import Usage
 
-RunOutcome: TypeAlias = Literal["answered", "paused", "cancelled", "failed"]
-CallOutcome: TypeAlias = Literal["ok", "error", "timeout", "interrupted", "discarded"]
+RunOutcome: TypeAlias = Literal["answered", "paused", "cancelled", "suspended", "failed"]
+CallOutcome: TypeAlias = Literal["ok", "error", "timeout", "interrupted", "discarded", "paused"]
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,16 @@ class PendingCall:
     """A call that waits for somebody's decision.
 
     One of kind `approval` waits for `approve` or `deny`, and an `external` one for `answer`.
+
+    Attributes:
+        via: Whose call it is: the names of the sub-agents' tools that lead to it, outermost first.
     """
 
     id: str
     name: str
     input: dict[str, Any]
     kind: Literal["approval", "external"]
+    via: tuple[str, ...] = ()
 
 
 class CallTiming(Struct, frozen=True, gc=False):
@@ -102,6 +106,7 @@ class RequestFinished(_Event, frozen=True):
         usage: What this attempt used, even if it failed.
         error: Why it failed, in a few words that hold nothing private.
         request_id: The server's `request-id`, which Anthropic's support asks for.
+        usd: Its cost at list prices. `None` without the `prices` extra, or with no known price.
     """
 
     model: str
@@ -111,6 +116,7 @@ class RequestFinished(_Event, frozen=True):
     duration: float
     error: str | None
     request_id: str | None = None
+    usd: float | None = None
     type: Literal["request_finished"] = "request_finished"
 
 
@@ -126,6 +132,55 @@ class ThinkingDelta(_Event, frozen=True):
 
     text: str
     type: Literal["thinking_delta"] = "thinking_delta"
+
+
+class ToolInputDelta(_Event, frozen=True):
+    """More of a call's input, as JSON text. A later `reply_discarded` may withdraw the call."""
+
+    call_id: str
+    name: str
+    text: str
+    type: Literal["tool_input_delta"] = "tool_input_delta"
+
+
+class ServerToolStarted(_Event, frozen=True):
+    """The API begins a call of its own, such as a web search."""
+
+    call_id: str
+    name: str
+    input: dict[str, Any]
+    type: Literal["server_tool_started"] = "server_tool_started"
+
+
+class ServerToolFinished(_Event, frozen=True):
+    """The result of a server's call has come, perhaps in a later round than its start."""
+
+    call_id: str
+    name: str
+    is_error: bool
+    content: Any
+    type: Literal["server_tool_finished"] = "server_tool_finished"
+
+
+class Citation(_Event, frozen=True):
+    """A source for the text that is streaming, in the API's form."""
+
+    citation: dict[str, Any]
+    type: Literal["citation"] = "citation"
+
+
+class PartialOutput(_Event, frozen=True):
+    """A typed answer as far as it has come. It is not final until the run has answered.
+
+    Attributes:
+        data: As JSON data.
+        value: As the output type, once enough has come for that, and otherwise `None`. It is not
+            serialised.
+    """
+
+    data: Any
+    value: Any
+    type: Literal["partial_output"] = "partial_output"
 
 
 class ReplyDiscarded(_Event, frozen=True):
@@ -158,10 +213,20 @@ class ToolProgress(_Event, frozen=True):
     type: Literal["tool_progress"] = "tool_progress"
 
 
+class ToolBackgrounded(_Event, frozen=True):
+    """The round goes on without this call. Its `tool_finished` comes in a later one."""
+
+    call_id: str
+    name: str
+    type: Literal["tool_backgrounded"] = "tool_backgrounded"
+
+
 class ToolFinished(_Event, frozen=True):
     """A call has ended. These events come in the order of finishing, not of calling.
 
     Attributes:
+        outcome: `paused` means that a sub-agent inside it waits for somebody. The call then starts
+            again on a resume, as may one that was `interrupted`.
         content: What the model gets.
         queued: How long the call waited for its turn.
         attempts: How often the tool was run.
@@ -242,9 +307,15 @@ Event: TypeAlias = (
     | RequestFinished
     | TextDelta
     | ThinkingDelta
+    | ToolInputDelta
+    | ServerToolStarted
+    | ServerToolFinished
+    | Citation
+    | PartialOutput
     | ReplyDiscarded
     | ToolStarted
     | ToolProgress
+    | ToolBackgrounded
     | ToolFinished
     | RoundFinished
     | HistoryCompacted

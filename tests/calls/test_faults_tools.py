@@ -614,8 +614,8 @@ async def test_thirty_results_just_under_the_cap_are_cut_to_fit_the_round():
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        (lambda: image(png(padding=6_000_000)), "over the limit"),
-        (lambda: png(padding=6_000_000), "over the limit"),
+        (lambda: image(png(padding=8_000_000)), "over the limit"),
+        (lambda: png(padding=8_000_000), "over the limit"),
         (lambda: image(png(width=8001)), "pixels"),
         (lambda: image(b"BM" + bytes(60), "image/bmp"), "PNG, JPEG"),
         (lambda: image(b"<svg/>"), "PNG, JPEG"),

@@ -86,7 +86,7 @@ buggy = Agent("m", model_middleware=[bug])
     ]
     assert brief[:2] == (4, "So far.\n")
     assert buggy[0] == 1 and "Traceback" in buggy[2]
-    assert endless[0] == 3 and Path("deleted").read_text() == "." * 50
+    assert endless[0] == 4 and Path("deleted").read_text() == "." * 50
 
 
 def test_bad_input_gets_one_clear_line(serve, monkeypatch):

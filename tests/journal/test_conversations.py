@@ -299,8 +299,8 @@ async def test_a_prompt_after_a_cancelled_request_never_edits_what_was_sent():
     [
         (lambda text: text[:-5], "not a conversation"),
         (lambda text: "[]", "not a conversation"),
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2"),
-        (lambda text: text.replace('"type":"reply"', '"type":"other"'), "Entry 1 .* damaged"),
+        (lambda text: text.replace('"version":2', '"version":3'), "version 3"),
+        (lambda text: text.replace('"type":"reply"', '"type":"other"'), "Entry 2 .* damaged"),
     ],
 )
 async def test_from_json_names_what_is_wrong(damage, message):

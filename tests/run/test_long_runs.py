@@ -61,12 +61,7 @@ async def test_a_prompt_that_cannot_fit_raises_and_a_later_one_goes_on():
 async def test_a_prompt_that_cannot_fit_costs_little_and_no_history():
     agent, model = reader(1, 10, window=2000)
     conversation = (await agent.run("The task")).conversation
-    before = [
-        block
-        for message in conversation.messages
-        for block in message["content"]
-        if block["type"] != "thinking"
-    ]
+    before = [block for message in conversation.messages for block in message["content"]]
     with pytest.raises(ContextOverflow) as raised:
         await agent.run("long " * 200_000, conversation=conversation)
     assert raised.value.result.usage.input_tokens < 2000

@@ -2,6 +2,7 @@
 
 import json
 
+import anyio
 import pytest
 from support import contents, of_type, scripted
 
@@ -102,12 +103,15 @@ async def test_a_cancel_keeps_no_text_that_middleware_has_not_seen():
     async def guard(request, next):
         return await next(request)
 
-    agent, _ = scripted(Reply("Unvetted.", Fault.SILENCE), model_middleware=[guard])
+    async def cancel():
+        await anyio.wait_all_tasks_blocked()
+        run.cancel()
+
+    agent, _ = scripted(Reply("Unvetted.", cancel, Fault.SILENCE), model_middleware=[guard])
     events = []
     async with agent.stream("Go", on_event=events.append) as run:
-        async for event in run:
-            if event.type == "text_delta":
-                run.cancel()
+        async for _ in run:
+            pass
     assert (shown_text(events), run.result.text, len(run.conversation.messages)) == ("", "", 1)
 
 

@@ -150,7 +150,7 @@ def make_step(step, keys, may_run):
                 call(name, key=key, behaviour=behaviour, checkpoints=checkpoints)
                 | changes.get(behaviour, {})
             )
-            if fault is None and stop_reason in (None, "tool_use"):
+            if fault is None and stop_reason in (None, "tool_use", "end_turn"):
                 may_run.add(key)
         elif isinstance(block, str):
             parts.append(
@@ -227,11 +227,15 @@ async def check_scenario(script, plan, transport, parallel, buffer):
         assert (await patient.run("Finish.", conversation=conversation)).text == "done"
     assert set(effects) <= may_run
     assert max(Counter(effects).values(), default=1) == 1
-    # Only a restart may rewrite the history, and here only a server call that never finished is a reason for one.
-    if not any(json.loads(entry)["type"] == "restart" for entry in conversation.entries):
-        assert_each_extends_the_last(model.requests)
+    # The history is rewritten only for a server call that never finished, or for what was refused.
+    kinds = {json.loads(entry)["type"] for entry in conversation.entries}
+    replies = [step for step in script if isinstance(step, tuple)]
+    if "restart" in kinds:
+        assert any("search" in blocks for blocks, _, _ in replies)
+    elif kinds & {"rewind", "revision"}:
+        assert any(stop == "refusal" for _, stop, _ in replies) or "400" in repr(script)
     else:
-        assert any("search" in step[0] for step in script if isinstance(step, tuple))
+        assert_each_extends_the_last(model.requests)
 
 
 @pytest.mark.parametrize("transport", ["in process", "loopback"])

@@ -91,17 +91,9 @@ async def test_a_sub_agents_failure_is_a_result_with_its_last_words():
     ).text == "The sub-agent stopped with ReplyCutOff. Its last words: Half"
 
 
-@pytest.mark.parametrize(
-    ("inner", "outer", "message"),
-    [
-        ({"approval": True}, {}, "cannot pause"),
-        ({"external": True}, {}, "cannot pause"),
-        ({}, {"read_only": True}, "side"),
-    ],
-)
-def test_an_unsafe_sub_agent_is_refused(inner, outer, message):
-    with pytest.raises(ValueError, match=message):
-        Agent(MODEL, tools=[tool(noop, **inner)]).as_tool("child", "Helps.", **outer)
+def test_a_sub_agent_with_side_effects_cannot_be_read_only():
+    with pytest.raises(ValueError, match="side"):
+        Agent(MODEL, tools=[noop]).as_tool("child", "Helps.", read_only=True)
 
 
 @pytest.mark.parametrize(

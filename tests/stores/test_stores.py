@@ -171,7 +171,7 @@ async def test_list_gives_the_latest_first(store):
     async with store.open("u1/a") as conversation, store.open("still empty"):
         await scripted("Hello.")[0].run(conversation=conversation)
         listed = await store.list()
-    assert [(each.id, each.entries) for each in listed] == [("u1/a", 2), ("u1/c", 1), ("u2/b", 1)]
+    assert [(each.id, each.entries) for each in listed] == [("u1/a", 3), ("u1/c", 1), ("u2/b", 1)]
     assert abs((datetime.now(UTC) - listed[0].updated).total_seconds()) < 600
     assert [each.id for each in await store.list("u1/")] == ["u1/a", "u1/c"]
     assert await store.list(limit=1, offset=1) == listed[1:2]
@@ -284,7 +284,7 @@ async def test_a_start_is_stored_before_its_call_runs_and_starts_share_an_append
     assert await sql(new_store, "SELECT position FROM @entries ORDER BY position LIMIT 3") == [
         (0,),
         (1,),
-        (22,),
+        (23,),
     ]
 
 

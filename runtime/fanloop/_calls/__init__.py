@@ -1,1 +1,1 @@
-"""One tool call: define, validate, schedule and run under its timeout."""
+"""Runs tool calls: their order (`plan`), a run's calls (`scheduler`) and one call (`execution`)."""

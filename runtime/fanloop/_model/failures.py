@@ -130,11 +130,6 @@ class ErrorEvent(Exception):
         self.error = error
 
 
-def stream_failure(error: object) -> ErrorEvent:
-    """What the reader of a stream raises for the `error` field of an error event."""
-    return ErrorEvent(error)
-
-
 @dataclass(frozen=True)
 class _ApiError:
     """What an error says of itself. Any field may be missing or malformed on the wire."""
@@ -266,12 +261,14 @@ def _rejection(status: int, error: _ApiError, request_id: str | None) -> RunErro
         return ContextOverflow(
             f"The request is too large for the model: {error.message[:500]}", request_id=request_id
         )
+    paths = error.details.get("paths")
     label = f"{status}, {error.code}" if error.code else str(status)
     return RequestRejected(
         f"The API rejected the request ({label}): {error.message[:2000]}{_advice(status, error)}",
         status,
         error_code=error.code,
         api_message=error.message,
+        paths=tuple(map(str, paths)) if isinstance(paths, list) else (),
         request_id=request_id,
     )
 

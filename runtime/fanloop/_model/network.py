@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
 
 from .._errors import RequestRejected
+from .._event_loop import THREADS, EventLoop, Resource
 from .client import SdkTransport, is_tracing
 from .failures import NO_KEY, sdk_failure
 from .retry_queue import RetryQueue
@@ -43,12 +43,11 @@ class Network:
     Connections and queues belong to an event loop, so there is one for each, closed with the loop.
     """
 
-    def __init__(
-        self, now: Callable[[], float], *, is_asyncio: bool, threads: anyio.CapacityLimiter
-    ) -> None:
-        self._now = now
-        self._is_asyncio = is_asyncio
-        self._threads = threads
+    def __init__(self, loop: EventLoop) -> None:
+        loop.at_shutdown(self.close)
+        self._now = loop.now
+        self._is_asyncio = loop.is_asyncio
+        self._threads = loop.get(THREADS)
         self._defaults: dict[_Choice, _OwnTransport] = {}
         self._borrowers: Counter[Transport] = Counter()
         self._making_default = anyio.Lock()
@@ -139,3 +138,6 @@ class Network:
         if not (client.credentials or headers & {"authorization", "x-api-key"}):
             raise RequestRejected(NO_KEY)
         return SdkTransport(client)
+
+
+NETWORK = Resource(Network)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from .._conversation.entries import VERSION
+VERSION = 1
 
 FORMAT_VERSION = VERSION
 

@@ -1,7 +1,6 @@
 """The activities. Each opens the conversation, so a retry on any machine goes on from there."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -13,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
 from .. import Conversation, Decision, ModelUnavailable, RunError, StoreError
-from .._conversation.content import cut
+from .._journal.content import cut
 from ..stores import Store
 from ._workflow import BAD_DECISION, DECIDE_ACTIVITY, RUN_ACTIVITY, AgentWorkflow
 
@@ -57,7 +56,6 @@ class _Activities:
     async def run(self, id: str) -> list[str]:
         """Run until an answer or a pause, and give the ids of the calls that wait."""
         async with self._attempt(id) as conversation:
-            start = len(conversation.entries)
             try:
                 await self._resume(id, conversation)
             except ApplicationError:
@@ -65,7 +63,8 @@ class _Activities:
             except Exception as error:
                 # A mistake in the code or a guardrail's verdict would only be repeated, perhaps at
                 # the cost of a request.
-                if isinstance(error, TypeError | ValueError) or _was_blocked(conversation, start):
+                was_blocked = conversation.stop_reason == "blocked"
+                if isinstance(error, TypeError | ValueError) or was_blocked:
                     raise _failure(error, retry=False) from None
                 raise
             return [call.id for call in conversation.pending]
@@ -88,7 +87,7 @@ class _Activities:
         heartbeat = asyncio.create_task(_heartbeat())
         try:
             async with self._store.open(id) as conversation:
-                if not conversation.entries:
+                if conversation.status == "empty":
                     raise ApplicationError(
                         f"{self._store!r} has no conversation {id!r}. "
                         "Do the workers and the caller share one store?",
@@ -106,12 +105,6 @@ async def _heartbeat() -> None:
     while True:
         activity.heartbeat()
         await asyncio.sleep(_HEARTBEAT_SECONDS)
-
-
-def _was_blocked(conversation: Conversation, start: int) -> bool:
-    """Whether middleware blocked a reply, in the entries from `start` on."""
-    entries = map(json.loads, conversation.entries[start:])
-    return any(entry.get("stop_reason") == "blocked" for entry in entries)
 
 
 def _may_pass(error: RunError) -> bool:

@@ -16,13 +16,9 @@ from ._text import exact, one_line
 if sys.platform != "win32":
     import termios
 
-# Each resume is a new run with new limits, so a model that keeps calling an approved tool would
-# never be stopped.
-_MAX_UNATTENDED_PAUSES = 50
-
 
 class Decider:
-    """Decides for one command, and counts the pauses since a person was last asked.
+    """Decides for one command: by its options, or by asking.
 
     Args:
         approve: Tool names and call ids to approve without asking.
@@ -40,7 +36,6 @@ class Decider:
         self._approve = approve
         self._deny = deny
         self._screen = screen
-        self._unattended_pauses = 0
 
     def check_names(self, agent: Agent[Any, Any], pending: list[PendingCall]) -> None:
         """Refuse a name that would do nothing: whoever denies a tool expects it not to run."""
@@ -59,13 +54,10 @@ class Decider:
 
         Each decision is recorded when it is made, so cancellation loses no answer that was typed.
         """
-        self._unattended_pauses += 1
-        options_apply = self._unattended_pauses <= _MAX_UNATTENDED_PAUSES
         decided_any = False
         for call in conversation.pending:
-            decision = self._from_options(call) if options_apply else None
+            decision = self._from_options(call)
             if decision is None and self._screen:
-                self._unattended_pauses = 0
                 decision = await to_thread.run_sync(
                     _ask, self._screen, call, abandon_on_cancel=True
                 )

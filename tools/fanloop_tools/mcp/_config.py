@@ -4,14 +4,16 @@ import io
 import json
 import os
 from collections.abc import Mapping
+from logging import WARNING
 from pathlib import Path
 from typing import Any
 
 import dotenv
 import msgspec
 
+from fanloop.lowlevel import log
+
 from ._config_file import read_config_file, workspace_of
-from ._log import warn
 from ._server import Server
 from ._variables import Variables
 
@@ -92,13 +94,13 @@ def load_config(
             servers.left_out[name] = str(error)
             continue
         if ignored := sorted(fields.keys() - _KNOWN_FIELDS):
-            warn("mcp_fields_ignored", file=str(path), server=name, fields=ignored)
+            log(WARNING, "mcp_fields_ignored", file=str(path), server=name, fields=ignored)
 
     if servers.left_out and not servers:
         reasons = (f"{path}, server {name!r}: {why}" for name, why in servers.left_out.items())
         raise ValueError("\n".join(reasons))
     for name, reason in servers.left_out.items():
-        warn("mcp_server_left_out", file=str(path), server=name, reason=reason)
+        log(WARNING, "mcp_server_left_out", file=str(path), server=name, reason=reason)
     return servers
 
 

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from logging import WARNING
 from typing import Any, Literal, Self, TextIO
 
 import anyio
@@ -11,11 +12,10 @@ import httpx2
 import mcp
 
 from fanloop import Call, Context, Tool
-from fanloop.lowlevel import lone_exception
+from fanloop.lowlevel import log, lone_exception
 
 from ._link import Link
 from ._listing import ListedTool, Listing, read_entry
-from ._log import warn
 from ._names import legal_arguments, legal_name
 from ._results import tool_value
 from ._transports import Http, Stdio, Transport
@@ -136,7 +136,7 @@ class Server:
             await self.aclose()
             raise
         for name, reason in self.left_out.items():
-            warn("mcp_tool_left_out", server=self.name, tool=name, reason=reason)
+            log(WARNING, "mcp_tool_left_out", server=self.name, tool=name, reason=reason)
 
     async def aclose(self) -> None:
         """Fail the calls under way, and end the connection and its process, even if cancelled."""

@@ -21,7 +21,7 @@ from typing import (
 
 from typing_extensions import TypeVar
 
-from .._conversation.content import plain
+from .._journal.content import plain
 from .._schema import tool_input
 from .._schema.strict import strict_schema
 from .._settings import require_at_least
@@ -152,20 +152,30 @@ class Tool(Generic[Deps, Function]):
             overrides["description"] = description
         overrides.update(params or {})
         if sdk_tool is None and schema is None:
-            self._signature, self.definition = _define_from_annotations(function, overrides)
+            self.signature, self.definition = _define_from_annotations(function, overrides)
         else:
             if schema is not None:
                 definition["input_schema"] = schema
-            self._signature, self.definition = _define_from_schema(function, definition | overrides)
+            self.signature, self.definition = _define_from_schema(function, definition | overrides)
 
         # What an approval predicate sees. An SDK tool converts its input itself, too late for that.
-        self._judged = self._signature
+        self.judged_signature = self.signature
         if callable(approval) and hasattr(sdk_tool, "func"):
-            self._judged = typed_signature(sdk_tool.func, self.name)  # type: ignore[union-attr]
-        self._is_async = inspect.iscoroutinefunction(source)
-        self._needs_deps = self._signature.needs_deps
-        self._origin = self  # Bound copies keep this, so that they share `limit`.
-        self._models: tuple[str, ...] = ()  # A sub-agent's, for a money budget to check.
+            self.judged_signature = typed_signature(sdk_tool.func, self.name)  # type: ignore[union-attr]
+        self.is_async = inspect.iscoroutinefunction(source)
+        self.needs_deps = self.signature.needs_deps
+        self.origin = self  # Bound copies keep this, so that they share `limit`.
+        self.subagent_models: tuple[str, ...] = ()  # For a money budget to check.
+
+    @property
+    def is_subagent(self) -> bool:
+        """Whether `Agent.as_tool` made it. All that it does is then in its own journal."""
+        return bool(self.subagent_models)
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether a call that was cut short can run again without repeating a side effect."""
+        return self.idempotent or self.is_subagent
 
     @property
     def __call__(self) -> Function:
@@ -174,7 +184,7 @@ class Tool(Generic[Deps, Function]):
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[Deps]":
         """Binds a decorated method to its instance."""
-        if instance is None or not self._signature.needs_self:
+        if instance is None or not self.signature.needs_self:
             return self
         bound: Tool[Deps] = copy.copy(self)
         bound.function = partial(self.function, instance)

@@ -1,0 +1,341 @@
+"""One call, from the queue to its outcome. Whatever its tool does, it settles once, and in time."""
+
+import enum
+import inspect
+import random
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import anyio
+from structlog.contextvars import bind_contextvars
+
+from .._errors import ToolError
+from .._event_loop import Cancellable, NativeScope, Resource, absorb_cancellation
+from .._journal.content import Content
+from .._journal.values import UnreadableValue, drain, is_slow_to_read, read_value
+from .._middleware import through
+from .._tools.context import Call, Context
+from .._tools.tool import Tool
+from ..events import CallOutcome, ToolStarted
+from .environment import Environment
+from .progress import Progress
+from .slots import HeldSlots, NotStarted, Slots
+from .subagents import Subagents
+
+_MAY_TAKE_EFFECT = " It may have taken effect, or may still do so."
+_EARLIER_ATTEMPT = " An earlier attempt was cut short, and may have taken effect."
+_CANNOT_PAUSE = (
+    "A sub-agent of this tool waits for a decision, but the tool cannot be resumed. Use "
+    "agent.as_tool(...), or mark the tool idempotent and give each sub-agent one prompt that is "
+    "the same every time."
+)
+
+_TOOL_SLOTS = Resource(lambda _: WeakKeyDictionary[Tool[Any], Slots]())
+_THREAD_SLOTS = Resource(lambda _: dict[int, Slots]())
+# By the emitter of the top run, which stands for it and all its sub-agents.
+_GROUP_SLOTS = Resource(lambda _: WeakKeyDictionary[object, dict[Hashable, Slots]]())
+
+current_execution: ContextVar["Execution | None"] = ContextVar("fanloop_execution", default=None)
+
+
+class Phase(enum.Enum):
+    QUEUED = enum.auto()  # in the plan, for a slot, or between two attempts
+    RUNNING = enum.auto()
+    SETTLED = enum.auto()  # it has its outcome, though a tool that was given up on may run on
+
+
+class Outcome(NamedTuple):
+    """How a call ended. `content` is for the model, and not yet cut to size."""
+
+    kind: CallOutcome
+    content: Content
+    value: Any = None
+    exception: BaseException | None = None
+
+
+class Execution:
+    """Owns one call in one run: its attempts, their timeout, and the cancelling of its tool.
+
+    Attributes:
+        problem: If set, the call fails with this instead of running. A call with no tool has one.
+        caller: The call inside which this call's run was started, if any.
+        ran_before: An attempt was cut short, in this run or an earlier one.
+        began: When its first attempt left the queue, by `perf_counter`.
+    """
+
+    outcome: Outcome
+
+    def __init__(
+        self,
+        environment: Environment,
+        call: Call,
+        tool: Tool[Any] | None,
+        caller: "Execution | None",
+        on_settled: Callable[["Execution"], None],
+    ) -> None:
+        self.environment = environment
+        self.call = call
+        self.tool = tool
+        self.caller = caller
+        self.problem: ToolError | None = None
+        self.phase = Phase.QUEUED
+        self.ran_before = False
+        self.attempts = 0
+        self.queued_at = perf_counter()
+        self.began: float | None = None
+        self.subagents: Subagents | None = None
+        self._on_settled = on_settled
+        own_timeout = tool.timeout if tool else None
+        self._timeout = environment.toolbox.timeout if own_timeout is None else own_timeout
+        self._stopped_as: CallOutcome | None = None
+        self._scope: Cancellable | None = None  # for as long as an attempt's task runs
+        self._timer: Cancellable | None = None
+        self._held: HeldSlots | None = None
+        self._lent: dict[Hashable, Slots] | None = None
+        self._progress: Progress | None = None
+        self._holds_up_drain = False
+
+    @property
+    def is_still_running(self) -> bool:
+        """Whether the tool's code runs, even if the call has settled."""
+        return self._scope is not None or bool(self._held and self._held.threads)
+
+    def callers(self) -> Iterator["Execution"]:
+        """The calls that wait for this one, innermost first."""
+        above = self.caller
+        while above and above.phase is not Phase.SETTLED:
+            yield above
+            above = above.caller
+
+    def open_subagents(self) -> Subagents:
+        if self.subagents is None:
+            self.subagents = Subagents(self.environment.writer.journal, self.call.id)
+        return self.subagents
+
+    async def run(self) -> None:
+        """The body of the call's task. It never raises."""
+        environment = self.environment
+        current_execution.set(self)
+        bind_contextvars(run_id=environment.emitter.run_id, call_id=self.call.id)
+        # In a run that is being cancelled no attempt begins, and `stop` settles the call.
+        while self.phase is not Phase.SETTLED and not environment.abort.scope.cancel_called:
+            self.attempts += 1
+            self._stopped_as = None
+            outcome = None
+            error = None
+            scope = environment.loop.tool_scope()
+            try:
+                with scope:
+                    self._scope = scope
+                    outcome = await self._attempt()
+            except KeyboardInterrupt as raised:  # Ctrl-C lands in whichever code is running
+                self._stopped_as = "interrupted"
+                environment.abort.fail(raised)
+            except BaseException as raised:  # even a SystemExit of its own is only a result
+                error = raised
+            self._end_attempt()
+            if self._should_retry(error):
+                self.ran_before = True
+            else:
+                self._settle(outcome, error)
+            if isinstance(scope, NativeScope) and scope.left_cancelling:
+                await absorb_cancellation()
+
+    def stop(self, outcome: CallOutcome) -> None:
+        """Cancel the tool, and give its clean-up a grace period."""
+        was_stopping = self._stopped_as is not None
+        self._stopped_as = outcome
+        if self._scope is None:
+            self._settle(None, None)
+        elif not was_stopping:
+            self._scope.cancel()
+            self._give_grace()
+
+    # One attempt
+
+    async def _attempt(self) -> Outcome:
+        tool = self.tool
+        if self.problem or tool is None:
+            raise self.problem or ToolError()
+        environment = self.environment
+        if self.attempts > 1:
+            await anyio.sleep(min(0.05 * 2**self.attempts, 5) * random.uniform(0.5, 1))
+        if needed := self._slots(tool):
+            self._held = HeldSlots(environment.loop)
+            for slots in needed:
+                await self._held.take(slots, patience=min(self._timeout, 5))
+
+        if not (tool.read_only or tool.is_subagent):
+            if environment.drain.has_begun:
+                await anyio.sleep_forever()  # the run is about to stop, and leaves it to the next
+            environment.drain.call_started()
+            self._holds_up_drain = True
+
+        # The clock starts only now, since time in a queue is not the tool's.
+        self._begin()
+        self._timer = environment.loop.call_later(self._timeout, self._time_out)
+        middleware = environment.toolbox.middleware
+        if self._held and not (tool.is_async or middleware):
+            value = await self._held.run_in_thread(partial(self._call_and_read, tool))
+            if isinstance(value, Outcome):
+                return value
+            value = await value
+        else:
+            value = await through(middleware, partial(self._invoke, tool), self.call)
+        if is_slow_to_read(value) or not (tool.is_async or isinstance(value, str)):
+            return await environment.loop.run_in_thread(partial(self._read, value))
+        return self._read(value)
+
+    async def _invoke(self, tool: Tool[Any], call: Call) -> Any:
+        args, kwargs = tool.signature.bind(call.input, self._context)
+        if tool.is_async or self._held is None:
+            return await tool.function(*args, **kwargs)
+        # An iterator may be tied to its thread, as a database's cursor is.
+        value = await self._held.run_in_thread(lambda: drain(tool.function(*args, **kwargs)))
+        return await value if inspect.isawaitable(value) else value
+
+    def _call_and_read(self, tool: Tool[Any]) -> Any:
+        """All of a sync tool's attempt, on one thread. An awaitable is left to the event loop."""
+        args, kwargs = tool.signature.bind(self.call.input, self._context)
+        value = tool.function(*args, **kwargs)
+        return value if inspect.isawaitable(value) else self._read(value)
+
+    def _read(self, value: Any) -> Outcome:
+        value = drain(value)
+        return Outcome("ok", read_value(value, self.environment.toolbox.image_chars), value)
+
+    def _context(self) -> Context[Any]:
+        environment = self.environment
+        self._progress = self._progress or Progress(environment, self.call)
+        return Context(environment.deps, self.call.id, self._progress.report, environment.memory)
+
+    def _slots(self, tool: Tool[Any]) -> list[Slots]:
+        loop = self.environment.loop
+        needed = []
+        if tool.limit:
+            limit = Slots(tool.limit, f"slots of {tool.name}")
+            borrowed = self._borrow(tool.origin, lambda above: above.origin is tool.origin)
+            needed.append(borrowed or loop.get(_TOOL_SLOTS).setdefault(tool.origin, limit))
+        if tool.exclusive and tool.group is not None:
+            # A plan orders the calls of one run only. Sub-agents take turns by this.
+            *_, top = self, *self.callers()
+            turns = loop.get(_GROUP_SLOTS).setdefault(top.environment.emitter, {})
+            borrowed = self._borrow(tool.group, lambda a: a.exclusive and a.group == tool.group)
+            needed.append(borrowed or turns.setdefault(tool.group, Slots(1, "turns of its group")))
+        if not tool.is_async:
+            count = self.environment.limits.threads
+            needed.append(loop.get(_THREAD_SLOTS).setdefault(count, Slots(count, "tool threads")))
+        return needed
+
+    def _borrow(self, key: Hashable, holds: Callable[[Tool[Any]], bool]) -> Slots | None:
+        """A call above this one that holds such a slot lends it, since it would wait for ever."""
+        for above in self.callers():
+            if above.tool and holds(above.tool):
+                return above.lend(key)
+        return None
+
+    def lend(self, key: Hashable) -> Slots:
+        self._lent = self._lent or {}
+        return self._lent.setdefault(key, Slots(1, f"slots of {self.call.name}"))
+
+    def _begin(self) -> None:
+        if self.phase is Phase.QUEUED:
+            self.phase = Phase.RUNNING
+        if self.began is None:
+            self.began = perf_counter()
+            call = self.call
+            self.environment.emitter.emit(ToolStarted, call.id, call.name, call.input)
+
+    def _end_attempt(self) -> None:
+        self._scope = None
+        if self._timer:
+            self._timer.cancel()
+        if self._held:
+            self._held.close()
+        if self._holds_up_drain:
+            self._holds_up_drain = False
+            self.environment.drain.call_ended()
+        if self.phase is Phase.RUNNING:
+            self.phase = Phase.QUEUED
+
+    def _should_retry(self, error: BaseException | None) -> bool:
+        if self.tool is None or self.attempts > self.tool.retries:
+            return False
+        if self._stopped_as:
+            return self._stopped_as == "timeout"
+        if self.subagents and self.subagents.are_paused:
+            return False
+        return isinstance(error, Exception) and not isinstance(error, ToolError | UnreadableValue)
+
+    # Stopping and settling
+
+    def _time_out(self) -> None:
+        self.stop("timeout")
+
+    def _give_grace(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        grace = self.environment.limits.cleanup_grace
+        self._timer = self.environment.loop.call_later(grace, self._give_up)
+
+    def _give_up(self) -> None:
+        """The round goes on without the tool, which is cancelled again until it ends."""
+        if self._held:
+            self._held.mark_stuck()
+        if self._scope:
+            self._scope.cancel()
+        self._give_grace()
+        self._settle(None, None)
+
+    def _settle(self, outcome: Outcome | None, error: BaseException | None) -> None:
+        if self.phase is Phase.SETTLED:
+            return
+        if self._stopped_as:
+            outcome = Outcome(self._stopped_as, self._describe_stop(), exception=error)
+        elif self.subagents and self.subagents.are_paused:
+            outcome = self._pause(self.subagents)
+        elif outcome is None:
+            self._begin()  # a call that fails before it runs has its events too
+            outcome = Outcome("error", self._describe_error(error), exception=error)
+        if self._progress:
+            self._progress.close()
+        if self.subagents:
+            self.subagents.unlink()
+        self.phase = Phase.SETTLED
+        self.outcome = outcome
+        self._on_settled(self)
+
+    def _pause(self, subagents: Subagents) -> Outcome:
+        """What the tool made of a paused sub-agent does not count: it will run again."""
+        if self.tool and self.tool.is_resumable and subagents.would_be_found_again:
+            return Outcome("paused", "")
+        return Outcome("error", _CANNOT_PAUSE, exception=RuntimeError(_CANNOT_PAUSE))
+
+    def _describe_stop(self) -> str:
+        is_harmless = self.tool is not None and self.tool.read_only
+        effect = "" if is_harmless else _MAY_TAKE_EFFECT
+        if self._stopped_as == "timeout":
+            effect = _MAY_TAKE_EFFECT if self.is_still_running else effect
+            return f"Timed out after {self._timeout:g} s.{effect}"
+        if self.began or self.ran_before:
+            return f"The call was interrupted.{effect}"
+        return "Not run: the run was interrupted."
+
+    def _describe_error(self, error: BaseException | None) -> str:
+        may_have_run = self.ran_before and not (self.tool and self.tool.read_only)
+        text = ""
+        if isinstance(error, NotStarted):
+            text = f"{'It could not run again' if may_have_run else 'Not run'}: {error}"
+        elif isinstance(error, UnreadableValue):
+            text = f"The tool ran, but its result cannot be sent. {error}"
+        elif isinstance(error, ToolError):  # any other exception's message may hold a secret
+            with suppress(Exception):
+                text = str(error).strip()
+        if not text:
+            return f"The tool failed with {type(error).__name__}."
+        return text + _EARLIER_ATTEMPT if may_have_run else text

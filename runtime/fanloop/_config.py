@@ -1,0 +1,235 @@
+"""An agent's settings, checked and prepared once for all its runs."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from ._calls.environment import Toolbox
+from ._emitter import Observer
+from ._journal.content import Block, as_blocks, encodable, plain
+from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
+from ._model.encode import EncodedSettings
+from ._model.middleware import ModelMiddleware
+from ._output import OutputParser, output_format
+from ._pricing import price
+from ._settings import Budget, Limits, Retry, require_at_least
+from ._tools.context import ToolMiddleware
+from ._tools.tool import Tool, check_name
+
+_NOT_PARAMS = {
+    **{name: f"use Agent({name}=...)" for name in ("model", "tools", "system", "max_tokens")},
+    **dict.fromkeys(("messages", "stream", "thread", "compaction"), "the loop manages the history"),
+    **dict.fromkeys(
+        ("extra_headers", "extra_query", "extra_body", "timeout"), "it is no field of the request"
+    ),
+    **dict.fromkeys(
+        ("workspace_id", "user_profile_id"),
+        "it is a header, so put it in the client's default_headers",
+    ),
+}
+_NO_BUDGET = Budget()
+_DEFAULT_LIMITS = Limits()
+_DEFAULT_RETRY = Retry()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunConfig:
+    """Owns the settings of an agent. It never changes, so any number of runs can share it.
+
+    Attributes:
+        settings: The system prompt, the tools and the other request fields.
+        unforced_settings: The same with a free `tool_choice`, if `settings` forces a call.
+    """
+
+    model: str
+    client: Any
+    settings: EncodedSettings
+    unforced_settings: EncodedSettings | None
+    toolbox: Toolbox
+    output: OutputParser | None
+    max_rounds: int
+    budget: Budget
+    limits: Limits
+    retry: Retry
+    model_middleware: Sequence[ModelMiddleware]
+    observers: Sequence[Observer]
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """Every model that a run may ask, those of sub-agents included."""
+        nested = [name for each in self.toolbox.tools.values() for name in each.subagent_models]
+        return (self.model, *self.retry.fallback_models, *nested)
+
+    def settings_after(self, called: Set[str]) -> EncodedSettings:
+        """A forced `tool_choice` holds until the turn has made the call, or it would never end."""
+        if self.unforced_settings is None:
+            return self.settings
+        choice = self.settings.params["tool_choice"]
+        is_obeyed = choice.get("name") in called if choice["type"] == "tool" else bool(called)
+        return self.unforced_settings if is_obeyed else self.settings
+
+    def forces_a_call(self, settings: EncodedSettings) -> bool:
+        return self.unforced_settings is not None and settings is self.settings
+
+    def check_deps(self, deps: object) -> None:
+        if deps is not None:
+            return
+        for each in self.toolbox.tools.values():
+            if each.needs_deps:
+                raise TypeError(
+                    f"Tool {each.name!r} takes deps. Pass deps=... to every run, a resume included."
+                )
+
+
+def build_config(
+    *,
+    model: str,
+    tools: Sequence[Tool[Any] | dict[str, Any]],
+    system: str | Sequence[Mapping[str, Any]] | None,
+    client: Any,
+    output: Any,
+    max_tokens: int,
+    max_rounds: int,
+    tool_timeout: float | None,
+    max_parallel_calls: int,
+    budget: Budget | None,
+    limits: Limits | None,
+    retry: Retry | None,
+    model_middleware: Sequence[ModelMiddleware],
+    tool_middleware: Sequence[ToolMiddleware],
+    observers: Sequence[Observer],
+    params: Mapping[str, Any] | None,
+) -> RunConfig:
+    """Check the arguments of `Agent`. Raises `TypeError` or `ValueError`, and names the fix."""
+    _check_types(model=model, client=client, budget=budget, limits=limits, retry=retry)
+    if any(map(inspect.iscoroutinefunction, observers)):
+        raise TypeError(
+            "An observer is a plain `def`. For an async listener, use run(on_event=...)."
+        )
+    require_at_least(
+        1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls
+    )
+    require_at_least(0.001, tool_timeout=tool_timeout)
+
+    fields = {"max_tokens": max_tokens, **_request_fields(params)}
+    parser = None
+    if output not in (str, None):
+        parser, answer_format = output_format(output)
+        fields["output_config"] = {**fields.get("output_config", {}), "format": answer_format}
+    definitions = tuple(each.definition if isinstance(each, Tool) else each for each in tools)
+    _check_names(definitions)
+    settings = EncodedSettings(_system_prompt(system), definitions, fields)
+
+    config = RunConfig(
+        model=model,
+        client=client,
+        settings=settings,
+        unforced_settings=_unforced(settings),
+        toolbox=Toolbox(
+            tools={each.name: each for each in tools if isinstance(each, Tool)},
+            timeout=tool_timeout or math.inf,
+            max_parallel=max_parallel_calls,
+            middleware=tuple(tool_middleware),
+            image_chars=_image_limit(client),
+        ),
+        output=parser,
+        max_rounds=max_rounds,
+        budget=budget or _NO_BUDGET,
+        limits=limits or _DEFAULT_LIMITS,
+        retry=retry or _DEFAULT_RETRY,
+        model_middleware=tuple(model_middleware),
+        observers=tuple(observers),
+    )
+    if config.budget.usd is not None:
+        for name in config.models:
+            price(name, {})
+    return config
+
+
+def as_tools(given: Iterable[Any]) -> tuple[Tool[Any] | dict[str, Any], ...]:
+    """Each as a `Tool` that runs here, or as the definition of one that the server runs."""
+    if not isinstance(given, Iterable):
+        raise TypeError(f"tools takes a list: [{given!r}].")
+    return tuple(map(_as_tool, given))
+
+
+def _as_tool(given: Any) -> Tool[Any] | dict[str, Any]:
+    if isinstance(given, Mapping):
+        if "input_schema" in given:
+            name = given.get("name")
+            raise TypeError(
+                f"Tool {name!r} has no function to run. Use tool(function, schema=...)."
+            )
+        definition: dict[str, Any] = plain(given)
+        return definition
+    made: Tool[Any] = given if isinstance(given, Tool) else Tool(given)
+    if made.signature.needs_self and made.origin is made:
+        raise TypeError(
+            f"Tool {made.name!r} is a method. Take it from an instance, not from the class."
+        )
+    return made
+
+
+def _check_names(definitions: Iterable[dict[str, Any]]) -> None:
+    seen = set()
+    for name in (each["name"] for each in definitions if "name" in each):
+        check_name(name)
+        if name in seen:
+            raise ValueError(
+                f"Two tools are named {name!r}. Rename one with tool(function, name='...')."
+            )
+        seen.add(name)
+
+
+def _check_types(*, model: object, client: object, **groups: object) -> None:
+    if not isinstance(model, str) or not model:
+        raise TypeError(
+            f"model takes a model's name, not {model!r}. "
+            "For several, use Retry(fallback_models=...)."
+        )
+    if client is not None and not hasattr(client, "__aenter__"):
+        raise TypeError(
+            "client takes an async SDK client, as AsyncAnthropic() or model.client() gives."
+        )
+    for name, kind in (("budget", Budget), ("limits", Limits), ("retry", Retry)):
+        if not isinstance(groups[name], kind | None):
+            raise TypeError(f"{name} takes a fanloop.{kind.__name__}(...), not {groups[name]!r}.")
+
+
+def _request_fields(params: Mapping[str, Any] | None) -> dict[str, Any]:
+    fields: dict[str, Any] = plain(params or {})
+    for name in fields.keys() & _NOT_PARAMS:
+        raise ValueError(f"params cannot hold {name!r}: {_NOT_PARAMS[name]}.")
+    if isinstance(fields.get("betas"), str):
+        fields["betas"] = [fields["betas"]]
+    return fields
+
+
+def _system_prompt(system: Any) -> str | list[Block] | None:
+    if isinstance(system, str):
+        return encodable(system) if system.strip() else None
+    given = system if isinstance(system, Iterable) and not isinstance(system, Mapping) else [system]
+    parts = [part for part in given if part is not None]
+    if any(callable(part) or inspect.isawaitable(part) for part in parts):
+        raise TypeError(
+            "system takes text or text blocks, not a function. Call it first: for a prompt that "
+            "differs from run to run, use agent.replace(system=...)."
+        )
+    return as_blocks(parts)
+
+
+def _unforced(settings: EncodedSettings) -> EncodedSettings | None:
+    choice = settings.params.get("tool_choice")
+    if not isinstance(choice, dict) or choice.get("type") not in ("any", "tool"):
+        return None
+    kept = {key: value for key, value in choice.items() if key != "name"}
+    return settings.with_params(tool_choice={**kept, "type": "auto"})
+
+
+def _image_limit(client: object) -> int:
+    # By name, so that the SDK need not be imported.
+    names = [kind.__name__ for kind in type(client).__mro__]
+    is_cloud = any("Bedrock" in name or "Vertex" in name for name in names)
+    return CLOUD_IMAGE_CHARS if is_cloud else IMAGE_CHARS

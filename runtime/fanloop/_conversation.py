@@ -1,0 +1,280 @@
+"""A journal as users see it."""
+
+import copy
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from time import time
+from typing import Any, Literal, Self
+
+import msgspec
+
+from ._journal import recording
+from ._journal.content import Prompt, plain
+from ._journal.decision import Decision, entries_for, is_recorded
+from ._journal.entries import VERSION, Ended, Entry, Reply, Restart, Spent, Steering
+from ._journal.importing import import_history
+from ._journal.journal import Journal, Status
+from ._journal.media import prompt_blocks
+from ._journal.transcript import read_transcript
+from ._usage import Usage
+from ._writer import Append, Writer
+from .events import PendingCall
+from .transcript import Item, UserItem
+
+_decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+class _Document(msgspec.Struct):
+    format: Literal["fanloop.conversation"]
+    version: int
+    entries: list[msgspec.Raw]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Charge:
+    """What one request cost.
+
+    Attributes:
+        position: Its place in the journal, which makes it unique within its conversation.
+        usd: At list prices. `None` without the `prices` extra, or for a model with no known price.
+        call_id: The call inside which a sub-agent made the request, if one did.
+        time: When the request ended, in Unix seconds.
+    """
+
+    position: int
+    usage: Usage
+    usd: float | None = None
+    model: str = ""
+    request_id: str | None = None
+    call_id: str | None = None
+    time: float | None = None
+
+
+class Conversation:
+    """Everything that was said and done.
+
+    A run updates it in place, so it is there after a cancel or an error. It serves one run or
+    change at a time, and raises `ConversationBusy` for a second. If it came from a store, each
+    method that changes it returns once the change is stored, and that write is never cancelled.
+
+    Attributes:
+        memory: What its tools get as `Context.memory`. It is not stored.
+    """
+
+    def __init__(self) -> None:
+        self.memory: dict[Hashable, Any] = {}
+        self._writer = Writer(Journal())
+
+    def __repr__(self) -> str:
+        return f"<Conversation of {len(self._journal.history.messages)} messages, {self.status}>"
+
+    @property
+    def _journal(self) -> Journal:
+        return self._writer.journal
+
+    # Reading
+
+    @property
+    def status(self) -> Status:
+        """Where the last turn stands. It is `unfinished` while it runs, and after a crash."""
+        return self._journal.status
+
+    @property
+    def error(self) -> str | None:
+        """The name of the exception's class, while the status is `failed`."""
+        ending = self._journal.ending
+        return ending.error if ending else None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the last reply ended, such as `end_turn` or `blocked`. `None` after newer input."""
+        return self._journal.last_stop
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the history, as Messages API dicts. For a screen, use `transcript`."""
+        sendable = recording.sendable_messages(self._journal)
+        messages: list[dict[str, Any]] = msgspec.to_builtins(sendable)
+        return messages
+
+    def transcript(self) -> list[Item]:
+        """The user's words, the replies and the calls, those that a summary has replaced too."""
+        return read_transcript(self._journal.entries)
+
+    @property
+    def pending(self) -> list[PendingCall]:
+        """The calls that wait for a decision or an answer, those of sub-agents included."""
+        return [
+            PendingCall(
+                id=call.block["id"],
+                name=call.block["name"],
+                input=copy.deepcopy(call.block["input"]),
+                kind=call.waits_for or "approval",
+                via=tuple(location.call.block["name"] for location in path),
+            )
+            for call, path in self._journal.waiting_calls()
+        ]
+
+    @property
+    def usage(self) -> Usage:
+        """What all its runs and their sub-agents have used."""
+        return self._journal.usage
+
+    def charges(self, after: int = -1) -> list[Charge]:
+        """The cost of each request whose `position` is greater than `after`."""
+        charges = []
+        for position, entry in enumerate(self._journal.entries[after + 1 :], after + 1):
+            if isinstance(entry, Spent):
+                charge = Charge(
+                    position=position,
+                    usage=entry.usage,
+                    usd=entry.usd,
+                    model=entry.model,
+                    request_id=entry.request_id,
+                    call_id=entry.call_id,
+                    time=entry.at or None,
+                )
+                charges.append(charge)
+            elif isinstance(entry, Reply) and entry.usage:
+                charges.append(Charge(position=position, usage=entry.usage))
+        return charges
+
+    # Changing
+
+    async def approve(self, call_id: str) -> None:
+        """Let a pending call run, with exactly the input shown, at the next resume."""
+        await self.decide(Decision(call_id, "approve"))
+
+    async def deny(self, call_id: str, reason: str = "") -> None:
+        """Refuse a pending call of either kind. The model is given `reason`."""
+        await self.decide(Decision(call_id, "deny", reason))
+
+    async def answer(self, call_id: str, value: Any) -> None:
+        """Give the result of a call to an external tool: anything that a tool could return."""
+        await self.decide(Decision(call_id, "answer", value))
+
+    async def decide(self, *decisions: Decision) -> None:
+        """Record several decisions in one write, all or none.
+
+        Raises `ValueError` if one names a call that does not wait, or waits for another kind.
+        """
+        entries = entries_for(decisions, self._journal, time())
+        with self._writer.claimed():
+            await self._writer.commit(entries)
+
+    def has_recorded(self, decision: Decision) -> bool:
+        """Whether this very decision is in the journal, as after a delivery that was repeated."""
+        return is_recorded(decision, self._journal)
+
+    async def add_prompt(self, prompt: Prompt, *, id: str | None = None) -> None:
+        """Record a prompt without running it. A later `agent.run(conversation=...)` answers it.
+
+        A prompt whose `id` is recorded already is ignored, so a delivery can be repeated.
+        """
+        content = prompt_blocks(prompt)
+        with self._writer.claimed() as journal:
+            if id not in journal.input_ids:
+                recording.add_prompt(journal, content, time(), id)
+            await self._writer.flush()
+
+    async def send(self, text: Prompt, *, id: str | None = None) -> None:
+        """Steer the last turn while no run has it. `id` is as for `add_prompt`."""
+        content = prompt_blocks(text)
+        with self._writer.claimed() as journal:
+            if not journal.turns:
+                raise ValueError("There is no turn to steer. Give a prompt first.")
+            if id not in journal.input_ids:
+                await self._writer.commit([Steering(content, time(), id)])
+
+    async def cancel(self) -> None:
+        """End the last turn while no run has it, and deny the calls that wait.
+
+        It does nothing to a turn that has ended. A resume can still carry a cancelled turn on.
+        """
+        with self._writer.claimed() as journal:
+            if journal.status in ("unfinished", "paused"):
+                reason = "The turn was cancelled."
+                denials = [Decision(call.id, "deny", reason) for call in self.pending]
+                entries = entries_for(denials, journal, time())
+                await self._writer.commit([*entries, Ended("cancelled", at=time())])
+
+    async def rewind(self, to: int | UserItem = -1) -> list[dict[str, Any]]:
+        """Go back to before a prompt, by default the last, and return that prompt.
+
+        Run it again to regenerate an answer, or run another to edit it. Nothing is erased from the
+        journal, and the next prompt tells the model of the side effects that were not undone.
+
+        Args:
+            to: The prompt's index, counted as in a list, or its item in the transcript.
+        """
+        index = to.turn if isinstance(to, UserItem) else to
+        if not isinstance(index, int):
+            raise TypeError(f"rewind takes a prompt's index or its transcript item, not {to!r}.")
+        with self._writer.claimed() as journal:
+            count = len(journal.turns)
+            if not -count <= index < count:
+                raise ValueError(f"There is no prompt {index}: the conversation has {count}.")
+            prompt: list[dict[str, Any]] = msgspec.to_builtins(journal.turns[index].prompt)
+            recording.rewind(journal, index % count, time())
+            self.memory.clear()  # the model no longer knows what its tools have shown it
+            await self._writer.flush()
+        return prompt
+
+    # Saving and loading
+
+    @property
+    def entries(self) -> list[bytes]:
+        """The journal, one JSON object an entry."""
+        return list(map(msgspec.json.encode, self._journal.entries))
+
+    @classmethod
+    def from_entries(cls, entries: Iterable[bytes], *, append: Append | None = None) -> Self:
+        """Replay a journal. Raises `ValueError` if it is damaged.
+
+        A store passes `append(position, entries)`, which must make the entries durable, all or
+        none, if and only if the stored journal has exactly `position` entries. It is not
+        cancelled, so it must bound its own time.
+        """
+        journal = Journal()
+        for number, entry in enumerate(entries):
+            try:
+                journal.apply(_decode_entry(entry))
+            except (ValueError, LookupError, TypeError, RecursionError) as error:
+                message = f"Entry {number} of the conversation is damaged: {error!r}"
+                raise ValueError(message) from error
+        self = cls()
+        self._writer = Writer(journal, append)
+        return self
+
+    @classmethod
+    def from_messages(cls, messages: Iterable[Any]) -> Self:
+        """Take over a Messages API history, of dicts or SDK objects, and make it sendable."""
+        self = cls()
+        self._journal.add(Restart("import", import_history(plain(list(messages)))))
+        return self
+
+    def to_json(self) -> str:
+        """The whole conversation as text, which `from_json` reads."""
+        entries = list(map(msgspec.Raw, self.entries))
+        return msgspec.json.encode(_Document("fanloop.conversation", VERSION, entries)).decode()
+
+    @classmethod
+    def from_json(cls, data: str | bytes) -> Self:
+        """The reverse of `to_json`. Raises `ValueError` for damaged data or a newer format."""
+        try:
+            text = data if isinstance(data, str) else data.decode()
+            document = msgspec.json.decode(text.removeprefix("\ufeff"), type=_Document)
+        except (ValueError, RecursionError) as error:
+            message = f"This is not a conversation as to_json() writes it: {error}"
+            raise ValueError(message) from error
+        if not 1 <= document.version <= VERSION:
+            raise ValueError(
+                f"The conversation has format version {document.version}; "
+                f"this fanloop reads versions 1 to {VERSION}."
+            )
+        return cls.from_entries(map(bytes, document.entries))
+
+
+def writer_of(conversation: Conversation) -> Writer:
+    """The runtime's way to a conversation's journal, which users do not get to change directly."""
+    return conversation._writer  # noqa: SLF001

@@ -1,1 +1,0 @@
-"""The journal and all that derives from it."""

@@ -1,0 +1,167 @@
+"""The running event loop, asyncio's or trio's, where anyio hides too much or costs too much."""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
+
+import anyio
+from anyio.lowlevel import RunVar, current_token
+
+from ._async import spawn_detached
+
+T = TypeVar("T")
+
+_LONGEST_DELAY = 365 * 86400  # uvloop overflows on an infinite one
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Flag(Protocol):
+    """An event of asyncio or of anyio."""
+
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+    async def wait(self) -> object: ...
+
+
+class Resource(Generic[T]):
+    """Names something that the runs of one event loop share, and says how to make it."""
+
+    def __init__(self, make: Callable[["EventLoop"], T]) -> None:
+        self.make = make
+
+
+class _Shared:
+    """Owns the resources of one event loop. They are closed and dropped when it shuts down."""
+
+    def __init__(self) -> None:
+        self.resources: dict[Resource[Any], Any] = {}
+        self.closing = AsyncExitStack()
+        self.until_shutdown = self._park()
+
+    async def _park(self) -> AsyncGenerator[None]:
+        # Both backends close async generators at shutdown, and offer no other hook for it.
+        try:
+            yield
+        finally:
+            _shared.set(None)
+            with anyio.CancelScope(shield=True):
+                await self.closing.aclose()
+
+
+_shared: RunVar[_Shared | None] = RunVar("fanloop")
+# The host's default limiter must not feel our threads, which are counted elsewhere.
+THREADS = Resource(lambda _: anyio.CapacityLimiter(math.inf))
+
+
+class EventLoop:
+    """One run's handle on the event loop. Its timers fire in the context that the run began in."""
+
+    def __init__(self, shared: _Shared) -> None:
+        self.native = cast(Any, current_token().native_token)
+        self.is_asyncio = isinstance(self.native, asyncio.AbstractEventLoop)
+        self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
+        self.now: Callable[[], float] = self.native.time if self.is_asyncio else anyio.current_time
+        self._shared = shared
+        self._context = contextvars.copy_context()
+
+    @classmethod
+    async def current(cls) -> Self:
+        shared = _shared.get(None)
+        if shared is None:
+            shared = _Shared()
+            _shared.set(shared)
+            await anext(shared.until_shutdown)
+        return cls(shared)
+
+    def get(self, resource: Resource[T]) -> T:
+        resources = self._shared.resources
+        if resource not in resources:
+            resources[resource] = resource.make(self)
+        made: T = resources[resource]
+        return made
+
+    def at_shutdown(self, close: Callable[[], Awaitable[object]]) -> None:
+        self._shared.closing.push_async_callback(close)
+
+    async def run_in_thread(self, function: Callable[[], T]) -> T:
+        """When cancelled, this returns at once, and the thread's value is dropped."""
+        limiter = self.get(THREADS)
+        return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
+
+    def call_from_thread(self, callback: Callable[[], object]) -> None:
+        # A stuck thread may outlive the event loop, and then has nobody to tell.
+        with suppress(RuntimeError):
+            if self.is_asyncio:
+                self.native.call_soon_threadsafe(callback)
+            else:
+                self.native.run_sync_soon(callback)
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
+        if self.is_asyncio:
+            delay = min(delay, _LONGEST_DELAY)
+            timer: Cancellable = self.native.call_later(delay, callback, context=self._context)
+            return timer
+        scope = anyio.CancelScope()
+
+        async def wait() -> None:
+            with scope:
+                await anyio.sleep(max(delay, 0))
+                if not scope.cancel_called:
+                    callback()
+
+        spawn_detached(wait, name="fanloop timer", context=self._context.copy())
+        return scope
+
+    def tool_scope(self) -> "NativeScope | anyio.CancelScope":
+        """A scope that cancels code as its backend's own timeouts do."""
+        return NativeScope() if self.is_asyncio else anyio.CancelScope()
+
+
+class NativeScope:
+    """Cancels its asyncio task once for each `cancel()`.
+
+    anyio's cancellation is level-triggered, so it would also cancel each `await` in a `finally`.
+    """
+
+    __slots__ = ("_cancels", "_task", "left_cancelling")
+
+    def __enter__(self) -> Self:
+        self._task: Any = asyncio.current_task()
+        self._cancels = 0
+        return self
+
+    def cancel(self) -> None:
+        self._cancels += 1
+        self._task.cancel()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        for _cancel in range(self._cancels):
+            self._task.uncancel()
+        self.left_cancelling = self._task.cancelling() > 0
+        self._task = None
+        return self._cancels > 0 and kind is asyncio.CancelledError
+
+
+async def absorb_cancellation() -> None:
+    """Take a cancellation that a tool left on its own asyncio task, and would cancel its group."""
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(0)
+
+
+async def wait_through_cancellation(flag: Flag) -> None:
+    """Wait for `flag` even when cancelled. `task.cancel()` cuts through a plain shield."""
+    cancelled = None
+    while not flag.is_set():
+        try:
+            with anyio.CancelScope(shield=True):
+                await flag.wait()
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled

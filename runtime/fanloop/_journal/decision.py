@@ -1,0 +1,85 @@
+"""What a person says about a pending call, and the journal entries that record it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .._settings import Limits
+from . import entries
+from .content import Block
+from .journal import Journal
+from .values import Room, allowed_for, fit, read_value
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A verdict on one pending call, for `Conversation.decide`.
+
+    Attributes:
+        call_id: The `id` of the pending call.
+        kind: `approve` a call that needs approval, `answer` an external one, or `deny` either.
+        value: The answer, or the reason for a denial.
+    """
+
+    call_id: str
+    kind: Literal["approve", "deny", "answer"]
+    value: Any = None
+
+
+_KINDS_FOR = {"approval": ("approve", "deny"), "external": ("answer", "deny")}
+
+
+def entries_for(decisions: Iterable[Decision], journal: Journal, at: float) -> list[entries.Entry]:
+    """The entries that record `decisions`. Raises unless each fits a call that waits."""
+    waiting = {each.call.block["id"]: each for each in journal.waiting_calls()}
+    recorded: list[entries.Entry] = []
+    for decision in decisions:
+        call_id = decision.call_id
+        if not isinstance(call_id, str):
+            given = type(call_id).__name__
+            raise TypeError(f"A call is named by its id, as in pending[0].id, not by {given}.")
+        if call_id not in waiting:
+            state = "is already decided" if call_id in journal.call_ids else "is unknown"
+            raise ValueError(f"Call {call_id!r} {state}. Pending: {list(waiting)}.")
+        call, path = waiting.pop(call_id)
+        allowed = _KINDS_FOR[str(call.waits_for)]
+        if decision.kind not in allowed:
+            methods = " or ".join(f"{kind}()" for kind in allowed)
+            raise ValueError(f"Call {call_id!r} is of kind {call.waits_for!r}: use {methods}.")
+        for entry in _own_entries(decision, call.block, at):
+            for location in reversed(path):
+                entry = location.wrap(entry)
+            recorded.append(entry)
+    return recorded
+
+
+def is_recorded(decision: Decision, journal: Journal) -> bool:
+    """Whether the journal holds this very decision."""
+    call: Block = {}
+    for entry in journal.entries:
+        while isinstance(entry, entries.Nested):
+            entry = entry.entry
+        if isinstance(entry, entries.Reply):
+            call = next((b for b in entry.content if b.get("id") == decision.call_id), call)
+        elif isinstance(entry, entries.Decision | entries.Result) and entry.id == decision.call_id:
+            expected = _own_entries(decision, call, at=0)[0]
+            if isinstance(entry, entries.Result) and isinstance(expected, entries.Result):
+                return entry.content == expected.content
+            if entry == expected:
+                return True
+    return False
+
+
+def _own_entries(decision: Decision, call: Block, at: float) -> list[entries.Entry]:
+    call_id = decision.call_id
+    room = Room(Limits().result_chars)
+    if decision.kind == "approve":
+        return [entries.Decision(call_id, approved=True)]
+    if decision.kind == "answer":
+        content, _ = fit(allowed_for(call, read_value(decision.value), is_error=False), room)
+        return [entries.Result(call_id, content, at=at)]
+    content, _ = fit(f"Denied by the user. {decision.value or ''}".strip(), room)
+    return [
+        entries.Decision(call_id, approved=False),
+        entries.Result(call_id, content, is_error=True, failure="denied", at=at),
+    ]

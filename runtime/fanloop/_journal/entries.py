@@ -1,0 +1,201 @@
+"""The journal's entries. This is the stored format, which docs/format.md describes.
+
+A change here needs a new version. Version 2 only added to version 1, so the entries of both decode
+with these types. `at` is Unix time, and 0 where version 1 did not record it.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from .._usage import Usage
+from .content import Block, Content, Message
+
+VERSION = 2
+
+WaitsFor: TypeAlias = Literal["approval", "external"]
+Failure: TypeAlias = Literal["error", "timeout", "denied", "not_run", "unknown"]
+
+
+class _Entry(Struct, frozen=True, tag=str.lower, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Input(_Entry, frozen=True):
+    """Blocks for the model. A prompt begins a turn. `id` is the caller's name for it."""
+
+    content: list[Block]
+    source: Literal["prompt", "steering", "runtime"]
+    at: float = 0
+    id: str | None = None
+
+
+class Steering(_Entry, frozen=True):
+    """The user's words, sent while a request may be in flight. They wait for a `Delivery`."""
+
+    content: list[Block]
+    at: float = 0
+    id: str | None = None
+
+
+class Delivery(_Entry, frozen=True):
+    """What has waited for a moment between two requests now joins the history."""
+
+
+class Reply(_Entry, frozen=True):
+    """The model's blocks. Each `tool_use` among them opens a call.
+
+    Attributes:
+        usage: Version 1 counted spending here. Now each request has a `Spent`.
+        setup: A hash of the system prompt and the tools.
+        problems: Why a call's input was unusable, by the call's id.
+    """
+
+    content: list[Block]
+    stop_reason: str
+    usage: Usage | None = None
+    setup: str = ""
+    container: dict[str, Any] | None = None
+    problems: dict[str, str] = {}
+    at: float = 0
+
+
+class Lost(_Entry, frozen=True):
+    """The server ran these tools for a reply that is not in the history. `note` tells the model."""
+
+    tools: list[str]
+    note: list[Block]
+
+
+class Spent(_Entry, frozen=True):
+    """The cost of one request. `call_id` is set if a sub-agent made it, inside that call."""
+
+    usage: Usage
+    usd: float | None = None
+    model: str = ""
+    request_id: str | None = None
+    call_id: str | None = None
+    duration: float = 0
+    at: float = 0
+
+
+class Worked(_Entry, frozen=True):
+    """Seconds of work since the last such entry, for a time budget."""
+
+    seconds: float
+
+
+class Waiting(_Entry, frozen=True):
+    """The call waits for somebody."""
+
+    id: str
+    kind: WaitsFor
+
+
+class Decision(_Entry, frozen=True):
+    """The call was approved, or denied. A denial is followed by its `Result`."""
+
+    id: str
+    approved: bool
+
+
+class Started(_Entry, frozen=True):
+    """From here on, the call may have had its side effect."""
+
+    id: str
+    at: float = 0
+
+
+class Suspended(_Entry, frozen=True):
+    """The run was stopped, and a resume will run this call.
+
+    Attributes:
+        content: Its result, should a new prompt come instead.
+        unstarted: It never began, in spite of its `Started`.
+    """
+
+    id: str
+    content: str
+    unstarted: bool = False
+
+
+class Result(_Entry, frozen=True):
+    """Closes the call. `failure` is the kind of error, where it is more than that of the tool."""
+
+    id: str
+    content: Content
+    is_error: bool = False
+    failure: Failure = "error"
+    duration: float = 0
+    at: float = 0
+
+
+class Nested(_Entry, frozen=True):
+    """An entry of a sub-agent's journal. `key` tells apart the sub-agents of the call `id`."""
+
+    id: str
+    key: str
+    entry: "Entry"
+
+
+class Restart(_Entry, frozen=True):
+    """The history now begins with `messages` in place of the first `replaced`.
+
+    The rest lose their signed thinking, which is bound to all that came before it.
+    """
+
+    reason: Literal["import", "compaction", "setup", "unfinished", "withdrawn"]
+    messages: list[Message] = []
+    replaced: int = 0
+
+
+class Revision(_Entry, frozen=True):
+    """Something that was turned down is taken out.
+
+    `messages` has the new content of each message that changes, by its index. One that is left
+    empty goes.
+    """
+
+    reason: Literal["withdrawn", "rejected", "thinking", "container"]
+    messages: dict[int, list[Block]] = {}
+
+
+class Rewind(_Entry, frozen=True):
+    """Back to before the prompt with this index. `note` goes ahead of the next prompt."""
+
+    prompt: int
+    note: list[Block] = []
+
+
+class Ended(_Entry, frozen=True):
+    """The run ended before its turn did. `error` is the name of the exception's class."""
+
+    outcome: Literal["cancelled", "failed"]
+    error: str | None = None
+    at: float = 0
+
+
+class Resumed(_Entry, frozen=True):
+    """A turn that had ended goes on."""
+
+
+Entry: TypeAlias = (
+    Input
+    | Steering
+    | Delivery
+    | Reply
+    | Lost
+    | Spent
+    | Worked
+    | Waiting
+    | Decision
+    | Started
+    | Suspended
+    | Result
+    | Nested
+    | Restart
+    | Revision
+    | Rewind
+    | Ended
+    | Resumed
+)

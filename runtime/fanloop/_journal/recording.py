@@ -1,0 +1,226 @@
+"""Which entries record a prompt, a reply, a note or a rewind, given a journal's state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.json import encode
+
+from .content import Block, Message, cut, text_block
+from .entries import (
+    Decision,
+    Delivery,
+    Failure,
+    Input,
+    Lost,
+    Reply,
+    Restart,
+    Result,
+    Rewind,
+)
+from .importing import UNKNOWN_OUTCOME
+from .journal import CallState, Effect, Journal, OpenCall
+from .repair import has_side_effects, is_unsigned_thinking, repair_reply
+from .revisions import withdraw_files, withdraw_unanswered
+from .stops import OwnStop, Then, stop_for
+
+_CARRY_ON = "You were interrupted. Carry on with the task, and give your answer in full."
+_EFFECTS_LISTED = 100
+_INPUT_CHARS = 300
+_EFFECT_STATES = {True: "done", False: "failed", None: "outcome unknown"}
+
+
+def add_prompt(journal: Journal, content: list[Block], at: float, id: str | None = None) -> None:
+    """Begin a turn. That closes whatever the last one left open, or was turned down for."""
+    turned_down = journal.last_stop if stop_for(journal.last_stop).withdraws else None
+    close_calls(journal, "the user sent a new message instead", at)
+    deliver(journal)
+    if turned_down:
+        _withdraw(journal, turned_down, at)
+    _abandon_server_calls(journal)
+    journal.add(Input(content, "prompt", at, id))
+
+
+def add_note(journal: Journal, text: str) -> None:
+    """Tell the model something on the runtime's behalf, in the next request."""
+    _abandon_server_calls(journal)
+    journal.add(Input([text_block(text)], "runtime"))
+
+
+def deliver(journal: Journal) -> None:
+    """Let what was held back join the history. No request may be in flight."""
+    if journal.held:
+        journal.add(Delivery())
+
+
+def add_reply(
+    journal: Journal,
+    content: list[Block],
+    stop_reason: str,
+    *,
+    streamed: list[Block],
+    setup: str,
+    at: float,
+    container: dict[str, Any] | None = None,
+) -> None:
+    """Record what can be kept of a reply. Calls that may not run get their results at once.
+
+    `streamed` are the blocks that the server sent, which middleware may have changed since.
+    """
+    stop = stop_for(stop_reason)
+    if stop.then is Then.ANSWER and any(block["type"] == "tool_use" for block in content):
+        stop_reason = "tool_use"  # some gateways never give this reason
+        stop = stop_for(stop_reason)
+    kept = content if stop.keep else []
+    if kept and stop.then in (Then.ASK_AGAIN, Then.FAIL) and is_unsigned_thinking(kept[-1]):
+        kept = kept[:-1]  # it was cut off before its signature
+    kept, problems = repair_reply(
+        kept,
+        journal.call_ids,
+        mid_turn=stop.mid_turn,
+        keep_unsigned=journal.keeps_unsigned_thinking,
+    )
+    journal.add(
+        Reply(kept, str(stop_reason), setup=setup, container=container, problems=problems, at=at)
+    )
+    if stop.then is not Then.RUN_CALLS:
+        text = f"Not run: {stop.why}. Call it again if needed, with less input."
+        for call_id in list(journal.calls):
+            journal.add(Result(call_id, text, is_error=True, failure="not_run", at=at))
+    if not _is_mid_turn(journal):
+        _abandon_server_calls(journal)
+    if calls := list(filter(has_side_effects, streamed)):
+        kept_ids = {block.get("id") for block in kept}
+        add_lost_calls(journal, [call for call in calls if call.get("id") not in kept_ids])
+
+
+def add_lost_calls(journal: Journal, blocks: Iterable[Block]) -> None:
+    """Blocks of a reply are not kept. The model must still hear of the server's calls in them."""
+    tools = sorted({str(block.get("name")) for block in blocks if has_side_effects(block)})
+    if tools:
+        text = (
+            f"[A part of your reply was lost, in which you had called: {', '.join(tools)}. "
+            "That may have taken effect; check before repeating it.]"
+        )
+        journal.add(Lost(tools, [text_block(text)]))
+
+
+def prepare_request(journal: Journal, setup: str) -> None:
+    """Add what the history needs before it can be sent with this system prompt and these tools."""
+    history = journal.history
+    if history.setup not in (None, setup):
+        _abandon_server_calls(journal)
+        journal.add(Restart("setup"))
+    # Some models refuse a history that ends with their own words, unless they paused there.
+    goes_on = _is_mid_turn(journal) and (history.setup or history.server_calls)
+    if history.messages[-1]["role"] == "assistant" and not goes_on:
+        add_note(journal, _CARRY_ON)
+
+
+def prepare_change(journal: Journal) -> None:
+    """End the history with the user's words, so that it stays sendable when a part of it goes."""
+    _abandon_server_calls(journal)
+    if journal.history.messages[-1]["role"] == "assistant":
+        add_note(journal, _CARRY_ON)
+
+
+def rewind(journal: Journal, index: int, at: float, *, with_inputs: bool = True) -> None:
+    """Go back to before a prompt. The next one will tell the model what that does not undo."""
+    effects = journal.effects_since(journal.turns[index].effects_before)
+    close_calls(journal, "the user went back", at)
+    note = []
+    if effects:
+        listed = describe_effects(effects, with_inputs=with_inputs)
+        heading = "A part of this conversation was taken back. Its calls were not undone"
+        note.append(text_block(f"[{heading}:\n{listed}]"))
+    journal.add(Rewind(index, note))
+
+
+def close_calls(journal: Journal, why: str, at: float) -> None:
+    """Give each open call an error result. `why` is for those that have not started."""
+    for call_id, call in list(journal.calls.items()):
+        text, failure = _closing(call, why)
+        if call.waits_for == "approval":
+            journal.add(Decision(call_id, approved=False))
+        journal.add(Result(call_id, text, is_error=True, failure=failure, at=at))
+
+
+def close_as_unknown(journal: Journal, call_id: str, at: float) -> None:
+    """Close a call that had started when its process died, and must not run again."""
+    text = with_inner_effects(UNKNOWN_OUTCOME, journal.calls[call_id])
+    journal.add(Result(call_id, text, is_error=True, failure="unknown", at=at))
+
+
+def sendable_messages(journal: Journal) -> list[Message]:
+    """The history, with what a stop left open closed as a new prompt would close it."""
+    is_stopped = journal.ending is not None and not any(journal.waiting_calls())
+    if journal.calls and not is_stopped:
+        return journal.history.messages
+    why = "the run was interrupted"
+    closing = {call_id: _closing(call, why)[0] for call_id, call in journal.calls.items()}
+    history = journal.history.draft()
+    if blocks := journal.undelivered(closing):
+        history.add_input(blocks)
+    return history.messages
+
+
+def with_inner_effects(text: str, call: OpenCall) -> str:
+    """The text of a call's failure, with the side effects that its sub-agents had started."""
+    effects = call.inner_effects()
+    if not effects:
+        return text
+    return f"{text}\nIts sub-agent had started these calls:\n{describe_effects(effects)}"
+
+
+def describe_effects(effects: list[Effect], *, with_inputs: bool = True) -> str:
+    lines = []
+    for call, succeeded in effects[-_EFFECTS_LISTED:]:
+        has_input = with_inputs and "input" in call
+        arguments = cut(encode(call["input"]).decode(), _INPUT_CHARS) if has_input else ""
+        lines.append(f"- {call.get('name')}({arguments}): {_EFFECT_STATES[succeeded]}")
+    if earlier := effects[:-_EFFECTS_LISTED]:
+        names = ", ".join(sorted({str(effect.call.get("name")) for effect in earlier}))
+        lines.insert(0, f"- {len(earlier)} earlier calls of {names}")
+    return "\n".join(lines)
+
+
+def _closing(call: OpenCall, why: str) -> tuple[str, Failure]:
+    if call.state is CallState.STARTED:
+        return with_inner_effects(call.interruption or UNKNOWN_OUTCOME, call), "unknown"
+    if call.waits_for == "external":
+        text = f"No answer came: {why}. Whoever had the call may have acted on it."
+        return text, "unknown"
+    failure: Failure = "denied" if call.waits_for == "approval" else "not_run"
+    return call.interruption or f"Not run: {why}.", failure
+
+
+def _is_mid_turn(journal: Journal) -> bool:
+    then = stop_for(journal.last_stop).then
+    has_calls = any(block["type"] == "tool_use" for block in journal.last_reply)
+    return then is Then.CONTINUE or (then is Then.RUN_CALLS and has_calls)
+
+
+def _abandon_server_calls(journal: Journal) -> None:
+    """Drop the server's unfinished calls, since nothing but results may follow them."""
+    if not journal.history.server_calls:
+        return
+    abandoned = list(journal.history.server_calls.values())
+    journal.add(Restart("unfinished"))
+    add_lost_calls(journal, abandoned)
+
+
+def _withdraw(journal: Journal, reason: str, at: float) -> None:
+    """Take out what was turned down, which would otherwise fail every later request too."""
+    if reason == OwnStop.REJECTED:
+        revision = withdraw_files(journal.history)
+    else:
+        first = journal.first_unanswered_turn
+        if reason == "refusal":  # it is about the whole task, however far that had come
+            first = min(first, len(journal.turns) - 1)
+        if 0 <= first < len(journal.turns):
+            # Without their inputs, in which its calls could repeat what is withdrawn.
+            rewind(journal, first, at, with_inputs=False)
+            if len(journal.failures) < 2:
+                return  # the prompt is the likely cause, so what came before it gets another try
+        revision = withdraw_unanswered(journal.history, journal.recent_input)
+    if revision.messages:
+        journal.add(revision)

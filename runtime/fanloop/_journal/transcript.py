@@ -1,0 +1,190 @@
+"""Reads a journal's entries as a transcript: all that was said and done, without our own notes."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from msgspec import to_builtins
+
+from ..transcript import CallItem, CallState, EndItem, Item, ReplyItem, UserItem
+from . import entries
+from .content import SERVER_CALLS, Block, Message, is_result, reply_text
+from .importing import OPENING, ORPHAN_LABEL, UNKNOWN_OUTCOME
+from .journal import Journal
+from .stops import OwnStop
+
+# Version 1 has no `failure`, and neither has an imported result, so their words must tell.
+_STATES_BY_WORDING: dict[str, CallState] = {
+    UNKNOWN_OUTCOME: "unknown",
+    "The call was interrupted": "unknown",
+    "Not run:": "not_run",
+    "Timed out after": "timeout",
+    "Denied by the user": "denied",
+}
+
+
+def read_transcript(journal_entries: list[entries.Entry]) -> list[Item]:
+    reader = _Reader()
+    for entry in journal_entries:
+        reader.read(entry)
+    return reader.finish()
+
+
+class _Reader:
+    """Owns the items so far. It replays the journal beside them, to number the turns as it does."""
+
+    def __init__(self) -> None:
+        self._journal = Journal()
+        self._items: list[Item] = []
+        self._turn_starts: list[int] = []
+        self._call_places: dict[str, int] = {}
+        self._nested: dict[str, dict[str, list[entries.Entry]]] = defaultdict(dict)
+        self._request_duration: float | None = None
+
+    def read(self, entry: entries.Entry) -> None:
+        if isinstance(entry, entries.Nested):
+            self._nested[entry.id].setdefault(entry.key, []).append(entry.entry)
+            return
+        self._journal.apply(entry)
+        turns = len(self._journal.turns)
+        if turns < len(self._turn_starts):
+            del self._items[self._turn_starts[turns] :]
+            del self._turn_starts[turns:]
+
+        match entry:
+            case entries.Input(source="prompt"):
+                self._turn_starts.append(len(self._items))
+                self._add_words(entry.content, "prompt", entry.id, entry.at)
+            case entries.Input(source="steering") | entries.Steering():
+                self._add_words(entry.content, "steering", entry.id, entry.at)
+            case entries.Spent(call_id=None):
+                self._request_duration = entry.duration or None
+            case entries.Reply() if entry.content and entry.stop_reason != OwnStop.INVALID:
+                self._add_reply(entry.content, entry.stop_reason, entry.at)
+            case entries.Waiting():
+                self._update(entry.id, state="waiting", waits_for=entry.kind)
+            case entries.Decision():
+                self._update(entry.id, state="requested" if entry.approved else "denied")
+            case entries.Started():
+                self._update(entry.id, state="started", time=entry.at or None)
+            case entries.Suspended():
+                self._update(entry.id, state="interrupted")
+            case entries.Result():
+                self._close(entry)
+            case entries.Restart(reason="import"):
+                for message in entry.messages:
+                    self._add_imported(message)
+            case entries.Ended():
+                ending = EndItem(outcome=entry.outcome, error=entry.error, time=entry.at or None)
+                self._items.append(ending)
+            case entries.Resumed():
+                self._forget_ending()
+
+    def finish(self) -> list[Item]:
+        items = []
+        for item in self._items:
+            if isinstance(item, CallItem) and item.id in self._nested:
+                inner = [
+                    i for each in self._nested[item.id].values() for i in read_transcript(each)
+                ]
+                item = replace(item, subagent=tuple(inner))
+            items.append(item)
+        return items
+
+    def _add_words(self, content: list[Block], source: Any, id: str | None, at: float) -> None:
+        item = UserItem(
+            source=source,
+            text="\n".join(block["text"] for block in content if block["type"] == "text"),
+            content=to_builtins(content),
+            turn=len(self._turn_starts) - 1,
+            id=id,
+            time=at or None,
+        )
+        self._items.append(item)
+
+    def _add_reply(self, content: list[Block], stop_reason: str | None, at: float) -> None:
+        texts = [block for block in content if block["type"] == "text"]
+        reply = ReplyItem(
+            text=reply_text(texts),
+            thinking="".join(b.get("thinking") or "" for b in content if b["type"] == "thinking"),
+            citations=to_builtins([each for b in texts for each in b.get("citations") or ()]),
+            stop_reason=stop_reason,
+            duration=self._request_duration,
+            time=at or None,
+        )
+        self._items.append(reply)
+        for block in content:
+            if block["type"] == "tool_use" or block["type"] in SERVER_CALLS:
+                self._call_places[block["id"]] = len(self._items)
+                call = CallItem(
+                    id=block["id"],
+                    name=str(block.get("name")),
+                    input=to_builtins(block["input"]),
+                    on_server=block["type"] in SERVER_CALLS,
+                )
+                self._items.append(call)
+            elif block.get("tool_use_id") in self._call_places:
+                self._update(block["tool_use_id"], state=server_outcome(block))
+
+    def _add_imported(self, message: Message) -> None:
+        content = message["content"]
+        if message["role"] == "assistant":
+            self._add_reply(content, None, at=0)
+        elif message["role"] == "user":
+            begins_turn = not is_result(content[0])
+            if begins_turn:
+                self._turn_starts.append(len(self._items))
+            for block in filter(is_result, content):
+                is_error = bool(block.get("is_error"))
+                self._close(entries.Result(block["tool_use_id"], block["content"], is_error))
+            words = [block for block in content if not (is_result(block) or _is_note(block))]
+            if words:
+                self._add_words(words, "prompt" if begins_turn else "steering", None, at=0)
+
+    def _close(self, result: entries.Result) -> None:
+        call = self._call(result.id)
+        state: CallState = result.failure if result.is_error else "ok"
+        if call.state == "denied":
+            state = "denied"
+        elif result.is_error and not result.at:
+            text = str(result.content)
+            known = (each for words, each in _STATES_BY_WORDING.items() if text.startswith(words))
+            state = next(known, state)
+        began = result.at - result.duration if result.duration else call.time
+        self._update(
+            result.id,
+            state=state,
+            content=to_builtins(result.content),
+            duration=result.duration or None,
+            time=began,
+        )
+
+    def _call(self, call_id: str) -> CallItem:
+        call = self._items[self._call_places[call_id]]
+        assert isinstance(call, CallItem)
+        return call
+
+    def _update(self, call_id: str, **changes: Any) -> None:
+        changes.setdefault("waits_for", None)
+        self._items[self._call_places[call_id]] = replace(self._call(call_id), **changes)
+
+    def _forget_ending(self) -> None:
+        """A turn that goes on has not ended. Only the user's words can have come since."""
+        for place in reversed(range(len(self._items))):
+            if isinstance(self._items[place], EndItem):
+                del self._items[place]
+            elif not isinstance(self._items[place], UserItem):
+                return
+            if self._turn_starts and place <= self._turn_starts[-1]:
+                return
+
+
+def server_outcome(result: Block) -> CallState:
+    """How a server's call ended, by the block that holds its result."""
+    content = result.get("content")
+    reports_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
+    return "error" if reports_error or result.get("is_error") else "ok"
+
+
+def _is_note(block: Block) -> bool:
+    return block["type"] == "text" and str(block["text"]).startswith((OPENING, ORPHAN_LABEL))

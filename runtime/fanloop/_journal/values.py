@@ -1,0 +1,208 @@
+"""From what a tool returned to the content of its result, in two steps.
+
+`read_value` takes all of the value. That can be slow, so it is done where the tool ran. `fit` then
+cuts the content to the room that is left, which is quick.
+"""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import pydantic_core
+
+from .content import (
+    Block,
+    Content,
+    as_blocks,
+    calling_code,
+    cut,
+    encodable,
+    is_blank,
+    plain,
+    text_block,
+)
+from .media import IMAGE_CHARS, IMAGE_SIGNATURE, left_out, repair_block
+
+ROUND_MEDIA_CHARS = 16_000_000  # keeps a request under Bedrock's 20 MB
+_MAX_ITEMS = 1_000_000  # an endless iterator must not take all the memory
+
+# Required fields with their types, and optional ones. Anything else is the tool's data, however
+# much like a block it looks.
+_RESULT_BLOCKS: dict[str, tuple[dict[str, type], set[str]]] = {
+    "text": ({"text": str}, {"citations"}),
+    "image": ({"source": dict}, {"transformations"}),
+    "document": ({"source": dict}, {"citations", "context", "title"}),
+    "search_result": ({"content": list, "source": str, "title": str}, {"citations"}),
+    "tool_reference": ({"tool_name": str}, set()),
+}
+
+
+class UnreadableValue(ValueError):
+    """A value has no form that holds all its data. The message names types only, never data."""
+
+
+class Room(NamedTuple):
+    """Characters of text, and of files as base64."""
+
+    text: int
+    media: int = ROUND_MEDIA_CHARS
+
+
+def drain(value: Any) -> Any:
+    """The items of an iterator as a list, since they can be read only once. Other values pass."""
+    if not isinstance(value, Iterator):
+        return value
+    items = list(islice(value, _MAX_ITEMS + 1))
+    if len(items) > _MAX_ITEMS:
+        raise UnreadableValue(f"It has more than {_MAX_ITEMS:,} items. Return fewer.")
+    return items
+
+
+def is_slow_to_read(value: Any) -> bool:
+    """Whether `read_value` may block, or has a file to encode or check."""
+    if isinstance(value, str):
+        return False
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(
+        isinstance(item, bytes | bytearray | Iterator)
+        or hasattr(item, "__array__")
+        or (_is_block(item) and item["type"] in ("image", "document"))
+        for item in items[:100]
+    )
+
+
+def read_value(value: Any, image_chars: int = IMAGE_CHARS) -> Content:
+    """All of a value, as text or as blocks that the API accepts. Raises `UnreadableValue`."""
+    if isinstance(value, bytes | bytearray):
+        value = _from_bytes(bytes(value))
+    if isinstance(value, str):
+        return value
+    value = drain(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    all_blocks = all(isinstance(item, str) or _is_block(item) for item in items)
+    if not (all_blocks and any(map(_is_block, items))):
+        return _to_json(value)
+    blocks = []
+    for block in as_blocks(items):
+        block.pop("cache_control", None)
+        if problem := repair_block(block, image_chars):
+            blocks.append(left_out(block, problem))
+        elif not is_blank(block):
+            blocks.append(block)
+    return blocks
+
+
+def allowed_for(call: Block, content: Content, *, is_error: bool) -> Content:
+    """`content`, with a note in place of each block that this call's result may not hold."""
+    if isinstance(content, str) or not (is_error or calling_code(call)):
+        return content
+    where = "an error result" if is_error else "the result of a call from code execution"
+    return [
+        block if block["type"] == "text" else left_out(block, f"is not allowed in {where}")
+        for block in content
+    ]
+
+
+def fit(content: Content, room: Room) -> tuple[Content, Room]:
+    """`content` cut to `room`, and how much of the room it takes."""
+    if isinstance(content, str):
+        text = encodable(cut(content, room.text))
+        if not text.strip():
+            text = json.dumps(text)  # the API refuses blank text
+        return text, Room(min(len(content), room.text), 0)
+
+    kept: list[Block] = []
+    text_used = 0
+    media_used = 0
+    missing = 0
+    for block in content:
+        if block["type"] in ("image", "document") and block["source"]["type"] == "base64":
+            size = len(block["source"]["data"])
+            if size <= room.media - media_used:
+                kept.append(block)
+                media_used += size
+                continue
+            block = left_out(block, f"is {size:,} bytes, more than this round has room for")
+        left = room.text - text_used
+        is_text = block["type"] == "text"
+        size = len(block["text"] if is_text else pydantic_core.to_json(block))
+        if is_text and left:
+            kept.append(text_block(cut(block["text"], left)))
+            text_used += min(size, left)
+        elif size <= left:
+            kept.append(block)
+            text_used += size
+        else:
+            missing += size
+    if missing:
+        kept.append(text_block(f"[cut: blocks of {missing:,} characters are missing]"))
+    return kept or '""', Room(text_used, media_used)
+
+
+def json_data(value: Any) -> Any:
+    """Any value as JSON data, for an event."""
+    try:
+        return plain(json.loads(_to_json(value), parse_constant=str))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _is_block(value: Any) -> bool:
+    kind = value.get("type") if isinstance(value, dict) else None
+    if not isinstance(kind, str) or kind not in _RESULT_BLOCKS:
+        return False
+    required, optional = _RESULT_BLOCKS[kind]
+    if not value.keys() <= {"type", "cache_control", *required, *optional}:
+        return False
+    return all(isinstance(value.get(name), expected) for name, expected in required.items())
+
+
+def _from_bytes(data: bytes) -> str | Block:
+    if IMAGE_SIGNATURE.match(data):
+        source = {"type": "base64", "data": base64.b64encode(data).decode()}
+        return {"type": "image", "source": source}
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return f"{len(data)} bytes, as base64: {base64.b64encode(data).decode()}"
+
+
+def _to_json(value: Any) -> str:
+    def nested_data(item: Any) -> Any:
+        return pydantic_core.to_jsonable_python(item, bytes_mode="base64", fallback=_data_of)
+
+    try:
+        # It fails for a lone surrogate, or for bytes that are not text. `json` spells those out.
+        with suppress(pydantic_core.PydanticSerializationError):
+            return pydantic_core.to_json(value, fallback=_data_of).decode()
+        return json.dumps(value, default=nested_data)
+    except UnreadableValue:
+        raise
+    except Exception as error:
+        raise UnreadableValue("It cannot be written as JSON.") from error
+
+
+def _data_of(value: Any) -> Any:
+    """The data of an object that JSON has no form for. Its display form may be only a part."""
+    kind = type(value)
+    if hasattr(kind, "to_csv"):  # a table, whose labels `tolist` would lose
+        return value.to_csv()
+    if hasattr(kind, "tolist"):
+        return value.tolist()
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):
+        return {key: value[key] for key in value.keys()}  # noqa: SIM118 (a database row iterates values)
+    if isinstance(value, Sequence | Set | Mapping | ValuesView):
+        return list(value)
+    if not isinstance(value, Iterable | Sized):
+        text = str(value)
+        has_own_text = any("__str__" in vars(base) for base in kind.__mro__[:-1])
+        is_sentinel = kind is object  # it has no data to lose
+        if has_own_text or is_sentinel or not (text.startswith("<") or "..." in text):
+            return text
+    raise UnreadableValue(
+        f"A value of type {kind.__name__} has no JSON form. "
+        "Return text, numbers, lists, dicts, models or dataclasses."
+    )

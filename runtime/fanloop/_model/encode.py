@@ -1,0 +1,212 @@
+"""Encodes requests: the settings once for each agent, and each message once.
+
+Cache markers move from request to request, so they are spliced into the encoded bytes.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec.json import encode
+
+from .._journal.content import Block, Message, calling_code, text_block, without
+from .._journal.history import History
+
+_MAX_MARKERS = 4
+_PIECE_BYTES = 2**17
+_EPHEMERAL = {"type": "ephemeral"}
+
+
+class EncodedSettings:
+    """Owns the bytes of all that stays the same from round to round. It never changes.
+
+    Attributes:
+        fingerprint: A hash of the system prompt and the tools, to which the API binds thinking.
+    """
+
+    def __init__(
+        self,
+        system: str | Sequence[Block] | None,
+        tools: Sequence[dict[str, Any]],
+        params: Mapping[str, Any],
+    ) -> None:
+        self.system = system
+        self.tools = tools
+        self.params = params
+        fields = {key: value for key, value in params.items() if value is not None}
+        self.betas: Sequence[str] = fields.pop("betas", ())
+        self._container = fields.pop("container", None)
+        self._top_level_marker = params.get("cache_control")
+        self._adds_markers = self._top_level_marker is not None or "cache_control" not in params
+
+        blocks = [text_block(system)] if isinstance(system, str) else list(system or ())
+        taken = bool(self._top_level_marker) + _count_markers([*blocks, *tools])
+        self._free_markers = _MAX_MARKERS - taken
+        if self._free_markers < 0:
+            raise ValueError(
+                f"The API allows {_MAX_MARKERS} cache_control markers; "
+                "system, tools and params have more."
+            )
+        by_name = sorted(_unmarked(tools), key=lambda tool: str(tool.get("name")))
+        digest = hashlib.blake2b(encode([_unmarked(blocks), by_name]), digest_size=8)
+        self.fingerprint = digest.hexdigest()
+
+        self._head = _encode_head(fields, system, tools)
+        self._marked_head = self._head
+        # A marker after the system prompt and the tools lets conversations share that entry.
+        if self._adds_markers and not taken:
+            loaded = [tool for tool in tools if not tool.get("defer_loading")]
+            if blocks:
+                self._marked_head = _encode_head(fields, _marking(blocks, blocks[-1]), tools)
+            elif loaded:
+                self._marked_head = _encode_head(fields, None, _marking(tools, loaded[-1]))
+
+    def with_params(self, **changes: Any) -> "EncodedSettings":
+        return EncodedSettings(self.system, self.tools, {**self.params, **changes})
+
+    def body(
+        self, model: str, history: "EncodedHistory", container_id: str | None, *, is_reused: bool
+    ) -> list[bytes]:
+        """The request, in pieces.
+
+        Args:
+            is_reused: A later request can read the messages from the cache. Writing them there
+                costs more than plain input.
+        """
+        history.limit_markers(self._free_markers)
+        parts = history.recent.copy()
+        if self._adds_markers and is_reused:
+            marker = encode(self._top_level_marker or _EPHEMERAL)
+            for index in self._places_to_mark(history):
+                # Before the brackets that close the last block, the content and the message.
+                parts[index] = b'%b,"cache_control":%b}]}' % (parts[index][:-3], marker)
+
+        container = self._container
+        if container_id and isinstance(container, dict):
+            container = {**container, "id": container_id}
+        elif container_id:
+            container = container_id
+        head = self._head if history.marked else self._marked_head
+        start = [b'{"model":', encode(model), head, b',"messages":[']
+        end = b'],"container":%b}' % encode(container) if container else b"]}"
+        if not history.sealed:
+            return [b"".join([*start, *parts.values(), end])]
+        return [b"".join(start), *history.sealed, b"".join([*parts.values(), end])]
+
+    def _places_to_mark(self, history: "EncodedHistory") -> list[int]:
+        """The end, and where the last request ended, as the API looks back only 20 blocks."""
+        # None goes before the user's last marker, which may have a longer lifetime.
+        users_last = max(history.marked, default=0)
+        places = [index for index in reversed(history.markable) if index >= users_last]
+        if self._top_level_marker:
+            places = [index for index in places if index != len(history.messages) - 1]
+        return places[: self._free_markers - sum(history.marked.values())]
+
+
+class EncodedHistory:
+    """Owns the bytes of a list of messages that only grows. Each but the first has its comma.
+
+    Attributes:
+        sealed: The older messages, joined once into large pieces that are never copied again.
+        recent: The others, by index.
+        markable: The last two messages that can take a marker of ours.
+        marked: How many markers of the user's a message has, by index.
+    """
+
+    def __init__(self, messages: Sequence[Message], edition: int = 0) -> None:
+        self.messages = messages
+        self.edition = edition
+        self.sealed: list[bytes] = []
+        self.recent: dict[int, bytes] = {}
+        self.markable: list[int] = []
+        self.marked: dict[int, int] = {}
+        self._count = 0
+        self._last: Message | None = None
+
+    def update(self) -> None:
+        """Encode the messages that are new."""
+        if self._count and self.messages[self._count - 1] is not self._last:
+            self._count -= 1  # input has joined the last message
+            self.marked.pop(self._count, None)
+            self.markable = [index for index in self.markable if index != self._count]
+        for index in range(self._count, len(self.messages)):
+            self._last = self.messages[index]
+            blocks = _blocks(self._last)
+            self.recent[index] = self._encode(index, blocks)
+            if markers := _count_markers(blocks):
+                self.marked[index] = markers
+            if self._is_markable(index, blocks):
+                self.markable = [*self.markable[-1:], index]
+        self._count = len(self.messages)
+        if sum(map(len, self.recent.values())) > _PIECE_BYTES:
+            self._seal()
+
+    def limit_markers(self, allowed: int) -> None:
+        """Drop the user's oldest markers, as a history gathers more than a request may have."""
+        while (excess := sum(self.marked.values()) - allowed) > 0:
+            index = min(self.marked)
+            blocks = list(_blocks(self.messages[index]))
+            places = [place for place, block in enumerate(blocks) if block.get("cache_control")]
+            kept = max(self.marked.pop(index) - excess, 0)
+            for place in places[: len(places) - kept]:
+                blocks[place] = without(blocks[place], "cache_control")
+            self.recent[index] = self._encode(index, blocks)
+            if kept:
+                self.marked[index] = kept
+
+    def _seal(self) -> None:
+        # A message whose markers may yet change stays apart, and so do those after it.
+        unsettled = min([*self.markable, *self.marked, self._count - 1])
+        settled = range(next(iter(self.recent)), unsettled)
+        if sum(len(self.recent[index]) for index in settled) > _PIECE_BYTES:
+            self.sealed.append(b"".join(map(self.recent.pop, settled)))
+
+    def _encode(self, index: int, blocks: Sequence[Block]) -> bytes:
+        message = self.messages[index]
+        # The content goes last, for a marker to be spliced in at the end.
+        fields = without(message, "content") if len(message) > 2 else {"role": message["role"]}
+        fields["content"] = blocks
+        return (b"," if index else b"") + encode(fields)
+
+    def _is_markable(self, index: int, blocks: Sequence[Block]) -> bool:
+        if self.messages[index]["role"] != "user" or not blocks or "cache_control" in blocks[-1]:
+            return False
+        # Results for calls from code execution never reach the model's context.
+        return index == 0 or not any(map(calling_code, _blocks(self.messages[index - 1])))
+
+
+_encodings: WeakKeyDictionary[History, EncodedHistory] = WeakKeyDictionary()
+
+
+def encoding_of(history: History) -> EncodedHistory:
+    """The encoding that is kept with a history, from run to run, until that is rewritten."""
+    encoded = _encodings.get(history)
+    if encoded is None or encoded.edition != history.edition:
+        encoded = EncodedHistory(history.messages, history.edition)
+        _encodings[history] = encoded
+    return encoded
+
+
+def _encode_head(fields: Mapping[str, Any], system: object, tools: object) -> bytes:
+    given = {key: value for key, value in (("system", system), ("tools", tools)) if value}
+    return b"," + encode({**fields, **given, "stream": True})[1:-1]
+
+
+def _marking(blocks: Sequence[Block], chosen: Block) -> list[Block]:
+    return [
+        {**block, "cache_control": _EPHEMERAL} if block is chosen else block for block in blocks
+    ]
+
+
+def _blocks(message: Message) -> Sequence[Block]:
+    content: str | Sequence[Block] = message["content"]
+    return [text_block(content)] if isinstance(content, str) else content
+
+
+def _count_markers(blocks: Sequence[Block]) -> int:
+    return len([block for block in blocks if block.get("cache_control")])
+
+
+def _unmarked(blocks: Sequence[Block]) -> list[Block]:
+    return [without(b, "cache_control") if "cache_control" in b else b for b in blocks]

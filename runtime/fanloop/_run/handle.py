@@ -1,0 +1,205 @@
+"""A run as its caller holds it: the events that come out of it, and how it ended."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import time
+from typing import Any, Generic, Protocol, Self
+from weakref import WeakKeyDictionary
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from .._config import RunConfig
+from .._conversation import Conversation, writer_of
+from .._errors import StoreError
+from .._event_loop import EventLoop, wait_through_cancellation
+from .._journal import recording
+from .._journal.content import Prompt
+from .._journal.entries import Resumed
+from .._journal.media import prompt_blocks
+from .._outbox import Outbox
+from ..events import Event
+from .result import Out, Result
+from .task import RunTask, enclosing_call
+
+OnEvent = Callable[[Event], object]
+
+
+class Supervisor(Protocol):
+    """Follows and controls the runs that other code starts on a conversation."""
+
+    def on_run(self, run: "Run[Any]") -> None:
+        """A run has been entered, and has done nothing yet."""
+
+    def on_event(self, event: Event) -> None:
+        """An event of that run, as its consumer would get it."""
+
+
+_supervisors: WeakKeyDictionary[Conversation, Supervisor] = WeakKeyDictionary()
+
+
+@contextmanager
+def supervised(conversation: Conversation, supervisor: Supervisor) -> Iterator[None]:
+    """Within the block, `supervisor` hears of every run on `conversation`."""
+    _supervisors[conversation] = supervisor
+    try:
+        yield
+    finally:
+        del _supervisors[conversation]
+
+
+class Run(Generic[Out]):
+    """A run in progress: `async with agent.stream(...) as run`, then `async for event in run`.
+
+    Leaving the block, for any reason, cancels the run and waits until its tools have cleaned up.
+    A `RunError` is raised once, by the `async for`, after the last event.
+
+    Attributes:
+        conversation: The one that it updates.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        prompt: Prompt | None,
+        conversation: Conversation | None,
+        deps: Any,
+        on_event: OnEvent | None,
+        *,
+        is_streamed: bool,
+    ) -> None:
+        if not isinstance(conversation, Conversation | None):
+            raise TypeError(
+                "conversation takes a Conversation: Conversation.from_messages(messages) for a "
+                "list, or what `async with store.open(id)` gives."
+            )
+        config.check_deps(deps)
+        self.conversation = Conversation() if conversation is None else conversation
+        self._continues = conversation is not None
+        self._prompt = None if prompt is None else prompt_blocks(prompt, config.toolbox.image_chars)
+        self._config = config
+        self._deps = deps
+        self._on_event = on_event
+        self._is_streamed = is_streamed
+        self._task: RunTask | None = None
+
+    @property
+    def result(self) -> Result[Out]:
+        """How the run ended. Raises `RuntimeError` until it has."""
+        if self._task is None or self._task.result is None:
+            raise RuntimeError(
+                "The run has not ended. Read `result` after its `async for` or its `async with`."
+            )
+        return self._task.result
+
+    @property
+    def buffered(self) -> int:
+        """How many events can be read without waiting, so that they can be written out together."""
+        self._entered()
+        return len(self._outbox.events)
+
+    def send(self, text: Prompt, *, id: str | None = None) -> None:
+        """Steer: the model reads `text` in its next request. Storing it begins at once.
+
+        Text whose `id` the conversation has already is ignored, so a delivery can be repeated.
+        Raises `RuntimeError` once the run has ended.
+        """
+        self._entered().steer(prompt_blocks(text, self._config.toolbox.image_chars), id)
+
+    def cancel(self) -> None:
+        """Stop the run now. Its events end with `run_finished`, and nothing is raised."""
+        self._entered().cancel()
+
+    def suspend(self, grace: float = 20) -> None:
+        """Stop the run so that another can carry its turn on, as a process does that shuts down.
+
+        Calls with side effects that are running get `grace` seconds to finish, and no others
+        begin. The outcome is `suspended`, and the conversation stays `unfinished`.
+        """
+        self._entered().suspend(grace)
+
+    async def __aenter__(self) -> Self:
+        if self._task:
+            raise RuntimeError("A run can be entered once. Call agent.stream() again.")
+        writer = writer_of(self.conversation)
+        if self._prompt is None and not writer.journal.history.messages:
+            raise ValueError("There is nothing to run: give a prompt, or a conversation to resume.")
+        await checkpoint_if_cancelled()
+        loop = await EventLoop.current()
+        caller = enclosing_call(loop)
+
+        writer.claim()
+        prompt = self._prompt
+        if caller and prompt and not self._continues:
+            writer.nest(caller.open_subagents().journal_for(prompt), caller.environment.writer)
+            if writer.journal.turns:
+                prompt = None  # its call runs again, and it goes on where it was
+        if prompt:
+            recording.add_prompt(writer.journal, prompt, time())
+        elif writer.journal.ending:
+            writer.journal.add(Resumed())
+
+        limits = self._config.limits
+        if self._is_streamed:
+            self._outbox = Outbox(loop, limits.event_buffer, limits.consumer_timeout)
+        else:  # the loop keeps in step with `on_event`, as if it awaited each call
+            self._outbox = Outbox(loop, size=0, patience=math.inf)
+        supervisor = _supervisors.get(self.conversation)
+        self._task = RunTask(
+            config=self._config,
+            conversation=self.conversation,
+            deps=self._deps,
+            loop=loop,
+            outbox=self._outbox,
+            caller=caller,
+            relay=supervisor.on_event if supervisor else None,
+            is_read=self._is_streamed or self._on_event is not None,
+            continues=self._continues,
+        )
+        self._task.start()
+        if supervisor:
+            supervisor.on_run(self)
+        return self
+
+    def __aiter__(self) -> Self:
+        self._entered()
+        return self
+
+    async def __anext__(self) -> Event:
+        event = await self._outbox.get()
+        if event is None:
+            raise self._entered().take_error() or StopAsyncIteration
+        if self._on_event:
+            await self._notify(self._on_event, event)
+        return event
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task = self._entered()
+        if not task.ended.is_set():
+            task.cancel()
+            await wait_through_cancellation(task.ended)
+        if self._on_event and self._outbox.events:
+            # It still listens, so whatever has started must finish for it too.
+            with anyio.move_on_after(self._config.limits.cleanup_grace, shield=True):
+                while self._outbox.events:
+                    await self._notify(self._on_event, self._outbox.events.popleft())
+        error = task.take_error()
+        if kind is None and isinstance(error, StoreError):
+            raise error  # lost data must not pass in silence because the consumer left early
+
+    def _entered(self) -> RunTask:
+        if self._task is None:
+            raise RuntimeError("Enter the run first: `async with agent.stream(...) as run`.")
+        return self._task
+
+    async def _notify(self, on_event: OnEvent, event: Event) -> None:
+        try:
+            outcome = on_event(event)
+            if inspect.isawaitable(outcome):
+                await outcome
+        except Exception:
+            self._on_event = None
+            self.cancel()
+            raise

@@ -1,0 +1,272 @@
+"""A run's own task: it puts the run's parts together, drives the loop, and records the ending.
+
+The task is detached from its caller's. A task group in the consumer's task would break when that
+task is an async generator which is abandoned at its `yield`, or driven by `wait_for(anext(...))`.
+"""
+
+import enum
+from time import perf_counter, time
+from typing import Any
+
+import anyio
+
+from .._async import Abort, spawn_detached
+from .._calls.drain import Drain
+from .._calls.environment import Environment
+from .._calls.execution import Execution, Phase, current_execution
+from .._calls.scheduler import Scheduler
+from .._config import RunConfig
+from .._conversation import Conversation, writer_of
+from .._emitter import Emitter, Observer, Upstream
+from .._errors import LimitReached, RunError, StoreError
+from .._event_loop import Cancellable, EventLoop
+from .._journal.content import Block
+from .._journal.entries import Ended, Steering
+from .._ledger import Ledger, Payer
+from .._model.model import Model
+from .._outbox import Outbox
+from ..events import RunFinished, RunOutcome, RunPaused, RunStarted
+from .loop import Loop
+from .requester import Requester
+from .result import Result
+
+_STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellation keeps the caller
+_TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
+
+
+class _State(enum.Enum):
+    STARTING = enum.auto()
+    WORKING = enum.auto()
+    CLOSING = enum.auto()  # it takes no more steering
+
+
+def enclosing_call(loop: EventLoop) -> Execution | None:
+    """The call that the current task works for, which makes a new run its sub-agent."""
+    call = current_execution.get()
+    # A task that outlives its call has its context too, as has a thread with a loop of its own.
+    if call is None or call.phase is Phase.SETTLED:
+        return None
+    return call if call.environment.loop.native is loop.native else None
+
+
+class RunTask:
+    """Owns the life of one run, from a claimed conversation to its result.
+
+    Args:
+        relay: A supervisor's sink for events.
+        is_read: Somebody reads the outbox.
+        continues: The caller holds the conversation, and so may go on with it later.
+
+    Attributes:
+        ended: Set once the conversation is released and the last event is out.
+    """
+
+    def __init__(
+        self,
+        *,
+        config: RunConfig,
+        conversation: Conversation,
+        deps: Any,
+        loop: EventLoop,
+        outbox: Outbox,
+        caller: Execution | None,
+        relay: Observer | None,
+        is_read: bool,
+        continues: bool,
+    ) -> None:
+        self.ended = loop.flag()
+        self.result: Result[Any] | None = None
+        self._config = config
+        self._conversation = conversation
+        self._outbox = outbox
+        self._caller = caller
+        self._continues = continues
+        self._state = _State.STARTING
+        self._error: BaseException | None = None
+        self._grace_timer: Cancellable | None = None
+
+        writer = writer_of(conversation)
+        abort = Abort()
+        upstream = Upstream(caller.environment.emitter, caller.call.id) if caller else None
+        payer = Payer(caller.environment.ledger, caller.call.id) if caller else None
+        emitter = Emitter(config.observers, outbox if is_read else None, upstream, abort, relay)
+        ledger = Ledger(config.budget, writer.journal, payer, loop.now)
+        drain = Drain()
+        if caller:
+            caller.open_subagents().link(emitter, ledger)
+            # Otherwise its call is one side effect, which is left to finish as a whole.
+            if caller.tool and caller.tool.is_subagent:
+                drain = caller.environment.drain
+        self._environment = Environment(
+            toolbox=config.toolbox,
+            limits=config.limits,
+            deps=deps,
+            memory=conversation.memory,
+            loop=loop,
+            abort=abort,
+            drain=drain,
+            emitter=emitter,
+            ledger=ledger,
+            writer=writer,
+        )
+
+    def start(self) -> None:
+        spawn_detached(self._main, name="fanloop run")
+
+    def steer(self, content: list[Block], id: str | None) -> None:
+        if self._state is _State.CLOSING:
+            raise RuntimeError(
+                "The run has ended. Start another on run.conversation, with this as its prompt."
+            )
+        writer = self._environment.writer
+        if id in writer.journal.input_ids:
+            return
+        writer.journal.add(Steering(content, time(), id))
+        if self._state is _State.WORKING and writer.is_stored:
+            self._tasks.start_soon(self._flush)
+
+    def cancel(self) -> None:
+        self._environment.abort.scope.cancel()
+
+    def suspend(self, grace: float) -> None:
+        environment = self._environment
+        if self._state is not _State.CLOSING and not environment.drain.has_begun:
+            self._grace_timer = environment.loop.call_later(grace, self.cancel)
+            environment.drain.begin(environment.abort.scope.cancel)
+
+    def take_error(self) -> BaseException | None:
+        """The error that ended the run. It is given only once."""
+        error = self._error
+        self._error = None
+        return error
+
+    async def _main(self) -> None:
+        try:
+            # This group is never cancelled as a whole: each call is stopped with its own grace.
+            async with anyio.create_task_group() as self._tasks:
+                await self._work()
+                patience = self._environment.loop.call_later(_STUCK_TOOL_PATIENCE, self._let_go)
+            patience.cancel()
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self.ended.set()
+        self._outbox.close()
+
+    async def _work(self) -> None:
+        environment = self._environment
+        began = perf_counter()
+        self._state = _State.WORKING
+        environment.emitter.emit(RunStarted, self._config.model)
+        scheduler = Scheduler(environment, self._tasks, self._caller)
+        loop = self._make_loop(scheduler)
+
+        outcome: RunOutcome | None = None
+        error: BaseException | None = None
+        timekeeping = self._keep_time()
+        try:
+            with environment.abort.scope:
+                self._check_depth()
+                outcome = await loop.run()
+        except BaseException as raised:
+            error = raised
+        self._state = _State.CLOSING
+        for timer in (timekeeping, self._grace_timer):
+            if timer:
+                timer.cancel()
+        scheduler.close()
+        error = error or environment.abort.error
+        outcome = outcome or ("suspended" if environment.drain.has_begun else "cancelled")
+
+        try:
+            await self._record_ending("failed" if error else outcome, error)
+        except StoreError as raised:
+            error = error if isinstance(error, StoreError) else raised
+        environment.writer.release()
+        self._report(loop, "failed" if error else outcome, error, perf_counter() - began)
+
+    def _make_loop(self, scheduler: Scheduler) -> Loop:
+        config = self._config
+        environment = self._environment
+        model = Model(
+            client=config.client,
+            retry=config.retry,
+            limits=config.limits,
+            loop=environment.loop,
+            emitter=environment.emitter,
+            ledger=environment.ledger,
+            writer=environment.writer,
+        )
+        requester = Requester(config, environment, model)
+        return Loop(config, environment, requester, scheduler, continues=self._continues)
+
+    def _check_depth(self) -> None:
+        allowed = self._config.limits.subagent_depth
+        if self._caller and len([self._caller, *self._caller.callers()]) > allowed:
+            raise LimitReached(f"Sub-agents are nested more than {allowed} deep.", "subagent_depth")
+
+    def _keep_time(self) -> Cancellable | None:
+        """Store the time that has been worked now and then, if it counts against a budget."""
+        environment = self._environment
+        seconds = self._config.budget.seconds
+        if seconds is None or not environment.writer.is_stored:
+            return None
+        scope = anyio.CancelScope()
+
+        async def record_now_and_then() -> None:
+            with scope:
+                while True:
+                    await anyio.sleep(max(seconds / _TIME_RECORDS, 0.05))
+                    environment.ledger.record_time()
+                    await self._flush()
+
+        self._tasks.start_soon(record_now_and_then)
+        return scope
+
+    async def _flush(self) -> None:
+        try:
+            await self._environment.writer.flush()
+        except StoreError as error:
+            self._environment.abort.fail(error)
+
+    async def _record_ending(self, outcome: RunOutcome, error: BaseException | None) -> None:
+        """However the run ended, leave nothing that it was told out of the journal."""
+        environment = self._environment
+        journal = environment.writer.journal
+        if not journal.is_answered:
+            environment.ledger.record_time()
+            if outcome == "failed" or outcome == "cancelled":
+                journal.add(Ended(outcome, type(error).__name__ if error else None, time()))
+        await environment.writer.flush()
+
+    def _report(
+        self, loop: Loop, outcome: RunOutcome, error: BaseException | None, duration: float
+    ) -> None:
+        environment = self._environment
+        emitter = environment.emitter
+        ledger = environment.ledger
+        self.result = Result(
+            outcome=outcome,
+            conversation=self._conversation,
+            usage=ledger.usage,
+            usd=None if self._config.budget.usd is None else ledger.usd,
+            rounds=emitter.round,
+            pending=self._conversation.pending,
+            last_answer=loop.gave_last_answer,
+            _text=loop.text,
+            _output=loop.output,
+        )
+        if isinstance(error, RunError):
+            error.result = self.result
+        if outcome == "paused":
+            emitter.emit(RunPaused, tuple(self.result.pending))
+        emitter.emit(
+            RunFinished,
+            outcome=outcome,
+            usage=ledger.usage,
+            duration=duration,
+            error=type(error).__name__ if error else None,
+            exception=error,
+        )
+        self._error = error or environment.abort.error  # an observer may fail on these last events
