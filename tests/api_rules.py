@@ -68,6 +68,17 @@ def with_output(schema, **fields):
     return request(output_config={"format": {"type": "json_schema", "schema": schema}}, **fields)
 
 
+def member(name, content, family="browser", **fields):
+    """A request that answers one call to a member of a toolset."""
+    answer = result(content=content, **{"toolset_name": family, **fields})
+    return request(
+        user("Hi"),
+        assistant(use(name=name, toolset_name=family)),
+        user({key: value for key, value in answer.items() if value is not None}),
+        tools=[{"type": f"{family}_toolset_20260801"}, WAIT],
+    )
+
+
 def image(characters=120):
     """A real PNG of one pixel, padded to this length in base64."""
 
@@ -95,6 +106,12 @@ LATE = [
     assistant("Waiting"),
     user(result(status="completed")),
 ]
+RUNNING = result(status="running")
+ASYNC = [definition(), WAIT]
+WAITING = [*LATE[:3], assistant(use("w", name="wait"))]
+BASH = {"type": "bash_20250124", "name": "bash"}
+BROWSER = {"type": "browser_toolset_20260801"}
+TABS = {"type": "browser_state", "tabs": []}
 FALLBACK = {
     "type": "fallback",
     "from": {"model": "claude-fable-5"},
@@ -144,6 +161,45 @@ REFUSED = [
         request(tools=[definition(strict=True, allowed_callers=["code_execution_20260120"])]),
     ),
     ("`wait` tool", request(*LATE)),
+    ("`wait` tool", request(*LATE, tools=[definition(), definition("wait")])),
+    ("must be unique", request(tools=[WAIT, definition("wait")])),
+    ("should be 'wait'", request(tools=[WAIT | {"name": "pause"}])),
+    ("positive integer", request(tools=[WAIT | {"max_wait_seconds": 0.5}])),
+    ("not available", request(tools=[WAIT], model="claude-haiku-4-5")),
+    ("the request defines", request(*LATE, tools=[WAIT])),
+    ("the request defines", request(*WAITING, user(result("w", status="running")), tools=ASYNC)),
+    (
+        "the request defines",
+        request(HI, assistant(use(name="bash")), user(RUNNING), tools=[BASH, WAIT]),
+    ),
+    ("the request defines", member("navigate", "Going.", status="running")),
+    ("without `tool_result`", request(*WAITING, user(result(status="completed")), tools=ASYNC)),
+    ("one result for each", request(*LATE[:2], user(RUNNING, result()), tools=ASYNC)),
+    ("one result for each", request(*LATE[:-1], user(RUNNING), user(result()), tools=ASYNC)),
+    ("unexpected `tool_use_id`", request(*LATE, assistant("x"), user(RUNNING), tools=ASYNC)),
+    ("must come first", request(*LATE[:-1], user("and", result()), tools=ASYNC)),
+    *(
+        (rule, request(*LATE[:-1], user(result(**fields)), tools=ASYNC))
+        for rule, fields in (
+            ("cannot be combined", {"status": "failed", "is_error": True}),
+            ("cannot be combined", {"status": "completed", "is_error": False}),
+            ("must be one of", {"status": "done"}),
+            ("cannot be empty", {"status": "failed", "content": ""}),
+            ("must be text", {"status": "failed", "content": [IMAGE]}),
+        )
+    ),
+    ("`compaction` cannot", request(*LATE, tools=ASYNC, compaction={"type": "summarize"})),
+    ("has no name", request(tools=[BROWSER | {"name": "web"}])),
+    ("only once", request(tools=[BROWSER, BROWSER])),
+    ("must be unique", request(tools=[BROWSER, definition("browser")])),
+    ("`toolset_name`", member("navigate", "Done.", toolset_name=None)),
+    ("`toolset_name`", member("navigate", "No.", toolset_name=None, is_error=True)),
+    ("`toolset_name`", request(HI, assistant(use()), user(result(toolset_name="browser")))),
+    ("one `browser_state`", member("list_tabs", [text("None."), TABS])),
+    ("takes `browser_state`", member("navigate", [TABS, TABS])),
+    ("takes `browser_state`", member("key", [TABS], family="computer")),
+    ("needs an image", member("zoom", "Here.")),
+    ("'5m' or '1h'", request(user(marked("2h")))),
     ("must match", request(tools=[definition("a b")])),
     ("must be unique", request(tools=[definition(), definition()])),
     ("maximum of 4", request(user(*[marked()] * 4, "x"), cache_control={"type": "ephemeral"})),
@@ -232,7 +288,17 @@ ACCEPTED_IF_GENUINE = [
     request(HI, assistant(SEARCH), assistant(FOUND, "x"), HI),
     request(HI, assistant(use(), SEARCH), user(result()), assistant(FOUND), HI, system("x")),
     request(HI, assistant(FROM_CODE), user(result()), container="box"),
-    request(*LATE, tools=[WAIT]),
+    request(*LATE, tools=ASYNC),
+    request(*LATE[:-1], user(RUNNING), assistant("x"), user(result()), tools=ASYNC),
+    request(*LATE[:-1], user(result(status="failed"), "and"), tools=ASYNC),
+    request(*LATE[:-1], user(result(status="completed", content="")), tools=ASYNC),
+    request(*LATE[:-1], HI, tools=ASYNC),
+    request(*WAITING, user(result("w"), result(status="completed")), tools=ASYNC),
+    request(HI, assistant(use()), user(result(status="completed"))),
+    member("navigate", [text("Done."), TABS]),
+    member("list_tabs", [TABS]),
+    member("screenshot", [IMAGE], family="computer"),
+    member("screenshot", "No screen.", is_error=True),
     request(user(marked("1h"), marked(), marked(), "x"), cache_control={"type": "ephemeral"}),
     request(HI, assistant(thinking("") | {"signature": "foreign"}), HI, assistant()),
     request(HI, assistant(FROM_CODE), user(result(content=[text("x")])), container="box"),
@@ -249,4 +315,61 @@ ACCEPTED = [
     with_output({"type": "array", "items": DEFINED, "$defs": {"it": closed(a=MAYBE_TEXT)}}),
     with_output({"enum": ["yes", "no"]}),
     with_output(TREE),
+]
+
+THREADS = "message-threads-2026-08-12"
+MARKER = {"cache_control": {"type": "ephemeral"}}
+MISMATCH = "thread_fingerprint_mismatch"
+
+
+def continuing(reply, **fields):
+    return request(thread={"type": "continue", "previous_message_id": reply["id"]}) | fields
+
+
+# What is wrong with a continue of `request(thread={"type": "create"})`, and the error.
+THREAD_ERRORS = [
+    ({"system": None}, 400, None),
+    ({"tools": [definition()]}, 400, None),
+    ({"thread": {"type": "continue"}}, 400, None),
+    ({"model": OLDER}, 400, MISMATCH),
+    ({"tool_choice": {"type": "none"}}, 400, MISMATCH),
+    ({"thinking": {"type": "adaptive"}}, 400, MISMATCH),
+    ({"output_config": {"effort": "low"}}, 400, MISMATCH),
+    (MARKER, 400, MISMATCH),
+    ({"thread": {"type": "continue", "previous_message_id": "msg_0"}}, 404, "thread_not_found"),
+    ({"messages": [user(IMAGE)]}, 404, "thread_not_found"),
+    ({"messages": [user(result())]}, 400, None),
+    ({"compaction": {"type": "summarize"}}, 400, None),
+    (
+        {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
+        400,
+        "thread_unsupported_request",
+    ),
+]
+
+LONG = "Be exact and brief. " * 500
+
+
+def cached(first_word="Note"):
+    """A request whose tools, system prompt and messages are of one size, each with a marker."""
+    return request(
+        user(text(LONG) | MARKER),
+        system=[text(LONG) | MARKER],
+        tools=[definition(description=f"{first_word}: {LONG}", **MARKER)],
+    )
+
+
+# A change to `cached()`, and how many of its three levels are still read.
+CACHE_CHANGES = [
+    ({"max_tokens": 50}, 3),
+    ({"tool_choice": {"type": "auto"}}, 3),
+    ({"messages": [user(LONG), assistant("Yes"), user(marked())]}, 3),
+    ({"messages": [user("Hi", text(LONG) | MARKER)]}, 2),
+    ({"messages": [user(text(LONG) | MARKER, IMAGE)]}, 2),
+    ({"tool_choice": {"type": "none"}}, 2),
+    ({"output_config": {"effort": "low"}}, 2),
+    ({"system": [text("Hi"), text(LONG) | MARKER]}, 1),
+    ({"output_config": {"format": {"type": "json_schema", "schema": closed(a=TEXT)}}}, 1),
+    ({"tools": [definition("g", description=LONG, **MARKER)]}, 0),
+    ({"model": OLDER}, 0),
 ]

@@ -1,28 +1,56 @@
-"""Checks against the real API, which cost well under a dollar. pytest does not collect this file.
+"""Checks against the real API, which cost a dollar or two. pytest does not collect this file.
 
     python -m pytest tests/live.py --noconftest
 
 `--noconftest` keeps ANTHROPIC_API_KEY, which the other tests drop. FANLOOP_LIVE_MODEL picks the
-model. FANLOOP_LIVE_WAIT=1 adds the check that waits for a container to expire.
+model. FANLOOP_LIVE_WAIT=1 adds the checks that wait for a container, a thread and the cache to
+expire.
 """
 
 import os
+import secrets
 from datetime import UTC, datetime
 from typing import Annotated
 
 import anthropic
 import anyio
 import pytest
-from api_rules import ACCEPTED, MEBIBYTE, REFUSED, image, request, result, user
+from api_rules import (
+    ACCEPTED,
+    BROWSER,
+    CACHE_CHANGES,
+    HI,
+    LONG,
+    MARKER,
+    MEBIBYTE,
+    REFUSED,
+    THREAD_ERRORS,
+    THREADS,
+    WAIT,
+    assistant,
+    cached,
+    continuing,
+    definition,
+    image,
+    marked,
+    request,
+    result,
+    use,
+    user,
+)
 from pydantic import BaseModel, Field
 
 from fanloop import Agent, Conversation, RequestRejected, tool
+from fanloop.testing import text
 
 MODEL = os.environ.get("FANLOOP_LIVE_MODEL", "claude-sonnet-5-6")
 OLD_MODEL = "claude-haiku-4-5"  # It takes a forced tool_choice, and has a small window.
 # Long enough to be cached.
 SYSTEM = "Use the tools, in parallel where you can. " + "Be exact and brief. " * 1200
 BETAS = [
+    "compact-2026-09-04",
+    "context-management-2025-06-27",
+    THREADS,
     "mid-conversation-output-config-2026-07-01",
     "mid-conversation-system-clear-at-2026-08-21",
     "mid-conversation-tool-changes-2026-07-01",
@@ -33,6 +61,7 @@ CODE_EXECUTION = {"type": "code_execution_20260120", "name": "code_execution"}
 pytestmark = pytest.mark.skipif(
     "ANTHROPIC_API_KEY" not in os.environ, reason="needs a key, and --noconftest"
 )
+waits = pytest.mark.skipif("FANLOOP_LIVE_WAIT" not in os.environ, reason="waits for minutes")
 
 
 @pytest.fixture
@@ -46,11 +75,11 @@ async def client():
         yield client
 
 
-async def send(client, body):
+async def send(client, body, betas=BETAS):
     """Posts a body as it is, except that the tables' usual model becomes the chosen one."""
     if body["model"] == request()["model"]:
         body = body | {"model": MODEL}
-    options = {"headers": {"anthropic-beta": ",".join(BETAS)}}
+    options = {"headers": {"anthropic-beta": ",".join(betas)}}
     return await client.post("/v1/messages", body=body, cast_to=object, options=options)
 
 
@@ -218,7 +247,7 @@ async def test_code_execution_takes_only_text_as_a_result(client):
     assert (await Agent(MODEL, tools=[CODE_EXECUTION, photo]).run(prompt)).outcome == "answered"
 
 
-@pytest.mark.skipif("FANLOOP_LIVE_WAIT" not in os.environ, reason="waits for minutes")
+@waits
 async def test_a_container_is_restored_after_its_expires_at(client):
     settings = {"tools": [CODE_EXECUTION], "max_tokens": 2000}
     first = await send(client, request(user("Write 'fern' to /tmp/plant."), **settings))
@@ -242,3 +271,155 @@ async def test_an_overflow_is_told_by_its_wording_or_its_code(client):
 
 async def test_usage_names_the_region_that_changes_the_price(client):
     assert (await send(client, request(inference_geo="us")))["usage"]["inference_geo"] == "us"
+
+
+# Async tools. What the API refuses of them is in REFUSED.
+
+BUILD = definition("build", description="Build the project. It takes minutes.")
+ASYNC_TOOLS = [BUILD, definition(), WAIT | {"max_wait_seconds": 60}]
+STARTED = [
+    user("Build the project, and tell me the name of the file that it makes."),
+    assistant(use(name="build")),
+    user(result(status="running", content="Still running. The result will follow.")),
+]
+BUILT = result(status="completed", content="Made fern.whl")
+WAITED = result("w", content="A result is ready.")
+
+
+async def test_the_model_waits_or_ends_its_turn_while_a_call_runs(client):
+    reply = await send(client, request(*STARTED, tools=ASYNC_TOOLS, max_tokens=2000))
+    assert all(block["name"] == "wait" for block in reply["content"] if block["type"] == "tool_use")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        [assistant(use("w", name="wait")), user(WAITED, BUILT)],
+        [assistant(use("w", name="wait")), user(WAITED, BUILT, "Be brief.")],
+        [assistant("It is building."), user(BUILT)],
+        [assistant("It is building."), user(result(status="failed", content="Bad fern.whl"))],
+        [assistant("It is building."), user("Well?"), assistant("Not yet."), user(BUILT)],
+    ],
+)
+async def test_a_late_result_reaches_the_model(client, rest):
+    reply = await send(client, request(*STARTED, *rest, tools=ASYNC_TOOLS, max_tokens=2000))
+    assert "fern" in str(reply["content"])
+
+
+async def test_a_late_result_may_come_before_the_first_results(client):
+    rest = [assistant(use("w", name="wait")), user(BUILT, WAITED)]
+    assert (await send(client, request(*STARTED, *rest, tools=ASYNC_TOOLS)))["type"] == "message"
+
+
+async def test_a_wait_with_nothing_running_takes_an_answer(client):
+    history = [HI, assistant(use("w", name="wait")), user(result("w", content="Nothing runs."))]
+    assert (await send(client, request(*history, tools=ASYNC_TOOLS)))["type"] == "message"
+
+
+async def test_a_late_result_leaves_the_cached_prefix_whole(client):
+    settings = {"tools": ASYNC_TOOLS, "system": secrets.token_hex() + LONG, **MARKER}
+    first = await send(client, request(*STARTED, **settings))
+    second = await send(client, request(*STARTED, assistant("Building."), user(BUILT), **settings))
+    written = first["usage"]["cache_creation_input_tokens"]
+    assert second["usage"]["cache_read_input_tokens"] >= written > 0
+
+
+@pytest.mark.parametrize(("model", "supported"), [(MODEL, True), (OLD_MODEL, False)])
+async def test_the_models_endpoint_says_who_has_async_tools(client, model, supported):
+    assert (await client.models.retrieve(model)).capabilities.async_tools.supported == supported
+
+
+# Toolsets. What the API refuses of them is in REFUSED.
+
+
+async def test_members_after_a_failure_are_answered_as_not_executed(client):
+    calls = [use(id, name="screenshot", input={}, toolset_name="browser") for id in "ab"]
+    reasons = ["No page.", "Not executed: an earlier action in this turn failed."]
+    answers = [
+        result(id, content=reason, is_error=True, toolset_name="browser")
+        for id, reason in zip("ab", reasons, strict=True)
+    ]
+    body = request(HI, assistant(*calls), user(*answers), tools=[BROWSER, WAIT])
+    assert (await send(client, body))["type"] == "message"
+
+
+async def test_the_old_beta_for_streaming_is_refused_beside_a_toolset(client):
+    with pytest.raises(anthropic.BadRequestError):
+        await send(client, request(tools=[BROWSER]), ["fine-grained-tool-streaming-2025-05-14"])
+
+
+# Message threads.
+
+CREATE = {"type": "create"}
+
+
+async def error_of(client, body, betas=BETAS):
+    with pytest.raises(anthropic.APIStatusError) as raised:
+        await send(client, body, betas)
+    return raised.value.status_code, raised.value.error_code
+
+
+@pytest.mark.parametrize(("fields", "status", "error_code"), THREAD_ERRORS)
+async def test_a_refused_continue_leaves_its_thread_as_it_was(client, fields, status, error_code):
+    reply = await send(client, request(thread=CREATE))
+    assert await error_of(client, continuing(reply, **fields)) == (status, error_code)
+    assert (await send(client, continuing(reply)))["type"] == "message"
+
+
+async def test_a_reply_is_continued_once_and_with_the_same_betas(client):
+    more = continuing(await send(client, request(thread=CREATE)))
+    assert await error_of(client, more, [THREADS]) == (400, "thread_fingerprint_mismatch")
+    await send(client, more)
+    assert await error_of(client, more) == (400, "thread_already_continued")
+
+
+async def test_a_threads_old_markers_do_not_count_and_its_cache_is_read(client):
+    marks = user(marked(), marked(), marked())
+    first = await send(client, request(marks, system=secrets.token_hex() + LONG, thread=CREATE))
+    second = await send(client, continuing(first, messages=[marks]))
+    assert second["usage"]["cache_read_input_tokens"] > 0
+
+
+async def test_a_late_result_can_continue_a_thread(client):
+    reply = await send(client, request(*STARTED, tools=ASYNC_TOOLS, thread=CREATE, max_tokens=2000))
+    calls = [block for block in reply["content"] if block["type"] == "tool_use"]
+    message = user(*(WAITED | {"tool_use_id": call["id"]} for call in calls), BUILT)
+    last = await send(client, continuing(reply, messages=[message], max_tokens=2000))
+    assert "fern" in str(last["content"])
+
+
+@waits
+async def test_a_thread_and_the_cache_expire_after_five_minutes(client):
+    body = cached(secrets.token_hex())
+    reply = await send(client, body | {"thread": CREATE})
+    await anyio.sleep(330)
+    assert await error_of(client, continuing(reply)) == (404, "thread_not_found")
+    assert await tokens_read(client, body) == 0
+
+
+# The prompt cache. A random first word keeps each check from reading another's entries.
+
+
+async def tokens_read(client, body):
+    return (await send(client, body))["usage"]["cache_read_input_tokens"]
+
+
+@pytest.mark.parametrize(("change", "levels"), CACHE_CHANGES)
+async def test_a_change_voids_its_level_and_those_after_it(client, change, levels):
+    body = cached(secrets.token_hex())
+    written = (await send(client, body))["usage"]["cache_creation_input_tokens"]
+    assert round(3 * await tokens_read(client, body | change) / written) == levels
+
+
+@pytest.mark.parametrize(("blocks_after", "hits"), [(19, True), (20, False)])
+async def test_a_marker_looks_at_twenty_blocks(client, blocks_after, hits):
+    long = secrets.token_hex() + LONG
+    await send(client, request(user(text(long) | MARKER)))
+    later = request(user(long, *["x"] * (blocks_after - 1), marked()))
+    assert bool(await tokens_read(client, later)) == hits
+
+
+@pytest.mark.parametrize(("words", "is_cached"), [(400, False), (700, True)])
+async def test_the_shortest_cached_prefix_is_512_tokens(client, words, is_cached):
+    body = request(user(text(secrets.token_hex(4) + " word" * words) | MARKER))
+    assert bool((await send(client, body))["usage"]["cache_creation_input_tokens"]) == is_cached

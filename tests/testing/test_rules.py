@@ -7,7 +7,10 @@ import pytest
 from api_rules import (
     ACCEPTED,
     ACCEPTED_IF_GENUINE,
+    ASYNC,
+    BROWSER,
     HI,
+    LATE,
     MEBIBYTE,
     REFUSED,
     assistant,
@@ -36,6 +39,31 @@ def test_what_the_api_refuses_is_refused(message, body):
 @pytest.mark.parametrize("body", ACCEPTED + ACCEPTED_IF_GENUINE)
 async def test_what_the_api_accepts_is_answered(body):
     assert (await ask(ScriptedModel("Yes").client(), body)).content[0].text == "Yes"
+
+
+async def test_a_server_without_async_tools_refuses_the_wait_tool():
+    client = ScriptedModel("Yes", async_tools=False).client()
+    for body in (request(tools=ASYNC), request(*LATE, tools=[definition()])):
+        with pytest.raises(anthropic.BadRequestError):
+            await ask(client, body)
+    assert (await ask(client, request(tools=[definition()]))).content[0].text == "Yes"
+    with pytest.raises(ValueError, match="not available"):
+        check_request(request(tools=ASYNC), platform="bedrock")
+
+
+async def test_a_gateway_that_ignores_async_tools_fails_at_the_first_late_result():
+    model = ScriptedModel(respond=str, async_tools="ignored")
+    seen = (await ask(model.client(), request(*LATE[:3], tools=ASYNC))).content[0].text
+    assert "wait" not in seen and "running" not in seen
+    assert model.requests[0]["tools"] == ASYNC
+    with pytest.raises(anthropic.BadRequestError, match="unexpected `tool_use_id`"):
+        await ask(model.client(), request(*LATE, tools=ASYNC))
+
+
+async def test_the_old_beta_for_streaming_is_refused_beside_a_toolset():
+    body = request(tools=[BROWSER], betas=["fine-grained-tool-streaming-2025-05-14"])
+    with pytest.raises(anthropic.BadRequestError, match="excludes the beta"):
+        await ask(ScriptedModel("Yes").client(), body)
 
 
 async def test_a_refused_request_uses_no_step_unless_checks_are_off():

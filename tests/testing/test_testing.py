@@ -356,6 +356,9 @@ async def test_the_sdks_runner_continues_a_thread():
         "continue",
         1,
     )
-    with pytest.raises(anthropic.NotFoundError) as lost:
-        await model.client().post("/v1/messages", body=model.requests[1], cast_to=object)
-    assert lost.value.error_code == "thread_not_found"
+    options = {"headers": {"anthropic-beta": model.headers[1]["anthropic-beta"]}}
+    with pytest.raises(anthropic.BadRequestError) as spent:
+        await model.client().post(
+            "/v1/messages", body=model.requests[1], cast_to=object, options=options
+        )
+    assert spent.value.error_code == "thread_already_continued"

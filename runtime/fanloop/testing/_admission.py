@@ -1,9 +1,8 @@
 """What the server does with a request before a model sees it."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -15,7 +14,6 @@ BYTES_PER_TOKEN = 4
 
 _BEDROCK_PATH = re.compile(r"/model/(?P<model>.+)/invoke(?P<stream>-with-response-stream)?$")
 _VERTEX_PATH = re.compile(r"/publishers/anthropic/models/(?P<model>.+):(?:streamR|r)awPredict$")
-_MAX_THREADS = 10_000
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
@@ -34,15 +32,18 @@ class Request:
         sent: The body as the client sent it.
         body: The body as the direct API would get it, with all of its thread's history.
         tokens: An estimate of the size of `body`.
+        received: When it came, by the model's clock.
     """
 
     sent: Json
     body: Json
     tokens: int
     platform: Platform
+    betas: frozenset[str]
+    received: float
 
 
-def read_request(path: str, data: bytes) -> Request:
+def read_request(path: str, headers: dict[str, str], data: bytes, *, received: float) -> Request:
     """Raises `Refused`. Bedrock and Vertex move some of the body's fields into the path."""
     bedrock = _BEDROCK_PATH.search(path)
     vertex = _VERTEX_PATH.search(path)
@@ -63,7 +64,12 @@ def read_request(path: str, data: bytes) -> Request:
     if bedrock and "cache_control" in sent:
         raise Refused(Failure(400, message="cache_control: Extra inputs are not permitted"))
     return Request(
-        sent=sent, body=sent | from_path, tokens=len(data) // BYTES_PER_TOKEN, platform=platform
+        sent=sent,
+        body=sent | from_path,
+        tokens=len(data) // BYTES_PER_TOKEN,
+        platform=platform,
+        betas=frozenset(headers.get("anthropic-beta", "").replace(",", " ").split()),
+        received=received,
     )
 
 
@@ -108,33 +114,3 @@ def refuse_removed(body: Json, removed: Mapping[str, Failure | None]) -> None:
                 details={"paths": dead_links},
             )
         )
-
-
-class Threads:
-    """The history behind each reply that began or continued a thread. Each continues once."""
-
-    def __init__(self) -> None:
-        self._by_reply: OrderedDict[str, tuple[Json, int]] = OrderedDict()
-
-    def join(self, request: Request) -> Request:
-        """The whole request, if this one continues a thread and so holds only what is new."""
-        previous = (request.body.get("thread") or {}).get("previous_message_id")
-        if previous is None:
-            return request
-        if previous not in self._by_reply:
-            message = f"{previous} is unknown, or was already continued"
-            raise Refused(Failure(404, message=message, error_code="thread_not_found"))
-        held, held_tokens = self._by_reply.pop(previous)
-        body = held | request.body | {"messages": held["messages"] + request.body["messages"]}
-        return replace(request, body=body, tokens=held_tokens + request.tokens)
-
-    def keep(self, request: Request, reply_id: str, content: list[Json], tokens: int) -> None:
-        """Remembers a reply of so many `tokens`, if its request asked for a thread."""
-        body = request.body
-        if not body.get("thread"):
-            return
-        held: Json = {key: body[key] for key in ("system", "tools") if key in body}
-        held["messages"] = [*body["messages"], {"role": "assistant", "content": content}]
-        self._by_reply[reply_id] = (held, request.tokens + tokens)
-        if len(self._by_reply) > _MAX_THREADS:
-            self._by_reply.popitem(last=False)

@@ -6,19 +6,24 @@ import inspect
 import itertools
 import secrets
 from collections import deque
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from contextlib import AbstractAsyncContextManager, ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from urllib.parse import unquote
 
 import anyio
 import msgspec
 
 from . import _server, _wire
-from ._admission import BYTES_PER_TOKEN, Refused, Request, Threads, read_request, refuse_removed
+from ._admission import BYTES_PER_TOKEN, Refused, Request, read_request, refuse_removed
+from ._cache import PromptCache
+from ._clock import Clock
 from ._playback import Playback
 from ._rules import check_request
+from ._rules.async_tools import without_async_tools
 from ._rules.signatures import sign
 from ._script import Failure, Fault, Json, Reply, Respond, Step, Within
+from ._threads import Threads
 from ._wire import Response
 
 if TYPE_CHECKING:
@@ -26,12 +31,17 @@ if TYPE_CHECKING:
 
 _RawBody: TypeAlias = list[bytes | Fault]
 
+_INPUT_COUNTS = frozenset(
+    {"input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
+)
+
 
 class ScriptedModel:
     """A model that answers from a script, over the Messages API's own protocol.
 
     It owns the steps that are left, the record of requests, and what the real server would hold:
-    message threads, and which files are gone. Any number of clients and agents can share one.
+    the prompt cache, message threads, and which files are gone. Any number of clients and agents
+    can share one.
 
     Args:
         steps: One for each request, in order: a string, a block, a list of them, a `Reply`, a
@@ -43,7 +53,10 @@ class ScriptedModel:
         max_concurrent: Answer 429 while this many responses are open.
         retry_after: The seconds that such a 429 asks for.
         record: False keeps `requests`, `headers` and `rejected` empty, for long runs.
-        strict: False skips `check_request`.
+        strict: False skips `check_request`, and keeps no prompt cache.
+        async_tools: False answers 400 to the `wait` tool. "ignored" drops that tool and each
+            result's `status`, as a gateway may, so that the first late result is refused.
+        threads: False answers `thread_unsupported_request` to a request for a message thread.
 
     Attributes:
         requests: The body of each accepted request.
@@ -61,7 +74,11 @@ class ScriptedModel:
         retry_after: float = 1,
         record: bool = True,
         strict: bool = True,
+        async_tools: bool | Literal["ignored"] = True,
+        threads: bool = True,
     ) -> None:
+        if async_tools not in (True, False, "ignored"):
+            raise ValueError(f"async_tools must be True, False or 'ignored', not {async_tools!r}")
         self.requests: list[Json] = []
         self.headers: list[dict[str, str]] = []
         self.rejected: list[str] = []
@@ -74,7 +91,10 @@ class ScriptedModel:
         self._retry_after = retry_after
         self._record = record
         self._strict = strict
-        self._threads = Threads()
+        self._async_tools = async_tools
+        self._clock = Clock()
+        self._cache = PromptCache()
+        self._threads = Threads(supported=threads)
         self._removed: dict[str, Failure | None] = {}
         # A conversation may move from one model to another, and its call ids must stay unique.
         self._id_prefix = secrets.token_hex(4)
@@ -107,6 +127,10 @@ class ScriptedModel:
         """
         self._removed[reference] = failure
 
+    def advance(self, seconds: float) -> None:
+        """Let so much time pass at once for the prompt cache and threads, so that they expire."""
+        self._clock.advance(seconds)
+
     def _new_id(self, kind: str) -> str:
         return f"{kind}_{self._id_prefix}{next(self._id_numbers):04}"
 
@@ -119,19 +143,18 @@ class ScriptedModel:
             )
             return self._refuse(busy, request_id)
 
-        self.open_responses += 1
-        try:
-            answer = await self._answer(unquote(target.partition("?")[0]), headers, data)
-        except Refused as refused:
-            self._close_response()
-            return self._refuse(refused.failure, request_id)
-        except BaseException:
-            self._close_response()
-            raise
-        if isinstance(answer, Failure):
-            answer = _wire.error_response(answer, request_id)
-        answer.headers.setdefault("request-id", request_id)
-        return Playback(answer, start=start, on_close=self._close_response)
+        with ExitStack() as until_closed:
+            self.open_responses += 1
+            until_closed.callback(self._close_response)
+            try:
+                path = unquote(target.partition("?")[0])
+                answer = await self._answer(path, headers, data, until_closed)
+            except Refused as refused:
+                return self._refuse(refused.failure, request_id)
+            if isinstance(answer, Failure):
+                answer = _wire.error_response(answer, request_id)
+            answer.headers.setdefault("request-id", request_id)
+            return Playback(answer, start=start, on_close=until_closed.pop_all().close)
 
     def _refuse(self, failure: Failure, request_id: str) -> Playback:
         if self._record:
@@ -141,10 +164,18 @@ class ScriptedModel:
     def _close_response(self) -> None:
         self.open_responses -= 1
 
-    async def _answer(self, path: str, headers: dict[str, str], data: bytes) -> Response | Failure:
+    async def _answer(
+        self, path: str, headers: dict[str, str], data: bytes, until_closed: ExitStack
+    ) -> Response | Failure:
         if path.endswith("/v1/messages/count_tokens"):
             return _wire.json_response({"input_tokens": len(data) // BYTES_PER_TOKEN})
-        request = self._threads.join(read_request(path, data))
+        request = read_request(path, headers, data, received=self._clock.now())
+        try:
+            request = until_closed.enter_context(self._threads.join(request))
+            if self._async_tools == "ignored":
+                request = replace(request, body=without_async_tools(request.body))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise Refused(Failure(400, message=f"The request is malformed: {error!r}")) from None
         self._admit(request)
         if self._record:
             self.requests.append(request.sent)
@@ -160,14 +191,19 @@ class ScriptedModel:
         else:
             encoding = _wire.Encoding.SSE
         if isinstance(step, Reply):
-            return _wire.reply_response(step, self._message(step, request), encoding)
+            return self._reply(step, request, encoding)
         return _wire.raw_response(step, encoding)
 
     def _admit(self, request: Request) -> None:
         """Raises `Refused` for a request that must use no step."""
         if self._strict:
             try:
-                check_request(request.body, platform=request.platform)
+                check_request(
+                    request.body,
+                    platform=request.platform,
+                    betas=request.betas,
+                    async_tools=bool(self._async_tools),
+                )
             except ValueError as error:
                 raise Refused(Failure(400, message=str(error))) from None
         if self._removed:
@@ -193,15 +229,12 @@ class ScriptedModel:
             # Raised through the transport, it would look like a broken connection and be retried.
             raise Refused(Failure(400, message=f"The script raised {error!r}")) from error
 
-    def _message(self, reply: Reply, request: Request) -> Json:
-        """The reply as the API's `Message`."""
+    def _reply(self, reply: Reply, request: Request, encoding: _wire.Encoding) -> Response:
         content = self._content(reply, request.body)
-        reply_id = self._new_id("msg")
-        output_tokens = 1 + len(msgspec.json.encode(content)) // BYTES_PER_TOKEN
-        self._threads.keep(request, reply_id, content, output_tokens)
+        tokens = 1 + len(msgspec.json.encode(content)) // BYTES_PER_TOKEN
         has_calls = any(block["type"] == "tool_use" for block in content)
-        return {
-            "id": reply_id,
+        message = {
+            "id": self._new_id("msg"),
             "type": "message",
             "role": "assistant",
             "model": reply.model or request.body.get("model"),
@@ -210,13 +243,25 @@ class ScriptedModel:
             "stop_sequence": None,
             "stop_details": reply.stop_details,
             "container": reply.container,
-            "usage": {
-                "input_tokens": request.tokens,
-                "cache_creation_input_tokens": 0,
-                "cache_read_input_tokens": 0,
-                "output_tokens": output_tokens,
-                **reply.usage,
-            },
+            "usage": {**self._input_usage(reply, request), "output_tokens": tokens, **reply.usage},
+        }
+
+        def keep_thread() -> None:
+            self._threads.keep(request, message, tokens=tokens, now=self._clock.now())
+
+        response = _wire.reply_response(reply, message, encoding)
+        return replace(response, on_complete=keep_thread) if "thread" in request.body else response
+
+    def _input_usage(self, reply: Reply, request: Request) -> Json:
+        """The counts of input. If the script gives one of them, none is put down to the cache."""
+        if self._strict:
+            usage = self._cache.account(request, first_token=reply.first_token)
+            if _INPUT_COUNTS.isdisjoint(reply.usage):
+                return usage
+        return {
+            "input_tokens": request.tokens,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": 0,
         }
 
     def _content(self, reply: Reply, body: Json) -> list[Json]:

@@ -34,6 +34,7 @@ class Playback:
         self.headers = response.headers
         self._pieces = deque(response.pieces)
         self._ping_interval = response.ping_interval
+        self._on_complete = response.on_complete
         self._start = start
         self._elapsed = 0.0  # As of the last wait, which saves reading the clock for each piece.
         self._on_close = on_close
@@ -76,6 +77,8 @@ class Playback:
                 self._start = anyio.current_time() - at
                 self._elapsed = at
             self._pieces.popleft()
+            if not self._pieces and self._on_complete:
+                self._on_complete()
         return due
 
     def close(self) -> None:

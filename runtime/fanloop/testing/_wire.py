@@ -32,12 +32,17 @@ class Encoding(enum.Enum):
 
 @dataclass(frozen=True)
 class Response:
-    """A whole response, planned before any of it is sent."""
+    """A whole response, planned before any of it is sent.
+
+    Attributes:
+        on_complete: Called when the last piece goes out, and so never if the response breaks off.
+    """
 
     status: int
     headers: dict[str, str]
     pieces: list[Piece]
     ping_interval: float = 0.01
+    on_complete: Callable[[], None] | None = None
 
 
 def json_response(body: Json, status: int = 200) -> Response:

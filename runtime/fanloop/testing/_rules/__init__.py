@@ -4,31 +4,45 @@ Each check raises `ValueError` with the place and the rule, in the API's words w
 known. The rules share no code with the runtime, so that a mistake there cannot hide itself here.
 """
 
+from collections.abc import Collection
+
 from msgspec.json import encode
 
 from .._script import Json
+from .async_tools import check_wait_tool
 from .cache import check_cache_markers
 from .calls import check_calls
 from .messages import check_messages
 from .request import MAX_BODY_BYTES, Platform, merge_turns
 from .signatures import check_signatures
 from .tools import check_tools_and_output
+from .toolsets import check_toolsets
 
 _MAX_MESSAGES = 100_000
 
 
-def check_request(body: Json, *, platform: Platform = "anthropic") -> None:
+def check_request(
+    body: Json,
+    *,
+    platform: Platform = "anthropic",
+    betas: Collection[str] = (),
+    async_tools: bool = True,
+) -> None:
     """Raise `ValueError`, naming the place and the rule, if the API would refuse this request.
 
     Args:
         body: The request's JSON, in the direct API's form.
         platform: `"bedrock"` and `"vertex"` have lower limits for images and whole requests.
+        betas: The names in the request's `anthropic-beta` header.
+        async_tools: False for a server that has none. Nor have Bedrock and models before Opus 4.8.
     """
     if len(encode(body)) > MAX_BODY_BYTES[platform]:
         raise ValueError(f"the request is larger than {MAX_BODY_BYTES[platform] // 10**6} MB")
     try:
         _check_fields(body)
         check_tools_and_output(body)
+        check_toolsets(body.get("tools") or [], betas)
+        check_wait_tool(body, platform, supported=async_tools)
         turns = merge_turns(body["messages"])
         check_messages(body, turns, platform)
         check_calls(body, turns)

@@ -17,6 +17,8 @@ def check_cache_markers(body: Json, turns: list[Turn]) -> None:
     markers = [part.get("cache_control") for part in (*in_prompt_order, body)]
     ttls = [marker.get("ttl", "5m") for marker in markers if marker]
 
+    if not set(ttls) <= {"5m", "1h"}:
+        raise ValueError("cache_control.ttl: Input should be '5m' or '1h'")
     if len(ttls) > _MAX_MARKERS:
         raise ValueError(
             f"A maximum of {_MAX_MARKERS} blocks with cache_control may be provided. "

@@ -1,13 +1,14 @@
 """The rules that pair calls with their results."""
 
 from .._script import Json
+from .async_tools import custom_tools, declares_wait
 from .request import SERVER_CALLS, Turn, as_blocks
+from .toolsets import check_member_result
 
 
 def check_calls(body: Json, turns: list[Turn]) -> None:
     """Follows each call through the conversation."""
-    can_wait = any((tool.get("type") or "").startswith("wait_") for tool in body.get("tools") or ())
-    calls = _Calls(can_wait=can_wait)
+    calls = _Calls(body)
     for turn in turns:
         if turn.role == "assistant":
             calls.read_reply(turn)
@@ -28,11 +29,13 @@ def _is_from_code(call: Json) -> bool:
 class _Calls:
     """The state of a conversation's calls, after the turns that it has read so far."""
 
-    def __init__(self, *, can_wait: bool) -> None:
-        self._can_wait = can_wait
+    def __init__(self, body: Json) -> None:
+        self._can_wait = declares_wait(body)
+        self._custom_tools = custom_tools(body) if self._can_wait else set()
+        self._compacts_on_demand = bool(body.get("compaction"))
         self._used_ids: set[str] = set()
         self._unanswered: dict[str, Json] = {}
-        self._running: set[str] = set()
+        self._running: dict[str, Json] = {}
         self._unfinished_on_server: set[str] = set()
 
     @property
@@ -56,7 +59,14 @@ class _Calls:
     def read_results(self, turn: Turn) -> None:
         server_is_waiting = self._unfinished_on_server or self.code_is_waiting
         results = [block for block in turn.blocks if block["type"] == "tool_result"]
+        answered: set[str] = set()
         for result in results:
+            if result["tool_use_id"] in answered:
+                raise ValueError(
+                    f"{turn.where}: unexpected `tool_use_id`: a message takes one result "
+                    f"for each call, but has more for {result['tool_use_id']}"
+                )
+            answered.add(result["tool_use_id"])
             self._read_result(turn.where, result)
         self.require_all_answered(turn.where)
         if turn.blocks[: len(results)] != results:
@@ -76,19 +86,29 @@ class _Calls:
 
     def _read_result(self, where: str, result: Json) -> None:
         call_id = result["tool_use_id"]
-        call = self._unanswered.pop(call_id, None)
-        if call is None and call_id not in self._running:
+        call = self._unanswered.pop(call_id, None) or self._running.pop(call_id, None)
+        if call is None:
             raise ValueError(
                 f"{where}: unexpected `tool_use_id` found in `tool_result` blocks: {call_id}. "
-                "Each must answer, once, a `tool_use` block in the previous message"
+                "Each must answer a `tool_use` block in the previous message, or a running call"
             )
-        if call is not None and _is_from_code(call):
+        if _is_from_code(call):
             _check_result_for_code(where, result)
-        self._running.discard(call_id)
         if result.get("status") == "running":
-            if not self._can_wait:
-                raise ValueError(f"{where}: a running result needs the `wait` tool")
-            self._running.add(call_id)
+            self._check_may_run_on(where, call)
+            self._running[call_id] = call
+        check_member_result(where, call, result)
+
+    def _check_may_run_on(self, where: str, call: Json) -> None:
+        if not self._can_wait:
+            raise ValueError(f"{where}: a running result needs the `wait` tool")
+        if call["name"] not in self._custom_tools or call.get("toolset_name"):
+            raise ValueError(
+                f"{where}: a running result must answer a call to "
+                "a custom tool that the request defines."
+            )
+        if self._compacts_on_demand:
+            raise ValueError(f"{where}: `compaction` cannot be used after a running result")
 
 
 def _check_result_for_code(where: str, result: Json) -> None:

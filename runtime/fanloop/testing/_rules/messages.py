@@ -7,6 +7,7 @@ from .request import MAX_IMAGE_MEBIBYTES, SERVER_CALLS, Platform, Turn, as_block
 
 _CALL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_STATUSES = ("running", "completed", "failed")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _REPLY_FIELDS = ("id", "type", "model", "stop_reason", "usage")
 _SYSTEM_FIELDS = ("clear_at", "output_config")
@@ -110,13 +111,17 @@ def _check_call(where: str, block: Json) -> None:
 
 def _check_result(where: str, block: Json, platform: Platform) -> None:
     content = as_blocks(block.get("content"))
-    if block.get("is_error"):
-        if not content:
-            raise ValueError(f"{where}: content cannot be empty if `is_error` is true")
-        if any(part["type"] != "text" for part in content):
-            raise ValueError(f"{where}: all content must be text if `is_error` is true")
-        if block.get("status"):
+    if "status" in block:
+        if block["status"] not in _STATUSES:
+            raise ValueError(f"{where}: `status` must be one of {_STATUSES}")
+        if "is_error" in block:
             raise ValueError(f"{where}: `status` cannot be combined with `is_error`")
+    if block.get("is_error") or block.get("status") == "failed":
+        reason = "`is_error` is true" if block.get("is_error") else "`status` is failed"
+        if not content:
+            raise ValueError(f"{where}: content cannot be empty if {reason}")
+        if any(part["type"] != "text" for part in content):
+            raise ValueError(f"{where}: all content must be text if {reason}")
     if not isinstance(block.get("content"), str):  # A result that is a string may be blank.
         _check_content(where, "user", content, platform)
 

@@ -59,6 +59,23 @@ def placed_blocks(where: str, holder: Json) -> Iterator[tuple[str, Json]]:
             yield from placed_blocks(place, block)
 
 
+def holds_image(blocks: list[Json]) -> bool:
+    """Whether there is an image among these blocks, or in a result among them."""
+    return any(
+        block["type"] == "image"
+        or (block["type"] == "tool_result" and holds_image(as_blocks(block.get("content"))))
+        for block in blocks
+    )
+
+
+def unmarked(block: Json) -> Json:
+    """A block or a tool without its cache markers."""
+    kept = {key: value for key, value in block.items() if key != "cache_control"}
+    if block.get("type") == "tool_result" and isinstance(block.get("content"), list):
+        kept["content"] = [unmarked(part) for part in block["content"]]
+    return kept
+
+
 def is_older(model: str, *, than: tuple[int, int]) -> bool:
     """Whether this is an Opus, Sonnet or Haiku before that version. Other names count as new."""
     version = _MODEL_VERSION.search(model)

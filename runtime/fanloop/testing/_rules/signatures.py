@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.json import encode
 
 from .._script import Json
-from .request import Turn, as_blocks, merge_turns
+from .request import Turn, as_blocks, merge_turns, unmarked
 
 _OURS = "scripted."
 
@@ -52,14 +52,13 @@ def _prefixes(body: Json, turns: list[Turn]) -> Iterator[tuple[Turn, bytes]]:
 
 def _canonical(blocks: list[Json]) -> bytes:
     """The same bytes for blocks that differ only in cache markers or in spelling."""
-    return encode([_unmarked(block) for block in blocks], order="sorted")
+    return encode([unmarked(_spelled_out(block)) for block in blocks], order="sorted")
 
 
-def _unmarked(block: Json) -> Json:
-    kept = {key: value for key, value in block.items() if key != "cache_control"}
+def _spelled_out(block: Json) -> Json:
     if block.get("type") == "tool_result":
-        kept["content"] = [_unmarked(part) for part in as_blocks(block.get("content"))]
-    return kept
+        return block | {"content": as_blocks(block.get("content"))}
+    return block
 
 
 def _signature(prefix: bytes, thought: str) -> str:

@@ -5,6 +5,7 @@ import re
 from .._script import Json
 from .request import is_older
 from .schemas import Complexity, check_input_schema, check_strict_schema
+from .toolsets import toolset_family
 
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 _MAX_STRICT_TOOLS = 20
@@ -34,8 +35,7 @@ def check_tools_and_output(body: Json) -> None:
 
 
 def _check_names(tools: list[Json]) -> None:
-    types = [tool.get("type") or "" for tool in tools]
-    taken = {kind.partition("_toolset_")[0] for kind in types if "_toolset_" in kind}
+    taken = {toolset_family(tool) for tool in tools}
     for index, tool in enumerate(tools):
         if "type" in tool and "name" not in tool:
             continue
