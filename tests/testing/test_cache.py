@@ -103,13 +103,17 @@ async def test_an_entry_lives_on_from_its_last_use(ttl, seconds):
 
 def test_an_entry_is_there_from_the_first_token_and_outlives_an_event_loop():
     model = ScriptedModel(respond=lambda body: Reply("Yes", first_token=5))
+    client = model.client()
     reads = []
 
     async def ask(delay):
         await anyio.sleep(delay)
-        reads.append(bool(await read(model, cached())))
+        reply = await client.post("/v1/messages", body=cached(), cast_to=object)
+        reads.append(bool(reply["usage"]["cache_read_input_tokens"]))
 
     async def main():
+        # A client's first request uses a thread, during which the virtual clock would jump.
+        await client.messages.create(**request())
         async with anyio.create_task_group() as tasks:
             for delay in (0, 4, 6, 400):
                 tasks.start_soon(ask, delay)
