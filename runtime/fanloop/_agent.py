@@ -10,6 +10,7 @@ from ._conversation import Conversation
 from ._emitter import Observer
 from ._journal.content import Prompt
 from ._model.middleware import ModelMiddleware
+from ._output import Validator
 from ._run.handle import OnEvent, Run
 from ._run.result import Out, Result
 from ._settings import Budget, Limits, Retry
@@ -40,6 +41,8 @@ class Agent(Generic[Deps, Out]):
         system: The system prompt, as text or as text blocks.
         client: An async client of the SDK. The default reads the `ANTHROPIC_*` variables.
         output: The type of the answer, such as a pydantic model, a dataclass, a list or a union.
+        validate: Checks an answer. It is sync or async, gets the output and, if it has a second
+            parameter, the deps, and raises `ValueError(reason)` to have the model mend the answer.
         max_tokens: The most tokens in one reply.
         max_rounds: The most replies in one turn.
         tool_timeout: Seconds for one call, for tools that set none. `None` means no limit.
@@ -61,6 +64,7 @@ class Agent(Generic[Deps, Out]):
         system: str | Sequence[Mapping[str, Any]] | None = None,
         client: "AnyClient | None" = None,
         output: TypeForm[Out] = str,  # type: ignore[assignment]
+        validate: Validator | None = None,
         max_tokens: int = 32_000,
         max_rounds: int = 50,
         tool_timeout: float | None = 120,
@@ -79,6 +83,7 @@ class Agent(Generic[Deps, Out]):
             "system": system,
             "client": client,
             "output": output,
+            "validate": validate,
             "max_tokens": max_tokens,
             "max_rounds": max_rounds,
             "tool_timeout": tool_timeout,
@@ -198,6 +203,27 @@ class Agent(Generic[Deps, Out]):
     ) -> Run[Out]:
         """As `run`, for `async with`. The `Run` yields events, and can be steered and cancelled."""
         return Run(self._config, prompt, conversation, deps, on_event, is_streamed=True)
+
+    async def compact(
+        self, conversation: Conversation, *, deps: Any = None, on_event: OnEvent | None = None
+    ) -> str:
+        """Replace the older part of a conversation with a summary now, and return that summary.
+
+        It is empty if there is nothing to replace. When this fails or is cancelled, the history
+        stays as it was.
+
+        Args:
+            deps: For model middleware, which sees the request.
+
+        Raises:
+            ValueError: The turn waits for a call, or its last request was blocked or refused.
+            RunError: No whole summary came.
+        """
+        run: Run[Out] = Run(
+            self._config, None, conversation, deps, on_event, is_streamed=True, only_compacts=True
+        )
+        async with run:
+            return "".join([e.summary async for e in run if e.type == "history_compacted"])
 
     def as_tool(self, name: str, description: str, **options: Unpack[ToolOptions]) -> "Made[Deps]":
         """This agent as a tool of another, with the one parameter `task`.

@@ -9,10 +9,11 @@ from typing import Any
 from ._calls.environment import Toolbox
 from ._emitter import Observer
 from ._journal.content import Block, as_blocks, encodable, plain
+from ._journal.late_results import WAIT_TOOL
 from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
 from ._model.encode import EncodedSettings
 from ._model.middleware import ModelMiddleware
-from ._output import OutputParser, output_format
+from ._output import OutputParser, Validator, output_format
 from ._pricing import price
 from ._settings import Budget, Limits, Retry, require_at_least
 from ._tools.context import ToolMiddleware
@@ -49,6 +50,7 @@ class RunConfig:
     unforced_settings: EncodedSettings | None
     toolbox: Toolbox
     output: OutputParser | None
+    validate: Validator | None
     max_rounds: int
     budget: Budget
     limits: Limits
@@ -67,7 +69,7 @@ class RunConfig:
         if self.unforced_settings is None:
             return self.settings
         choice = self.settings.params["tool_choice"]
-        is_obeyed = choice.get("name") in called if choice["type"] == "tool" else bool(called)
+        is_obeyed = choice.get("name") in called if choice["type"] == "tool" else called - {"wait"}
         return self.unforced_settings if is_obeyed else self.settings
 
     def forces_a_call(self, settings: EncodedSettings) -> bool:
@@ -90,6 +92,7 @@ def build_config(
     system: str | Sequence[Mapping[str, Any]] | None,
     client: Any,
     output: Any,
+    validate: Validator | None,
     max_tokens: int,
     max_rounds: int,
     tool_timeout: float | None,
@@ -108,6 +111,8 @@ def build_config(
         raise TypeError(
             "An observer is a plain `def`. For an async listener, use run(on_event=...)."
         )
+    if not (validate is None or callable(validate)):
+        raise TypeError(f"validate takes a function of the output and the deps, not {validate!r}.")
     require_at_least(
         1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls
     )
@@ -119,7 +124,11 @@ def build_config(
         parser, answer_format = output_format(output)
         fields["output_config"] = {**fields.get("output_config", {}), "format": answer_format}
     definitions = tuple(each.definition if isinstance(each, Tool) else each for each in tools)
-    _check_names(definitions)
+    runnable = {each.name: each for each in tools if isinstance(each, Tool)}
+    has_wait = any(each.background_after is not None for each in runnable.values())
+    _check_names(tools, has_wait=has_wait)
+    if has_wait:
+        definitions += (WAIT_TOOL,)
     settings = EncodedSettings(_system_prompt(system), definitions, fields)
 
     config = RunConfig(
@@ -128,13 +137,15 @@ def build_config(
         settings=settings,
         unforced_settings=_unforced(settings),
         toolbox=Toolbox(
-            tools={each.name: each for each in tools if isinstance(each, Tool)},
+            tools=runnable,
             timeout=tool_timeout or math.inf,
             max_parallel=max_parallel_calls,
             middleware=tuple(tool_middleware),
             image_chars=_image_limit(client),
+            has_wait=has_wait,
         ),
         output=parser,
+        validate=validate,
         max_rounds=max_rounds,
         budget=budget or _NO_BUDGET,
         limits=limits or _DEFAULT_LIMITS,
@@ -172,10 +183,18 @@ def _as_tool(given: Any) -> Tool[Any] | dict[str, Any]:
     return made
 
 
-def _check_names(definitions: Iterable[dict[str, Any]]) -> None:
+def _check_names(tools: Iterable[Tool[Any] | dict[str, Any]], *, has_wait: bool) -> None:
     seen = set()
-    for name in (each["name"] for each in definitions if "name" in each):
+    for each in tools:
+        name = each.name if isinstance(each, Tool) else each.get("name")
+        if name is None:
+            continue
         check_name(name)
+        if name == "wait" and has_wait:
+            raise ValueError(
+                "With background_after, the runtime adds a tool named 'wait' itself. "
+                "Leave yours out, or rename it with tool(function, name='...')."
+            )
         if name in seen:
             raise ValueError(
                 f"Two tools are named {name!r}. Rename one with tool(function, name='...')."

@@ -1,6 +1,5 @@
 """A journal as users see it."""
 
-import copy
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from time import time
@@ -10,7 +9,7 @@ import msgspec
 
 from ._journal import recording
 from ._journal.content import Prompt, plain
-from ._journal.decision import Decision, entries_for, is_recorded
+from ._journal.decision import Decision, entries_for, is_recorded, pending_calls
 from ._journal.entries import VERSION, Ended, Entry, Reply, Restart, Spent, Steering
 from ._journal.importing import import_history
 from ._journal.journal import Journal, Status
@@ -104,16 +103,7 @@ class Conversation:
     @property
     def pending(self) -> list[PendingCall]:
         """The calls that wait for a decision or an answer, those of sub-agents included."""
-        return [
-            PendingCall(
-                id=call.block["id"],
-                name=call.block["name"],
-                input=copy.deepcopy(call.block["input"]),
-                kind=call.waits_for or "approval",
-                via=tuple(location.call.block["name"] for location in path),
-            )
-            for call, path in self._journal.waiting_calls()
-        ]
+        return pending_calls(self._journal)
 
     @property
     def usage(self) -> Usage:

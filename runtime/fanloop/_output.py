@@ -1,11 +1,13 @@
 """Typed output: the schema that the API holds the model to, and the local check of its answer."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 import pydantic
+import pydantic_core
 
 from ._schema.references import Schema
 from ._schema.strict import inline_definitions, strict_schema
@@ -13,13 +15,63 @@ from ._schema.strict import inline_definitions, strict_schema
 # Inlining copies a model for each use, which can grow exponentially with the depth of nesting.
 _MAX_INLINED_PARTS = 2_000
 _ENVELOPE_KEY = "final_answer"
+_LOOKS_PER_DOUBLING = 32
+
+_Partial = Literal[False, "trailing-strings"]
+Validator = Callable[[Any], object] | Callable[[Any, Any], object]
 
 
 class OutputParser(Protocol):
     """Turns the text of an answer into a value of the output type."""
 
-    def validate_json(self, text: str, /) -> Any:
+    def validate_json(self, text: str, /, *, experimental_allow_partial: _Partial = False) -> Any:
         """Raises `pydantic.ValidationError` for an answer that does not fit."""
+
+
+class PartialAnswer(NamedTuple):
+    """An answer so far, as JSON data and, if it already fits, as the output type."""
+
+    data: Any
+    value: Any
+
+
+class PartialParser:
+    """Owns the text of a typed answer while it streams.
+
+    Each look parses all of it, so a long answer is looked at only when it has grown by a share.
+    """
+
+    def __init__(self, parser: OutputParser) -> None:
+        self._parser = parser
+        self._pieces: list[str] = []
+        self._length = 0
+        self._next_look = 0
+        self._last: Any = None
+
+    def feed(self, piece: str) -> PartialAnswer | None:
+        """The answer so far, if there is something new in it."""
+        self._pieces.append(piece)
+        self._length += len(piece)
+        if self._length < self._next_look:
+            return None
+        self._next_look = self._length + self._length // _LOOKS_PER_DOUBLING
+        text = "".join(self._pieces)
+        try:
+            data = pydantic_core.from_json(
+                text, allow_partial="trailing-strings", allow_inf_nan=False
+            )
+        except ValueError:
+            return None
+        if isinstance(self._parser, _EnvelopeParser) and isinstance(data, dict):
+            data = data.get(_ENVELOPE_KEY)
+            text = msgspec.json.encode(data).decode()
+        if data == self._last:
+            return None
+        self._last = data
+        value = None
+        with suppress(Exception):  # the type's own validators may not expect half a value
+            value = self._parser.validate_json(text, experimental_allow_partial="trailing-strings")
+        return PartialAnswer(data, value)
 
 
 def output_format(output: Hashable) -> tuple[OutputParser, dict[str, Any]]:
@@ -62,11 +114,13 @@ class _EnvelopeParser:
     def __init__(self, adapter: pydantic.TypeAdapter[Any]) -> None:
         self._adapter = adapter
 
-    def validate_json(self, text: str, /) -> Any:
+    def validate_json(self, text: str, /, *, experimental_allow_partial: _Partial = False) -> Any:
         try:
             fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         except (msgspec.DecodeError, RecursionError):
             fields = {}  # The adapter says what is wrong, if anything is.
         if fields.keys() == {_ENVELOPE_KEY}:
-            return self._adapter.validate_json(bytes(fields[_ENVELOPE_KEY]))
-        return self._adapter.validate_json(text)
+            text = bytes(fields[_ENVELOPE_KEY]).decode()
+        return self._adapter.validate_json(
+            text, experimental_allow_partial=experimental_allow_partial
+        )

@@ -56,6 +56,8 @@ class Limits:
         subagent_depth: How deeply runs may nest inside calls.
         repairs: How often the model is asked again after an invalid or cut-off reply.
         compactions: How many summaries in a row may precede `ContextOverflow`.
+        compact_at: Summarise before a request of more tokens than this. By default, a summary
+            comes only when the API says that a request is too large.
     """
 
     result_chars: int = 200_000
@@ -73,9 +75,11 @@ class Limits:
     subagent_depth: int = 8
     repairs: int = 2
     compactions: int = 2
+    compact_at: int | None = None
 
     def __post_init__(self) -> None:
         _check_numbers(self, may_be_zero=("repairs", "compactions"))
+        require_at_least(1, compact_at=self.compact_at)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -35,7 +35,8 @@ class PendingCall:
 class CallTiming(Struct, frozen=True, gc=False):
     """One call of a round.
 
-    It began to run `start` seconds into the round, after `queued` seconds of waiting.
+    It began to run `start` seconds into the round, after `queued` seconds of waiting. A call
+    from the background belongs to the round in which it ends, so its `start` is negative.
     """
 
     call_id: str
@@ -282,6 +283,17 @@ class SubagentEvent(_Event, frozen=True):
     type: Literal["subagent_event"] = "subagent_event"
 
 
+class CallsPending(_Event, frozen=True):
+    """Calls wait for somebody while others still run, so the run has not paused.
+
+    Only an agent with background tools emits it. Decide with `run.decide`, or leave them for the
+    pause that comes once nothing runs.
+    """
+
+    pending: tuple[PendingCall, ...]
+    type: Literal["calls_pending"] = "calls_pending"
+
+
 class RunPaused(_Event, frozen=True):
     """The run stops until somebody decides on the `pending` calls."""
 
@@ -320,6 +332,7 @@ Event: TypeAlias = (
     | RoundFinished
     | HistoryCompacted
     | SubagentEvent
+    | CallsPending
     | RunPaused
     | RunFinished
 )

@@ -62,6 +62,7 @@ class CallItem:
         waits_for: `approval` or `external`, while it waits.
         content: Its result, as the model got it.
         on_server: The API ran it, as it does a web search.
+        in_background: The model went on without waiting for it.
         subagent: The transcript of what sub-agents did inside it.
         time: When it started.
     """
@@ -74,6 +75,7 @@ class CallItem:
     waits_for: Literal["approval", "external"] | None = None
     content: str | list[dict[str, Any]] | None = None
     on_server: bool = False
+    in_background: bool = False
     subagent: tuple["Item", ...] = ()
     duration: float | None = None
     time: float | None = None

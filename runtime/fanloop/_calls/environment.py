@@ -4,26 +4,43 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from .._async import Abort
 from .._emitter import Emitter
 from .._event_loop import EventLoop
+from .._journal.content import Block
 from .._ledger import Ledger
 from .._settings import Limits
-from .._tools.context import ToolMiddleware
+from .._tools.context import Call, ToolMiddleware
 from .._tools.tool import Tool
 from .._writer import Writer
 from .drain import Drain
+from .toolset_turns import ToolsetTurns
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Toolbox:
-    """An agent's settings for running calls. `image_chars` is its platform's limit on an image."""
+    """An agent's settings for running calls.
+
+    Attributes:
+        tools: By name. A toolset has the name of its family.
+        image_chars: The platform's limit on an image.
+        has_wait: Some tool may go to the background, so the runtime answers `wait`.
+    """
 
     tools: Mapping[str, Tool[Any]]
     timeout: float
     max_parallel: int
     middleware: Sequence[ToolMiddleware]
     image_chars: int
+    has_wait: bool
+
+    def tool_for(self, call: Block) -> Tool[Any] | None:
+        """A member of a toolset may have the name of another tool, so its family decides."""
+        family = call.get("toolset_name")
+        tool = self.tools.get(str(family or call.get("name")))
+        return tool if tool and bool(tool.toolset) == bool(family) else None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,3 +57,14 @@ class Environment:
     emitter: Emitter
     ledger: Ledger
     writer: Writer
+    toolset_turns: ToolsetTurns
+
+    def call(self, block: Block) -> Call:
+        return Call(
+            id=block["id"],
+            name=block["name"],
+            input=msgspec.to_builtins(block["input"]),  # a copy, so that nothing edits the history
+            run_id=self.emitter.run_id,
+            deps=self.deps,
+            toolset=block.get("toolset_name"),
+        )

@@ -16,11 +16,12 @@ from structlog.contextvars import bind_contextvars
 
 from .._errors import ToolError
 from .._event_loop import Cancellable, NativeScope, Resource, absorb_cancellation
-from .._journal.content import Content
+from .._journal.content import Block, Content
 from .._journal.values import UnreadableValue, drain, is_slow_to_read, read_value
 from .._middleware import through
 from .._tools.context import Call, Context
 from .._tools.tool import Tool
+from .._tools.toolsets import ToolsetMisuse
 from ..events import CallOutcome, ToolStarted
 from .environment import Environment
 from .progress import Progress
@@ -62,7 +63,7 @@ class Execution:
     """Owns one call in one run: its attempts, their timeout, and the cancelling of its tool.
 
     Attributes:
-        problem: If set, the call fails with this instead of running. A call with no tool has one.
+        problem: If set, the call fails with this instead of running.
         caller: The call inside which this call's run was started, if any.
         ran_before: An attempt was cut short, in this run or an earlier one.
         began: When its first attempt left the queue, by `perf_counter`.
@@ -73,14 +74,14 @@ class Execution:
     def __init__(
         self,
         environment: Environment,
-        call: Call,
-        tool: Tool[Any] | None,
+        block: Block,
         caller: "Execution | None",
         on_settled: Callable[["Execution"], None],
     ) -> None:
         self.environment = environment
-        self.call = call
-        self.tool = tool
+        self.block = block
+        self.call = environment.call(block)
+        self.tool = environment.toolbox.tool_for(block)
         self.caller = caller
         self.problem: ToolError | None = None
         self.phase = Phase.QUEUED
@@ -90,7 +91,7 @@ class Execution:
         self.began: float | None = None
         self.subagents: Subagents | None = None
         self._on_settled = on_settled
-        own_timeout = tool.timeout if tool else None
+        own_timeout = self.tool.timeout if self.tool else None
         self._timeout = environment.toolbox.timeout if own_timeout is None else own_timeout
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
@@ -136,6 +137,9 @@ class Execution:
             except KeyboardInterrupt as raised:  # Ctrl-C lands in whichever code is running
                 self._stopped_as = "interrupted"
                 environment.abort.fail(raised)
+            except ToolsetMisuse as misuse:
+                error = misuse.__cause__ or misuse
+                environment.abort.fail(error)
             except BaseException as raised:  # even a SystemExit of its own is only a result
                 error = raised
             self._end_attempt()
@@ -156,13 +160,31 @@ class Execution:
             self._scope.cancel()
             self._give_grace()
 
+    def withdraw(self) -> None:
+        """A call that waited for somebody has got its result from them."""
+        self.phase = Phase.SETTLED
+
+    def reopen(self) -> None:
+        """Let a call that was paused by its sub-agent run again."""
+        self.phase = Phase.QUEUED
+        self.queued_at = perf_counter()
+        self.attempts = 0
+        self.began = None
+        self.subagents = None
+        self._progress = None
+
     # One attempt
 
     async def _attempt(self) -> Outcome:
         tool = self.tool
-        if self.problem or tool is None:
-            raise self.problem or ToolError()
         environment = self.environment
+        if tool is None:
+            known = ", ".join(environment.toolbox.tools) or "none"
+            raise ToolError(f"There is no tool named {self.call.name!r}. The tools are: {known}.")
+        if self.problem:
+            raise self.problem
+        if tool.toolset:
+            await environment.toolset_turns.take(tool)
         if self.attempts > 1:
             await anyio.sleep(min(0.05 * 2**self.attempts, 5) * random.uniform(0.5, 1))
         if needed := self._slots(tool):
@@ -192,7 +214,7 @@ class Execution:
         return self._read(value)
 
     async def _invoke(self, tool: Tool[Any], call: Call) -> Any:
-        args, kwargs = tool.signature.bind(call.input, self._context)
+        args, kwargs = tool.bind(call, self._context)
         if tool.is_async or self._held is None:
             return await tool.function(*args, **kwargs)
         # An iterator may be tied to its thread, as a database's cursor is.
@@ -201,7 +223,7 @@ class Execution:
 
     def _call_and_read(self, tool: Tool[Any]) -> Any:
         """All of a sync tool's attempt, on one thread. An awaitable is left to the event loop."""
-        args, kwargs = tool.signature.bind(self.call.input, self._context)
+        args, kwargs = tool.bind(self.call, self._context)
         value = tool.function(*args, **kwargs)
         return value if inspect.isawaitable(value) else self._read(value)
 
@@ -221,7 +243,7 @@ class Execution:
             limit = Slots(tool.limit, f"slots of {tool.name}")
             borrowed = self._borrow(tool.origin, lambda above: above.origin is tool.origin)
             needed.append(borrowed or loop.get(_TOOL_SLOTS).setdefault(tool.origin, limit))
-        if tool.exclusive and tool.group is not None:
+        if tool.exclusive and tool.group is not None and not tool.toolset:
             # A plan orders the calls of one run only. Sub-agents take turns by this.
             *_, top = self, *self.callers()
             turns = loop.get(_GROUP_SLOTS).setdefault(top.environment.emitter, {})

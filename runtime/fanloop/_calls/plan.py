@@ -56,7 +56,7 @@ class Plan(Generic[T]):
 
     A call passes the lane of all calls, then the lane of its group, and then waits for one of
     `max_parallel` places. A call that is parked, such as one that waits for approval, keeps its
-    position in the lanes, but takes no place and is never handed out.
+    position in the lanes, but takes no place and is not handed out.
     """
 
     def __init__(self, max_parallel: int) -> None:
@@ -66,6 +66,7 @@ class Plan(Generic[T]):
         self._groups: dict[Hashable, _Lane[T]] = {}
         self._ready: deque[T] = deque()
         self._parked: set[T] = set()
+        self._set_aside: set[T] = set()  # parked, and through both lanes
         self.running: set[T] = set()
 
     def add(self, call: T, access: Access) -> None:
@@ -73,9 +74,20 @@ class Plan(Generic[T]):
         self._all.queue.append((call, access.runs_alone))
 
     def park(self, call: T) -> None:
-        """Mark a call, queued or running, as one that cannot go on in this run."""
+        """Mark a call, queued or running, as one that cannot go on until `unpark`."""
         self._parked.add(call)
-        self.running.discard(call)
+        if call in self.running:
+            self.running.remove(call)
+            self._set_aside.add(call)
+
+    def unpark(self, call: T) -> None:
+        self._parked.remove(call)
+        if call in self._set_aside:
+            self._set_aside.remove(call)
+            self._ready.append(call)
+
+    def is_parked(self, call: T) -> bool:
+        return call in self._parked
 
     def take(self) -> list[T]:
         """The calls that may start now. They count as running until `finish` or `park`."""
@@ -90,7 +102,9 @@ class Plan(Generic[T]):
         taken = []
         while self._ready and len(self.running) < self._max_parallel:
             call = self._ready.popleft()
-            if call not in self._parked:
+            if call in self._parked:
+                self._set_aside.add(call)
+            else:
                 self.running.add(call)
                 taken.append(call)
         return taken

@@ -1,72 +1,84 @@
-"""Starts a run's calls when they may start, and records what becomes of them.
+"""Starts a run's calls when they may start, and lets the loop wait for them.
 
-While a reply streams, only `read_only` calls start, so a discarded reply never has a side effect.
-Any other call starts only once its start is durable.
+While a reply streams, only its `read_only` calls start, so a discarded reply never has a side
+effect. Any other call starts only once its start is durable.
 """
 
+import contextvars
+import math
 from collections import deque
+from collections.abc import Callable, Iterable
 from logging import WARNING
-from time import perf_counter, time
+from time import time
 
-import msgspec
+import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from .._errors import ToolError
+from .._errors import StoreError, ToolError
 from .._event_loop import Flag
 from .._journal import recording
-from .._journal.content import Block, Content
-from .._journal.entries import Failure, Result, Started, Suspended, Waiting
+from .._journal.content import Block, calling_code
+from .._journal.decision import pending_calls
+from .._journal.entries import Backgrounded, Started, Waiting
 from .._journal.journal import CallState, OpenCall
 from .._journal.repair import is_fresh_id
-from .._journal.values import allowed_for
 from .._log import log
-from .._tools.context import Call
-from ..events import CallOutcome, CallTiming, ToolFinished
-from .allotment import Allotment
+from .._tools.toolsets import not_executed
+from ..events import CallOutcome, CallsPending, CallTiming, ToolBackgrounded
 from .environment import Environment
 from .execution import Execution, Phase
 from .gate import waits_for
 from .plan import Access, Plan
+from .recorder import Recorder
 from .slots import NotStarted
+from .waits import Waits
 
-_FAILURES: dict[CallOutcome, Failure] = {"timeout": "timeout", "interrupted": "unknown"}
 _BEHIND_A_STUCK_CALL = "an earlier call timed out but still runs, and they may not overlap."
 
 
 class Scheduler:
     """Owns the calls of one run, from the reply that asks for them to their entry in the journal.
 
-    Attributes:
-        scheduled: The open calls that this run has taken on, by id. Those that remain after
-            `run_calls` wait for somebody, or behind a call that does.
-        timings: Of the calls that have finished in this round.
+    A round is a wait on it. Background calls go on between those waits.
     """
 
     def __init__(
         self, environment: Environment, tasks: TaskGroup, caller: Execution | None
     ) -> None:
-        self.scheduled: dict[str, Execution] = {}
         self._environment = environment
         self._journal = environment.writer.journal
         self._tasks = tasks
         self._caller = caller
+        # A call must not get the variables of whichever task happens to start it.
+        self._context = contextvars.copy_context()
         self._plan: Plan[Execution] = Plan(environment.toolbox.max_parallel)
-        self._blocks: dict[str, Block] = {}  # of the scheduled calls
-        self._early: list[Execution] = []  # offered by a reply that is not in the journal yet
+        self._recorder = Recorder(environment)
+        self._waits = Waits(environment)
+        self._executions: dict[str, Execution] = {}  # of the open calls, by id
+        self._early: dict[Execution, None] = {}  # offered by a reply that is not yet recorded
+        self._round_deadlines: dict[Execution, float] = {}  # when each goes to the background
         self._starting: deque[Execution] = deque()
-        self._unrecorded: list[tuple[Execution, Content, float]] = []
         self._stuck: list[Execution] = []
-        self._unsettled = 0
+        self._announced: set[str] = set()
+        self._takes_offers = True
+        self._is_attended = False  # the loop is waiting here, and does what becomes due
         self._is_stopping = False
         self._change: Flag | None = None
-        self.begin_round()
 
-    def begin_round(self) -> None:
-        self.timings: list[CallTiming] = []
-        self.round_began = perf_counter()
-        self._allotment = Allotment(self._environment.limits)
+    def __contains__(self, call_id: object) -> bool:
+        """Whether this run has taken an open call on."""
+        return call_id in self._executions or call_id in self._waits.open
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._plan.running)
+
+    def end_round(self, began: float) -> tuple[CallTiming, ...]:
+        """Give the next round its room for results, and say when this one's calls ran."""
+        self._recorder.renew_room()
         self._takes_offers = True
+        return self._recorder.take_timings(began)
 
     # While a reply streams
 
@@ -74,265 +86,291 @@ class Scheduler:
         """Start a call whose input is whole, if it and all the calls before it allow that."""
         self._takes_offers = self._takes_offers and self._may_start_early(block)
         if self._takes_offers:
-            self._early.append(self._schedule(block))
-            self._spawn(self._take_ready())
+            self._early[self._schedule(block)] = None
+            self._advance_unattended()
 
     async def discard(self) -> None:
         """Stop and forget the calls that were offered, since their reply is not kept."""
-        early = self._early
-        self._early = []
-        await self._stop(early, "discarded")
-        self._unrecorded = [each for each in self._unrecorded if each[0] not in early]
-        for execution in early:
+        await self._stop(self._early, "discarded")
+        self._recorder.forget(self._early)
+        for execution in self._early:
             self._forget(execution)
-        self._allotment = Allotment(self._environment.limits)
+        self._early.clear()
+        self._recorder.renew_room()
         self._takes_offers = True
 
     def _may_start_early(self, block: Block) -> bool:
-        tool = self._environment.toolbox.tools.get(str(block.get("name")))
+        tool = self._environment.toolbox.tool_for(block)
         call_id = block.get("id")
         if not (tool and tool.read_only and isinstance(block["input"], dict)):
             return False
-        if not is_fresh_id(call_id, self._journal.call_ids) or call_id in self.scheduled:
+        if not is_fresh_id(call_id, self._journal.call_ids) or call_id in self:
             return False
         if not (tool.approval or tool.external):
             return True
         try:
-            return waits_for(tool, self._call(block), is_approved=False) is None
+            return waits_for(tool, self._environment.call(block), is_approved=False) is None
         except ToolError:
             return False
 
     # After the reply
 
-    async def run_calls(self) -> None:
-        """Take the journal's open calls as far as they can go, and record their results."""
+    async def run_calls(self, *, may_background: bool) -> None:
+        """Wait until each call of the last reply has a first result, or none can go on."""
         await self._confirm_early()
         for call_id, call in list(self._journal.calls.items()):
-            if call_id not in self.scheduled:
+            if call_id not in self:
                 self._take_on(call)
-        if not self.scheduled:
-            return
-        while True:
-            self._record()
-            ready = self._take_ready()
-            for execution in ready:
-                if execution.tool and not (execution.tool.read_only or execution.problem):
-                    self._journal.add(Started(execution.call.id, time()))
-            # One write for the reply, the results so far and these starts.
-            await self._environment.writer.flush()
-            await checkpoint_if_cancelled()
-            self._spawn(ready)
-            if not (self._unrecorded or self._plan.running):
-                return
-            if not self._unrecorded:
-                await self._changed()
+        if not may_background:
+            self._round_deadlines.clear()
+        if self._journal.calls:
+            await self._attend(until=lambda: not self._journal.awaited)
+
+    async def wait_for_news(self) -> None:
+        """Wait until there is a late result or steering for the model, or no call can go on."""
+        await self._attend(until=lambda: bool(self._journal.late or self._journal.held))
+
+    def notice_steering(self) -> None:
+        self._wake()
+
+    def notice_decisions(self) -> None:
+        """Let the calls go on that have been decided while the run was working."""
+        for call_id, execution in list(self._executions.items()):
+            if not self._plan.is_parked(execution):
+                continue
+            call = self._journal.calls.get(call_id)
+            if call is None:  # it was denied, or answered
+                execution.withdraw()
+                self._forget(execution)
+            elif call.state is CallState.STARTED:  # its sub-agent may have something to do now
+                execution.reopen()
+            elif self._must_wait(execution, call):
+                continue
+            self._plan.unpark(execution)
+        self._wake()
 
     async def interrupt(self) -> None:
         """Stop every call. Those that a resume can run stay open, and the rest get a result."""
         self._is_stopping = True
-        await self._confirm_early()
-        await self._stop(list(self._plan.running), "interrupted")
+        with anyio.CancelScope(shield=True):
+            await self._confirm_early()
+            await self._stop(list(self._plan.running), "interrupted")
         self._record()
+        self._waits.abandon()
 
     def close(self) -> None:
-        """The calls point back here, and a cycle would keep the history until a collection."""
-        self.scheduled.clear()
+        """Let go of the calls. They point back here, and a cycle would keep the history alive."""
+        self._waits.abandon()
+        self._environment.toolset_turns.give_back()
+        self._executions.clear()
+        self._round_deadlines.clear()
         self._plan = Plan(1)
 
     async def _confirm_early(self) -> None:
         """Keep the calls that started early only if the journal has them just as they were."""
         calls = self._journal.calls
-        for execution in self._early:
-            call = calls.get(execution.call.id)
-            if call is None or call.block != self._blocks[execution.call.id]:
-                await self.discard()
-                break
+        if not all(e.call.id in calls and calls[e.call.id].block == e.block for e in self._early):
+            await self.discard()
         for execution in self._early:
             if execution.subagents:
                 execution.subagents.nest()
-        self._early = []
+        self._early.clear()
 
     def _take_on(self, call: OpenCall) -> None:
-        call_id = call.block["id"]
-        tool = self._environment.toolbox.tools.get(call.block["name"])
+        toolbox = self._environment.toolbox
+        block = call.block
+        tool = toolbox.tool_for(block)
+        if tool is None and block["name"] == "wait" and toolbox.has_wait:
+            self._waits.begin(block)
+            return
         has_started = call.state is CallState.STARTED
         if has_started and not (tool and tool.is_resumable):
-            recording.close_as_unknown(self._journal, call_id, time())
+            recording.close_as_unknown(self._journal, block["id"], time())
             run_id = self._environment.emitter.run_id
-            fields = {"run_id": run_id, "call_id": call_id, "tool": call.block["name"]}
-            log(WARNING, "outcome_unknown", None, **fields)
+            log(WARNING, "outcome_unknown", run_id=run_id, call_id=block["id"], tool=block["name"])
             return
 
-        execution = self._schedule(call.block)
+        execution = self._schedule(block)
         execution.ran_before = has_started and not call.subagents
-        is_gated = tool is not None and bool(tool.approval or tool.external)
         if call.problem and tool:
             execution.problem = ToolError(call.problem)
-        elif tool and is_gated and call.state in (CallState.NEW, CallState.APPROVED):
+        if self._must_wait(execution, call):
+            self._plan.park(execution)
+
+    def _must_wait(self, execution: Execution, call: OpenCall) -> bool:
+        """Whether a call has to wait for somebody. If that is new, the journal is told."""
+        tool = execution.tool
+        is_gated = tool is not None and bool(tool.approval or tool.external)
+        is_undecided = call.state in (CallState.NEW, CallState.APPROVED)
+        if tool and is_gated and is_undecided and not execution.problem:
             try:
                 is_approved = call.state is CallState.APPROVED
-                if kind := waits_for(tool, self._call(call.block), is_approved=is_approved):
-                    self._journal.add(Waiting(call_id, kind))
+                if kind := waits_for(
+                    tool, self._environment.call(call.block), is_approved=is_approved
+                ):
+                    self._journal.add(Waiting(execution.call.id, kind))
             except ToolError as error:
                 execution.problem = ToolError(str(error) or "The call was refused.")
-        if call.state is CallState.WAITING:
-            self._plan.park(execution)
-            self._unsettled -= 1
-
-    def _call(self, block: Block) -> Call:
-        return Call(
-            id=block["id"],
-            name=block["name"],
-            input=msgspec.to_builtins(block["input"]),  # a copy, so that nothing edits the history
-            run_id=self._environment.emitter.run_id,
-            deps=self._environment.deps,
-        )
+        return call.state is CallState.WAITING
 
     def _schedule(self, block: Block) -> Execution:
-        tools = self._environment.toolbox.tools
-        tool = tools.get(block["name"])
-        execution = Execution(
-            self._environment, self._call(block), tool, self._caller, self._on_settled
-        )
-        if tool is None:
-            known = ", ".join(tools) or "none"
-            text = f"There is no tool named {block['name']!r}. The tools are: {known}."
-            execution.problem = ToolError(text)
-        self.scheduled[block["id"]] = execution
-        self._blocks[block["id"]] = block
+        execution = Execution(self._environment, block, self._caller, self._on_settled)
+        self._executions[block["id"]] = execution
         self._plan.add(execution, _access(execution))
-        self._unsettled += 1
+        tool = execution.tool
+        # The API lets no call from code execution go to the background.
+        if tool and tool.background_after is not None and not calling_code(block):
+            self._round_deadlines[execution] = self._environment.loop.now() + tool.background_after
         return execution
 
     def _forget(self, execution: Execution) -> None:
-        del self.scheduled[execution.call.id]
-        del self._blocks[execution.call.id]
+        del self._executions[execution.call.id]
+        self._round_deadlines.pop(execution, None)
 
-    # Starting and finishing
+    # Moving the calls along
 
-    def _take_ready(self) -> list[Execution]:
+    async def _attend(self, until: Callable[[], bool]) -> None:
+        """Do what becomes due, until the loop can go on or nothing more can happen."""
+        self._is_attended = True
+        try:
+            while True:
+                self._record()
+                ready = self._begin_ready()
+                if self._round_deadlines:
+                    self._move_to_background()
+                if self._waits.open:
+                    self._waits.answer_those_due()
+                # One write for the reply, the results so far and these starts.
+                self._change = self._environment.loop.flag()
+                await self._environment.writer.flush()
+                await checkpoint_if_cancelled()
+                self._spawn(ready)
+                if self._change.is_set():
+                    continue
+                if until() or not self._plan.running:
+                    return
+                self._announce_pending()
+                await self._until_changed(self._change)
+        finally:
+            self._is_attended = False
+
+    async def _until_changed(self, change: Flag) -> None:
+        deadline = min(self._round_deadlines.values(), default=math.inf)
+        deadline = min(deadline, self._waits.next_deadline) if self._waits.open else deadline
+        if deadline == math.inf:
+            await change.wait()
+        else:
+            with anyio.CancelScope(deadline=deadline):
+                await change.wait()
+
+    def _advance_unattended(self) -> None:
+        """Do what has become due while the loop is busy with a request."""
+        entries = len(self._journal.entries)
+        self._record()
+        ready = self._begin_ready()
+        if len(self._journal.entries) == entries:
+            self._spawn(ready)
+        else:
+            self._tasks.start_soon(self._spawn_when_durable, ready)
+
+    async def _spawn_when_durable(self, ready: list[Execution]) -> None:
+        try:
+            await self._environment.writer.flush()
+        except StoreError as error:
+            self._environment.abort.fail(error)
+        else:
+            self._spawn(ready)
+
+    def _record(self) -> None:
+        if self._recorder.unrecorded:
+            for execution in self._recorder.record(but=self._early):
+                self._forget(execution)
+        turns = self._environment.toolset_turns
+        if turns.held:
+            turns.give_back(but={each.call.toolset for each in self._executions.values()})
+
+    def _begin_ready(self) -> list[Execution]:
+        """Take the calls that may start, and note the starts of those with side effects."""
         ready: list[Execution] = []
         while not self._is_stopping and (taken := self._plan.take()):
             for execution in taken:
-                if execution.phase is Phase.SETTLED:  # discarded while it was queued
+                if execution.phase is Phase.SETTLED:  # discarded or denied while it was queued
                     self._plan.finish(execution)
                 else:
                     ready.append(execution)
-        if self._stuck:
-            self._stuck = [each for each in self._stuck if each.is_still_running]
-            for execution in ready:
-                if any(_access(execution).conflicts_with(_access(each)) for each in self._stuck):
-                    execution.problem = execution.problem or NotStarted(_BEHIND_A_STUCK_CALL)
+        for execution in ready:
+            if self._stuck or execution.call.toolset:
+                execution.problem = execution.problem or self._obstacle(execution)
+            if execution.tool and not (execution.tool.read_only or execution.problem):
+                self._journal.add(Started(execution.call.id, time()))
         return ready
+
+    def _obstacle(self, execution: Execution) -> ToolError | None:
+        family = execution.call.toolset
+        if family and self._journal.has_failed_before(execution.call.id, toolset=family):
+            return ToolError(not_executed(family))
+        self._stuck = [each for each in self._stuck if each.is_still_running]
+        if any(_access(execution).conflicts_with(_access(each)) for each in self._stuck):
+            return NotStarted(_BEHIND_A_STUCK_CALL)
+        return None
+
+    def _move_to_background(self) -> None:
+        now = self._environment.loop.now()
+        for execution, deadline in list(self._round_deadlines.items()):
+            call = execution.call
+            if deadline > now:
+                continue
+            del self._round_deadlines[execution]
+            if call.id in self._journal.awaited and not self._plan.is_parked(execution):
+                text = f"Call {call.id} is still running. Its result will come in a later message."
+                self._journal.add(Backgrounded(call.id, text))
+                self._environment.emitter.emit(ToolBackgrounded, call.id, call.name)
+
+    def _announce_pending(self) -> None:
+        """A run pauses only when nothing runs. Beside a background call, that can take long."""
+        if not self._environment.toolbox.has_wait:
+            return
+        pending = pending_calls(self._journal)
+        if {call.id for call in pending} - self._announced:
+            self._announced = {call.id for call in pending}
+            self._environment.emitter.emit(CallsPending, tuple(pending))
 
     def _spawn(self, executions: list[Execution]) -> None:
         self._starting += executions
         for _ in executions:
-            self._tasks.create_task(self._run_next(), name="fanloop call")
+            context = self._context.copy()
+            self._tasks.create_task(self._run_next(), name="fanloop call", context=context)
 
     async def _run_next(self) -> None:
         await self._starting.popleft().run()  # trio starts new tasks in random order
 
     def _on_settled(self, execution: Execution) -> None:
-        outcome = execution.outcome
         tool = execution.tool
-        self._unsettled -= 1
-        if outcome.kind == "paused":
+        if execution.outcome.kind == "paused":
             self._plan.park(execution)
         elif execution in self._plan.running:
             self._plan.finish(execution)
         if tool and execution.is_still_running and (tool.exclusive or not tool.read_only):
             self._stuck.append(execution)
+        unsettled = len(self._executions) - len(self._recorder.unrecorded) - 1
+        self._recorder.report(execution, still_to_come=max(unsettled, 0))
+        self._wake()
 
-        content = self._content_for_model(execution)
-        duration = perf_counter() - execution.began if execution.began else 0
-        self._unrecorded.append((execution, content, duration))
-        if execution.began:
-            self._report(execution, content, execution.began, duration)
-        if self._early:
-            self._spawn(self._take_ready())
+    def _wake(self) -> None:
         if self._change:
             self._change.set()
+        if not (self._is_attended or self._is_stopping):
+            self._advance_unattended()
 
-    def _content_for_model(self, execution: Execution) -> Content:
-        kind, content, _, _ = execution.outcome
-        call_id = execution.call.id
-        if kind == "paused":
-            return content
-        if kind == "ok":
-            content = allowed_for(self._blocks[call_id], content, is_error=False)
-        elif execution.subagents and call_id in self._journal.calls:
-            content = recording.with_inner_effects(str(content), self._journal.calls[call_id])
-        return self._allotment.take(content, still_to_come=self._unsettled)
-
-    def _report(
-        self, execution: Execution, content: Content, began: float, duration: float
-    ) -> None:
-        call = execution.call
-        outcome = execution.outcome
-        queued = began - execution.queued_at
-        start = began - self.round_began
-        self.timings.append(CallTiming(call.id, call.name, outcome.kind, start, queued, duration))
-        self._environment.emitter.emit(
-            ToolFinished,
-            call_id=call.id,
-            name=call.name,
-            outcome=outcome.kind,
-            is_error=outcome.kind not in ("ok", "paused"),
-            content=content,
-            queued=queued,
-            duration=duration,
-            attempts=execution.attempts,
-            value=outcome.value,
-            exception=outcome.exception,
-        )
-
-    def _record(self) -> None:
-        for execution, content, duration in self._unrecorded:
-            kind = execution.outcome.kind
-            if kind == "paused":
-                continue
-            if kind == "interrupted" and self._suspend(execution):
-                continue
-            failure = _FAILURES.get(kind, "error")
-            if isinstance(execution.outcome.exception, NotStarted):
-                failure = "unknown" if execution.ran_before else "not_run"
-            result = Result(
-                id=execution.call.id,
-                content=content,
-                is_error=kind != "ok",
-                failure=failure,
-                duration=round(duration, 6),
-                at=time(),
-            )
-            self._journal.add(result)
-            self._forget(execution)
-        self._unrecorded.clear()
-
-    def _suspend(self, execution: Execution) -> bool:
-        """Leave an interrupted call open, if a resume may run it. Says whether it may."""
-        call = self._journal.calls[execution.call.id]
-        has_run = execution.began is not None or execution.ran_before or bool(call.subagents)
-        if has_run and not (execution.tool and execution.tool.is_resumable):
-            return False
-        unstarted = call.state is CallState.STARTED and not has_run
-        if execution.began or unstarted:
-            self._journal.add(
-                Suspended(call.block["id"], str(execution.outcome.content), unstarted)
-            )
-        return True
-
-    async def _stop(self, executions: list[Execution], outcome: CallOutcome) -> None:
-        for execution in executions:
-            if execution.phase is not Phase.SETTLED:
-                execution.stop(outcome)
-        for execution in executions:
+    async def _stop(self, executions: Iterable[Execution], outcome: CallOutcome) -> None:
+        # The last first, so that stopping one does not let a later one start.
+        unsettled = [each for each in executions if each.phase is not Phase.SETTLED][::-1]
+        for execution in unsettled:
+            execution.stop(outcome)
+        for execution in unsettled:
             while execution.phase is not Phase.SETTLED:
-                await self._changed()
-
-    async def _changed(self) -> None:
-        self._change = self._environment.loop.flag()
-        await self._change.wait()
+                self._change = self._environment.loop.flag()
+                await self._change.wait()
 
 
 def _access(execution: Execution) -> Access:

@@ -35,6 +35,18 @@ def content_text(content: str | Sequence[Mapping[str, Any]]) -> str:
     return "\n".join(str(block.get("text", f"[{block['type']}]")) for block in content)
 
 
+def citations_of(blocks: Iterable[Block]) -> list[dict[str, Any]]:
+    texts = [block for block in blocks if block["type"] == "text"]
+    return [citation for block in texts for citation in block.get("citations") or ()]
+
+
+def reports_error(server_result: Block) -> bool:
+    """Whether the block that holds the result of a server's call says that it failed."""
+    content = server_result.get("content")
+    is_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
+    return is_error or bool(server_result.get("is_error"))
+
+
 def is_blank(block: Block) -> bool:
     return block["type"] == "text" and not (block.get("text") or "").strip()
 

@@ -1,10 +1,12 @@
 """What a person says about a pending call, and the journal entries that record it."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._settings import Limits
+from ..events import PendingCall
 from . import entries
 from .content import Block
 from .journal import Journal
@@ -27,6 +29,19 @@ class Decision:
 
 
 _KINDS_FOR = {"approval": ("approve", "deny"), "external": ("answer", "deny")}
+
+
+def pending_calls(journal: Journal) -> list[PendingCall]:
+    return [
+        PendingCall(
+            id=call.block["id"],
+            name=call.block["name"],
+            input=copy.deepcopy(call.block["input"]),
+            kind=call.waits_for or "approval",
+            via=tuple(location.call.block["name"] for location in path),
+        )
+        for call, path in journal.waiting_calls()
+    ]
 
 
 def entries_for(decisions: Iterable[Decision], journal: Journal, at: float) -> list[entries.Entry]:

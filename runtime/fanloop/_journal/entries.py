@@ -106,6 +106,13 @@ class Started(_Entry, frozen=True):
     at: float = 0
 
 
+class Backgrounded(_Entry, frozen=True):
+    """The model is told that the call is still running. Its `Result` joins a later request."""
+
+    id: str
+    content: str
+
+
 class Suspended(_Entry, frozen=True):
     """The run was stopped, and a resume will run this call.
 
@@ -150,13 +157,13 @@ class Restart(_Entry, frozen=True):
 
 
 class Revision(_Entry, frozen=True):
-    """Something that was turned down is taken out.
+    """What was turned down, or would be, is taken out or put another way.
 
     `messages` has the new content of each message that changes, by its index. One that is left
     empty goes.
     """
 
-    reason: Literal["withdrawn", "rejected", "thinking", "container"]
+    reason: Literal["withdrawn", "rejected", "thinking", "container", "background"]
     messages: dict[int, list[Block]] = {}
 
 
@@ -190,6 +197,7 @@ Entry: TypeAlias = (
     | Waiting
     | Decision
     | Started
+    | Backgrounded
     | Suspended
     | Result
     | Nested

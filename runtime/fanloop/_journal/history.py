@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .content import SERVER_CALLS, Block, Message, user_message
 from .entries import Restart, Revision
+from .late_results import is_announced, with_late_result, without_orphans
 from .repair import with_system_in_place, without_loose_ends
 
 
@@ -15,6 +16,13 @@ class Checkpoint(NamedTuple):
     length: int
     last_blocks: int  # input may have joined the last message since
     setup: str | None
+
+
+class Measurement(NamedTuple):
+    """How many tokens the API counted for a request and its reply: the first `length` messages."""
+
+    tokens: int
+    length: int
 
 
 class History:
@@ -36,6 +44,7 @@ class History:
         self.setup: str | None = None
         self.server_calls: dict[str, Block] = {}
         self._last_was_sent = False
+        self.measured: Measurement | None = None
         self._tidy_length = 0  # this many messages are known to have no loose ends
 
     def draft(self) -> "History":
@@ -56,12 +65,13 @@ class History:
     def mark_sent(self) -> None:
         self._last_was_sent = True
 
-    def add_reply(self, content: list[Block], setup: str) -> None:
+    def add_reply(self, content: list[Block], setup: str, tokens: int) -> None:
         self.setup = setup
         self._last_was_sent = True
         if content:
             self.messages.append({"role": "assistant", "content": content})
             self._follow_server_calls(content)
+            self.measured = Measurement(tokens, len(self.messages)) if tokens else None
 
     def add_results(self, results: list[Block]) -> None:
         self.messages.append(user_message(results))
@@ -78,9 +88,22 @@ class History:
             self.messages.append(user_message(blocks))
         self._last_was_sent = False
 
+    def add_late_result(self, late: Block) -> None:
+        """It joins the first message after the last reply, as results come before all else."""
+        index = self.unanswered.start
+        announced = is_announced(self.messages, late["tool_use_id"])
+        if index == len(self.messages):
+            self.add_results(with_late_result([], late, is_announced=announced))
+            return
+        blocks = with_late_result(self.messages[index]["content"], late, is_announced=announced)
+        if index < len(self.messages) - 1:
+            self._replace(self.messages.copy())
+        self.messages[index] = user_message(blocks)
+
     def restart(self, entry: Restart) -> None:
         if entry.messages or entry.replaced:
-            self._replace(entry.messages + without_loose_ends(self.messages[entry.replaced :]))
+            rest = without_orphans(without_loose_ends(self.messages[entry.replaced :]))
+            self._replace(entry.messages + rest)
         else:
             self._tidy()
         self.setup = None
@@ -126,6 +149,7 @@ class History:
     def _replace(self, messages: list[Message]) -> None:
         self.messages = messages
         self.edition += 1
+        self.measured = None
         self._tidy_length = 0
 
     def _tidy(self) -> None:

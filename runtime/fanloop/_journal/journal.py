@@ -15,8 +15,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from .._errors import LimitReached
 from .._usage import Usage
-from .content import SERVER_CALLS, Block, is_result
+from .content import SERVER_CALLS, Block, Message, is_result
 from .entries import (
+    Backgrounded,
     Decision,
     Delivery,
     Ended,
@@ -39,6 +40,7 @@ from .entries import (
     Worked,
 )
 from .history import Checkpoint, History
+from .late_results import as_late
 from .repair import has_side_effects, result_block
 from .stops import OwnStop, Then, stop_for
 
@@ -50,6 +52,7 @@ class Step(enum.Enum):
 
     ASK = enum.auto()
     RUN_CALLS = enum.auto()
+    WAIT = enum.auto()  # for a background call
     PAUSE = enum.auto()
     ANSWER = enum.auto()
 
@@ -164,18 +167,20 @@ class Journal:
 
     Attributes:
         calls: The open calls by id, in the model's order.
+        awaited: The ids of those that hold the round up. The others are in the background.
         call_ids: Every id that was ever used. Sub-agents share it, so an id names one call.
         turns: One for each prompt that has not been rewound.
         last_stop: The stop reason of the last reply, until more input comes.
         ending: How the last run ended, if it left the turn unfinished by a cancel or an error.
         failures: The names of the errors that ended runs since the model last replied.
-        held: Steering that waits for a `Delivery`.
+        held, late: Steering, and the results of background calls, that wait for a `Delivery`.
     """
 
     def __init__(self, call_ids: set[str] | None = None) -> None:
         self.entries: list[Entry] = []
         self.history = History()
         self.calls: dict[str, OpenCall] = {}
+        self.awaited: set[str] = set()
         self.call_ids = set() if call_ids is None else call_ids
         self.input_ids: set[str] = set()
         self.turns: list[Turn] = []
@@ -188,26 +193,52 @@ class Journal:
         self.ending: Ended | None = None
         self.failures: list[str] = []
         self.held: list[Block] = []
+        self.late: list[Block] = []
         self.location: Location | None = None
         self._answered = False
         self._results: dict[str, Block] = {}  # of the last reply's calls, in their order
         self._queued: list[Block] = []
+        self._queued_results: list[Block] = []
+        self._last_request_tokens = 0
         self._rewind_note: list[Block] = []
         self._effects: list[Effect] = []
 
     # What follows from the entries
 
-    def next_step(self, scheduled: Container[str] = ()) -> Step:
-        """`scheduled` are the ids of the open calls that the run has taken as far as it can."""
+    def next_step(self, scheduled: Container[str] = (), *, is_busy: bool = False) -> Step:
+        """What a run does next.
+
+        Args:
+            scheduled: The ids of the open calls that the run has taken as far as it can.
+            is_busy: Some of those are running in the background.
+        """
         if any(call_id not in scheduled for call_id in self.calls):
             return Step.RUN_CALLS
-        if self.calls:
+        if self.awaited:
             return Step.PAUSE
-        return Step.ANSWER if self.is_answered else Step.ASK
+        if not self._answered or self.held or self.late:
+            return Step.ASK
+        if self.calls:
+            return Step.WAIT if is_busy else Step.PAUSE
+        return Step.ANSWER
+
+    @property
+    def has_news_to_come(self) -> bool:
+        """Whether the model has yet to hear of something, so that its next reply is not final."""
+        return bool(self.calls or self.held or self.late)
 
     @property
     def is_answered(self) -> bool:
-        return self._answered and not self.held
+        return self._answered and not self.has_news_to_come
+
+    def has_failed_before(self, call_id: str, *, toolset: str) -> bool:
+        """Whether an earlier action of a toolset has failed, in the reply that has this call."""
+        for earlier_id, result in self._results.items():
+            if earlier_id == call_id:
+                break
+            if result.get("is_error") and result.get("toolset_name") == toolset:
+                return True
+        return False
 
     @property
     def status(self) -> Status:
@@ -247,13 +278,18 @@ class Journal:
         on_the_server = filter(has_side_effects, self.history.server_calls.values())
         return self._effects[count:] + unfinished + [Effect(call, None) for call in on_the_server]
 
-    def undelivered(self, closing: dict[str, str]) -> list[Block]:
-        """The user's next message, were the open calls closed with these errors."""
+    def messages_if_closed(self, errors: dict[str, str]) -> list[Message]:
+        """The history with all that waits to join it, were the awaited calls to fail so."""
+        history = self.history.draft()
         results = [
-            result_block(block, closing[call_id], is_error=True) if call_id in closing else block
+            result_block(block, errors[call_id], is_error=True) if call_id in errors else block
             for call_id, block in self._results.items()
         ]
-        return results if self.history.server_calls else results + self._queued + self.held
+        if results:
+            history.add_results(results)
+        if not history.server_calls:
+            _deliver(history, self._queued_results + self.late, self._queued + self.held)
+        return history.messages
 
     # Adding entries
 
@@ -293,6 +329,7 @@ class Journal:
                 self._count(entry.usage, entry.usd)
                 if entry.call_id is None:
                     self.history.mark_sent()
+                    self._last_request_tokens = entry.usage.total_tokens
             case Input():
                 self._take_input(entry)
             case Nested():
@@ -304,6 +341,9 @@ class Journal:
             case Decision():
                 state = CallState.APPROVED if entry.approved else CallState.NEW
                 self.calls[entry.id].move_to(state)
+            case Backgrounded():
+                running = result_block(self.calls[entry.id].block, entry.content, is_error=False)
+                self._answer(entry.id, {**running, "status": "running"})
             case Suspended():
                 call = self.calls[entry.id]
                 call.interruption = entry.content
@@ -314,7 +354,9 @@ class Journal:
                 self._note_id(entry.id)
             case Delivery():
                 self._take_input(Input(self.held, "steering"))
+                self._queued_results += self.late
                 self.held = []
+                self.late = []
             case Lost():
                 self._effects += [Effect({"name": name}, None) for name in entry.tools]
                 self._queued += entry.note
@@ -335,9 +377,11 @@ class Journal:
                     self.allowance = Allowance()
                 self.ending = None
         self.entries.append(entry)
-        if self._queued and not self.calls and not self.history.server_calls:
-            self.history.add_input(self._queued)
+        is_queued = self._queued or self._queued_results
+        if is_queued and not self.awaited and not self.history.server_calls:
+            _deliver(self.history, self._queued_results, self._queued)
             self._queued = []
+            self._queued_results = []
 
     def _count(self, usage: Usage, usd: float | None) -> None:
         self.usage += usage
@@ -374,25 +418,26 @@ class Journal:
         self.ending = None
 
     def _take_reply(self, reply: Reply) -> None:
-        if self.calls:
+        if self.awaited:
             raise ValueError("a reply follows a call that has no result")
         if reply.usage:
             self._count(reply.usage, None)
         if reply.container:
             self.container_id = reply.container["id"]
         self._note_server_effects(reply.content)
-        self.history.add_reply(reply.content, reply.setup)
+        self.history.add_reply(reply.content, reply.setup, self._last_request_tokens)
         self.last_reply = reply.content
         self.last_stop = reply.stop_reason
         for block in reply.content:
             if block["type"] == "tool_use":
                 self.calls[block["id"]] = OpenCall(block, reply.problems.get(block["id"]))
                 self._results[block["id"]] = block  # holds its result's place
-        self.call_ids.update(self.calls)
+        self.awaited.update(self._results)
+        self.call_ids.update(self._results)
 
         stop = stop_for(reply.stop_reason)
-        is_final = stop.then is Then.ANSWER or (stop.then is Then.RUN_CALLS and not self.calls)
-        self._answered = is_final and not self._queued
+        is_final = stop.then is Then.ANSWER or (stop.then is Then.RUN_CALLS and not self.awaited)
+        self._answered = is_final and not (self._queued or self._queued_results)
         if reply.stop_reason != OwnStop.INTERRUPTED:
             self.allowance.rounds += 1
         if reply.content:
@@ -418,8 +463,18 @@ class Journal:
         call.move_to(CallState.DONE)
         for subagent in call.subagents.values():
             subagent.location = None  # a run that outlives the call is on its own
-        self._results[result.id] = result_block(call.block, result.content, result.is_error)
-        if not self.calls:
+        block = result_block(call.block, result.content, result.is_error)
+        if result.id in self.awaited:
+            self._answer(result.id, block)
+        elif result.id in self._results:  # the model has not yet heard that it runs
+            self._results[result.id] = block
+        else:
+            self.late.append(as_late(block))
+
+    def _answer(self, call_id: str, result: Block) -> None:
+        self.awaited.remove(call_id)
+        self._results[call_id] = result
+        if not self.awaited:
             self.history.add_results(list(self._results.values()))
             self._results = {}
 
@@ -482,8 +537,17 @@ class Journal:
         self.last_stop = None
         self.ending = None
         self.held = []
+        self.late = []
         self._queued = []
+        self._queued_results = []
         self._rewind_note = turn.note_before + entry.note
+
+
+def _deliver(history: History, late_results: list[Block], words: list[Block]) -> None:
+    for result in late_results:
+        history.add_late_result(result)
+    if words:
+        history.add_input(words)
 
 
 def _called_in(content: list[Block]) -> list[str]:

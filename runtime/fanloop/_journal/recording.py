@@ -19,6 +19,7 @@ from .entries import (
 )
 from .importing import UNKNOWN_OUTCOME
 from .journal import CallState, Effect, Journal, OpenCall
+from .late_results import as_ordinary_calls
 from .repair import has_side_effects, is_unsigned_thinking, repair_reply
 from .revisions import withdraw_files, withdraw_unanswered
 from .stops import OwnStop, Then, stop_for
@@ -48,7 +49,7 @@ def add_note(journal: Journal, text: str) -> None:
 
 def deliver(journal: Journal) -> None:
     """Let what was held back join the history. No request may be in flight."""
-    if journal.held:
+    if journal.held or journal.late:
         journal.add(Delivery())
 
 
@@ -84,7 +85,7 @@ def add_reply(
     )
     if stop.then is not Then.RUN_CALLS:
         text = f"Not run: {stop.why}. Call it again if needed, with less input."
-        for call_id in list(journal.calls):
+        for call_id in [each for each in journal.calls if each in journal.awaited]:
             journal.add(Result(call_id, text, is_error=True, failure="not_run", at=at))
     if not _is_mid_turn(journal):
         _abandon_server_calls(journal)
@@ -109,6 +110,9 @@ def prepare_request(journal: Journal, setup: str) -> None:
     history = journal.history
     if history.setup not in (None, setup):
         _abandon_server_calls(journal)
+        revision = as_ordinary_calls(history.messages)
+        if revision.messages:
+            journal.add(revision)
         journal.add(Restart("setup"))
     # Some models refuse a history that ends with their own words, unless they paused there.
     goes_on = _is_mid_turn(journal) and (history.setup or history.server_calls)
@@ -153,14 +157,11 @@ def close_as_unknown(journal: Journal, call_id: str, at: float) -> None:
 def sendable_messages(journal: Journal) -> list[Message]:
     """The history, with what a stop left open closed as a new prompt would close it."""
     is_stopped = journal.ending is not None and not any(journal.waiting_calls())
-    if journal.calls and not is_stopped:
+    if journal.awaited and not is_stopped:
         return journal.history.messages
     why = "the run was interrupted"
-    closing = {call_id: _closing(call, why)[0] for call_id, call in journal.calls.items()}
-    history = journal.history.draft()
-    if blocks := journal.undelivered(closing):
-        history.add_input(blocks)
-    return history.messages
+    errors = {call_id: _closing(journal.calls[call_id], why)[0] for call_id in journal.awaited}
+    return journal.messages_if_closed(errors)
 
 
 def with_inner_effects(text: str, call: OpenCall) -> str:

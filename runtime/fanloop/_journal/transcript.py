@@ -8,7 +8,15 @@ from msgspec import to_builtins
 
 from ..transcript import CallItem, CallState, EndItem, Item, ReplyItem, UserItem
 from . import entries
-from .content import SERVER_CALLS, Block, Message, is_result, reply_text
+from .content import (
+    SERVER_CALLS,
+    Block,
+    Message,
+    citations_of,
+    is_result,
+    reply_text,
+    reports_error,
+)
 from .importing import OPENING, ORPHAN_LABEL, UNKNOWN_OUTCOME
 from .journal import Journal
 from .stops import OwnStop
@@ -67,6 +75,9 @@ class _Reader:
                 self._update(entry.id, state="requested" if entry.approved else "denied")
             case entries.Started():
                 self._update(entry.id, state="started", time=entry.at or None)
+            case entries.Backgrounded():
+                waits_for = self._call(entry.id).waits_for
+                self._update(entry.id, in_background=True, waits_for=waits_for)
             case entries.Suspended():
                 self._update(entry.id, state="interrupted")
             case entries.Result():
@@ -103,11 +114,10 @@ class _Reader:
         self._items.append(item)
 
     def _add_reply(self, content: list[Block], stop_reason: str | None, at: float) -> None:
-        texts = [block for block in content if block["type"] == "text"]
         reply = ReplyItem(
-            text=reply_text(texts),
+            text=reply_text(content),
             thinking="".join(b.get("thinking") or "" for b in content if b["type"] == "thinking"),
-            citations=to_builtins([each for b in texts for each in b.get("citations") or ()]),
+            citations=to_builtins(citations_of(content)),
             stop_reason=stop_reason,
             duration=self._request_duration,
             time=at or None,
@@ -124,7 +134,7 @@ class _Reader:
                 )
                 self._items.append(call)
             elif block.get("tool_use_id") in self._call_places:
-                self._update(block["tool_use_id"], state=server_outcome(block))
+                self._update(block["tool_use_id"], state="error" if reports_error(block) else "ok")
 
     def _add_imported(self, message: Message) -> None:
         content = message["content"]
@@ -177,13 +187,6 @@ class _Reader:
                 return
             if self._turn_starts and place <= self._turn_starts[-1]:
                 return
-
-
-def server_outcome(result: Block) -> CallState:
-    """How a server's call ended, by the block that holds its result."""
-    content = result.get("content")
-    reports_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
-    return "error" if reports_error or result.get("is_error") else "ok"
 
 
 def _is_note(block: Block) -> bool:

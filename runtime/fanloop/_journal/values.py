@@ -36,6 +36,7 @@ _RESULT_BLOCKS: dict[str, tuple[dict[str, type], set[str]]] = {
     "image": ({"source": dict}, {"transformations"}),
     "document": ({"source": dict}, {"citations", "context", "title"}),
     "search_result": ({"content": list, "source": str, "title": str}, {"citations"}),
+    "browser_state": ({"tabs": list}, {"state_changes"}),
     "tool_reference": ({"tool_name": str}, set()),
 }
 

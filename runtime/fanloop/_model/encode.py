@@ -5,6 +5,7 @@ Cache markers move from request to request, so they are spliced into the encoded
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from msgspec.json import encode
 
 from .._journal.content import Block, Message, calling_code, text_block, without
 from .._journal.history import History
+from .._journal.late_results import WAIT_TOOL
 
 _MAX_MARKERS = 4
 _PIECE_BYTES = 2**17
@@ -64,6 +66,12 @@ class EncodedSettings:
 
     def with_params(self, **changes: Any) -> "EncodedSettings":
         return EncodedSettings(self.system, self.tools, {**self.params, **changes})
+
+    @cached_property
+    def without_wait(self) -> "EncodedSettings":
+        """For a model that has no async tools."""
+        tools = tuple(tool for tool in self.tools if tool is not WAIT_TOOL)
+        return EncodedSettings(self.system, tools, self.params)
 
     def body(
         self, model: str, history: "EncodedHistory", container_id: str | None, *, is_reused: bool
@@ -141,6 +149,11 @@ class EncodedHistory:
         self._count = len(self.messages)
         if sum(map(len, self.recent.values())) > _PIECE_BYTES:
             self._seal()
+
+    def leave_end_unmarked(self) -> None:
+        """For a request that reads what the last one has cached, but whose own end nobody will."""
+        self.update()
+        self.markable = [index for index in self.markable if index != self._count - 1]
 
     def limit_markers(self, allowed: int) -> None:
         """Drop the user's oldest markers, as a history gathers more than a request may have."""

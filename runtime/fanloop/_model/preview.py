@@ -1,12 +1,24 @@
 """What a run does with a reply before that reply is final, and how it takes that back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
+
+from msgspec import to_builtins
 
 from .._emitter import Emitter
-from .._journal.content import Block, Message
-from ..events import ReplyDiscarded, TextDelta, ThinkingDelta
+from .._journal.content import SERVER_CALLS, Block, Message, citations_of, reports_error
+from .._output import OutputParser, PartialParser
+from ..events import (
+    Citation,
+    PartialOutput,
+    ReplyDiscarded,
+    ServerToolFinished,
+    ServerToolStarted,
+    TextDelta,
+    ThinkingDelta,
+    ToolInputDelta,
+)
 from .reader import ReplyReader
 from .reply import ModelReply
 
@@ -24,6 +36,8 @@ class Preview:
 
     Args:
         is_live: The reply is shown as it streams. If not, nobody sees it until `reveal`.
+        output: The parser of a typed answer.
+        server_calls: Those of earlier replies whose results are still to come, by id.
         on_lost: Is told of the blocks of a reply that is discarded, and gives the message, if any,
             that tells the model of them.
 
@@ -38,13 +52,19 @@ class Preview:
         *,
         is_live: bool = False,
         early: EarlyStart | None = None,
+        output: OutputParser | None = None,
+        server_calls: Mapping[str, Block] | None = None,
         on_lost: Callable[[list[Block]], Message | None] = lambda blocks: None,
     ) -> None:
         self.is_live = is_live
+        self.wants_deltas = is_live and emitter.has_listeners
         self.reader: ReplyReader | None = None
         self.first_token: float | None = None
         self._emitter = emitter
         self._early = early if is_live else None
+        self._output = output
+        self._partial: PartialParser | None = None
+        self._server_calls = dict(server_calls or {})
         self._on_lost = on_lost
         self._has_shown = False
 
@@ -52,9 +72,36 @@ class Preview:
         self.first_token = perf_counter()
         self._has_shown = self.is_live
 
-    def on_text(self, kind: str, text: str) -> None:
-        if self.is_live:
-            self._emitter.emit(TextDelta if kind == "text" else ThinkingDelta, text)
+    def on_delta(self, block: Block, text: str) -> None:
+        kind = block["type"]
+        if kind == "text":
+            self._emitter.emit(TextDelta, text)
+            if self._output:
+                self._show_partial(text, self._output)
+        elif kind == "thinking":
+            self._emitter.emit(ThinkingDelta, text)
+        else:
+            self._emitter.emit(ToolInputDelta, str(block.get("id")), str(block.get("name")), text)
+
+    def on_citation(self, citation: dict[str, Any]) -> None:
+        self._emitter.emit(Citation, to_builtins(citation))
+
+    def on_server_block(self, block: Block) -> None:
+        self._partial = None  # what came before it was narration, not the answer
+        if block["type"] in SERVER_CALLS:
+            call_id = str(block.get("id"))
+            self._server_calls[call_id] = block
+            given = to_builtins(block["input"]) if isinstance(block.get("input"), dict) else {}
+            self._emitter.emit(ServerToolStarted, call_id, str(block.get("name")), given)
+        else:
+            call_id = str(block["tool_use_id"])
+            self._emitter.emit(
+                ServerToolFinished,
+                call_id=call_id,
+                name=str(self._server_calls.get(call_id, {}).get("name")),
+                is_error=reports_error(block),
+                content=to_builtins(block.get("content")),
+            )
 
     def on_call(self, block: Block) -> None:
         if self._early:
@@ -63,17 +110,26 @@ class Preview:
     def reveal(self, reply: ModelReply) -> None:
         """Show a whole reply that has not been shown."""
         self._has_shown = bool(reply.content)
-        for block in reply.content:
-            if block["type"] == "text" and block["text"]:
-                self._emitter.emit(TextDelta, block["text"])
-            elif block["type"] == "thinking" and block.get("thinking"):
-                self._emitter.emit(ThinkingDelta, block["thinking"])
+        for block in reply.content if self._emitter.has_listeners else ():
+            kind = block["type"]
+            for citation in citations_of([block]):
+                self.on_citation(citation)
+            if kind in ("text", "thinking") and block.get(kind):
+                self.on_delta(block, block[kind])
+            elif kind in SERVER_CALLS or "tool_use_id" in block:
+                self.on_server_block(block)
+
+    def _show_partial(self, text: str, output: OutputParser) -> None:
+        self._partial = self._partial or PartialParser(output)
+        if answer := self._partial.feed(text):
+            self._emitter.emit(PartialOutput, answer.data, answer.value)
 
     def retract(self, reason: str, retry_in: float | None = None) -> None:
         """Tell listeners to forget what they have seen. They always hear of a retry."""
         if self._has_shown or retry_in is not None:
             self._emitter.emit(ReplyDiscarded, reason, retry_in)
         self._has_shown = False
+        self._partial = None
 
     def drop(self, reason: str, retry_in: float | None = None) -> Message | None:
         """Give the reply up. Returns what the model must be told of it."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import msgspec
 
 from .._errors import LimitReached
-from .._journal.content import SERVER_CALLS, Block, is_deeper_than
+from .._journal.content import SERVER_CALLS, Block, citations_of, is_deeper_than
 from .._journal.repair import InputProblem
 from .._settings import Limits
 from .._usage import Usage, count_request
@@ -19,13 +19,24 @@ _CALLS = ("tool_use", *SERVER_CALLS)
 
 
 class ReplyListener(Protocol):
-    """Hears of a reply while it streams."""
+    """Hears of a reply while it streams.
+
+    Attributes:
+        wants_deltas: If not, only `on_block` and `on_call` are called, and the rest costs nothing.
+    """
+
+    wants_deltas: bool
 
     def on_block(self) -> None:
         """The first block has begun."""
 
-    def on_text(self, kind: str, text: str) -> None:
-        """More `text` or `thinking`: all of it that one `feed` added to one block."""
+    def on_delta(self, block: Block, text: str) -> None:
+        """All the text, thinking or input that one `feed` has added to one block."""
+
+    def on_citation(self, citation: dict[str, Any]) -> None: ...
+
+    def on_server_block(self, block: Block) -> None:
+        """A server's call, or its result, is whole."""
 
     def on_call(self, block: Block) -> None:
         """A call's input is whole, though the reply may yet be discarded."""
@@ -63,10 +74,11 @@ class ReplyReader:
         self.has_ended = False
         self._limits = limits
         self._listener = listener
+        self._audience = listener if listener and listener.wants_deltas else None
         self._decoder = EventDecoder(limits.stream_event_bytes)
         self._received = 0
         self._blocks: list[_OpenBlock] = []
-        self._growing_text: list[_OpenBlock] = []
+        self._growing: list[_OpenBlock] = []
         self._unreported_calls: deque[_OpenBlock] = deque()
         self._reports_calls = True
 
@@ -101,6 +113,7 @@ class ReplyReader:
     def detach(self) -> None:
         """Forget the listener, which leads back here in a cycle."""
         self._listener = None
+        self._audience = None
 
     def reply(self) -> ModelReply:
         """The whole reply. Raises if it is malformed."""
@@ -132,8 +145,8 @@ class ReplyReader:
                 self._take_other(event)
                 if self.has_ended:
                     break
-        if self._growing_text:
-            self._report_text()
+        if self._growing:
+            self._report_deltas()
         if self._unreported_calls:
             self._report_calls()
 
@@ -154,19 +167,21 @@ class ReplyReader:
                 self._update(event["message"], event["message"].get("usage"))
                 for block in self.message.pop("content", ()):
                     self._open(block)
+                    if block["type"] in SERVER_CALLS:
+                        self._close(self._blocks[-1])
             case "message_delta":
                 self._update(event["delta"], event.get("usage"))
             case "message_stop":
                 self.has_ended = True
             case "error":
-                self._report_text()
+                self._report_deltas()
                 raise ErrorEvent(event.get("error"))
 
     def _take_rare_delta(self, target: _OpenBlock, event: dict[str, Any]) -> None:
         block = target.block
         delta = event["delta"]
         if (piece := delta.get(target.field)) is not None:
-            self._report_text()
+            self._report_deltas()
             target.pieces.append(piece)
             target.reported += bool(event["replayed"])  # it was shown before a resumption
         elif delta["type"] == "signature_delta":
@@ -174,6 +189,9 @@ class ReplyReader:
         elif delta["type"] == "citations_delta":
             block["citations"] = block.get("citations") or []
             block["citations"].append(delta["citation"])
+            if self._audience:
+                self._report_deltas()
+                self._audience.on_citation(delta["citation"])
         elif delta["type"] == "compaction_delta":
             block.update({k: delta[k] for k in ("content", "encrypted_content") if k in delta})
 
@@ -188,16 +206,29 @@ class ReplyReader:
         self._blocks.append(opened)
         if self._listener and len(self._blocks) == 1:
             self._listener.on_block()
-        if opened.field != _INPUT:
-            self._growing_text.append(opened)
-        elif block["type"] == "tool_use":
+        if self._audience:
+            self._introduce(opened, self._audience)
+        if block["type"] == "tool_use":
             self._unreported_calls.append(opened)
         elif block["type"] == "fallback":
             self.message["model"] = block["to"]["model"]
             self._reports_calls = False
 
+    def _introduce(self, opened: _OpenBlock, audience: ReplyListener) -> None:
+        block = opened.block
+        if opened.field != _INPUT or block["type"] == "tool_use":
+            self._growing.append(opened)
+        if "tool_use_id" in block:
+            self._report_deltas()
+            audience.on_server_block(block)
+        for citation in citations_of([block]):
+            audience.on_citation(citation)
+
     def _close(self, target: _OpenBlock) -> None:
+        was_closed = target.is_closed
         target.is_closed = True
+        if self._growing:
+            self._report_deltas()
         block = target.block
         text = "".join(target.pieces)
         if target.field != _INPUT:
@@ -208,15 +239,17 @@ class ReplyReader:
         elif block["type"] in _CALLS:  # the input came whole, or there is none
             given = msgspec.json.encode(block.get("input") or {}).decode()
             block["input"] = _parse_input(given, self._limits)
+        if self._audience and block["type"] in SERVER_CALLS and not was_closed:
+            self._audience.on_server_block(block)
 
-    def _report_text(self) -> None:
-        for each in self._growing_text:
+    def _report_deltas(self) -> None:
+        for each in self._growing:
             text = "".join(each.pieces[each.reported :])
             each.reported = len(each.pieces)
-            if text and self._listener:
-                self._listener.on_text(each.field, text)
-        if self._growing_text and self._growing_text[0].is_closed:
-            self._growing_text = [each for each in self._growing_text if not each.is_closed]
+            if text and self._audience:
+                self._audience.on_delta(each.block, text)
+        if self._growing and self._growing[0].is_closed:
+            self._growing = [each for each in self._growing if not each.is_closed]
 
     def _report_calls(self) -> None:
         calls = self._unreported_calls

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from time import time
 from typing import Any, Generic, Protocol, Self
@@ -17,12 +17,15 @@ from .._errors import StoreError
 from .._event_loop import EventLoop, wait_through_cancellation
 from .._journal import recording
 from .._journal.content import Prompt
+from .._journal.decision import Decision
 from .._journal.entries import Resumed
 from .._journal.media import prompt_blocks
 from .._outbox import Outbox
 from ..events import Event
+from .compaction import check_can_compact
 from .result import Out, Result
 from .task import RunTask, enclosing_call
+from .text_stream import TextStream
 
 OnEvent = Callable[[Event], object]
 
@@ -69,13 +72,15 @@ class Run(Generic[Out]):
         on_event: OnEvent | None,
         *,
         is_streamed: bool,
+        only_compacts: bool = False,
     ) -> None:
         if not isinstance(conversation, Conversation | None):
             raise TypeError(
                 "conversation takes a Conversation: Conversation.from_messages(messages) for a "
                 "list, or what `async with store.open(id)` gives."
             )
-        config.check_deps(deps)
+        if not only_compacts:
+            config.check_deps(deps)
         self.conversation = Conversation() if conversation is None else conversation
         self._continues = conversation is not None
         self._prompt = None if prompt is None else prompt_blocks(prompt, config.toolbox.image_chars)
@@ -83,6 +88,7 @@ class Run(Generic[Out]):
         self._deps = deps
         self._on_event = on_event
         self._is_streamed = is_streamed
+        self._only_compacts = only_compacts
         self._task: RunTask | None = None
 
     @property
@@ -100,6 +106,14 @@ class Run(Generic[Out]):
         self._entered()
         return len(self._outbox.events)
 
+    @property
+    def text_stream(self) -> AsyncIterator[str]:
+        """The text of the replies as it comes. Iterate this in place of the events.
+
+        A blank line parts two replies, and `[Starting again.]` follows text that is withdrawn.
+        """
+        return TextStream(self)
+
     def send(self, text: Prompt, *, id: str | None = None) -> None:
         """Steer: the model reads `text` in its next request. Storing it begins at once.
 
@@ -107,6 +121,14 @@ class Run(Generic[Out]):
         Raises `RuntimeError` once the run has ended.
         """
         self._entered().steer(prompt_blocks(text, self._config.toolbox.image_chars), id)
+
+    def decide(self, *decisions: Decision) -> None:
+        """Decide pending calls while the run works on, as after a `calls_pending` event.
+
+        Raises `ValueError` as `Conversation.decide` does, and `RuntimeError` once the run has
+        ended, when the conversation takes the decisions.
+        """
+        self._entered().decide(decisions)
 
     def cancel(self) -> None:
         """Stop the run now. Its events end with `run_finished`, and nothing is raised."""
@@ -124,7 +146,9 @@ class Run(Generic[Out]):
         if self._task:
             raise RuntimeError("A run can be entered once. Call agent.stream() again.")
         writer = writer_of(self.conversation)
-        if self._prompt is None and not writer.journal.history.messages:
+        if self._only_compacts:
+            check_can_compact(writer.journal)
+        elif self._prompt is None and not writer.journal.history.messages:
             raise ValueError("There is nothing to run: give a prompt, or a conversation to resume.")
         await checkpoint_if_cancelled()
         loop = await EventLoop.current()
@@ -138,7 +162,7 @@ class Run(Generic[Out]):
                 prompt = None  # its call runs again, and it goes on where it was
         if prompt:
             recording.add_prompt(writer.journal, prompt, time())
-        elif writer.journal.ending:
+        elif writer.journal.ending and not self._only_compacts:
             writer.journal.add(Resumed())
 
         limits = self._config.limits
@@ -157,6 +181,7 @@ class Run(Generic[Out]):
             relay=supervisor.on_event if supervisor else None,
             is_read=self._is_streamed or self._on_event is not None,
             continues=self._continues,
+            only_compacts=self._only_compacts,
         )
         self._task.start()
         if supervisor:

@@ -1,13 +1,12 @@
 """The loop. It streams a reply, runs its calls at once, and sends their results back in order."""
 
+import copy
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from itertools import takewhile
 from time import perf_counter, time
 from typing import Any, Literal
 
 import anyio
-import pydantic
 from anyio.lowlevel import checkpoint
 
 from .._calls.environment import Environment
@@ -15,12 +14,12 @@ from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import InvalidOutput, LimitReached, RunError
 from .._journal import recording
-from .._journal.content import Block, reply_text
+from .._journal.content import citations_of, reply_text
 from .._journal.journal import Step
 from .._journal.stops import OwnStop, Then, stop_for
 from .._model.reply import ModelReply
-from .._tools.signature import explain
 from ..events import RoundFinished, RoundStarted
+from .answers import Rejected, parse_answer, validate_answer
 from .requester import Question, Requester
 
 _BUDGET_LIMITS = ("max_rounds", "tokens", "usd", "seconds")
@@ -52,6 +51,7 @@ class Loop:
         self._journal = environment.writer.journal
         self._emitter = environment.emitter
         self._ledger = environment.ledger
+        self._environment = environment
         self._requester = requester
         self._scheduler = scheduler
         self._continues = continues
@@ -67,6 +67,11 @@ class Loop:
     def output(self) -> Any:
         return None if self._output is _NO_OUTPUT else self._output
 
+    @property
+    def citations(self) -> list[dict[str, Any]]:
+        has_answer = self._journal.is_answered or self.gave_last_answer
+        return copy.deepcopy(citations_of(self._journal.last_reply)) if has_answer else []
+
     async def run(self) -> Literal["answered", "paused"]:
         """When cancelled, it first stops the calls and records what became of them."""
         budget = self._config.budget
@@ -81,27 +86,38 @@ class Loop:
                     await self._round(self._take_last_answer)
             raise
 
+    async def compact(self) -> Literal["answered"]:
+        """In place of `run`: summarise the history, and leave the turn as it is."""
+        await self._requester.compact()
+        return "answered"
+
     async def _converse(self) -> Literal["answered", "paused"]:
-        while True:
-            match self._journal.next_step(self._scheduler.scheduled):
-                case Step.ASK:
-                    self._check_limits()
-                    await self._round(self._take_reply)
-                case Step.RUN_CALLS:
-                    await self._round(None)
-                case Step.PAUSE:
-                    return "paused"
-                case Step.ANSWER:
-                    await checkpoint()  # lets a consumer that keeps up steer on the last deltas
-                    if self._journal.is_answered and self._accept_recorded_answer():
-                        return "answered"
-            await self._emitter.room()
+        scheduler = self._scheduler
+        try:
+            while True:
+                match self._journal.next_step(scheduler, is_busy=scheduler.is_busy):
+                    case Step.ASK:
+                        self._check_limits()
+                        await self._round(self._take_reply)
+                    case Step.RUN_CALLS:
+                        await self._round(None)
+                    case Step.WAIT:
+                        await scheduler.wait_for_news()
+                    case Step.PAUSE:
+                        return "paused"
+                    case Step.ANSWER:
+                        await checkpoint()  # lets a consumer that keeps up steer on the last deltas
+                        if self._journal.is_answered and self._accept_recorded_answer():
+                            return "answered"
+                await self._emitter.room()
+        except BaseException:
+            await scheduler.interrupt()  # nothing outlives its run
+            raise
 
     async def _round(self, ask: Callable[[], Awaitable[None]] | None) -> None:
         """Get a reply, unless the round resumes one, and run its calls."""
         scheduler = self._scheduler
-        scheduler.begin_round()
-        began = scheduler.round_began
+        began = perf_counter()
         requester = self._requester
         requester.begin_round()
         usage_before = self._ledger.usage
@@ -112,10 +128,9 @@ class Loop:
                 await self._writer.flush()
                 await self._emitter.room()
                 await ask()
-            await scheduler.run_calls()
+            await scheduler.run_calls(may_background=requester.uses_wait)
         except BaseException:
-            with anyio.CancelScope(shield=True):
-                await scheduler.interrupt()
+            await scheduler.interrupt()  # first, so that its calls finish within the round
             raise
         finally:
             ended = perf_counter()
@@ -128,7 +143,7 @@ class Loop:
                 first_token=first_token - began,
                 streaming=replied - first_token,
                 tool_wait=ended - replied,
-                calls=tuple(scheduler.timings),
+                calls=scheduler.end_round(began),
                 usage=self._ledger.usage - usage_before,
             )
 
@@ -158,14 +173,11 @@ class Loop:
         has_calls = any(block["type"] == "tool_use" for block in reply.content)
         self._output = _NO_OUTPUT
         is_final = stop.then in (Then.ANSWER, Then.RUN_CALLS) and not has_calls
-        if is_final and not self._journal.held:
-            try:
-                self._output = self._read_output(reply.content)
-            except pydantic.ValidationError as error:
-                self._requester.record(reply, OwnStop.INVALID)
-                self._ask_for_a_repair(error)
-                self._requester.preview.retract("the answer was invalid")
+        if is_final and not self._journal.has_news_to_come:
+            if not await self._check_answer(reply):
                 return
+        elif is_final and self._config.output:
+            self._requester.preview.retract("another answer will follow")
         self._requester.record(reply)
         if stop.then in (Then.RUN_CALLS, Then.ANSWER) and has_calls:
             self._repairs = 0
@@ -189,34 +201,47 @@ class Loop:
         stop = stop_for(reply.stop_reason)
         self._requester.record(reply, OwnStop.LAST_ANSWER if stop.keep else None)
         self.gave_last_answer = stop.then is Then.ANSWER
-        with suppress(pydantic.ValidationError):
-            self._output = self._read_output(self._journal.last_reply)
+        with suppress(Rejected):
+            self._output = await self._output_of(reply)
 
     # Answers
+
+    async def _check_answer(self, reply: ModelReply) -> bool:
+        """Say whether an answer is acceptable. If not, it is recorded here, but not as final."""
+        requester = self._requester
+        try:
+            self._output = await self._output_of(reply)
+        except Rejected as rejection:
+            requester.record(reply, OwnStop.INVALID)
+            self._ask_for_a_repair(rejection)
+            requester.preview.retract("the answer was invalid")
+            return False
+        except BaseException:
+            requester.preview.drop("the answer was not validated")  # a resume asks again
+            raise
+        return True
+
+    async def _output_of(self, reply: ModelReply) -> Any:
+        output = parse_answer(reply.content, self._config.output)
+        if validate := self._config.validate:
+            await validate_answer(output, validate, self._environment.deps, self._environment.loop)
+        return output
 
     def _accept_recorded_answer(self) -> bool:
         """An answer from an earlier run may not fit this agent's output type."""
         try:
             if self._output is _NO_OUTPUT:
-                self._output = self._read_output(self._journal.last_reply)
-        except pydantic.ValidationError as error:
-            self._ask_for_a_repair(error)
+                self._output = parse_answer(self._journal.last_reply, self._config.output)
+        except Rejected as rejection:
+            self._ask_for_a_repair(rejection)
             return False
         return True
 
-    def _read_output(self, content: list[Block]) -> Any:
-        if self._config.output is None:
-            return reply_text(content)
-        # Narration may come before a server tool's blocks, so the answer is the text after those.
-        last_texts = list(takewhile(lambda block: block["type"] == "text", reversed(content)))
-        return self._config.output.validate_json(reply_text(reversed(last_texts)))
-
-    def _ask_for_a_repair(self, error: pydantic.ValidationError) -> None:
-        problems = explain(error)
+    def _ask_for_a_repair(self, rejection: Rejected) -> None:
         if not self._may_repair():
-            raise InvalidOutput(f"The answer does not fit the output type:\n{problems}") from error
-        text = f"Your answer does not fit the schema. Send it again, mended:\n{problems}"
-        recording.add_note(self._journal, text)
+            error = InvalidOutput(str(rejection), request_id=self._requester.request_id)
+            raise error from rejection.__cause__
+        recording.add_note(self._journal, f"{rejection}\nSend your answer again, mended.")
 
     def _may_repair(self) -> bool:
         self._repairs += 1

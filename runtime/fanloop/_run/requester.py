@@ -1,34 +1,38 @@
 """Gets the model's next reply to a journal, and changes the history where there is no other way."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter, time
-from typing import Literal
 
 import anyio
 
 from .._calls.environment import Environment
 from .._config import RunConfig
 from .._errors import ContextOverflow, ModelUnavailable, RequestRejected, RunError
+from .._event_loop import Resource
 from .._journal import recording
-from .._journal.content import Block, Message, text_block, user_message
+from .._journal.content import Block, Message, text_block
 from .._journal.entries import Input, Restart, Revision
 from .._journal.history import History
 from .._journal.journal import Journal
+from .._journal.late_results import WAIT_TOOL, as_ordinary_calls
 from .._journal.revisions import blames_content, last_resorts, remedies
-from .._journal.stops import OwnStop, Then, stop_for
-from .._model.encode import EncodedHistory, EncodedSettings, encoding_of
-from .._model.middleware import ask_through, judges_replies
-from .._model.model import Exchange, Model
+from .._journal.stops import OwnStop, stop_for
+from .._model.encode import EncodedSettings, encoding_of
+from .._model.middleware import judges_replies
+from .._model.model import Exchange
 from .._model.preview import EarlyStart, Preview
 from .._model.reply import ModelReply
-from .._model.request import ModelRequest
 from ..events import HistoryCompacted
 from . import compaction
+from .sender import Sender
+from .summaries import Summariser
 
 _NOT_ABOUT_THE_HISTORY = (None, 401, 402, 429)
 _MAX_COMPLAINTS = 50
-_SUMMARY_TOKENS = (4096, 32_000)  # the least room that a summary gets, and the most on a retry
+# The models, each with its address, that have been seen to lack async tools.
+_LACKING_WAIT = Resource(lambda _: set[tuple[str, str]]())
 _CONTAINER_IS_GONE = "[Your code execution container is gone, with its files. This one is new.]"
 
 
@@ -80,18 +84,23 @@ class Requester:
 
     Attributes:
         text: Of the last reply that was recorded, whether it was kept or not.
+        uses_wait: Requests declare the `wait` tool, so calls may go to the background.
         preview: Of this round's reply.
         stop_reason, replied_at: Set once that reply is whole. The time is by `perf_counter`.
     """
 
-    def __init__(self, config: RunConfig, environment: Environment, model: Model) -> None:
+    def __init__(self, config: RunConfig, environment: Environment, sender: Sender) -> None:
         self.text = ""
         self._config = config
         self._journal = environment.writer.journal
         self._emitter = environment.emitter
-        self._deps = environment.deps
+        self._environment = environment
         self._drain = environment.drain
-        self._model = model
+        self._sender = sender
+        self._setup = config.settings.fingerprint  # of the last request
+        self.uses_wait = config.toolbox.has_wait and _platform(config) not in environment.loop.get(
+            _LACKING_WAIT
+        )
         self._draft = _Draft(self._journal.history)
         self.begin_round()
 
@@ -102,18 +111,21 @@ class Requester:
 
     @property
     def request_id(self) -> str | None:
-        return self._model.request_id
+        return self._sender.request_id
 
     async def ask(self, question: Question) -> ModelReply:
         """The next reply, not yet recorded. When cancelled, it records the text so far."""
         journal = self._journal
         recording.deliver(journal)
-        recording.prepare_request(journal, question.settings.fingerprint)
+        self._setup = self._usable(question.settings).fingerprint
+        recording.prepare_request(journal, self._setup)
         self._draft = _Draft(journal.history)
         self.preview = Preview(
             self._emitter,
             is_live=not judges_replies(self._config.model_middleware),
             early=question.early,
+            output=self._config.output,
+            server_calls=journal.history.server_calls,
             on_lost=_LostCalls(journal).tell,
         )
         try:
@@ -157,7 +169,7 @@ class Requester:
             reply.content,
             stop_reason,
             streamed=streamed,
-            setup=self._config.settings.fingerprint,
+            setup=self._setup,
             container=reply.container,
             at=time(),
         )
@@ -187,52 +199,84 @@ class Requester:
     # A history that is too large
 
     async def _ask_until_it_fits(self, question: Question) -> ModelReply:
-        for _ in range(self._config.limits.compactions):
+        limits = self._config.limits
+        if limits.compact_at is not None:
+            await self._compact_ahead(question, limits.compact_at)
+        for _ in range(limits.compactions):
             if len(self._draft.history.messages) < 2:
                 break
             try:
-                reply = await self._ask_with_remedies(question)
+                reply = await self._ask_in_a_form_that_works(question)
                 if stop_for(reply.stop_reason).error is not ContextOverflow:
                     return reply
                 await self.preview.discard(reply.stop_reason)
             except ContextOverflow:
                 await self.preview.discard(OwnStop.TOO_LARGE)
-            await self._compact()
-        return await self._ask_with_remedies(question)
+            self._begin_changes()
+            cut = compaction.Cut(self._draft.history.messages, self._journal.turns)
+            await self._summarise(cut, None, is_budgeted=question.is_budgeted)
+        return await self._ask_in_a_form_that_works(question)
 
-    async def _compact(self) -> None:
-        self._begin_changes()
-        messages = self._draft.history.messages
-        restart, summary = await compaction.compact(messages, self._journal.turns, self._summarise)
-        self._draft = self._draft.then(restart)
-        self._emitter.emit(HistoryCompacted, restart.replaced, summary)
+    async def compact(self) -> None:
+        """Summarise now, and keep that at once."""
+        history = self._journal.history
+        if len(history.messages) > 1:
+            ends_in_reply = history.messages[-1]["role"] == "assistant"
+            if history.server_calls:
+                self._begin_changes()
+            cut = compaction.Cut(history.messages, self._journal.turns, keeps_answer=ends_in_reply)
+            settings = self._usable(self._config.unforced_settings or self._config.settings)
+            await self._summarise(cut, settings, is_budgeted=False)
+            self._keep_draft()
 
-    async def _summarise(self, transcript: str) -> str:
-        """A summary that was cut off is never used: what it leaves out may be what matters most."""
-        given = self._config.settings.params
-        carried = ("metadata", "inference_geo", "service_tier")
-        params = {key: given[key] for key in carried if key in given}
-        least, most = _SUMMARY_TOKENS
-        room = max(given["max_tokens"], least)
-        instructions = compaction.INSTRUCTIONS
-        for _ in range(self._config.limits.repairs + 1):
-            fields = {**params, "max_tokens": room, "cache_control": None}
-            exchange = Exchange(
-                settings=EncodedSettings(instructions, (), fields),
-                history=EncodedHistory([user_message([text_block(transcript)])]),
-                preview=Preview(self._emitter),
-            )
-            reply = await self._send(exchange, "summary")
-            stop = stop_for(reply.stop_reason)
-            if stop.then is Then.ANSWER and reply.text.strip():
-                return reply.text
-            if not stop.keep:
-                raise stop.error(f"The model gave no summary ({reply.stop_reason}).")
-            room = max(room, min(4 * room, most))
-            instructions = f"{compaction.INSTRUCTIONS} Be brief: an earlier summary was too long."
-        raise compaction.NoSummary(f"The model gave no whole summary ({reply.stop_reason}).")
+    async def _compact_ahead(self, question: Question, limit: int) -> None:
+        history = self._journal.history
+        if history.server_calls or compaction.next_request_tokens(history) <= limit:
+            return
+        cut = compaction.Cut(history.messages, self._journal.turns)
+        # Otherwise a large system prompt or task would bring a summary in every round.
+        if cut.tokens_freed >= limit // 4 and history.messages[-1]["role"] != "assistant":
+            settings = self._usable(question.settings)
+            await self._summarise(cut, settings, is_budgeted=question.is_budgeted)
+
+    async def _summarise(
+        self, cut: compaction.Cut, cached: EncodedSettings | None, *, is_budgeted: bool
+    ) -> None:
+        """`cached` are the settings under which the history is cached, if it still fits."""
+        summariser = Summariser(
+            self._config, self._environment, self._sender, is_budgeted=is_budgeted
+        )
+        summary = await summariser.in_place(self._draft.history, cached) if cached else None
+        summary = summary or await cut.summarise_transcript(summariser.of_transcript)
+        self._draft = self._draft.then(cut.restart(summary))
+        self._emitter.emit(HistoryCompacted, len(cut.older), summary)
 
     # A history that the API rejects
+
+    async def _ask_in_a_form_that_works(self, question: Question) -> ModelReply:
+        """No error says for certain that async tools are lacking. Doing without them shows it."""
+        try:
+            return await self._ask_with_remedies(question)
+        except RequestRejected as error:
+            if not (self.uses_wait and error.status in (400, 422) and error.error_code is None):
+                raise
+            self._begin_changes()
+            revision = as_ordinary_calls(self._draft.history.messages)
+            candidate = self._draft.then(revision) if revision.messages else self._draft
+            if len(candidate.history.messages) > 1:
+                candidate = candidate.then(Restart("setup"))
+            self.uses_wait = False
+            try:
+                await self.preview.discard(OwnStop.REJECTED)
+                reply = await self._ask_on(candidate, question)
+            except RequestRejected:
+                self.uses_wait = True
+                raise error from error.__cause__
+        self._draft = candidate
+        self._setup = self._usable(question.settings).fingerprint
+        if not self._config.retry.fallback_models:  # or it may have been one of those that lacks it
+            self._environment.loop.get(_LACKING_WAIT).add(_platform(self._config))
+        return reply
 
     async def _ask_with_remedies(self, question: Question) -> ModelReply:
         try:
@@ -286,18 +330,22 @@ class Requester:
 
     # One request
 
+    def _usable(self, settings: EncodedSettings) -> EncodedSettings:
+        lacks_wait = self._config.toolbox.has_wait and not self.uses_wait
+        return settings.without_wait if lacks_wait else settings
+
     def _container_id(self, draft: _Draft) -> str | None:
         settings = self._config.settings
         # The API refuses a container unless a server tool may use it.
-        is_unchanged = self._journal.history.setup == settings.fingerprint
-        may_use = is_unchanged or any("type" in tool for tool in settings.tools)
+        is_unchanged = self._journal.history.setup == self._setup
+        may_use = is_unchanged or any("type" in t and t is not WAIT_TOOL for t in settings.tools)
         return self._journal.container_id if may_use and draft.has_container else None
 
     async def _ask_on(
         self, draft: _Draft, question: Question, *, may_retry: bool = True
     ) -> ModelReply:
         exchange = Exchange(
-            settings=question.settings,
+            settings=self._usable(question.settings),
             history=encoding_of(draft.history),
             preview=self.preview,
             container_id=self._journal.container_id and self._container_id(draft),
@@ -305,29 +353,7 @@ class Requester:
             is_budgeted=question.is_budgeted,
             may_retry=may_retry,
         )
-        return await self._send(exchange, "reply")
-
-    async def _send(self, exchange: Exchange, purpose: Literal["reply", "summary"]) -> ModelReply:
-        config = self._config
-        if not config.model_middleware:
-            return await self._model.ask(config.model, exchange)
-        settings = exchange.settings
-        original = ModelRequest(
-            model=config.model,
-            system=settings.system,
-            tools=settings.tools,
-            params=settings.params,
-            messages=tuple(exchange.history.messages),
-            purpose=purpose,
-            run_id=self._emitter.run_id,
-            round=self._emitter.round,
-            deps=self._deps,
-        )
-
-        async def send(request: ModelRequest) -> ModelReply:
-            return await self._model.ask(request.model, exchange.changed_to(request, original))
-
-        return await ask_through(config.model_middleware, send, original, exchange.preview)
+        return await self._sender.send(exchange, "reply")
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,6 +368,11 @@ class _LostCalls:
         count = len(messages)
         recording.add_lost_calls(self.journal, blocks)
         return messages[-1] if len(messages) > count else None
+
+
+def _platform(config: RunConfig) -> tuple[str, str]:
+    address = getattr(config.client, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
+    return str(address), config.model
 
 
 def _complaint(error: RequestRejected) -> str:

@@ -22,6 +22,7 @@ class Result(Generic[Out]):
         rounds: How many this run had.
         pending: The calls that wait for a decision or an answer.
         last_answer: `text` is what the model said when a limit forced it to stop.
+        citations: The sources of the answer, in its order and in the API's form.
     """
 
     outcome: RunOutcome
@@ -31,6 +32,7 @@ class Result(Generic[Out]):
     rounds: int
     pending: list[PendingCall]
     last_answer: bool
+    citations: list[dict[str, Any]]
     _text: str = field(repr=False)
     _output: Any = field(repr=False)
 

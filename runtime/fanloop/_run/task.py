@@ -5,6 +5,7 @@ task is an async generator which is abandoned at its `yield`, or driven by `wait
 """
 
 import enum
+from collections.abc import Iterable
 from time import perf_counter, time
 from typing import Any
 
@@ -15,12 +16,14 @@ from .._calls.drain import Drain
 from .._calls.environment import Environment
 from .._calls.execution import Execution, Phase, current_execution
 from .._calls.scheduler import Scheduler
+from .._calls.toolset_turns import ToolsetTurns
 from .._config import RunConfig
 from .._conversation import Conversation, writer_of
 from .._emitter import Emitter, Observer, Upstream
 from .._errors import LimitReached, RunError, StoreError
 from .._event_loop import Cancellable, EventLoop
 from .._journal.content import Block
+from .._journal.decision import Decision, entries_for
 from .._journal.entries import Ended, Steering
 from .._ledger import Ledger, Payer
 from .._model.model import Model
@@ -29,6 +32,7 @@ from ..events import RunFinished, RunOutcome, RunPaused, RunStarted
 from .loop import Loop
 from .requester import Requester
 from .result import Result
+from .sender import Sender
 
 _STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellation keeps the caller
 _TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
@@ -56,6 +60,7 @@ class RunTask:
         relay: A supervisor's sink for events.
         is_read: Somebody reads the outbox.
         continues: The caller holds the conversation, and so may go on with it later.
+        only_compacts: It makes a summary, and leaves the turn as it is.
 
     Attributes:
         ended: Set once the conversation is released and the last event is out.
@@ -73,6 +78,7 @@ class RunTask:
         relay: Observer | None,
         is_read: bool,
         continues: bool,
+        only_compacts: bool,
     ) -> None:
         self.ended = loop.flag()
         self.result: Result[Any] | None = None
@@ -81,6 +87,8 @@ class RunTask:
         self._outbox = outbox
         self._caller = caller
         self._continues = continues
+        self._only_compacts = only_compacts
+        self._scheduler: Scheduler | None = None
         self._state = _State.STARTING
         self._error: BaseException | None = None
         self._grace_timer: Cancellable | None = None
@@ -108,6 +116,7 @@ class RunTask:
             emitter=emitter,
             ledger=ledger,
             writer=writer,
+            toolset_turns=ToolsetTurns(loop),
         )
 
     def start(self) -> None:
@@ -122,8 +131,19 @@ class RunTask:
         if id in writer.journal.input_ids:
             return
         writer.journal.add(Steering(content, time(), id))
-        if self._state is _State.WORKING and writer.is_stored:
-            self._tasks.start_soon(self._flush)
+        if self._scheduler:
+            self._scheduler.notice_steering()
+        self._flush_soon()
+
+    def decide(self, decisions: Iterable[Decision]) -> None:
+        if self._state is _State.CLOSING:
+            raise RuntimeError("The run has ended. Decide on run.conversation, and run that again.")
+        journal = self._environment.writer.journal
+        for entry in entries_for(decisions, journal, time()):
+            journal.add(entry)
+        if self._scheduler:
+            self._scheduler.notice_decisions()
+        self._flush_soon()
 
     def cancel(self) -> None:
         self._environment.abort.scope.cancel()
@@ -160,6 +180,7 @@ class RunTask:
         self._state = _State.WORKING
         environment.emitter.emit(RunStarted, self._config.model)
         scheduler = Scheduler(environment, self._tasks, self._caller)
+        self._scheduler = scheduler
         loop = self._make_loop(scheduler)
 
         outcome: RunOutcome | None = None
@@ -168,7 +189,7 @@ class RunTask:
         try:
             with environment.abort.scope:
                 self._check_depth()
-                outcome = await loop.run()
+                outcome = await (loop.compact() if self._only_compacts else loop.run())
         except BaseException as raised:
             error = raised
         self._state = _State.CLOSING
@@ -198,7 +219,7 @@ class RunTask:
             ledger=environment.ledger,
             writer=environment.writer,
         )
-        requester = Requester(config, environment, model)
+        requester = Requester(config, environment, Sender(config, environment, model))
         return Loop(config, environment, requester, scheduler, continues=self._continues)
 
     def _check_depth(self) -> None:
@@ -224,6 +245,11 @@ class RunTask:
         self._tasks.start_soon(record_now_and_then)
         return scope
 
+    def _flush_soon(self) -> None:
+        """Before the task has started there is no need, as its first step is a write."""
+        if self._state is _State.WORKING and self._environment.writer.is_stored:
+            self._tasks.start_soon(self._flush)
+
     async def _flush(self) -> None:
         try:
             await self._environment.writer.flush()
@@ -234,7 +260,7 @@ class RunTask:
         """However the run ended, leave nothing that it was told out of the journal."""
         environment = self._environment
         journal = environment.writer.journal
-        if not journal.is_answered:
+        if not (journal.is_answered or self._only_compacts):
             environment.ledger.record_time()
             if outcome == "failed" or outcome == "cancelled":
                 journal.add(Ended(outcome, type(error).__name__ if error else None, time()))
@@ -254,6 +280,7 @@ class RunTask:
             rounds=emitter.round,
             pending=self._conversation.pending,
             last_answer=loop.gave_last_answer,
+            citations=loop.citations,
             _text=loop.text,
             _output=loop.output,
         )

@@ -45,13 +45,19 @@ class Context(Generic[Deps_co]):
 
 
 class Call(msgspec.Struct, frozen=True):
-    """One call of a tool. `input` is a copy of the model's arguments."""
+    """One call of a tool.
+
+    Attributes:
+        input: A copy of the model's arguments.
+        toolset: The family of the SDK's toolset, such as `browser`, if `name` is a member of one.
+    """
 
     id: str
     name: str
     input: dict[str, Any]
     run_id: str
     deps: Any
+    toolset: str | None = None
 
     def replace(self, **changes: Any) -> "Call":
         """A copy with some fields changed."""

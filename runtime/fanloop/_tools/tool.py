@@ -28,6 +28,7 @@ from .._settings import require_at_least
 from .context import Call, Context
 from .sdk_tools import SdkTool, as_function
 from .signature import Signature, UntypedSignature, innermost, typed_signature
+from .toolsets import Toolset, toolset_function
 
 Deps = TypeVar("Deps", contravariant=True, default=object)
 Function = TypeVar("Function", covariant=True, bound=Callable[..., Any], default=Callable[..., Any])
@@ -42,6 +43,7 @@ class ToolOptions(TypedDict, total=False):
     """The options of `Tool` that also apply to a sub-agent or to all of a server's tools."""
 
     timeout: float | None
+    background_after: float | None
     read_only: bool
     idempotent: bool
     exclusive: bool
@@ -68,12 +70,14 @@ class Tool(Generic[Deps, Function]):
     would refuse raises `TypeError` or `ValueError` here, and never reaches a request.
 
     Args:
-        function: A function, method, partial or callable object, or one of the SDK's tools.
+        function: A function, method, partial or callable object, or an SDK tool or toolset.
         name: Instead of the function's name.
         description: Instead of the docstring's prose.
         schema: A JSON schema instead of the signature. The function gets the arguments as
             keywords, unchecked unless the tool is strict. Older drafts are converted.
         timeout: Seconds for one attempt, instead of the agent's `tool_timeout`.
+        background_after: Seconds for which a round waits for a call. The model then goes on, and
+            gets the result later.
         read_only: It has no side effects, so it may start while the reply still streams.
         idempotent: Running it twice does no harm, so it may be retried, and run again on resume.
         exclusive: It overlaps no other call of its group.
@@ -96,6 +100,7 @@ class Tool(Generic[Deps, Function]):
         description: str | None = None,
         schema: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        background_after: float | None = None,
         read_only: bool = False,
         idempotent: bool = False,
         exclusive: bool = False,
@@ -109,7 +114,14 @@ class Tool(Generic[Deps, Function]):
         _refuse_non_tools(function)
         definition: dict[str, Any] = {}
         sdk_tool = None
-        if _is_sdk_tool(function):
+        self.toolset = function if _is_toolset(function) else None
+        if self.toolset:
+            definition = dict(self.toolset.to_dict())
+            function = toolset_function(self.toolset)  # type: ignore[assignment]
+            name = self.toolset.toolset_name
+            exclusive = True
+            group = self.toolset
+        elif _is_sdk_tool(function):
             sdk_tool = function
             definition = dict(sdk_tool.to_dict())
             function = as_function(sdk_tool)  # type: ignore[assignment]
@@ -121,7 +133,12 @@ class Tool(Generic[Deps, Function]):
         check_name(self.name)
         require_at_least(0.001, timeout=timeout)
         require_at_least(1, limit=limit)
-        require_at_least(0, retries=retries)
+        require_at_least(0, retries=retries, background_after=background_after)
+        if background_after is not None and definition and "input_schema" not in definition:
+            raise ValueError(
+                f"Tool {self.name!r} is built into the API, which lets only custom tools go to the "
+                "background. Leave background_after out."
+            )
         if retries and not (idempotent or read_only):
             raise ValueError(
                 f"Tool {self.name!r} has retries, which could repeat a side effect. "
@@ -137,6 +154,7 @@ class Tool(Generic[Deps, Function]):
 
         self.function = function
         self.timeout = timeout
+        self.background_after = background_after
         self.read_only = read_only
         self.idempotent = idempotent or read_only
         self.exclusive = exclusive
@@ -147,11 +165,11 @@ class Tool(Generic[Deps, Function]):
         self.external = external
         self.__doc__ = source.__doc__
 
-        overrides: dict[str, Any] = {"name": self.name}
+        overrides: dict[str, Any] = {} if self.toolset else {"name": self.name}
         if description:
             overrides["description"] = description
         overrides.update(params or {})
-        if sdk_tool is None and schema is None:
+        if not definition and schema is None:
             self.signature, self.definition = _define_from_annotations(function, overrides)
         else:
             if schema is not None:
@@ -166,6 +184,12 @@ class Tool(Generic[Deps, Function]):
         self.needs_deps = self.signature.needs_deps
         self.origin = self  # Bound copies keep this, so that they share `limit`.
         self.subagent_models: tuple[str, ...] = ()  # For a money budget to check.
+
+    def bind(
+        self, call: Call, context: Callable[[], Context[Any]]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments with which `function` serves a call. Raises `ToolError` for wrong input."""
+        return ([call], {}) if self.toolset else self.signature.bind(call.input, context)
 
     @property
     def is_subagent(self) -> bool:
@@ -201,6 +225,10 @@ def check_name(name: object) -> None:
             f"{name!r} cannot name a tool. "
             "Use 1 to 128 of a-z, A-Z, 0-9, _ and -: tool(f, name='...')."
         )
+
+
+def _is_toolset(given: object) -> TypeGuard[Toolset]:
+    return hasattr(given, "toolset_name") and hasattr(given, "tool_result")
 
 
 def _is_sdk_tool(given: object) -> TypeGuard[SdkTool]:
@@ -291,7 +319,7 @@ class _Named(Protocol):
     def __name__(self) -> str: ...
 
 
-ToolLike: TypeAlias = Tool[D] | _Named | partial[Any] | SdkTool | Mapping[str, Any]
+ToolLike: TypeAlias = Tool[D] | _Named | partial[Any] | SdkTool | Toolset | Mapping[str, Any]
 
 
 # mypy infers a mixed list of tools as `list[object]`, and so loses their deps, unless one item's
@@ -326,7 +354,7 @@ def tool(
     function: Callable[P, R], /, **options: Unpack[_AllOptions]
 ) -> Made[object, Callable[P, R]]: ...
 @overload
-def tool(function: SdkTool, /, **options: Unpack[_AllOptions]) -> Made: ...
+def tool(function: SdkTool | Toolset, /, **options: Unpack[_AllOptions]) -> Made: ...
 @overload
 def tool(**options: Unpack[_AllOptions]) -> _Decorator: ...
 def tool(function: Any = None, /, **options: Any) -> Any:

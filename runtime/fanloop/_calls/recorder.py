@@ -1,0 +1,133 @@
+"""From the outcome of a call to its event, and to its entry in the journal."""
+
+from collections.abc import Container
+from time import perf_counter, time
+from typing import NamedTuple
+
+from .._journal import recording
+from .._journal.content import Content
+from .._journal.entries import Failure, Result, Suspended
+from .._journal.journal import CallState
+from .._journal.values import allowed_for
+from ..events import CallOutcome, CallTiming, ToolFinished
+from .allotment import Allotment
+from .environment import Environment
+from .execution import Execution
+from .slots import NotStarted
+
+_FAILURES: dict[CallOutcome, Failure] = {"timeout": "timeout", "interrupted": "unknown"}
+
+
+class _Finished(NamedTuple):
+    execution: Execution
+    content: Content
+    began: float
+    duration: float
+
+
+class Recorder:
+    """Owns the outcomes that are not yet in the journal, and the round's room for results.
+
+    An event goes out as soon as its call settles. The entry has to wait for the call's reply.
+    """
+
+    def __init__(self, environment: Environment) -> None:
+        self.unrecorded: list[_Finished] = []
+        self._environment = environment
+        self._journal = environment.writer.journal
+        self._untimed: list[_Finished] = []
+        self.renew_room()
+
+    def renew_room(self) -> None:
+        self._allotment = Allotment(self._environment.limits)
+
+    def take_timings(self, round_began: float) -> tuple[CallTiming, ...]:
+        """Of the calls that have finished since this was last called."""
+        timings = [
+            CallTiming(
+                call_id=execution.call.id,
+                name=execution.call.name,
+                outcome=execution.outcome.kind,
+                start=began - round_began,
+                queued=began - execution.queued_at,
+                duration=duration,
+            )
+            for execution, _, began, duration in self._untimed
+        ]
+        self._untimed = []
+        return tuple(timings)
+
+    def report(self, execution: Execution, *, still_to_come: int) -> None:
+        """A call has settled."""
+        outcome = execution.outcome
+        content = self._content_for_model(execution, still_to_come)
+        now = perf_counter()
+        began = execution.began or now
+        finished = _Finished(execution, content, began, now - began)
+        if outcome.kind != "paused":
+            self.unrecorded.append(finished)
+        if execution.began is None:
+            return
+        self._untimed.append(finished)
+        self._environment.emitter.emit(
+            ToolFinished,
+            call_id=execution.call.id,
+            name=execution.call.name,
+            outcome=outcome.kind,
+            is_error=outcome.kind not in ("ok", "paused"),
+            content=content,
+            queued=began - execution.queued_at,
+            duration=finished.duration,
+            attempts=execution.attempts,
+            value=outcome.value,
+            exception=outcome.exception,
+        )
+
+    def forget(self, executions: Container[Execution]) -> None:
+        self.unrecorded = [each for each in self.unrecorded if each.execution not in executions]
+
+    def record(self, *, but: Container[Execution]) -> list[Execution]:
+        """Add the outcomes to the journal, and say which calls that has closed."""
+        due = [each for each in self.unrecorded if each.execution not in but]
+        self.unrecorded = [each for each in self.unrecorded if each.execution in but]
+        closed = []
+        for execution, content, _, duration in due:
+            kind = execution.outcome.kind
+            if kind == "interrupted" and self._suspend(execution):
+                continue
+            failure = _FAILURES.get(kind, "error")
+            if isinstance(execution.outcome.exception, NotStarted):
+                failure = "unknown" if execution.ran_before else "not_run"
+            result = Result(
+                id=execution.call.id,
+                content=content,
+                is_error=kind != "ok",
+                failure=failure,
+                duration=round(duration, 6),
+                at=time(),
+            )
+            self._journal.add(result)
+            closed.append(execution)
+        return closed
+
+    def _content_for_model(self, execution: Execution, still_to_come: int) -> Content:
+        kind, content, _, _ = execution.outcome
+        if kind == "paused":
+            return content
+        if kind == "ok":
+            content = allowed_for(execution.block, content, is_error=False)
+        elif execution.subagents and (call := self._journal.calls.get(execution.call.id)):
+            content = recording.with_inner_effects(str(content), call)
+        return self._allotment.take(content, still_to_come=still_to_come)
+
+    def _suspend(self, execution: Execution) -> bool:
+        """Leave an interrupted call open, if a resume may run it. Says whether it may."""
+        call = self._journal.calls[execution.call.id]
+        has_run = execution.began is not None or execution.ran_before or bool(call.subagents)
+        if has_run and not (execution.tool and execution.tool.is_resumable):
+            return False
+        unstarted = call.state is CallState.STARTED and not has_run
+        if execution.began or unstarted:
+            text = str(execution.outcome.content)
+            self._journal.add(Suspended(execution.call.id, text, unstarted))
+        return True

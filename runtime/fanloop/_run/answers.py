@@ -1,0 +1,63 @@
+"""Decides whether a reply is an acceptable answer, and gives its value."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import pydantic
+
+from .._errors import ToolError
+from .._event_loop import EventLoop
+from .._journal.content import Block, reply_text
+from .._output import OutputParser, Validator
+from .._tools.signature import explain, innermost
+
+
+class Rejected(Exception):
+    """An answer is not acceptable. The message says why, for the model."""
+
+
+def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
+    if parser is None:
+        return reply_text(content)
+    # Narration may come before a server tool's blocks, so the answer is the text after those.
+    last_texts = list(takewhile(lambda block: block["type"] == "text", reversed(content)))
+    try:
+        return parser.validate_json(reply_text(reversed(last_texts)))
+    except pydantic.ValidationError as error:
+        raise Rejected(f"The answer does not fit the output type:\n{explain(error)}") from error
+
+
+async def validate_answer(output: Any, validate: Validator, deps: Any, loop: EventLoop) -> None:
+    """Run the user's check. A sync one may query a database, so it gets a thread."""
+    arguments = (output, deps) if _takes_deps(validate) else (output,)
+    check = partial(validate, *arguments)
+    try:
+        if inspect.iscoroutinefunction(innermost(validate)):
+            verdict = check()
+        else:
+            [verdict] = await loop.run_in_thread(lambda: [check()])  # trio refuses a bare coroutine
+        if inspect.isawaitable(verdict):
+            verdict = await verdict
+    except pydantic.ValidationError as error:
+        raise Rejected(f"The answer was rejected:\n{explain(error)}") from error
+    except (ValueError, ToolError) as error:
+        raise Rejected(f"The answer was rejected: {error}") from error
+    if verdict is None or verdict is True or verdict is output:
+        return
+    if verdict is False:
+        raise Rejected("The answer was rejected.")
+    raise TypeError(
+        f"validate returned a {type(verdict).__name__}. It returns nothing to accept an answer, "
+        "and raises ValueError(reason) to have the model mend it."
+    )
+
+
+def _takes_deps(validate: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(validate).bind("output", "deps")
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,46 @@
+"""Sends one request of a run, through the agent's model middleware."""
+
+from typing import Literal
+
+from .._calls.environment import Environment
+from .._config import RunConfig
+from .._model.middleware import ask_through
+from .._model.model import Exchange, Model
+from .._model.reply import ModelReply
+from .._model.request import ModelRequest
+
+
+class Sender:
+    """The one way from a run to its model, for replies and for summaries. It keeps no state."""
+
+    def __init__(self, config: RunConfig, environment: Environment, model: Model) -> None:
+        self._config = config
+        self._emitter = environment.emitter
+        self._deps = environment.deps
+        self._model = model
+
+    @property
+    def request_id(self) -> str | None:
+        return self._model.request_id
+
+    async def send(self, exchange: Exchange, purpose: Literal["reply", "summary"]) -> ModelReply:
+        config = self._config
+        if not config.model_middleware:
+            return await self._model.ask(config.model, exchange)
+        settings = exchange.settings
+        original = ModelRequest(
+            model=config.model,
+            system=settings.system,
+            tools=settings.tools,
+            params=settings.params,
+            messages=tuple(exchange.history.messages),
+            purpose=purpose,
+            run_id=self._emitter.run_id,
+            round=self._emitter.round,
+            deps=self._deps,
+        )
+
+        async def send(request: ModelRequest) -> ModelReply:
+            return await self._model.ask(request.model, exchange.changed_to(request, original))
+
+        return await ask_through(config.model_middleware, send, original, exchange.preview)
