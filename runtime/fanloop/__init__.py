@@ -18,6 +18,7 @@ from ._errors import (
     UnexpectedStop,
 )
 from ._journal.decision import Decision
+from ._model.client import Client
 from ._model.middleware import ModelNext, passes_replies
 from ._model.reply import ModelReply
 from ._model.request import ModelRequest
@@ -34,6 +35,7 @@ __all__ = [
     "Budget",
     "Call",
     "Charge",
+    "Client",
     "Context",
     "ContextOverflow",
     "Conversation",

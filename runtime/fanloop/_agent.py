@@ -9,6 +9,7 @@ from ._config import as_tools, build_config
 from ._conversation import Conversation
 from ._emitter import Observer
 from ._journal.content import Prompt
+from ._model.client import Client
 from ._model.middleware import ModelMiddleware
 from ._output import Validator
 from ._run.handle import OnEvent, Run
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     import anthropic as sdk
 
     AnyClient: TypeAlias = (
-        sdk.AsyncAnthropic
+        Client
+        | sdk.AsyncAnthropic
         | sdk.AsyncAnthropicBedrock
         | sdk.AsyncAnthropicBedrockMantle
         | sdk.AsyncAnthropicVertex
@@ -39,7 +41,8 @@ class Agent(Generic[Deps, Out]):
         model: The model's name.
         tools: Functions, `Tool`s, the SDK's tools, and the definitions of server tools as dicts.
         system: The system prompt, as text or as text blocks.
-        client: An async client of the SDK. The default reads the `ANTHROPIC_*` variables.
+        client: A `fanloop.Client`, or an async client of the SDK. The default is `Client()`, which
+            reads the `ANTHROPIC_*` variables.
         output: The type of the answer, such as a pydantic model, a dataclass, a list or a union.
         validate: Checks an answer. It is sync or async, gets the output and, if it has a second
             parameter, the deps, and raises `ValueError(reason)` to have the model mend the answer.

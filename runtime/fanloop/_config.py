@@ -11,6 +11,7 @@ from ._emitter import Observer
 from ._journal.content import Block, as_blocks, encodable, plain
 from ._journal.late_results import WAIT_TOOL
 from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
+from ._model.client import Client
 from ._model.encode import EncodedSettings
 from ._model.middleware import ModelMiddleware
 from ._output import OutputParser, Validator, output_format
@@ -27,7 +28,7 @@ _NOT_PARAMS = {
     ),
     **dict.fromkeys(
         ("workspace_id", "user_profile_id"),
-        "it is a header, so put it in the client's default_headers",
+        "it is a header, so put it in the client's headers",
     ),
 }
 _NO_BUDGET = Budget()
@@ -208,9 +209,9 @@ def _check_types(*, model: object, client: object, **groups: object) -> None:
             f"model takes a model's name, not {model!r}. "
             "For several, use Retry(fallback_models=...)."
         )
-    if client is not None and not hasattr(client, "__aenter__"):
+    if client is not None and not (isinstance(client, Client) or hasattr(client, "__aenter__")):
         raise TypeError(
-            "client takes an async SDK client, as AsyncAnthropic() or model.client() gives."
+            "client takes a fanloop.Client, or an async SDK client such as AsyncAnthropic()."
         )
     for name, kind in (("budget", Budget), ("limits", Limits), ("retry", Retry)):
         if not isinstance(groups[name], kind | None):

@@ -62,13 +62,13 @@ THREADS = Resource(lambda _: anyio.CapacityLimiter(math.inf))
 class EventLoop:
     """One run's handle on the event loop. Its timers fire in the context that the run began in."""
 
-    def __init__(self, shared: _Shared) -> None:
+    def __init__(self, shared: _Shared, context: contextvars.Context) -> None:
         self.native = cast(Any, current_token().native_token)
         self.is_asyncio = isinstance(self.native, asyncio.AbstractEventLoop)
         self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
         self.now: Callable[[], float] = self.native.time if self.is_asyncio else anyio.current_time
         self._shared = shared
-        self._context = contextvars.copy_context()
+        self._context = context
 
     @classmethod
     async def current(cls) -> Self:
@@ -77,7 +77,11 @@ class EventLoop:
             shared = _Shared()
             _shared.set(shared)
             await anext(shared.until_shutdown)
-        return cls(shared)
+        return cls(shared, contextvars.copy_context())
+
+    def without_context(self) -> Self:
+        """A handle for what outlives this run, and so must not keep its context variables."""
+        return type(self)(self._shared, contextvars.Context())
 
     def get(self, resource: Resource[T]) -> T:
         resources = self._shared.resources

@@ -1,24 +1,16 @@
 """Real connections on loopback: refused, untrusted and stale ones, and a changed environment."""
 
 import socket
-import ssl
-from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from contextlib import asynccontextmanager
 
 import anthropic
 import anyio
 import pytest
-from anyio.abc import SocketAttribute
-from anyio.streams.tls import TLSStream
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from network_support import listening, over_tls, relay
 from support import MODEL, QUICK
 
 from fanloop import Agent, ModelUnavailable, RequestRejected, Retry
 from fanloop.testing import Failure, Reply, ScriptedModel
-
-HUNG_UP = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, ssl.SSLError)
 
 
 @pytest.fixture(params=["default", "httpx", "aiohttp"])
@@ -45,32 +37,6 @@ def agent_at(request, anyio_backend_name, monkeypatch):
     return agent_at
 
 
-@pytest.fixture
-def self_signed(tmp_path):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=127.0.0.1")
-    now = datetime.now(UTC)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(1))
-    pem = serialization.Encoding.PEM
-    path = tmp_path / "server.pem"
-    path.write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-        + builder.sign(key, hashes.SHA256()).public_bytes(pem)
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path)
-    return context
-
-
-@asynccontextmanager
-async def listening(handle):
-    listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
-    async with listener, anyio.create_task_group() as tasks:
-        tasks.start_soon(listener.serve, handle)
-        yield listener.extra(SocketAttribute.local_port)
-        tasks.cancel_scope.cancel()
-
-
 async def test_an_address_that_has_never_answered_fails_at_once(agent_at):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -94,13 +60,8 @@ async def test_an_address_that_has_answered_is_waited_for(agent_at):
     assert raised.value.result.usage.requests >= 4
 
 
-async def test_an_untrusted_certificate_fails_at_once(agent_at, self_signed):
-    async def shake_hands(stream):
-        async with stream:
-            with suppress(*HUNG_UP):
-                await TLSStream.wrap(stream, server_side=True, ssl_context=self_signed)
-
-    async with listening(shake_hands) as port, agent_at(f"https://127.0.0.1:{port}") as agent:
+async def test_an_untrusted_certificate_fails_at_once(agent_at):
+    async with over_tls(ScriptedModel()) as front, agent_at(front.url) as agent:
         with pytest.raises(RequestRejected, match=r"certificate.*SSL_CERT_FILE") as raised:
             await agent.run("go")
     assert raised.value.result.usage.requests == 1
@@ -111,23 +72,12 @@ async def test_twenty_stale_connections_use_up_no_attempt(agent_at):
     connections = []
     stale = set()
 
-    async def copy(source, target, tasks):
-        with suppress(*HUNG_UP):
-            async for data in source:
-                if source in stale:
-                    break
-                await target.send(data)
-        tasks.cancel_scope.cancel()
-
     async def forgetful_proxy(client):
         """Like a router that has forgotten a connection, it hangs up only when that is used."""
         connections.append(client)
         if len(connections) == 20:
             all_connected.set()
-        server = await anyio.connect_tcp("127.0.0.1", int(url.rpartition(":")[2]))
-        async with client, server, anyio.create_task_group() as tasks:
-            tasks.start_soon(copy, client, server, tasks)
-            tasks.start_soon(copy, server, client, tasks)
+        await relay(client, int(url.rpartition(":")[2]), is_forgotten=stale.__contains__)
 
     model = ScriptedModel(respond=lambda request: Reply(all_connected.wait, "done"))
     async with (

@@ -1,7 +1,5 @@
 """One attempt: send the request and read its stream, under an idle limit and a deadline."""
 
-from collections.abc import Awaitable
-
 import anyio
 
 from .._emitter import Emitter
@@ -11,7 +9,7 @@ from .._settings import Limits
 from .failures import ErrorEvent, FailureKind, Transient, event_failure
 from .reader import ReplyReader
 from .reply import ModelReply
-from .transport import Response
+from .transports.protocol import Transport, WireRequest
 
 # How long to wait after the reply for the end of the body, which frees the connection for reuse.
 _LINGER = 0.1
@@ -19,9 +17,12 @@ _COSTLY_TOKENS = 1000  # a broken reply that was billed for fewer is as good as 
 
 
 class Attempt:
-    """Feeds one response to a `ReplyReader`, and owns the timer that watches it. It runs once.
+    """The `Receiver` of one response: feeds a `ReplyReader`, and owns the timer that watches it.
+
+    It runs once.
 
     Attributes:
+        has_answer: The server has answered, if only with an error.
         request_id: The server's id for the request, once it has answered.
     """
 
@@ -29,6 +30,8 @@ class Attempt:
         self, reader: ReplyReader, limits: Limits, loop: EventLoop, emitter: Emitter
     ) -> None:
         self.request_id: str | None = None
+        self.has_answer = False
+        self.max_bytes = limits.reply_bytes
         self._reader = reader
         self._limits = limits
         self._loop = loop
@@ -39,7 +42,7 @@ class Attempt:
         self._timeout: str | None = None  # which one has passed
         self._waiting_for_consumer = False
 
-    async def run(self, sending: Awaitable[Response]) -> ModelReply:
+    async def run(self, transport: Transport, request: WireRequest) -> ModelReply:
         """Get the whole reply, or raise `Transient` or a `RunError`.
 
         Cancellation closes the response, and leaves what has come so far in the reader.
@@ -48,10 +51,19 @@ class Attempt:
         self._timer = self._loop.call_later(first_look, self._watch)
         try:
             with self._cancel:
-                await self._read(await sending)
+                await transport.send(request, self)
+        except ErrorEvent as event:
+            raise event_failure(event.error, self.request_id) from None
         except (Transient, RunError) as error:
             self.request_id = self.request_id or error.request_id
+            self.has_answer = self.has_answer or getattr(error, "status", None) is not None
             raise
+        except Exception as error:
+            if not self.has_answer:
+                raise  # not the stream's, but such as a middleware's own
+            if not self._reader.is_whole:
+                detail = f"{type(error).__name__}: {error}"
+                raise self._broken("the stream broke", detail) from error
         finally:
             self._timer.cancel()
             self._reader.detach()
@@ -61,6 +73,34 @@ class Attempt:
             return self._reader.reply()
         except Exception as error:
             raise self._broken("the stream was damaged", repr(error)) from error
+
+    def begin(self, request_id: str | None) -> None:
+        self.has_answer = True
+        self.request_id = request_id
+
+    def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
+        reader = self._reader
+        if reader.has_ended:
+            return False
+        self._last_heard = self._loop.now()
+        reader.feed(chunk)
+        if is_last:
+            reader.eof()
+            return False
+        if reader.has_ended:
+            self._timer.cancel()
+            self._timer = self._loop.call_later(_LINGER, self._cancel.cancel)
+            return False
+        return self._emitter.is_congested
+
+    async def room(self) -> None:
+        """A slow consumer is not a slow server, so its time counts towards neither timeout."""
+        self._waiting_for_consumer = True
+        await self._emitter.room()
+        self._waiting_for_consumer = False
+        now = self._loop.now()
+        self._deadline += now - self._last_heard
+        self._last_heard = now
 
     def _broken(self, reason: str, detail: str = "") -> Transient:
         is_costly = self._timeout or self._reader.usage.total_tokens >= _COSTLY_TOKENS
@@ -79,41 +119,3 @@ class Attempt:
             return
         self._timeout = "reply_timeout passed" if now >= self._deadline else "idle_timeout passed"
         self._cancel.cancel()
-
-    async def _read(self, response: Response) -> None:
-        self.request_id = response.request_id
-        try:
-            await self._feed_reader(response)
-        except ErrorEvent as event:
-            raise event_failure(event.error, self.request_id) from None
-        except RunError:
-            raise
-        except Exception as error:
-            if not self._reader.is_whole:
-                detail = f"{type(error).__name__}: {error}"
-                raise self._broken("the stream broke", detail) from error
-        finally:
-            await response.close()
-
-    async def _feed_reader(self, response: Response) -> None:
-        reader = self._reader
-        while chunk := await response.read():
-            if reader.has_ended:
-                continue
-            self._last_heard = self._loop.now()
-            reader.feed(chunk)
-            if reader.has_ended:
-                self._timer.cancel()
-                self._timer = self._loop.call_later(_LINGER, self._cancel.cancel)
-            elif self._emitter.is_congested:
-                await self._wait_for_consumer()
-        reader.eof()
-
-    async def _wait_for_consumer(self) -> None:
-        """A slow consumer is not a slow server, so its time counts towards neither timeout."""
-        self._waiting_for_consumer = True
-        await self._emitter.room()
-        self._waiting_for_consumer = False
-        now = self._loop.now()
-        self._deadline += now - self._last_heard
-        self._last_heard = now

@@ -1,156 +1,178 @@
-"""The transport that sends through an SDK client, exactly as that client is configured.
+"""`fanloop.Client`, and how its settings and the environment decide where a request goes."""
 
-`anthropic` takes over a second to import, so this module imports it only inside functions. Whoever
-has a client has paid for the import already.
-"""
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import SplitResult, urlsplit
 
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from .._errors import RequestRejected
 
-import anyio
-import msgspec
-from opentelemetry import trace
+_DEFAULT_URL = "https://api.anthropic.com"
+_COMMON_HEADERS = {
+    "anthropic-version": "2026-10-21",  # a test holds this, and the form of the key, to the SDK's
+    "content-type": "application/json",
+    "user-agent": "fanloop",
+}
+_CREDENTIAL_HEADERS = {"authorization", "x-api-key"}
+_FRAMING_HEADERS = {"connection", "content-length", "expect", "transfer-encoding", "upgrade"}
+_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_HEADER_VALUE = re.compile(r"[\t -~]*")
 
-from .failures import request_id_of, sdk_failure
-from .transport import Response
+# With any of these, the SDK has more to do than to send a key.
+_SDK_VARIABLES = (
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_CUSTOM_HEADERS",
+    "ANTHROPIC_LOG",
+    "ANTHROPIC_PROFILE",
+)
+VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", *_SDK_VARIABLES)
 
-if TYPE_CHECKING:
-    import httpx2
-
-# For each client, its copy without retries, after the settings from which that was made.
-_copies: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
+Headers = tuple[tuple[str, str], ...]
 
 
-class SdkTransport:
-    """A `Transport` on any async client of the SDK. It keeps nothing but the client."""
+class Client:
+    """Where an agent sends its requests, and as whom: `Agent(client=Client(api_key=...))`.
 
-    def __init__(self, client: Any) -> None:
-        self.client = client
+    It holds only settings, so it is cheap to make one for each tenant or request. It needs no
+    closing, and works on any event loop. All clients on a loop share their connections.
+
+    Args:
+        api_key: With a key, or with an `authorization` or `x-api-key` header, no credential or
+            header is taken from the environment. With neither, they are, as the SDK takes them.
+        base_url: By default `ANTHROPIC_BASE_URL`, or else the Claude API.
+        headers: Sent with each request, and never to another host that a redirect names.
+
+    Raises:
+        TypeError: A setting has the wrong type.
+        ValueError: The key is empty, or a setting could not be sent as it is.
+    """
+
+    __slots__ = ("settings",)
+
+    def __init__(
+        self,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        if not isinstance(headers, Mapping | None):
+            raise TypeError(f"headers takes a mapping, not {type(headers).__name__}.")
+        fields = {} if api_key is None else {"authorization": _bearer(api_key)}
+        fields.update(_checked_header(name, value) for name, value in (headers or {}).items())
+        self.settings = ClientSettings(
+            base_url=None if base_url is None else _checked_url(base_url),
+            headers=tuple(fields.items()),
+        )
+
+    def __repr__(self) -> str:
+        return f"Client(base_url={self.settings.base_url!r})"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ClientSettings:
+    """What a `Client` was given, once checked. Its key is among the headers."""
+
+    base_url: str | None
+    headers: Headers
 
     @property
-    def address(self) -> str:
-        return str(self.client.base_url.netloc.decode())
+    def has_credentials(self) -> bool:
+        return any(name in _CREDENTIAL_HEADERS for name, _ in self.headers)
 
-    async def send(
-        self, body: list[bytes], betas: Sequence[str], *, traced: bool, is_retry: bool
-    ) -> Response:
+    def endpoint(self) -> "Endpoint | None":
+        """With the environment as it is now. `None` where that asks for what only the SDK does."""
+        base_url = self.base_url or os.environ.get("ANTHROPIC_BASE_URL") or _DEFAULT_URL
+        if self.has_credentials:
+            try:
+                return _endpoint(base_url, self.headers, None)
+            except ValueError as error:
+                raise RequestRejected(f"ANTHROPIC_BASE_URL cannot be used: {error}") from None
+        if any(map(os.environ.get, _SDK_VARIABLES)):
+            return None
         try:
-            response = await self._post(b"".join(body), self._beta_header(betas), traced=traced)
-        except Exception as error:
-            # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
-            has_token = getattr(self.client, "credentials", None) is not None
-            failure = sdk_failure(error, self.address, may_refresh_token=has_token and not is_retry)
-            if failure is None:
-                raise
-            raise failure from error
-        return _SdkResponse(response)
+            return _endpoint(base_url, self.headers, os.environ.get("ANTHROPIC_API_KEY", ""))
+        except ValueError:
+            return None
 
-    async def close(self) -> None:
-        """Close the client. Only whoever made it may call this."""
-        await self.client.close()
 
-    def _beta_header(self, betas: Sequence[str]) -> dict[str, str]:
-        """A request's header replaces the client's, so it has to repeat the client's betas."""
-        if not betas:
-            return {}
-        configured = [
-            value
-            for name, value in self.client.default_headers.items()
-            if name.lower() == "anthropic-beta" and value
-        ]
-        return {"anthropic-beta": ",".join([*configured, *betas])}
+@dataclass(frozen=True, eq=False, repr=False)
+class Endpoint:
+    """The URL of the Messages API, and the headers for it. Equal settings share one of these."""
 
-    async def _post(self, body: bytes, headers: dict[str, str], *, traced: bool) -> Any:
-        import httpx2
+    url: str
+    address: str
+    headers: Headers
 
-        if not self._needs_fields(traced=traced):
-            return await self.client.post(
-                "/v1/messages",
-                content=body,
-                cast_to=httpx2.Response,
-                stream=True,
-                options={"max_retries": 0, "headers": headers},
-            )
-        fields = msgspec.json.decode(body)
-        required = {key: fields.pop(key) for key in ("model", "max_tokens", "messages", "stream")}
-        messages = _without_retries(self.client, traced=traced).beta.messages
-        raw = await messages.with_raw_response.create(
-            **required, extra_body=fields, extra_headers=headers
+    def headers_for(self, url: str, betas: Sequence[str]) -> dict[str, str]:
+        """Any of a client's headers may be a secret, so only its own origin gets them."""
+        headers = dict(_COMMON_HEADERS)
+        if url == self.url or _origin(urlsplit(url)) == _origin(urlsplit(self.url)):
+            headers.update(self.headers)
+        if betas:
+            if not _HEADER_VALUE.fullmatch("".join(betas)):
+                raise ValueError(f"betas can hold only printable ASCII, not {betas!r}.")
+            names = [headers.get("anthropic-beta"), *betas]
+            headers["anthropic-beta"] = ",".join(filter(None, names))
+        return headers
+
+
+@lru_cache(maxsize=1024)
+def _endpoint(base_url: str, headers: Headers, api_key: str | None) -> Endpoint:
+    if api_key is not None:
+        headers = (("authorization", _bearer(api_key)), *headers)
+    parts = urlsplit(_checked_url(base_url))
+    url = parts._replace(path=parts.path.rstrip("/") + "/v1/messages").geturl()
+    return Endpoint(url=url, address=parts.netloc, headers=headers)
+
+
+def _origin(url: SplitResult) -> tuple[str, str]:
+    default_port = ":443" if url.scheme == "https" else ":80"
+    return url.scheme, url.netloc.lower().removesuffix(default_port)
+
+
+# No message below quotes a value, since any may be a secret.
+
+
+def _bearer(api_key: object) -> str:
+    if not isinstance(api_key, str):
+        raise TypeError(f"api_key takes a string, not {type(api_key).__name__}.")
+    key = api_key.strip()  # one that is read from a file often ends with a newline
+    if not key:
+        raise ValueError("api_key is empty.")
+    if not _HEADER_VALUE.fullmatch(key):
+        raise ValueError("api_key can hold only printable ASCII, on one line.")
+    return f"Bearer {key}"
+
+
+def _checked_header(name: object, value: object) -> tuple[str, str]:
+    if not (isinstance(name, str) and isinstance(value, str)):
+        raise TypeError("headers takes strings as its names and values.")
+    if not _HEADER_NAME.fullmatch(name):
+        raise ValueError("A header's name can hold only letters, digits and signs such as '-'.")
+    if name.lower() in _FRAMING_HEADERS:
+        raise ValueError(f"The header {name!r} is the HTTP library's to set.")
+    if not _HEADER_VALUE.fullmatch(value):
+        raise ValueError(f"The header {name!r} can hold only printable ASCII, on one line.")
+    return name.lower(), value.strip()
+
+
+def _checked_url(base_url: object) -> str:
+    if not isinstance(base_url, str):
+        raise TypeError(f"base_url takes a string, not {type(base_url).__name__}.")
+    try:
+        parts = urlsplit(base_url)
+        has_host = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        has_host = False
+    if not (has_host and parts.scheme in ("http", "https")):
+        raise ValueError("base_url must begin with http:// or https:// and a host.")
+    if not base_url.isprintable() or " " in base_url:
+        raise ValueError("base_url cannot hold spaces or control characters.")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError(
+            "base_url cannot hold a user, a password, a query or a fragment. "
+            "Put credentials in api_key or headers."
         )
-        return raw.http_response
-
-    def _needs_fields(self, *, traced: bool) -> bool:
-        """Whether ready bytes would skip something: middleware, a cloud's rewriting, or a span."""
-        import anthropic
-
-        if self.client.middleware:
-            return True
-        if isinstance(
-            self.client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
-        ):
-            return True
-        tracing = self.client.open_telemetry
-        if traced or not tracing["traces"]["enabled"]:
-            return False
-        return is_tracing(tracing.get("tracer_provider"))
-
-
-class _SdkResponse:
-    """A `Response` on one of httpx2."""
-
-    def __init__(self, response: "httpx2.Response") -> None:
-        self.request_id = request_id_of(response.headers)
-        self._response = response
-        self._chunks = response.aiter_bytes()
-
-    def read(self) -> Awaitable[bytes]:
-        return anext(self._chunks, b"")
-
-    async def close(self) -> None:
-        with anyio.CancelScope(shield=True):
-            # The SDK stacks async generators that do not close each other. A cancellation unwinds
-            # them all from the inside, once the chunks that they have buffered are used up.
-            with anyio.CancelScope() as unwinding, suppress(Exception):
-                unwinding.cancel()
-                for _ in range(1000):
-                    await anext(self._chunks)
-            with suppress(Exception):
-                await self._response.aclose()
-
-
-def is_tracing(provider: object = None) -> bool:
-    """Whether the SDK would record or propagate a span, with `provider` or else the global one."""
-    is_idle = isinstance(
-        provider or trace.get_tracer_provider(),
-        trace.ProxyTracerProvider | trace.NoOpTracerProvider,
-    )
-    return not is_idle or trace.get_current_span().get_span_context().is_valid
-
-
-def _without_retries(client: Any, *, traced: bool) -> Any:
-    """A copy that shares the client's connections.
-
-    It caches a cloud's tokens, so it is kept until a string on the client, such as a key, changes.
-    """
-    import anthropic
-
-    settings = (traced, [value for value in vars(client).values() if isinstance(value, str)])
-    if client in _copies:
-        copied_settings, copy = _copies[client]
-        if copied_settings == settings:
-            return copy
-    options: dict[str, Any] = {"max_retries": 0}
-    if traced:
-        options["open_telemetry"] = False
-    if isinstance(client, anthropic.AsyncAnthropicBedrock) and not client.middleware:
-        # With any middleware, the SDK turns the binary frames of AWS into server-sent events.
-        options["middleware"] = [_pass_through]
-    copy = client.with_options(**options)
-    _copies[client] = (settings, copy)
-    return copy
-
-
-async def _pass_through(request: Any, call_next: Any) -> Any:
-    return await call_next(request)
+    return base_url

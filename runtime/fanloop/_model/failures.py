@@ -19,7 +19,7 @@ import msgspec
 
 from .._errors import ContextOverflow, RequestRejected, RunError
 
-NO_KEY = "No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=...)."
+NO_KEY = "No API key was found. Set ANTHROPIC_API_KEY, or pass Agent(client=Client(api_key=...))."
 
 _OVERFLOW_CODES = {
     "document_text_limit_exceeded",
@@ -195,14 +195,11 @@ def status_failure(
 
 
 def connection_failure(error: BaseException, address: str) -> Transient | RunError:
-    """Sort an HTTP library's exception from before any response."""
+    """Sort an exception of the SDK's HTTP library, from before any response."""
     causes = list(_causes(error))
     for cause in causes:
         if isinstance(cause, ssl.SSLCertVerificationError):
-            return RequestRejected(
-                f"The certificate of {address} is not trusted: {cause}. "
-                "If a proxy of yours signed it, name its authority's file in SSL_CERT_FILE."
-            )
+            return untrusted(address, cause)
     # The innermost comes first, as the SDK's wrapper calls any error of aiohttp a ConnectError.
     for cause in reversed(causes):
         for cls in type(cause).__mro__:
@@ -211,6 +208,14 @@ def connection_failure(error: BaseException, address: str) -> Transient | RunErr
                 detail = f"{address}: {type(cause).__name__}: {cause}"
                 return Transient("connection failed", detail, kind=kind)
     return Transient("connection failed", f"{address}: {type(error).__name__}: {error}")
+
+
+def untrusted(address: str, cause: object) -> RunError:
+    """The error for a certificate that fails its check."""
+    return RequestRejected(
+        f"The certificate of {address} is not trusted: {cause}. "
+        "If a proxy of yours signed it, name its authority's file in SSL_CERT_FILE."
+    )
 
 
 def sdk_failure(
@@ -289,6 +294,8 @@ def _is_overflow(status: int, error: _ApiError) -> bool:
 def _advice(status: int, error: _ApiError) -> str:
     if error.code is not None:
         return ""
+    if 300 <= status < 400:
+        return " Only a 307 or 308 is followed, and never from https to http. Check the base URL."
     if status == 401:
         return " Check the API key."
     # A page that is not the API's may well speak of a URL or a file, and mean the base URL.

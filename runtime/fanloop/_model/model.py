@@ -1,6 +1,6 @@
 """A run's way to the model: retries and fallback, around single attempts."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from time import perf_counter, time
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ from .._usage import Usage, count_request
 from .._writer import Writer
 from ..events import RequestFinished, RequestStarted
 from .attempt import Attempt
-from .client import SdkTransport
 from .encode import EncodedHistory, EncodedSettings
 from .failures import Transient
 from .network import NETWORK
@@ -26,7 +25,7 @@ from .reply import ModelReply
 from .request import ModelRequest
 from .retry import Attempts
 from .retry_queue import RetryQueue
-from .transport import Response, Server, Transport
+from .transports.protocol import Transport, WireRequest
 
 
 @dataclass(kw_only=True, slots=True)
@@ -67,7 +66,6 @@ class _Route(NamedTuple):
     model: str
     has_fallback: bool
     transport: Transport
-    server: Server
     queue: RetryQueue
 
 
@@ -90,7 +88,8 @@ class Model:
         writer: Writer,
     ) -> None:
         self.request_id: str | None = None
-        self._transport = SdkTransport(client) if client else None
+        self._client = client
+        self._network = loop.get(NETWORK)
         self._retry = retry
         self._limits = limits
         self._loop = loop
@@ -104,8 +103,8 @@ class Model:
     async def ask(self, model: str, exchange: Exchange) -> ModelReply:
         """Get a whole reply from `model`, or else from each fallback model in turn."""
         self._has_prices = self._has_prices or await load_prices(self._loop)
-        network = self._loop.get(NETWORK)
-        transport = self._transport or await network.borrow_default(traced=self._traced)
+        network = self._network
+        transport = await network.borrow(self._client, traced=self._traced)
         try:
             while True:
                 name, *fallbacks = [model, *self._retry.fallback_models][self._fallbacks_taken :]
@@ -113,15 +112,13 @@ class Model:
                     model=name,
                     has_fallback=bool(fallbacks) and exchange.may_retry,
                     transport=transport,
-                    server=network.server(transport),
                     queue=network.retry_queue(transport, name),
                 )
                 if reply := await self._try_route(exchange, route):
                     return reply
                 self._fallbacks_taken += 1
         finally:
-            if self._transport is None:
-                network.give_back(transport)
+            network.give_back(transport)
 
     async def _try_route(self, exchange: Exchange, route: _Route) -> ModelReply | None:
         """Make attempts on one model. Gives `None` when its fallback should take over."""
@@ -158,7 +155,8 @@ class Model:
     ) -> None:
         """Discard a failed attempt. Raises if there is not to be another, on any model."""
         try:
-            if not route.server.has_answered and attempts.suggests_wrong_address(failure):
+            has_answered = route.transport.address in self._network.answering
+            if not has_answered and attempts.suggests_wrong_address(failure):
                 raise ModelUnavailable(
                     f"The API has never answered at this address: {failure}. "
                     "Check the base URL and the network."
@@ -187,28 +185,28 @@ class Model:
         exchange.preview.reader = reader
         exchange.history.update()
         attempt = Attempt(reader, self._limits, self._loop, self._emitter)
-
-        def send() -> Awaitable[Response]:
-            body = settings.body(
+        request = WireRequest(
+            body=settings.body(
                 route.model, exchange.history, exchange.container_id, is_reused=exchange.is_reused
-            )
-            return route.transport.send(
-                body, settings.betas, traced=self._traced, is_retry=number > 1
-            )
-
+            ),
+            betas=settings.betas,
+            traced=self._traced,
+            is_retry=number > 1,
+        )
         began = perf_counter()
         stop_reason = None
         error_name = None
         self._emitter.emit(RequestStarted, route.model, number)
         try:
-            reply = await attempt.run(route.server.reach(send))
-            route.server.release()
+            reply = await attempt.run(route.transport, request)
             stop_reason = reply.stop_reason
         except BaseException as error:
             error_name = error.reason if isinstance(error, Transient) else type(error).__name__
             raise
         finally:
             duration = perf_counter() - began
+            if attempt.has_answer:
+                self._network.answering.add(route.transport.address)
             served_by = str(reader.message.get("model") or route.model)
             usage, usd = self._cost(route.model, reader, settings.params)
             self.request_id = attempt.request_id

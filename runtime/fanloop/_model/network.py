@@ -1,143 +1,148 @@
-"""What the requests of one event loop share: the default client, and what they know of servers."""
+"""What the requests of one event loop share: connections, and what they know of servers."""
 
 import os
 from collections import Counter
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import anyio
 
 from .._errors import RequestRejected
 from .._event_loop import THREADS, EventLoop, Resource
-from .client import SdkTransport, is_tracing
+from .client import VARIABLES, Client, ClientSettings
 from .failures import NO_KEY, sdk_failure
 from .retry_queue import RetryQueue
-from .transport import Server, Transport
+from .transports.protocol import Transport
+from .transports.sdk import SdkTransport, is_tracing
 
-# The variables that say where the default client sends, and as whom.
-_VARIABLES = (
-    "ANTHROPIC_API_KEY",
-    "ANTHROPIC_AUTH_TOKEN",
-    "ANTHROPIC_BASE_URL",
-    "ANTHROPIC_CUSTOM_HEADERS",
-    "ANTHROPIC_PROFILE",
-)
+if TYPE_CHECKING:
+    from .transports.curl import Connections
 
-
-class _OwnTransport(Transport, Protocol):
-    """A transport whose connections are ours to close."""
-
-    async def close(self) -> None: ...
+_DEFAULT_CLIENT = Client()
+_MOST_SDK_CLIENTS = 64
 
 
 class _Choice(NamedTuple):
-    """All that decides which default transport a request takes."""
+    """All that an SDK client of ours is made from."""
 
+    settings: ClientSettings
     environment: tuple[str | None, ...]
-    may_be_direct: bool
 
 
 class Network:
-    """Owns the default transports, a `Server` for each address, and the retry queues.
+    """Chooses each request's transport. Owns the connections of `Client`s, and the retry queues.
 
-    Connections and queues belong to an event loop, so there is one for each, closed with the loop.
+    Both belong to an event loop, so there is one of these for each, closed with the loop.
+
+    Attributes:
+        answering: The addresses from which some response has come, if only an error.
     """
 
     def __init__(self, loop: EventLoop) -> None:
         loop.at_shutdown(self.close)
-        self._now = loop.now
-        self._is_asyncio = loop.is_asyncio
+        self.answering: set[str] = set()
+        self._loop = loop.without_context()
         self._threads = loop.get(THREADS)
-        self._defaults: dict[_Choice, _OwnTransport] = {}
+        self._making = anyio.Lock()
+        self._connections: Connections | None = None
+        self._own_sdk: dict[_Choice, SdkTransport] = {}
         self._borrowers: Counter[Transport] = Counter()
-        self._making_default = anyio.Lock()
-        self._servers: dict[str, Server] = {}
         self._queues: WeakKeyDictionary[object, dict[str, RetryQueue]] = WeakKeyDictionary()
 
-    def server(self, transport: Transport) -> Server:
-        """What is known of the server that `transport` sends to."""
-        address = transport.address
-        if address not in self._servers:
-            self._servers[address] = Server(self._now)
-        return self._servers[address]
-
     def retry_queue(self, transport: Transport, model: str) -> RetryQueue:
-        """The queue for one model and one client, as rate limits are per model and per account."""
-        queues = self._queues.setdefault(transport.client, {})
+        """The queue for one model and one account, as rate limits are."""
+        queues = self._queues.setdefault(transport.account, {})
         if model not in queues:
-            queues[model] = RetryQueue(self._now)
+            queues[model] = RetryQueue(self._loop.now)
         return queues[model]
 
-    async def borrow_default(self, *, traced: bool) -> Transport:
-        """The transport for the environment as it is now. It stays open until `give_back`.
+    async def borrow(self, client: Any, *, traced: bool) -> Transport:
+        """The transport for an agent's `client`, in the environment as it is now.
 
-        Cancellation waits for a transport that is being made, and borrows nothing.
+        It stays open until `give_back`. Cancellation waits for what is being made, and borrows
+        nothing.
         """
-        choice = _Choice(
-            environment=tuple(map(os.environ.get, _VARIABLES)),
-            # The direct transport makes no span, so it must not take the place of the SDK's.
-            may_be_direct=self._is_asyncio and (traced or not is_tracing()),
-        )
-        if choice not in self._defaults:
-            async with self._making_default:
-                if choice not in self._defaults:
-                    await self._close_outdated(choice)
-                    self._defaults[choice] = await anyio.to_thread.run_sync(
-                        self._make_default, choice, limiter=self._threads
-                    )
-        transport = self._defaults[choice]
+        client = client or _DEFAULT_CLIENT
+        if not isinstance(client, Client):
+            return SdkTransport(client)
+        settings = client.settings
+        # libcurl makes no span, so it does not take the place of an SDK client that would.
+        needs_span = not (traced or settings.has_credentials) and is_tracing()
+        if not needs_span and (endpoint := settings.endpoint()):
+            connections = self._connections or await self._open_connections()
+            return connections.transport(endpoint)
+        transport = await self._sdk_transport(settings)
         self._borrowers[transport] += 1
         return transport
 
     def give_back(self, transport: Transport) -> None:
-        """End one `borrow_default`."""
-        self._borrowers[transport] -= 1
+        """End one `borrow`."""
+        if transport in self._borrowers:
+            self._borrowers[transport] -= 1
 
     async def close(self) -> None:
-        """Close the default transports. The caller shields this from cancellation."""
-        while self._defaults:
-            _, transport = self._defaults.popitem()
+        """Close all connections but those of users' SDK clients. The caller shields this."""
+        if self._connections:
+            self._connections.close()
+        while self._own_sdk:
+            _, transport = self._own_sdk.popitem()
             await transport.close()
 
+    async def _open_connections(self) -> "Connections":
+        def load() -> "Connections":
+            from .transports.curl import Connections
+
+            return Connections(self._loop)
+
+        async with self._making:
+            if self._connections is None:
+                self._connections = await anyio.to_thread.run_sync(load, limiter=self._threads)
+            return self._connections
+
+    async def _sdk_transport(self, settings: ClientSettings) -> SdkTransport:
+        choice = _Choice(settings, tuple(map(os.environ.get, VARIABLES)))
+        if choice not in self._own_sdk:
+            async with self._making:
+                if choice not in self._own_sdk:
+                    await self._close_outdated(choice)
+                    self._own_sdk[choice] = await anyio.to_thread.run_sync(
+                        _make_sdk_transport, settings, limiter=self._threads
+                    )
+        return self._own_sdk[choice]
+
     async def _close_outdated(self, current: _Choice) -> None:
-        """A service that rotates its key must not gather a connection pool for each."""
-        for choice, transport in list(self._defaults.items()):
-            if choice.environment != current.environment and not self._borrowers[transport]:
-                del self._defaults[choice]
+        """A service that rotates its token, or varies its headers, must not gather pools."""
+        for choice, transport in list(self._own_sdk.items()):
+            is_outdated = choice.environment != current.environment
+            is_surplus = len(self._own_sdk) >= _MOST_SDK_CLIENTS
+            if (is_outdated or is_surplus) and not self._borrowers[transport]:
+                del self._own_sdk[choice]
                 del self._borrowers[transport]
                 with anyio.CancelScope(shield=True):
                     await transport.close()
 
-    def _make_default(self, choice: _Choice) -> _OwnTransport:
-        """This blocks: it imports libraries, and reads certificates and profiles."""
-        if choice.may_be_direct:
-            from .direct import DirectTransport
 
-            if transport := DirectTransport.from_environment():
-                return transport
-        return self._make_sdk_transport()
+def _make_sdk_transport(settings: ClientSettings) -> SdkTransport:
+    """This blocks: it imports the SDK, and reads certificates and profiles."""
+    import anthropic
+    import httpx2
 
-    def _make_sdk_transport(self) -> SdkTransport:
-        import anthropic
-        import httpx2
-
-        # The SDK's five seconds of keep-alive would cost a TLS handshake after every slow tool.
-        limits = httpx2.Limits(
-            max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30
+    # The SDK's five seconds of keep-alive would cost a TLS handshake after every slow tool.
+    limits = httpx2.Limits(
+        max_connections=10_000, max_keepalive_connections=1000, keepalive_expiry=30
+    )
+    try:
+        client = anthropic.AsyncAnthropic(
+            base_url=settings.base_url,
+            default_headers=dict(settings.headers),
+            http_client=anthropic.DefaultAsyncHttpxClient(limits=limits),
         )
-        make_http_client = (
-            anthropic.DefaultAioHttpClient
-            if self._is_asyncio
-            else anthropic.DefaultAsyncHttpxClient
-        )
-        try:
-            client = anthropic.AsyncAnthropic(http_client=make_http_client(limits=limits))
-        except anthropic.AnthropicError as error:
-            raise sdk_failure(error, "the API") or error from error
-        headers = {name.lower() for name in client.default_headers}
-        if not (client.credentials or headers & {"authorization", "x-api-key"}):
-            raise RequestRejected(NO_KEY)
-        return SdkTransport(client)
+    except anthropic.AnthropicError as error:
+        raise sdk_failure(error, "the API") or error from error
+    headers = {name.lower() for name in client.default_headers}
+    if not (client.credentials or headers & {"authorization", "x-api-key"}):
+        raise RequestRejected(NO_KEY)
+    return SdkTransport(client)
 
 
 NETWORK = Resource(Network)

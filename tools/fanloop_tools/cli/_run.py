@@ -1,8 +1,6 @@
 """`fanloop run`: checks its options, and opens the agent and the conversation that they name."""
 
 import logging
-import os
-import re
 import sys
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from typing import Any
 
 import click
 
-from fanloop import Agent, Conversation, Tool
+from fanloop import Agent, Client, Conversation, Tool
 from fanloop.stores import SQLiteStore
 
 from ._drive import run_turn, run_until_stopped
@@ -56,10 +54,13 @@ class RunOptions:
             raise Exit(
                 "--store and --conversation go together: --store chats.db --conversation my-chat."
             )
-        if self.base_url is not None and not re.match(r"https?://[^/\s]", self.base_url):
-            raise Exit(
-                f"--base-url must begin with http:// or https:// and a host, not {self.base_url!r}."
-            )
+
+    def client(self) -> Client:
+        """The client for the agent that the options describe."""
+        try:
+            return Client(base_url=self.base_url)
+        except ValueError as error:
+            raise Exit(str(error).replace("base_url", "--base-url")) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +74,6 @@ class _UserCode:
 
 def run_command(options: RunOptions) -> None:
     """Run the turn to its answer. Every other ending raises `Exit`."""
-    if options.base_url is not None:
-        # Through the environment, the agent keeps the default client, and so its fast path.
-        os.environ["ANTHROPIC_BASE_URL"] = options.base_url
     prompt = _read_prompt(options.words)
     if prompt is None and not options.store:
         raise Exit(
@@ -109,6 +107,7 @@ async def _open_and_run(
             agent = code.agent or Agent(
                 options.model or DEFAULT_MODEL,
                 system=options.system,
+                client=options.client(),
                 tools=[*code.tools, *server_tools],
             )
             agent.check_deps(None)  # a command line has none to give

@@ -1,0 +1,1 @@
+"""The ways to send one request: through libcurl, or through a client of the SDK."""

@@ -1,0 +1,146 @@
+"""Drives libcurl's transfers from an event loop, on connections that all of them share."""
+
+import math
+from collections.abc import Callable
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Protocol
+
+import pycurl
+import sniffio
+
+from ..._event_loop import Cancellable, EventLoop
+from .watchers import make_watcher
+
+_MOST_CONNECTIONS = 10_000  # that are kept for reuse; libcurl's default shrinks while tools run
+_EVENTS_TO_WATCH = {
+    pycurl.POLL_IN: EVENT_READ,
+    pycurl.POLL_OUT: EVENT_WRITE,
+    pycurl.POLL_INOUT: EVENT_READ | EVENT_WRITE,
+}
+_CURL_EVENT = {EVENT_READ: pycurl.CSELECT_IN, EVENT_WRITE: pycurl.CSELECT_OUT}
+
+
+class Job(Protocol):
+    """A transfer, as the pool knows it."""
+
+    handle: pycurl.Curl
+
+    def ended(self, code: int, message: str) -> None:
+        """libcurl is done with it, and `code` is its error or `E_OK`."""
+
+
+class Pool:
+    """Owns one libcurl multi handle: its connections, the watch on their sockets, and its timer.
+
+    libcurl must not be entered from its own callbacks, and what gets a response's bytes may do
+    anything. So callbacks only take notes, and `defer` the rest until libcurl has returned.
+    """
+
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
+        self._backend = "asyncio" if loop.is_asyncio else "trio"
+        self._watcher = make_watcher(loop, self._on_ready)
+        self._jobs: dict[pycurl.Curl, Job] = {}
+        self._deferred: list[Callable[[], None]] = []
+        self._due = math.inf  # when libcurl wants to be called, whatever its sockets do
+        self._timer: Cancellable | None = None
+        self._timer_due = math.inf
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_MAXCONNECTS, _MOST_CONNECTIONS)
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
+        self._multi.setopt(pycurl.M_TIMERFUNCTION, self._on_timeout_changed)
+
+    def start(self, job: Job) -> None:
+        """Begin a transfer. On a pooled connection, a small request is sent before this returns."""
+        self._multi.add_handle(job.handle)
+        self._jobs[job.handle] = job
+        self._act_on_timeout()
+        self._set_timer()
+
+    def resume(self, job: Job) -> None:
+        """Go on with a transfer that has paused itself."""
+        if job.handle in self._jobs:
+            job.handle.pause(pycurl.PAUSE_CONT)
+            self._set_timer()
+
+    def stop(self, job: Job) -> None:
+        """Drop a transfer and its connection, unless it has ended."""
+        if self._jobs.pop(job.handle, None):
+            self._multi.remove_handle(job.handle)
+            self._set_timer()
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """Have the event loop call this once libcurl has returned. It must not raise."""
+        self._deferred.append(callback)
+
+    def close(self) -> None:
+        """Close all connections. Transfers that are under way fail."""
+        for handle in list(self._jobs):
+            self._end(handle, pycurl.E_ABORTED_BY_CALLBACK, "the event loop is shutting down")
+        self._run_deferred()
+        self._multi.close()
+        self._due = math.inf
+        self._set_timer()
+
+    # What libcurl calls
+
+    def _on_socket(self, what: int, fd: int, multi: object, data: object) -> None:
+        self._watcher.watch(fd, _EVENTS_TO_WATCH.get(what, 0))
+
+    def _on_timeout_changed(self, milliseconds: int) -> None:
+        self._due = math.inf if milliseconds < 0 else self._loop.now() + milliseconds / 1000
+
+    # What the event loop calls
+
+    def _on_ready(self, fd: int, event: int) -> None:
+        self._act(fd, _CURL_EVENT[event])
+        self._run_deferred()
+        self._set_timer()
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._timer_due = math.inf
+        self._act_on_timeout()
+        self._run_deferred()
+        self._set_timer()
+
+    def _act_on_timeout(self) -> None:
+        self._act(pycurl.SOCKET_TIMEOUT, 0)
+        self._on_timeout_changed(self._multi.timeout())  # it reports only changes by itself
+
+    def _act(self, fd: int, event: int) -> None:
+        _, running = self._multi.socket_action(fd, event)
+        if running < len(self._jobs):
+            _, succeeded, failed = self._multi.info_read()
+            for handle in succeeded:
+                self._end(handle, pycurl.E_OK, "")
+            for handle, code, message in failed:
+                self._end(handle, code, message)
+
+    def _end(self, handle: pycurl.Curl, code: int, message: str) -> None:
+        self._multi.remove_handle(handle)
+        self._jobs.pop(handle).ended(code, message)
+
+    def _run_deferred(self) -> None:
+        callbacks = self._deferred
+        self._deferred = []
+        # Outside a task, anyio cannot tell by itself that it is on asyncio.
+        outer = sniffio.thread_local.name
+        sniffio.thread_local.name = self._backend
+        try:
+            for callback in callbacks:
+                callback()
+        finally:
+            sniffio.thread_local.name = outer
+
+    def _set_timer(self) -> None:
+        """While there are transfers, a timer that is early stays: it costs less than moving it."""
+        due = -math.inf if self._deferred else self._due
+        if due >= self._timer_due and self._jobs:
+            return
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._timer_due = due
+        if due < math.inf:
+            self._timer = self._loop.call_later(max(due - self._loop.now(), 0), self._on_timer)

@@ -1,0 +1,183 @@
+"""The transport that sends through an SDK client, exactly as that client is configured.
+
+`anthropic` takes over a second to import, so this module imports it only inside functions. Whoever
+has a client has paid for the import already.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import anyio
+import msgspec
+from opentelemetry import trace
+
+from ..._errors import RequestRejected
+from ..failures import FailureKind, Transient, request_id_of, sdk_failure
+from .protocol import STALE_WITHIN, Receiver, WireRequest
+
+if TYPE_CHECKING:
+    import httpx2
+
+# For each client, its copy without retries, after the settings from which that was made.
+_copies: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
+# The SDK's HTTP libraries neither retry a stale connection nor say whether a request took a pooled
+# one. So this is an estimate from above: each response leaves one, and each request takes one.
+_idle_connections: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+
+class SdkTransport:
+    """A `Transport` on any async client of the SDK. It keeps nothing but the client."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    @property
+    def account(self) -> object:
+        return self.client
+
+    @property
+    def address(self) -> str:
+        return str(self.client.base_url.netloc.decode())
+
+    async def send(self, request: WireRequest, receiver: Receiver) -> None:
+        response = await self._open(request)
+        chunks = response.aiter_bytes()
+        try:
+            receiver.begin(request_id_of(response.headers))
+            while chunk := await anext(chunks, b""):
+                if receiver.feed(chunk):
+                    await receiver.room()
+            receiver.feed(b"", is_last=True)
+            self._count_idle(+1)
+        finally:
+            await _close(response, chunks)
+
+    async def close(self) -> None:
+        """Close the client. Only whoever made it may call this."""
+        await self.client.close()
+
+    async def _open(self, request: WireRequest) -> "httpx2.Response":
+        was_pooled = _idle_connections.get(self.client, 0) > 0
+        self._count_idle(-1)
+        began = monotonic()
+        try:
+            return await self._post(request)
+        except Exception as error:
+            # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
+            has_token = getattr(self.client, "credentials", None) is not None
+            may_refresh_token = has_token and not request.is_retry
+            failure = sdk_failure(error, self.address, may_refresh_token=may_refresh_token)
+            if failure is None:
+                raise
+            may_be_stale = was_pooled and monotonic() - began < STALE_WITHIN
+            match failure:
+                case Transient(kind=FailureKind.DROPPED) if may_be_stale:
+                    failure.kind = FailureKind.STALE
+                case Transient(status=int()) | RequestRejected(status=int()):
+                    self._count_idle(+1)
+            raise failure from error
+
+    def _count_idle(self, change: int) -> None:
+        _idle_connections[self.client] = max(_idle_connections.get(self.client, 0) + change, 0)
+
+    def _beta_header(self, betas: Sequence[str]) -> dict[str, str]:
+        """A request's header replaces the client's, so it has to repeat the client's betas."""
+        if not betas:
+            return {}
+        configured = [
+            value
+            for name, value in self.client.default_headers.items()
+            if name.lower() == "anthropic-beta" and value
+        ]
+        return {"anthropic-beta": ",".join([*configured, *betas])}
+
+    async def _post(self, request: WireRequest) -> "httpx2.Response":
+        import httpx2
+
+        body = b"".join(request.body)
+        request.body.clear()
+        headers = self._beta_header(request.betas)
+        if not self._needs_fields(traced=request.traced):
+            response: httpx2.Response = await self.client.post(
+                "/v1/messages",
+                content=body,
+                cast_to=httpx2.Response,
+                stream=True,
+                options={"max_retries": 0, "headers": headers},
+            )
+            return response
+        fields = msgspec.json.decode(body)
+        required = {key: fields.pop(key) for key in ("model", "max_tokens", "messages", "stream")}
+        messages = _without_retries(self.client, traced=request.traced).beta.messages
+        raw = await messages.with_raw_response.create(
+            **required, extra_body=fields, extra_headers=headers
+        )
+        response = raw.http_response
+        return response
+
+    def _needs_fields(self, *, traced: bool) -> bool:
+        """Whether ready bytes would skip something: middleware, a cloud's rewriting, or a span."""
+        import anthropic
+
+        if self.client.middleware:
+            return True
+        if isinstance(
+            self.client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
+        ):
+            return True
+        tracing = self.client.open_telemetry
+        if traced or not tracing["traces"]["enabled"]:
+            return False
+        return is_tracing(tracing.get("tracer_provider"))
+
+
+async def _close(response: "httpx2.Response", chunks: AsyncIterator[bytes]) -> None:
+    """Free the connection, even when the task is cancelled."""
+    with anyio.CancelScope(shield=True):
+        # The SDK stacks async generators that do not close each other. A cancellation unwinds
+        # them all from the inside, once the chunks that they have buffered are used up.
+        with anyio.CancelScope() as unwinding, suppress(Exception):
+            unwinding.cancel()
+            for _ in range(1000):
+                await anext(chunks)
+        with suppress(Exception):
+            await response.aclose()
+
+
+def is_tracing(provider: object = None) -> bool:
+    """Whether the SDK would record or propagate a span, with `provider` or else the global one."""
+    is_idle = isinstance(
+        provider or trace.get_tracer_provider(),
+        trace.ProxyTracerProvider | trace.NoOpTracerProvider,
+    )
+    return not is_idle or trace.get_current_span().get_span_context().is_valid
+
+
+def _without_retries(client: Any, *, traced: bool) -> Any:
+    """A copy that shares the client's connections.
+
+    It caches a cloud's tokens, so it is kept until a string on the client, such as a key, changes.
+    """
+    import anthropic
+
+    settings = (traced, [value for value in vars(client).values() if isinstance(value, str)])
+    if client in _copies:
+        copied_settings, copy = _copies[client]
+        if copied_settings == settings:
+            return copy
+    options: dict[str, Any] = {"max_retries": 0}
+    if traced:
+        options["open_telemetry"] = False
+    if isinstance(client, anthropic.AsyncAnthropicBedrock) and not client.middleware:
+        # With any middleware, the SDK turns the binary frames of AWS into server-sent events.
+        options["middleware"] = [_pass_through]
+    copy = client.with_options(**options)
+    _copies[client] = (settings, copy)
+    return copy
+
+
+async def _pass_through(request: Any, call_next: Any) -> Any:
+    return await call_next(request)
