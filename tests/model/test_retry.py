@@ -64,11 +64,11 @@ async def first_delay(failure, transport, **settings):
 
 @both_transports
 async def test_every_passing_failure_is_retried(transport):
-    failures = [Failure(status) for status in (408, 409, 429, 500, 502, 503, 504, 529)]
+    failures = [Fault.CUT]  # first, since on a pooled connection libcurl itself sends again
+    failures += [Failure(status) for status in (408, 409, 429, 500, 502, 503, 504, 529)]
     failures += [Reply(Failure(status)) for status in (429, 500, 504, 529)]
     failures += [
         Failure(400, headers={"x-should-retry": "true"}),
-        Fault.CUT,
         b"<html>Bad gateway</html>",
     ]
     retry, events = Retry(attempts=len(failures) + 1, first_delay=0.001, max_delay=0.002), []

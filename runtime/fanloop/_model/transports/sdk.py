@@ -64,7 +64,7 @@ class SdkTransport:
         self._count_idle(-1)
         began = monotonic()
         try:
-            return await self._post(request)
+            response: httpx2.Response = await self._post(request)
         except Exception as error:
             # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
             has_token = getattr(self.client, "credentials", None) is not None
@@ -79,6 +79,7 @@ class SdkTransport:
                 case Transient(status=int()) | RequestRejected(status=int()):
                     self._count_idle(+1)
             raise failure from error
+        return response
 
     def _count_idle(self, change: int) -> None:
         _idle_connections[self.client] = max(_idle_connections.get(self.client, 0) + change, 0)
@@ -94,29 +95,27 @@ class SdkTransport:
         ]
         return {"anthropic-beta": ",".join([*configured, *betas])}
 
-    async def _post(self, request: WireRequest) -> "httpx2.Response":
+    async def _post(self, request: WireRequest) -> Any:
         import httpx2
 
         body = b"".join(request.body)
         request.body.clear()
         headers = self._beta_header(request.betas)
         if not self._needs_fields(traced=request.traced):
-            response: httpx2.Response = await self.client.post(
+            return await self.client.post(
                 "/v1/messages",
                 content=body,
                 cast_to=httpx2.Response,
                 stream=True,
                 options={"max_retries": 0, "headers": headers},
             )
-            return response
         fields = msgspec.json.decode(body)
         required = {key: fields.pop(key) for key in ("model", "max_tokens", "messages", "stream")}
         messages = _without_retries(self.client, traced=request.traced).beta.messages
         raw = await messages.with_raw_response.create(
             **required, extra_body=fields, extra_headers=headers
         )
-        response = raw.http_response
-        return response
+        return raw.http_response
 
     def _needs_fields(self, *, traced: bool) -> bool:
         """Whether ready bytes would skip something: middleware, a cloud's rewriting, or a span."""
