@@ -236,7 +236,7 @@ class Scheduler:
             while True:
                 self._record()
                 ready = self._begin_ready()
-                if self._round_deadlines:
+                if self._round_deadlines and not ready:  # those get their chance to finish first
                     self._move_to_background()
                 if self._waits.open:
                     self._waits.answer_those_due()
