@@ -56,6 +56,8 @@ class Agent(Generic[Deps, Out]):
         model_middleware: Async functions around each request. The first is outermost.
         tool_middleware: Async functions around each call. The first is outermost.
         observers: Plain functions that get each event of each run, and of its sub-agents.
+        thread: Let the API keep the history for a few minutes, so that each request holds only what
+            is new. Such a thread is not eligible for zero data retention.
         params: Further fields of each request, such as `thinking`.
     """
 
@@ -78,6 +80,7 @@ class Agent(Generic[Deps, Out]):
         model_middleware: Sequence[ModelMiddleware] = (),
         tool_middleware: Sequence[ToolMiddleware] = (),
         observers: Sequence[Observer] = (),
+        thread: bool = False,
         params: Mapping[str, Any] | None = None,
     ) -> None:
         self._arguments: dict[str, Any] = {
@@ -97,6 +100,7 @@ class Agent(Generic[Deps, Out]):
             "model_middleware": model_middleware,
             "tool_middleware": tool_middleware,
             "observers": observers,
+            "thread": thread,
             "params": params,
         }
         self._config = build_config(**self._arguments)

@@ -22,7 +22,8 @@ from ._tools.tool import Tool, check_name
 
 _NOT_PARAMS = {
     **{name: f"use Agent({name}=...)" for name in ("model", "tools", "system", "max_tokens")},
-    **dict.fromkeys(("messages", "stream", "thread", "compaction"), "the loop manages the history"),
+    **dict.fromkeys(("messages", "stream", "compaction"), "the loop manages the history"),
+    "thread": "use Agent(thread=True)",
     **dict.fromkeys(
         ("extra_headers", "extra_query", "extra_body", "timeout"), "it is no field of the request"
     ),
@@ -52,6 +53,7 @@ class RunConfig:
     toolbox: Toolbox
     output: OutputParser | None
     validate: Validator | None
+    uses_threads: bool
     max_rounds: int
     budget: Budget
     limits: Limits
@@ -104,6 +106,7 @@ def build_config(
     model_middleware: Sequence[ModelMiddleware],
     tool_middleware: Sequence[ToolMiddleware],
     observers: Sequence[Observer],
+    thread: bool,
     params: Mapping[str, Any] | None,
 ) -> RunConfig:
     """Check the arguments of `Agent`. Raises `TypeError` or `ValueError`, and names the fix."""
@@ -142,11 +145,12 @@ def build_config(
             timeout=tool_timeout or math.inf,
             max_parallel=max_parallel_calls,
             middleware=tuple(tool_middleware),
-            image_chars=_image_limit(client),
+            image_chars=CLOUD_IMAGE_CHARS if _is_bedrock_or_vertex(client) else IMAGE_CHARS,
             has_wait=has_wait,
         ),
         output=parser,
         validate=validate,
+        uses_threads=thread and not _is_bedrock_or_vertex(client),
         max_rounds=max_rounds,
         budget=budget or _NO_BUDGET,
         limits=limits or _DEFAULT_LIMITS,
@@ -248,8 +252,7 @@ def _unforced(settings: EncodedSettings) -> EncodedSettings | None:
     return settings.with_params(tool_choice={**kept, "type": "auto"})
 
 
-def _image_limit(client: object) -> int:
+def _is_bedrock_or_vertex(client: object) -> bool:
     # By name, so that the SDK need not be imported.
     names = [kind.__name__ for kind in type(client).__mro__]
-    is_cloud = any("Bedrock" in name or "Vertex" in name for name in names)
-    return CLOUD_IMAGE_CHARS if is_cloud else IMAGE_CHARS
+    return any("Bedrock" in name or "Vertex" in name for name in names)

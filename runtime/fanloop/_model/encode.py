@@ -17,7 +17,7 @@ from .._journal.late_results import WAIT_TOOL
 
 _MAX_MARKERS = 4
 _PIECE_BYTES = 2**17
-_EPHEMERAL = {"type": "ephemeral"}
+EPHEMERAL = {"type": "ephemeral"}
 
 
 class EncodedSettings:
@@ -85,7 +85,7 @@ class EncodedSettings:
         history.limit_markers(self._free_markers)
         parts = history.recent.copy()
         if self._adds_markers and is_reused:
-            marker = encode(self._top_level_marker or _EPHEMERAL)
+            marker = encode(self._top_level_marker or EPHEMERAL)
             for index in self._places_to_mark(history):
                 # Before the brackets that close the last block, the content and the message.
                 parts[index] = b'%b,"cache_control":%b}]}' % (parts[index][:-3], marker)
@@ -207,9 +207,7 @@ def _encode_head(fields: Mapping[str, Any], system: object, tools: object) -> by
 
 
 def _marking(blocks: Sequence[Block], chosen: Block) -> list[Block]:
-    return [
-        {**block, "cache_control": _EPHEMERAL} if block is chosen else block for block in blocks
-    ]
+    return [{**block, "cache_control": EPHEMERAL} if block is chosen else block for block in blocks]
 
 
 def _blocks(message: Message) -> Sequence[Block]:

@@ -1,23 +1,31 @@
 """Sends one request of a run, through the agent's model middleware."""
 
+from functools import partial
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from .._calls.environment import Environment
 from .._config import RunConfig
+from .._journal.journal import Journal
 from .._model.middleware import ask_through
 from .._model.model import Exchange, Model
 from .._model.reply import ModelReply
 from .._model.request import ModelRequest
+from .._model.threads import Ask, Thread
+
+_threads: WeakKeyDictionary[Journal, Thread] = WeakKeyDictionary()
 
 
 class Sender:
-    """The one way from a run to its model, for replies and for summaries. It keeps no state."""
+    """The one way from a run to its model, for replies and for summaries."""
 
     def __init__(self, config: RunConfig, environment: Environment, model: Model) -> None:
         self._config = config
         self._emitter = environment.emitter
         self._deps = environment.deps
         self._model = model
+        journal = environment.writer.journal
+        self._thread = _threads.setdefault(journal, Thread()) if config.uses_threads else None
 
     @property
     def request_id(self) -> str | None:
@@ -25,8 +33,11 @@ class Sender:
 
     async def send(self, exchange: Exchange, purpose: Literal["reply", "summary"]) -> ModelReply:
         config = self._config
+        ask: Ask = self._model.ask
+        if self._thread and purpose == "reply":
+            ask = partial(self._thread.ask, ask)
         if not config.model_middleware:
-            return await self._model.ask(config.model, exchange)
+            return await ask(config.model, exchange)
         settings = exchange.settings
         original = ModelRequest(
             model=config.model,
@@ -41,6 +52,6 @@ class Sender:
         )
 
         async def send(request: ModelRequest) -> ModelReply:
-            return await self._model.ask(request.model, exchange.changed_to(request, original))
+            return await ask(request.model, exchange.changed_to(request, original))
 
         return await ask_through(config.model_middleware, send, original, exchange.preview)

@@ -1,0 +1,144 @@
+"""The API's message threads: the server keeps the history, and a request holds only what is new.
+
+The journal stays the truth. Whenever the server's copy may differ from it, or the server objects in
+any way, the whole history is sent again, so a thread can fail without losing anything.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._errors import RequestRejected
+from .._journal.content import SERVER_CALLS, Message
+from .._usage import fallback_model
+from .encode import EPHEMERAL, EncodedHistory, EncodedSettings
+from .model import Exchange
+from .reply import ModelReply
+
+_BETA = "message-threads-2026-08-12"
+_MENDED_BY_A_NEW_THREAD = (
+    "thread_not_found",
+    "thread_already_continued",
+    "thread_continue_in_flight",
+    "thread_fingerprint_mismatch",
+)
+_CACHE_LOOKBACK = 20  # blocks
+_SOME_THINKING_MAY_GO = 0.9
+
+Ask = Callable[[str, Exchange], Awaitable[ModelReply]]
+
+
+class _Held(NamedTuple):
+    """What the server holds, and the id of the reply from which it can go on, once."""
+
+    reply_id: str
+    model: str
+    settings: EncodedSettings
+    messages: list[Message]
+    least_input_tokens: int
+
+
+class Thread:
+    """Owns what is known of one conversation's thread on the server. It is not stored."""
+
+    def __init__(self) -> None:
+        self._held: _Held | None = None
+        self._is_given_up = False
+        self._was_just_lost = False
+
+    async def ask(self, ask: Ask, model: str, exchange: Exchange) -> ModelReply:
+        """Get a reply, with as little of the history as the server can do with."""
+        held = self._held
+        self._held = None
+        messages = list(exchange.history.messages)
+        try:
+            goes_on = held is not None and _can_continue(held, model, exchange.settings, messages)
+            if held and goes_on and (reply := await self._continue(ask, held, exchange, messages)):
+                return reply
+            if not self._is_given_up:
+                settings = _threaded(exchange.settings, {"type": "create"})
+                reply = await ask(model, replace(exchange, settings=settings))
+                self._remember(reply, model, exchange, messages, least_input_tokens=0)
+                return reply
+        except RequestRejected as error:
+            if error.status not in (400, 404, 422):
+                raise
+            await exchange.preview.discard("the thread was refused")
+        reply = await ask(model, exchange)
+        self._is_given_up = True  # it works without, so the thread was the trouble
+        return reply
+
+    async def _continue(
+        self, ask: Ask, held: _Held, exchange: Exchange, messages: list[Message]
+    ) -> ModelReply | None:
+        """Gives `None` if the whole history has to be sent."""
+        step = {"type": "continue", "previous_message_id": held.reply_id}
+        fields = _threaded(exchange.settings, step, repeats_setup=False)
+        news = EncodedHistory(messages[len(held.messages) :])
+        try:
+            reply = await ask(
+                held.model, replace(exchange, settings=fields, history=news, is_reused=False)
+            )
+        except RequestRejected as error:
+            if error.error_code not in _MENDED_BY_A_NEW_THREAD:
+                raise
+            is_lost = error.error_code == "thread_not_found"
+            self._is_given_up = is_lost and self._was_just_lost
+            self._was_just_lost = is_lost
+            await exchange.preview.discard("the thread has ended")
+            return None
+        self._was_just_lost = False
+        # A gateway that ignores `thread` answers the news alone. Only the count shows it.
+        if _input_tokens(reply) < held.least_input_tokens * _SOME_THINKING_MAY_GO:
+            self._is_given_up = True
+            await exchange.preview.discard("the server has no thread")
+            return None
+        self._remember(reply, held.model, exchange, messages, held.least_input_tokens)
+        return reply
+
+    def _remember(
+        self,
+        reply: ModelReply,
+        model: str,
+        exchange: Exchange,
+        messages: list[Message],
+        least_input_tokens: int,
+    ) -> None:
+        reader = exchange.preview.reader
+        reply_id = reader.message.get("id") if reader and reader.has_ended else None
+        if not (reader and isinstance(reply_id, str)) or fallback_model(reader.wire_usage):
+            return
+        # The server's tools make it read the input several times.
+        if not any(block["type"] in SERVER_CALLS for block in reply.content):
+            least_input_tokens = _input_tokens(reply)
+        held = [*messages, {"role": "assistant", "content": reply.content}]
+        self._held = _Held(reply_id, model, exchange.settings, held, least_input_tokens)
+
+
+def _can_continue(
+    held: _Held, model: str, settings: EncodedSettings, messages: Sequence[Message]
+) -> bool:
+    """A reply that was refused, repaired or replaced is not in `messages` as the server has it."""
+    if model != held.model or messages[: len(held.messages)] != held.messages:
+        return False
+    before = held.settings
+    if (settings.fingerprint, settings.params) != (before.fingerprint, before.params):
+        return False
+    # Past this, only a marker where the last request ended finds the cache, and it needs a create.
+    since_the_last_request = messages[len(held.messages) - 1 :]
+    return sum(len(message["content"]) for message in since_the_last_request) < _CACHE_LOOKBACK
+
+
+def _threaded(
+    settings: EncodedSettings, step: dict[str, str], *, repeats_setup: bool = True
+) -> EncodedSettings:
+    """A marker on a block would stay where it is in the thread, so the top-level one is used."""
+    params = {"cache_control": EPHEMERAL, **settings.params, "thread": step}
+    params["betas"] = [*settings.betas, _BETA]
+    if repeats_setup:
+        return EncodedSettings(settings.system, settings.tools, params)
+    return EncodedSettings(None, (), params)
+
+
+def _input_tokens(reply: ModelReply) -> int:
+    return reply.usage.total_tokens - reply.usage.output_tokens
