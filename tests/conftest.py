@@ -1,5 +1,6 @@
 import os
 
+import anyio
 import pytest
 from blockbuster import blockbuster_ctx
 from hypothesis import HealthCheck, settings
@@ -35,3 +36,11 @@ def no_blocking_calls():
             function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")
             function.can_block_in("logging/__init__.py", "handle")
         yield buster
+
+
+@pytest.fixture(scope="session")
+def warm():
+    """A process's first run loads things in threads, and a virtual clock would not wait for them."""
+    from support import scripted
+
+    anyio.run(scripted("Warm.")[0].run, "Go.")

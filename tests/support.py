@@ -1,8 +1,13 @@
 """Small helpers that several test files share."""
 
+import json
 from itertools import pairwise
 
-from fanloop import Agent, Retry
+import anyio
+import pytest
+from trio.testing import MockClock
+
+from fanloop import Agent, Context, Conversation, Retry, tool
 from fanloop.testing import ScriptedModel
 
 MODEL = "claude-sonnet-5-6"
@@ -39,3 +44,76 @@ def assert_each_extends_the_last(requests):
     histories = [unmarked(request["messages"]) for request in requests]
     for before, after in pairwise(histories):
         assert after[: len(before)] == before
+
+
+def on_a_virtual_clock(test):
+    """Runs a test on trio alone, where time jumps ahead whenever every task waits."""
+    backend = ("trio", {"clock": MockClock(autojump_threshold=0)})
+    test = pytest.mark.usefixtures("warm")(test)
+    return pytest.mark.parametrize("anyio_backend", [backend], ids=["virtual"])(test)
+
+
+def said(request):
+    """All that a request's messages hold, as text to search."""
+    return json.dumps(request["messages"])
+
+
+def reloaded(conversation):
+    return Conversation.from_json(conversation.to_json())
+
+
+class Disk:
+    """A user's own store. `open(after=n)` gives what a crash after its nth write would leave."""
+
+    def __init__(self, writes=()):
+        self.writes = list(writes)
+
+    @property
+    def entries(self):
+        return [entry for write in self.writes for entry in write]
+
+    async def append(self, position, entries):
+        assert position == len(self.entries)
+        self.writes.append(entries)
+
+    def open(self, after=None):
+        disk = self if after is None else Disk(self.writes[:after])
+        return Conversation.from_entries(disk.entries, append=disk.append)
+
+    def crash(self):
+        """The conversation as another process would find it now."""
+        return self.open(after=len(self.writes))
+
+
+def noting(name, ran, **options):
+    """A tool that adds its name to `ran`."""
+
+    async def work(text: str = "") -> str:
+        ran.append(name)
+        return f"{name} done"
+
+    return tool(work, name=name, **options)
+
+
+class Held:
+    """A tool whose calls wait until `release` is set. `ids` has the id of each that began."""
+
+    def __init__(self, name, **options):
+        self.ids = []
+        self.began = anyio.Event()
+        self.release = anyio.Event()
+
+        async def work(ctx: Context[None]) -> str:
+            self.ids.append(ctx.call_id)
+            self.began.set()
+            await self.release.wait()
+            return f"{name} done"
+
+        self.tool = tool(work, name=name, **options)
+
+
+async def finish(run):
+    """Reads a run's remaining events, and gives its result."""
+    async for _ in run:
+        pass
+    return run.result

@@ -311,6 +311,7 @@ async def test_a_blocking_tool_past_its_timeout_is_left_behind_and_its_value_dro
     assert [event.outcome for event in of_type(events, "tool_finished")] == ["timeout", "ok"]
 
 
+@pytest.mark.slow
 def test_the_process_exits_while_a_tool_is_stuck(anyio_backend):
     program = f"""
 import threading, anyio
@@ -329,6 +330,7 @@ print(anyio.run(agent.run, "go", backend={anyio_backend!r}).text)
     assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
 
 
+@pytest.mark.slow
 async def test_stuck_threads_spare_the_hosts_pool_and_saturate_with_an_error(anyio_backend_name):
     release, entered = threading.Event(), []
 
@@ -707,6 +709,7 @@ async def test_an_image_in_an_error_result_becomes_an_explanation():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds child processes in /proc")
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])
+@pytest.mark.slow
 async def test_the_recipe_for_killable_work_kills_it(ending, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     search = tool(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from rig import assert_paired, both_transports, rig
-from support import assert_each_extends_the_last, of_type
+from support import assert_each_extends_the_last, of_type, scripted
 
 from fanloop import (
     ContextOverflow,
@@ -147,6 +147,24 @@ async def test_a_recording_gives_the_sdks_reply_and_a_valid_next_request(path):
             [block["input"] for block in calls] if reply.stop_reason == "tool_use" else []
         )
         assert error is (None if path.stem in CUT_INPUT else ERRORS.get(reply.stop_reason))
+
+
+@each_stream
+async def test_with_no_middleware_the_answer_is_what_was_streamed(path):
+    body = path.read_bytes()
+    events = []
+    agent, _ = scripted(split(body), respond=lambda request: "It  goes on. ")
+    try:
+        result = await agent.run("go", on_event=events.append)
+    except (Refused, ReplyCutOff) as error:
+        assert error.result.conversation.status == "failed"
+        return
+    deltas = [each for each in of_type(events, "text_delta") if each.round == result.rounds]
+    assert result.text == "".join(each.text for each in deltas)
+    if result.rounds == 1:
+        blocks = (await by_the_sdk(body))["content"]
+        assert result.text == "".join(each["text"] for each in blocks if each["type"] == "text")
+        assert result.conversation.transcript()[1].text == result.text
 
 
 async def test_every_recording_reads_the_same_through_the_default_client():

@@ -48,11 +48,13 @@ def run_python(*arguments, url, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=by_name
 )
+@pytest.mark.slow
 def test_a_pages_code_runs(page, url, tmp_path):
     run_python(__file__, page, url=url, folder=tmp_path)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=by_name)
+@pytest.mark.slow
 def test_an_example_runs(example, url, tmp_path):
     run_python(example, url=url, folder=tmp_path)
 

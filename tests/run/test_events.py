@@ -160,6 +160,7 @@ async def test_without_structlog_lines_go_to_stdlib_logging_and_never_to_stdout(
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_importing_configures_nothing_and_loads_no_optional_part():
     code = """
 import logging, sys, structlog, fanloop

@@ -292,6 +292,7 @@ def test_an_event_loop_that_ends_under_a_run_stops_it(anyio_backend, first):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT to one process")
 @everywhere
 @pytest.mark.parametrize("lands", ["in the event loop", "in the tool"])
+@pytest.mark.slow
 def test_ctrl_c_cleans_up_and_raises_a_plain_keyboard_interrupt(anyio_backend, lands):
     program = f"""
 import os, signal, threading, anyio

@@ -238,7 +238,9 @@ async def check_scenario(script, plan, transport, parallel, buffer):
         assert_each_extends_the_last(model.requests)
 
 
-@pytest.mark.parametrize("transport", ["in process", "loopback"])
+@pytest.mark.parametrize(
+    "transport", ["in process", pytest.param("loopback", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("backend", BACKENDS)
 @settings(max_examples=EXAMPLES)
 @given(

@@ -4,7 +4,7 @@ import json
 
 import anyio
 import pytest
-from support import MODEL, contents, of_type, results, scripted
+from support import MODEL, contents, of_type, on_a_virtual_clock, results, scripted
 
 from fanloop import Agent, Budget, Context, LimitReached, Limits, tool
 from fanloop.testing import Reply, call
@@ -113,6 +113,7 @@ async def test_a_budget_covers_sub_agents_and_leaves_a_conversation_that_resumes
     assert (await parent.run(conversation=raised.value.result.conversation)).text == "Done."
 
 
+@on_a_virtual_clock
 async def test_a_time_budget_interrupts_a_call():
     async def hang():
         await anyio.sleep_forever()

@@ -281,3 +281,18 @@ async def test_missing_deps_raise_before_anything_runs():
         with pytest.raises(TypeError, match="Pass deps="):
             await run_calls(tools)
     assert await run_calls([may, bare], call("bare")) == ["null"]
+
+
+async def test_an_sdk_tool_may_return_its_blocks_lazily():
+    def blocks(fail):
+        yield {"type": "text", "text": "One"}
+        if fail:
+            raise SdkToolError("No more.")
+
+    @beta_tool
+    def count(fail: bool):
+        """Count."""
+        return blocks(fail)
+
+    answers = await run_calls([count], call("count", fail=False), call("count", fail=True))
+    assert answers == [[{"type": "text", "text": "One"}], "No more."]
