@@ -38,9 +38,11 @@ def no_blocking_calls():
         yield buster
 
 
-@pytest.fixture(scope="session")
-def warm():
-    """A process's first run loads things in threads, and a virtual clock would not wait for them."""
-    from support import scripted
+@pytest.fixture
+def no_threads(monkeypatch):
+    """Does a thread's work at once, since a virtual clock would not wait for it."""
 
-    anyio.run(scripted("Warm.")[0].run, "Go.")
+    async def run_sync(function, *arguments, **options):
+        return function(*arguments)
+
+    monkeypatch.setattr(anyio.to_thread, "run_sync", run_sync)

@@ -49,7 +49,7 @@ def assert_each_extends_the_last(requests):
 def on_a_virtual_clock(test):
     """Runs a test on trio alone, where time jumps ahead whenever every task waits."""
     backend = ("trio", {"clock": MockClock(autojump_threshold=0)})
-    test = pytest.mark.usefixtures("warm")(test)
+    test = pytest.mark.usefixtures("no_threads")(test)
     return pytest.mark.parametrize("anyio_backend", [backend], ids=["virtual"])(test)
 
 

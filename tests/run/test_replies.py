@@ -142,7 +142,9 @@ async def test_a_browser_never_gets_what_a_guardrail_turns_down(guardrail):
         sent.append(message.get("body", b""))
 
     agent, _ = scripted("I guarantee it.", model_middleware=[guardrail])
-    await SSEResponse(agent, "Go.")({"type": "http", "headers": []}, anyio.sleep_forever, send)
+    await SSEResponse(agent, "Go.")(
+        {"type": "http", "method": "POST", "headers": []}, anyio.sleep_forever, send
+    )
     body = b"".join(sent)
     assert b"run_finished" in body and b"guarantee" not in body
     assert (b"Ask support." in body) == (guardrail is no_promises)
