@@ -195,7 +195,9 @@ async def test_middleware_that_passes_replies_keeps_live_deltas_and_early_starts
     )
     async with agent.stream("Go.") as run:
         await look.began.wait()
-        assert await anext(event.text async for event in run if event.type == "text_delta")
+        while (event := await anext(run)).type != "text_delta":
+            pass
+        assert event.text == "Live."
 
 
 # Cache markers

@@ -112,7 +112,7 @@ async def test_a_frozen_holder_wakes_to_find_that_it_may_not_act(new_store):
         assert (await store.read("a")).entries == conversation.entries
 
 
-def test_random_kills_and_racing_approvals():
+def test_random_stops_and_racing_approvals():
     command = [
         sys.executable,
         "-m",
@@ -122,7 +122,7 @@ def test_random_kills_and_racing_approvals():
         address("FANLOOP_TEST_POSTGRES"),
     ]
     table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    assert "| SQLite | 4 |" in table and "| PostgreSQL | 4 |" in table
+    assert "| SQLite | 4 | 2 | 2 |" in table and "| PostgreSQL | 4 | 2 | 2 |" in table
 
 
 if __name__ == "__main__":
