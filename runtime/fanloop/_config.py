@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +87,12 @@ class RunConfig:
                 raise TypeError(
                     f"Tool {each.name!r} takes deps. Pass deps=... to every run, a resume included."
                 )
+
+
+amendment: ContextVar[Callable[[RunConfig], RunConfig] | None] = ContextVar(
+    "fanloop_amendment", default=None
+)
+"""Changes the settings of every run that begins in this context, as a cassette does."""
 
 
 def build_config(

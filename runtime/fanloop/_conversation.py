@@ -9,8 +9,8 @@ import msgspec
 
 from ._journal import recording
 from ._journal.content import Prompt, plain
-from ._journal.decision import Decision, entries_for, is_recorded, pending_calls
-from ._journal.entries import VERSION, Ended, Entry, Reply, Restart, Spent, Steering
+from ._journal.decision import Decision, entries_for, entries_to_cancel, is_recorded, pending_calls
+from ._journal.entries import VERSION, Entry, Reply, Restart, Spent, Steering
 from ._journal.importing import import_history
 from ._journal.journal import Journal, Status
 from ._journal.media import prompt_blocks
@@ -177,16 +177,13 @@ class Conversation:
                 await self._writer.commit([Steering(content, time(), id)])
 
     async def cancel(self) -> None:
-        """End the last turn while no run has it, and deny the calls that wait.
+        """End the last turn while no run has it, and close the calls that wait.
 
         It does nothing to a turn that has ended. A resume can still carry a cancelled turn on.
         """
         with self._writer.claimed() as journal:
             if journal.status in ("unfinished", "paused"):
-                reason = "The turn was cancelled."
-                denials = [Decision(call.id, "deny", reason) for call in self.pending]
-                entries = entries_for(denials, journal, time())
-                await self._writer.commit([*entries, Ended("cancelled", at=time())])
+                await self._writer.commit(entries_to_cancel(journal, time()))
 
     async def rewind(self, to: int | UserItem = -1) -> list[dict[str, Any]]:
         """Go back to before a prompt, by default the last, and return that prompt.

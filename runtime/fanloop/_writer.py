@@ -66,7 +66,7 @@ class Writer:
 
     async def flush(self) -> None:
         """Return once all that is in the journal now is durable. A write is never cancelled."""
-        if self._parent and self.journal.location:
+        if self._parent:
             await self._parent.flush()
         elif self._append and self._stored < len(self.journal.entries):
             await self._store(())

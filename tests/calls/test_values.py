@@ -55,7 +55,6 @@ async def result_of(function, **options):
     ],
 )
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.xfail(reason="T10")
 async def test_all_the_data_of_a_value_arrives(make):
     result = await result_of(make)
     assert not result.get("is_error") and "..." not in result["content"]
@@ -65,7 +64,6 @@ async def test_all_the_data_of_a_value_arrives(make):
 @pytest.mark.parametrize(
     "make", [Wrapper, lambda: [Wrapper()], threading.Lock, lambda: pandas.Series([1]).groupby([1])]
 )
-@pytest.mark.xfail(reason="T10")
 async def test_a_value_with_only_a_display_form_is_an_error_that_says_what_to_return(make):
     result = await result_of(lambda: make())
     assert result["is_error"]
@@ -73,7 +71,6 @@ async def test_a_value_with_only_a_display_form_is_an_error_that_says_what_to_re
 
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"rows": rows}])
-@pytest.mark.xfail(reason="T10")
 async def test_rows_that_fail_half_way_are_no_success(wrap):
     def rows():
         yield 1
@@ -84,7 +81,6 @@ async def test_rows_that_fail_half_way_are_no_success(wrap):
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"rows": rows}])
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.xfail(reason="T10")
 async def test_a_result_that_blocks_is_read_off_the_event_loop_and_times_out(wrap, is_async):
     release = threading.Event()
 

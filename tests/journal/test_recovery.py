@@ -67,7 +67,6 @@ async def test_a_prompt_that_was_turned_down_returns_by_no_summary_and_no_rewind
 
 
 @each_way
-@pytest.mark.xfail(reason="T4")
 async def test_a_prompt_that_was_turned_down_does_not_return_by_steering(how):
     agent, model, conversation = await turned_down(how)
     await conversation.send("Hello.")
@@ -111,7 +110,6 @@ async def test_blocked_steering_goes_and_the_turns_work_stays():
     assert "Go." in said(model.requests[1]) and "tool_result" in said(model.requests[1])
 
 
-@pytest.mark.xfail(reason="T5")
 async def test_a_turn_that_is_refused_half_way_leaves_only_the_names_of_its_side_effects():
     agent, model = scripted(
         "One.",
@@ -178,7 +176,6 @@ async def test_only_the_file_that_is_gone_is_left_out():
 
 
 @pytest.mark.parametrize("status", [400, 404, 409, 422, 500])
-@pytest.mark.xfail(reason="T11")
 async def test_a_rejection_that_names_no_cause_does_not_last(status):
     agent, model = scripted(respond=lambda _: "Fine.", retry=Retry(attempts=1))
     conversation = (await agent.run(["Read.", FILE])).conversation
@@ -334,7 +331,6 @@ async def test_a_reply_that_middleware_replaced_still_tells_of_the_servers_calls
 @each_server_call
 @pytest.mark.parametrize("narration", [[], ["Wiring it."]])
 @pytest.mark.parametrize("stop", ["cancel", "suspend", "crash"])
-@pytest.mark.xfail(reason="T6")
 async def test_a_resume_tells_of_the_servers_calls_in_a_reply_that_was_stopped(
     block, narration, stop
 ):
@@ -358,7 +354,6 @@ async def test_a_resume_tells_of_the_servers_calls_in_a_reply_that_was_stopped(
 
 
 @pytest.mark.parametrize("cancels", [False, True])
-@pytest.mark.xfail(reason="T7")
 async def test_an_external_call_with_no_answer_may_have_been_acted_on(cancels):
     agent, model = scripted(call("ship"), "Done.", tools=[noting("ship", [], external=True)])
     conversation = (await agent.run("Go.")).conversation

@@ -125,7 +125,6 @@ async def test_a_rewind_reaches_behind_a_summary():
     assert sent == ["First.", "One.", "Edit."]
 
 
-@pytest.mark.xfail(reason="T3")
 async def test_a_rewind_does_not_revive_a_turn_that_was_cancelled():
     work = Held("work")
     agent, _ = scripted(call("work"), "Two.", tools=[work.tool])

@@ -82,7 +82,6 @@ async def test_after_a_crash_at_any_write_a_sub_agent_repeats_no_request_and_no_
     assert not child_model.rejected
 
 
-@pytest.mark.xfail(reason="T1")
 async def test_a_crash_gives_a_sub_agent_no_fresh_allowance():
     child, _ = scripted(respond=lambda _: call("pay"), tools=[noting("pay", [])], max_rounds=2)
     parent, _ = above(child, "clerk")
@@ -268,7 +267,6 @@ async def test_a_sub_agent_that_started_early_joins_the_journal_and_can_pause():
 
 
 @pytest.mark.parametrize("external", [False, True])
-@pytest.mark.xfail(reason="T8")
 async def test_a_sub_agent_of_a_lost_reply_leaves_only_its_cost(external):
     ran = []
     reader = reader_with(noting("ask", [], read_only=True, external=external))
@@ -284,7 +282,6 @@ async def test_a_sub_agent_of_a_lost_reply_leaves_only_its_cost(external):
     assert len([each for each in charges if each.call_id]) == (1 if external else 2)
 
 
-@pytest.mark.xfail(reason="T9")
 async def test_what_a_sub_agent_spends_is_stored_even_if_it_started_early():
     disk = Disk()
     parent, _ = scripted(

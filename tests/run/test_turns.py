@@ -225,7 +225,6 @@ async def test_suspend_does_not_wait_for_a_reply_or_a_read_only_call():
     assert "Half" not in said(model.requests[1])
 
 
-@pytest.mark.xfail(reason="T2")
 async def test_a_cancel_during_a_suspend_ends_the_turn():
     pay = Held("pay")
     agent, _ = scripted(call("pay"), tools=[pay.tool])

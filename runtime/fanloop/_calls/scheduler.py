@@ -20,7 +20,7 @@ from .._event_loop import Flag
 from .._journal import recording
 from .._journal.content import Block, calling_code
 from .._journal.decision import pending_calls
-from .._journal.entries import Backgrounded, Started, Waiting
+from .._journal.entries import Backgrounded, ServerStarted, Started, Waiting
 from .._journal.journal import CallState, OpenCall
 from .._journal.repair import is_fresh_id
 from .._log import log
@@ -89,12 +89,24 @@ class Scheduler:
             self._early[self._schedule(block)] = None
             self._advance_unattended()
 
+    def notice_server_effect(self, block: Block) -> None:
+        """Store that the server runs a tool, since a crash would lose the reply that says so."""
+        self._journal.add(ServerStarted(str(block.get("name"))))
+        self.flush_soon()
+
+    def flush_soon(self) -> None:
+        """Store what is new in the journal, from code that cannot wait for that."""
+        if self._environment.writer.is_stored:
+            self._tasks.start_soon(self._spawn_when_durable, [])
+
     async def discard(self) -> None:
         """Stop and forget the calls that were offered, since their reply is not kept."""
         await self._stop(self._early, "discarded")
         self._recorder.forget(self._early)
         for execution in self._early:
             self._forget(execution)
+            if self._plan.is_parked(execution):  # its sub-agent had paused
+                self._plan.unpark(execution)
         self._early.clear()
         self._recorder.renew_room()
         self._takes_offers = True
@@ -131,6 +143,7 @@ class Scheduler:
         await self._attend(until=lambda: bool(self._journal.late or self._journal.held))
 
     def notice_steering(self) -> None:
+        self.flush_soon()
         self._wake()
 
     def notice_decisions(self) -> None:
@@ -147,6 +160,7 @@ class Scheduler:
             elif self._must_wait(execution, call):
                 continue
             self._plan.unpark(execution)
+        self.flush_soon()
         self._wake()
 
     async def interrupt(self) -> None:

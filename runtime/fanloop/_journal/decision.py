@@ -9,8 +9,9 @@ from .._settings import Limits
 from ..events import PendingCall
 from . import entries
 from .content import Block
-from .journal import Journal
-from .values import Room, allowed_for, fit, read_value
+from .journal import Journal, Location
+from .recording import closing_entries
+from .values import Room, allowed_for, drain, fit, read_value
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,22 @@ def entries_for(decisions: Iterable[Decision], journal: Journal, at: float) -> l
         if decision.kind not in allowed:
             methods = " or ".join(f"{kind}()" for kind in allowed)
             raise ValueError(f"Call {call_id!r} is of kind {call.waits_for!r}: use {methods}.")
-        for entry in _own_entries(decision, call.block, at):
-            for location in reversed(path):
-                entry = location.wrap(entry)
-            recorded.append(entry)
+        recorded += _nested(_own_entries(decision, call.block, at), path)
     return recorded
+
+
+def entries_to_cancel(journal: Journal, at: float) -> list[entries.Entry]:
+    """The entries that close the calls which wait, and end the turn."""
+    recorded: list[entries.Entry] = []
+    for call, path in journal.waiting_calls():
+        recorded += _nested(closing_entries(call, "the turn was cancelled", at), path)
+    return [*recorded, entries.Ended("cancelled", at=at)]
+
+
+def _nested(own: list[entries.Entry], path: tuple[Location, ...]) -> list[entries.Entry]:
+    for location in reversed(path):
+        own = [location.wrap(entry) for entry in own]
+    return own
 
 
 def is_recorded(decision: Decision, journal: Journal) -> bool:
@@ -91,7 +103,7 @@ def _own_entries(decision: Decision, call: Block, at: float) -> list[entries.Ent
     if decision.kind == "approve":
         return [entries.Decision(call_id, approved=True)]
     if decision.kind == "answer":
-        content, _ = fit(allowed_for(call, read_value(decision.value), is_error=False), room)
+        content, _ = fit(allowed_for(call, read_value(drain(decision.value)), is_error=False), room)
         return [entries.Result(call_id, content, at=at)]
     content, _ = fit(f"Denied by the user. {decision.value or ''}".strip(), room)
     return [

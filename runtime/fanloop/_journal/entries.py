@@ -60,6 +60,12 @@ class Reply(_Entry, frozen=True):
     at: float = 0
 
 
+class ServerStarted(_Entry, frozen=True):
+    """The server runs a tool with side effects, for a reply that is still streaming."""
+
+    tool: str
+
+
 class Lost(_Entry, frozen=True):
     """The server ran these tools for a reply that is not in the history. `note` tells the model."""
 
@@ -168,10 +174,16 @@ class Revision(_Entry, frozen=True):
 
 
 class Rewind(_Entry, frozen=True):
-    """Back to before the prompt with this index. `note` goes ahead of the next prompt."""
+    """Back to before the prompt with this index.
+
+    Attributes:
+        note: It goes ahead of the next prompt.
+        withdraws: The turn was turned down, so not even its calls' inputs may be quoted later.
+    """
 
     prompt: int
     note: list[Block] = []
+    withdraws: bool = False
 
 
 class Ended(_Entry, frozen=True):
@@ -191,6 +203,7 @@ Entry: TypeAlias = (
     | Steering
     | Delivery
     | Reply
+    | ServerStarted
     | Lost
     | Spent
     | Worked

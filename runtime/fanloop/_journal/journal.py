@@ -31,6 +31,7 @@ from .entries import (
     Resumed,
     Revision,
     Rewind,
+    ServerStarted,
     Spent,
     Started,
     Steering,
@@ -79,6 +80,9 @@ class Effect(NamedTuple):
 
     call: Block
     succeeded: bool | None
+
+    def without_input(self) -> "Effect":
+        return Effect({"name": self.call.get("name")}, self.succeeded)
 
 
 @dataclass(slots=True)
@@ -157,6 +161,8 @@ class Turn:
     effects_before: int
     note_before: list[Block]
     answered_before: bool
+    ending_before: Ended | None
+    allowance_before: Allowance
     steering: list[Block] = field(default_factory=list)
     called: set[str] = field(default_factory=set)
     has_reply: bool = False
@@ -174,6 +180,7 @@ class Journal:
         ending: How the last run ended, if it left the turn unfinished by a cancel or an error.
         failures: The names of the errors that ended runs since the model last replied.
         held, late: Steering, and the results of background calls, that wait for a `Delivery`.
+        streaming_effects: The tools that the server has begun for a reply that is not recorded.
     """
 
     def __init__(self, call_ids: set[str] | None = None) -> None:
@@ -194,6 +201,7 @@ class Journal:
         self.failures: list[str] = []
         self.held: list[Block] = []
         self.late: list[Block] = []
+        self.streaming_effects: set[str] = set()
         self.location: Location | None = None
         self._answered = False
         self._results: dict[str, Block] = {}  # of the last reply's calls, in their order
@@ -276,7 +284,9 @@ class Journal:
         """The side effects that were started, but for the first `count` that have ended."""
         unfinished = [effect for call in self.calls.values() for effect in call.effects(None)]
         on_the_server = filter(has_side_effects, self.history.server_calls.values())
-        return self._effects[count:] + unfinished + [Effect(call, None) for call in on_the_server]
+        unfinished += [Effect(call, None) for call in on_the_server]
+        unfinished += [Effect({"name": name}, None) for name in sorted(self.streaming_effects)]
+        return self._effects[count:] + unfinished
 
     def messages_if_closed(self, errors: dict[str, str]) -> list[Message]:
         """The history with all that waits to join it, were the awaited calls to fail so."""
@@ -357,7 +367,10 @@ class Journal:
                 self._queued_results += self.late
                 self.held = []
                 self.late = []
+            case ServerStarted():
+                self.streaming_effects.add(entry.tool)
             case Lost():
+                self.streaming_effects.clear()
                 self._effects += [Effect({"name": name}, None) for name in entry.tools]
                 self._queued += entry.note
             case Worked():
@@ -411,6 +424,8 @@ class Journal:
             effects_before=len(self._effects),
             note_before=self._rewind_note,
             answered_before=self._answered,
+            ending_before=self.ending,
+            allowance_before=self.allowance,
         )
         self.turns.append(turn)
         self.keeps_unsigned_thinking = True
@@ -420,6 +435,7 @@ class Journal:
     def _take_reply(self, reply: Reply) -> None:
         if self.awaited:
             raise ValueError("a reply follows a call that has no result")
+        self.streaming_effects.clear()
         if reply.usage:
             self._count(reply.usage, None)
         if reply.container:
@@ -530,12 +546,18 @@ class Journal:
             raise ValueError("a rewind follows a call that has no result")
         turn = self.turns[entry.prompt]
         del self.turns[entry.prompt :]
+        if entry.withdraws:
+            self._effects[turn.effects_before :] = [
+                effect.without_input() for effect in self._effects[turn.effects_before :]
+            ]
         self.history.restore(turn.before)
         messages = self.history.messages
         self._answered = turn.answered_before
         self.last_reply = messages[-1]["content"] if self._answered and messages else []
         self.last_stop = None
-        self.ending = None
+        self.ending = turn.ending_before
+        self.allowance = turn.allowance_before
+        self.streaming_effects.clear()
         self.held = []
         self.late = []
         self._queued = []

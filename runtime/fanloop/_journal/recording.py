@@ -9,6 +9,7 @@ from .content import Block, Message, cut, text_block
 from .entries import (
     Decision,
     Delivery,
+    Entry,
     Failure,
     Input,
     Lost,
@@ -34,20 +35,22 @@ def add_prompt(journal: Journal, content: list[Block], at: float, id: str | None
     """Begin a turn. That closes whatever the last one left open, or was turned down for."""
     turned_down = journal.last_stop if stop_for(journal.last_stop).withdraws else None
     close_calls(journal, "the user sent a new message instead", at)
-    deliver(journal)
+    _deliver(journal)
     if turned_down:
         _withdraw(journal, turned_down, at)
+    _tell_of_a_crash(journal)
     _abandon_server_calls(journal)
     journal.add(Input(content, "prompt", at, id))
 
 
 def add_note(journal: Journal, text: str) -> None:
     """Tell the model something on the runtime's behalf, in the next request."""
+    _deliver(journal)
     _abandon_server_calls(journal)
     journal.add(Input([text_block(text)], "runtime"))
 
 
-def deliver(journal: Journal) -> None:
+def _deliver(journal: Journal) -> None:
     """Let what was held back join the history. No request may be in flight."""
     if journal.held or journal.late:
         journal.add(Delivery())
@@ -96,8 +99,16 @@ def add_reply(
 
 def add_lost_calls(journal: Journal, blocks: Iterable[Block]) -> None:
     """Blocks of a reply are not kept. The model must still hear of the server's calls in them."""
-    tools = sorted({str(block.get("name")) for block in blocks if has_side_effects(block)})
-    if tools:
+    _add_lost(journal, {str(block.get("name")) for block in blocks if has_side_effects(block)})
+
+
+def _tell_of_a_crash(journal: Journal) -> None:
+    _add_lost(journal, journal.streaming_effects)
+
+
+def _add_lost(journal: Journal, names: set[str]) -> None:
+    if names:
+        tools = sorted(names)
         text = (
             f"[A part of your reply was lost, in which you had called: {', '.join(tools)}. "
             "That may have taken effect; check before repeating it.]"
@@ -108,6 +119,11 @@ def add_lost_calls(journal: Journal, blocks: Iterable[Block]) -> None:
 def prepare_request(journal: Journal, setup: str) -> None:
     """Add what the history needs before it can be sent with this system prompt and these tools."""
     history = journal.history
+    if journal.held and stop_for(journal.last_stop).withdraws:
+        # New words take the place of what was turned down, as a new prompt would.
+        _withdraw_unanswered(journal, str(journal.last_stop))
+    _deliver(journal)
+    _tell_of_a_crash(journal)
     if history.setup not in (None, setup):
         _abandon_server_calls(journal)
         revision = as_ordinary_calls(history.messages)
@@ -127,25 +143,30 @@ def prepare_change(journal: Journal) -> None:
         add_note(journal, _CARRY_ON)
 
 
-def rewind(journal: Journal, index: int, at: float, *, with_inputs: bool = True) -> None:
+def rewind(journal: Journal, index: int, at: float, *, withdraws: bool = False) -> None:
     """Go back to before a prompt. The next one will tell the model what that does not undo."""
     effects = journal.effects_since(journal.turns[index].effects_before)
     close_calls(journal, "the user went back", at)
     note = []
     if effects:
-        listed = describe_effects(effects, with_inputs=with_inputs)
+        listed = _describe_effects([e.without_input() for e in effects] if withdraws else effects)
         heading = "A part of this conversation was taken back. Its calls were not undone"
         note.append(text_block(f"[{heading}:\n{listed}]"))
-    journal.add(Rewind(index, note))
+    journal.add(Rewind(index, note, withdraws))
 
 
 def close_calls(journal: Journal, why: str, at: float) -> None:
     """Give each open call an error result. `why` is for those that have not started."""
-    for call_id, call in list(journal.calls.items()):
-        text, failure = _closing(call, why)
-        if call.waits_for == "approval":
-            journal.add(Decision(call_id, approved=False))
-        journal.add(Result(call_id, text, is_error=True, failure=failure, at=at))
+    for call in list(journal.calls.values()):
+        for entry in closing_entries(call, why, at):
+            journal.add(entry)
+
+
+def closing_entries(call: OpenCall, why: str, at: float) -> list[Entry]:
+    call_id = call.block["id"]
+    text, failure = _closing(call, why)
+    result = Result(call_id, text, is_error=True, failure=failure, at=at)
+    return [Decision(call_id, approved=False), result] if call.waits_for == "approval" else [result]
 
 
 def close_as_unknown(journal: Journal, call_id: str, at: float) -> None:
@@ -169,14 +190,13 @@ def with_inner_effects(text: str, call: OpenCall) -> str:
     effects = call.inner_effects()
     if not effects:
         return text
-    return f"{text}\nIts sub-agent had started these calls:\n{describe_effects(effects)}"
+    return f"{text}\nIts sub-agent had started these calls:\n{_describe_effects(effects)}"
 
 
-def describe_effects(effects: list[Effect], *, with_inputs: bool = True) -> str:
+def _describe_effects(effects: list[Effect]) -> str:
     lines = []
     for call, succeeded in effects[-_EFFECTS_LISTED:]:
-        has_input = with_inputs and "input" in call
-        arguments = cut(encode(call["input"]).decode(), _INPUT_CHARS) if has_input else ""
+        arguments = cut(encode(call["input"]).decode(), _INPUT_CHARS) if "input" in call else ""
         lines.append(f"- {call.get('name')}({arguments}): {_EFFECT_STATES[succeeded]}")
     if earlier := effects[:-_EFFECTS_LISTED]:
         names = ", ".join(sorted({str(effect.call.get("name")) for effect in earlier}))
@@ -211,17 +231,20 @@ def _abandon_server_calls(journal: Journal) -> None:
 
 def _withdraw(journal: Journal, reason: str, at: float) -> None:
     """Take out what was turned down, which would otherwise fail every later request too."""
+    first = journal.first_unanswered_turn
+    if reason == "refusal":  # it is about the whole task, however far that had come
+        first = min(first, len(journal.turns) - 1)
+    if reason != OwnStop.REJECTED and 0 <= first < len(journal.turns):
+        rewind(journal, first, at, withdraws=True)
+        if len(journal.failures) < 2:
+            return  # the prompt is the likely cause, so what came before it gets another try
+    _withdraw_unanswered(journal, reason)
+
+
+def _withdraw_unanswered(journal: Journal, reason: str) -> None:
     if reason == OwnStop.REJECTED:
         revision = withdraw_files(journal.history)
     else:
-        first = journal.first_unanswered_turn
-        if reason == "refusal":  # it is about the whole task, however far that had come
-            first = min(first, len(journal.turns) - 1)
-        if 0 <= first < len(journal.turns):
-            # Without their inputs, in which its calls could repeat what is withdrawn.
-            rewind(journal, first, at, with_inputs=False)
-            if len(journal.failures) < 2:
-                return  # the prompt is the likely cause, so what came before it gets another try
         revision = withdraw_unanswered(journal.history, journal.recent_input)
     if revision.messages:
         journal.add(revision)

@@ -79,6 +79,12 @@ def last_resorts(history: History, said: list[Block]) -> Iterator[Revision]:
         yield from _if_any(Revision("rejected", emptied))
 
 
+def without_references(history: History) -> list[Revision]:
+    """Put notes in place of the file ids and URLs that have had a reply, if there are any."""
+    answered = range(history.unanswered.start)
+    return _if_any(Revision("rejected", _edited(history, answered, _leaving_out(_is_reference))))
+
+
 def withdraw_files(history: History) -> Revision:
     """Put notes in place of the files that follow the last reply."""
     return Revision("rejected", _edited(history, history.unanswered, _leaving_out(_is_attachment)))

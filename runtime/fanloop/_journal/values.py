@@ -8,9 +8,11 @@ import base64
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 import pydantic_core
 
 from .content import (
@@ -27,6 +29,8 @@ from .content import (
 from .media import IMAGE_CHARS, IMAGE_SIGNATURE, left_out, repair_block
 
 ROUND_MEDIA_CHARS = 16_000_000  # keeps a request under Bedrock's 20 MB
+_SCALARS = str | int | float | None
+_ADVICE = "Return text, numbers, lists, dicts, models or dataclasses."
 _MAX_ITEMS = 1_000_000  # an endless iterator must not take all the memory
 
 # Required fields with their types, and optional ones. Anything else is the tool's data, however
@@ -53,35 +57,68 @@ class Room(NamedTuple):
 
 
 def drain(value: Any) -> Any:
-    """The items of an iterator as a list, since they can be read only once. Other values pass."""
-    if not isinstance(value, Iterator):
+    """`value` with lists in place of its iterators, which can be read only once, and may raise."""
+    if not _holds_iterator(value):
         return value
-    items = list(islice(value, _MAX_ITEMS + 1))
-    if len(items) > _MAX_ITEMS:
-        raise UnreadableValue(f"It has more than {_MAX_ITEMS:,} items. Return fewer.")
-    return items
+    try:
+        return _drained(value)
+    except RecursionError:
+        raise UnreadableValue("It holds itself, or is nested too deeply.") from None
 
 
 def is_slow_to_read(value: Any) -> bool:
     """Whether `read_value` may block, or has a file to encode or check."""
-    if isinstance(value, str):
+    if isinstance(value, _SCALARS):
         return False
     items = value if isinstance(value, list | tuple) else [value]
-    return any(
-        isinstance(item, bytes | bytearray | Iterator)
+    has_files = any(
+        isinstance(item, bytes | bytearray)
         or hasattr(item, "__array__")
         or (_is_block(item) and item["type"] in ("image", "document"))
         for item in items[:100]
     )
+    return has_files or _holds_iterator(value)
+
+
+def _holds_iterator(value: Any) -> bool:
+    """msgspec walks a large value far faster than Python does. If it cannot, assume the worst."""
+
+    def refuse_iterators(item: object) -> None:
+        if isinstance(item, Iterator):
+            raise TypeError
+
+    if isinstance(value, _SCALARS | bytes):
+        return False
+    try:
+        msgspec.json.encode(value, enc_hook=refuse_iterators)
+    except (TypeError, ValueError, RecursionError):
+        return True
+    return False
+
+
+def _drained(value: Any) -> Any:
+    if isinstance(value, Iterator):
+        value = list(islice(value, _MAX_ITEMS + 1))
+        if len(value) > _MAX_ITEMS:
+            raise UnreadableValue(f"It has more than {_MAX_ITEMS:,} items. Return fewer.")
+    if not _holds_iterator(value):
+        return value
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, dict):
+        return {key: _drained(item) for key, item in value.items()}
+    return [_drained(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def read_value(value: Any, image_chars: int = IMAGE_CHARS) -> Content:
-    """All of a value, as text or as blocks that the API accepts. Raises `UnreadableValue`."""
+    """All of a value, as text or as blocks that the API accepts. Raises `UnreadableValue`.
+
+    Its iterators must have been read by `drain`.
+    """
     if isinstance(value, bytes | bytearray):
         value = _from_bytes(bytes(value))
     if isinstance(value, str):
         return value
-    value = drain(value)
     items = value if isinstance(value, list | tuple) else [value]
     all_blocks = all(isinstance(item, str) or _is_block(item) for item in items)
     if not (all_blocks and any(map(_is_block, items))):
@@ -146,7 +183,7 @@ def fit(content: Content, room: Room) -> tuple[Content, Room]:
 def json_data(value: Any) -> Any:
     """Any value as JSON data, for an event."""
     try:
-        return plain(json.loads(_to_json(value), parse_constant=str))
+        return plain(json.loads(_to_json(drain(value)), parse_constant=str))
     except Exception:
         return f"<{type(value).__name__}>"
 
@@ -183,7 +220,7 @@ def _to_json(value: Any) -> str:
     except UnreadableValue:
         raise
     except Exception as error:
-        raise UnreadableValue("It cannot be written as JSON.") from error
+        raise UnreadableValue(f"It cannot be written as JSON. {_ADVICE}") from error
 
 
 def _data_of(value: Any) -> Any:
@@ -203,7 +240,4 @@ def _data_of(value: Any) -> Any:
         is_sentinel = kind is object  # it has no data to lose
         if has_own_text or is_sentinel or not (text.startswith("<") or "..." in text):
             return text
-    raise UnreadableValue(
-        f"A value of type {kind.__name__} has no JSON form. "
-        "Return text, numbers, lists, dicts, models or dataclasses."
-    )
+    raise UnreadableValue(f"A value of type {kind.__name__} has no JSON form. {_ADVICE}")

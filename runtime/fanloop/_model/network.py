@@ -64,7 +64,8 @@ class Network:
         """
         client = client or _DEFAULT_CLIENT
         if not isinstance(client, Client):
-            return SdkTransport(client)
+            # A cassette brings a transport of its own.
+            return client if isinstance(client, Transport) else SdkTransport(client)
         settings = client.settings
         # libcurl makes no span, so it does not take the place of an SDK client that would.
         needs_span = not (traced or settings.has_credentials) and is_tracing()

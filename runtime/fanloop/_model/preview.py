@@ -23,10 +23,12 @@ from .reader import ReplyReader
 from .reply import ModelReply
 
 
-class EarlyStart(Protocol):
-    """Starts calls while their reply streams."""
+class Calls(Protocol):
+    """Follows the calls of a reply while it streams, and may start them."""
 
     def offer(self, block: Block) -> None: ...
+
+    def notice_server_effect(self, block: Block) -> None: ...
 
     async def discard(self) -> None: ...
 
@@ -35,7 +37,8 @@ class Preview:
     """Owns what listeners have seen of one request's reply, and the calls that it has offered.
 
     Args:
-        is_live: The reply is shown as it streams. If not, nobody sees it until `reveal`.
+        is_live: The reply is shown as it streams. If not, nobody sees it until `reveal`, and
+            none of its calls starts early.
         output: The parser of a typed answer.
         server_calls: Those of earlier replies whose results are still to come, by id.
         on_lost: Is told of the blocks of a reply that is discarded, and gives the message, if any,
@@ -51,7 +54,7 @@ class Preview:
         emitter: Emitter,
         *,
         is_live: bool = False,
-        early: EarlyStart | None = None,
+        calls: Calls | None = None,
         output: OutputParser | None = None,
         server_calls: Mapping[str, Block] | None = None,
         on_lost: Callable[[list[Block]], Message | None] = lambda blocks: None,
@@ -61,7 +64,7 @@ class Preview:
         self.reader: ReplyReader | None = None
         self.first_token: float | None = None
         self._emitter = emitter
-        self._early = early if is_live else None
+        self._calls = calls
         self._output = output
         self._partial: PartialParser | None = None
         self._server_calls = dict(server_calls or {})
@@ -104,8 +107,12 @@ class Preview:
             )
 
     def on_call(self, block: Block) -> None:
-        if self._early:
-            self._early.offer(block)
+        if self._calls and self.is_live:
+            self._calls.offer(block)
+
+    def on_server_effect(self, block: Block) -> None:
+        if self._calls:
+            self._calls.notice_server_effect(block)
 
     def reveal(self, reply: ModelReply) -> None:
         """Show a whole reply that has not been shown."""
@@ -142,6 +149,6 @@ class Preview:
     async def discard(self, reason: str, retry_in: float | None = None) -> Message | None:
         """As `drop`, and stop the calls that have started, so that another reply can begin."""
         note = self.drop(reason, retry_in)
-        if self._early:
-            await self._early.discard()
+        if self._calls:
+            await self._calls.discard()
         return note

@@ -7,7 +7,7 @@ import msgspec
 
 from .._errors import LimitReached
 from .._journal.content import SERVER_CALLS, Block, citations_of, is_deeper_than
-from .._journal.repair import InputProblem
+from .._journal.repair import InputProblem, has_side_effects
 from .._settings import Limits
 from .._usage import Usage, count_request
 from .failures import ErrorEvent
@@ -22,7 +22,7 @@ class ReplyListener(Protocol):
     """Hears of a reply while it streams.
 
     Attributes:
-        wants_deltas: If not, only `on_block` and `on_call` are called, and the rest costs nothing.
+        wants_deltas: If not, `on_delta`, `on_citation` and `on_server_block` are never called.
     """
 
     wants_deltas: bool
@@ -40,6 +40,9 @@ class ReplyListener(Protocol):
 
     def on_call(self, block: Block) -> None:
         """A call's input is whole, though the reply may yet be discarded."""
+
+    def on_server_effect(self, block: Block) -> None:
+        """The server begins a call of its own that may change something."""
 
 
 class _OpenBlock:
@@ -210,6 +213,8 @@ class ReplyReader:
             self._introduce(opened, self._audience)
         if block["type"] == "tool_use":
             self._unreported_calls.append(opened)
+        elif self._listener and has_side_effects(block):
+            self._listener.on_server_effect(block)
         elif block["type"] == "fallback":
             self.message["model"] = block["to"]["model"]
             self._reports_calls = False

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from .._config import RunConfig
+from .._config import RunConfig, amendment
 from .._conversation import Conversation, writer_of
-from .._errors import StoreError
+from .._errors import LimitReached, StoreError
 from .._event_loop import EventLoop, wait_through_cancellation
 from .._journal import recording
 from .._journal.content import Prompt
@@ -79,6 +79,8 @@ class Run(Generic[Out]):
                 "conversation takes a Conversation: Conversation.from_messages(messages) for a "
                 "list, or what `async with store.open(id)` gives."
             )
+        if amend := amendment.get():
+            config = amend(config)
         if not only_compacts:
             config.check_deps(deps)
         self.conversation = Conversation() if conversation is None else conversation
@@ -160,9 +162,12 @@ class Run(Generic[Out]):
             writer.nest(caller.open_subagents().journal_for(prompt), caller.environment.writer)
             if writer.journal.turns:
                 prompt = None  # its call runs again, and it goes on where it was
+        ending = writer.journal.ending
+        # It is not a person who resumes a sub-agent, so one that hit a limit gets no new allowance.
+        is_spent = ending and ending.error == LimitReached.__name__ and not self._continues
         if prompt:
             recording.add_prompt(writer.journal, prompt, time())
-        elif writer.journal.ending and not self._only_compacts:
+        elif ending and not (is_spent or self._only_compacts):
             writer.journal.add(Resumed())
 
         limits = self._config.limits
@@ -203,7 +208,7 @@ class Run(Generic[Out]):
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task = self._entered()
         if not task.ended.is_set():
-            task.cancel()
+            task.stop()
             await wait_through_cancellation(task.ended)
         if self._on_event and self._outbox.events:
             # It still listens, so whatever has started must finish for it too.

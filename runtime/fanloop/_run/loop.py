@@ -20,7 +20,8 @@ from .._journal.stops import OwnStop, Then, stop_for
 from .._model.reply import ModelReply
 from ..events import RoundFinished, RoundStarted
 from .answers import Rejected, parse_answer, validate_answer
-from .requester import Question, Requester
+from .recovery import Question
+from .requester import Requester
 
 _BUDGET_LIMITS = ("max_rounds", "tokens", "usd", "seconds")
 _NO_OUTPUT: Any = object()
@@ -162,7 +163,6 @@ class Loop:
         has_next_round = bool(settings.tools) and not self._config.forces_a_call(settings)
         question = Question(
             settings=settings,
-            early=self._scheduler,
             is_reused=self._continues or has_next_round,
         )
         await self._judge(await self._requester.ask(question))
@@ -191,12 +191,11 @@ class Loop:
     async def _take_last_answer(self) -> None:
         recording.close_calls(self._journal, "a limit was reached", time())
         self._scheduler.close()
-        recording.deliver(self._journal)
         text = "A limit is reached. For this one reply use no tools, and give your best answer."
         recording.add_note(self._journal, text)
         settings = self._config.settings
         settings = settings.with_params(tool_choice={"type": "none"} if settings.tools else None)
-        question = Question(settings=settings, early=None, is_reused=False, is_budgeted=False)
+        question = Question(settings=settings, is_reused=False, is_budgeted=False)
         reply = await self._requester.ask(question)
         stop = stop_for(reply.stop_reason)
         self._requester.record(reply, OwnStop.LAST_ANSWER if stop.keep else None)

@@ -4,7 +4,6 @@ The task is detached from its caller's. A task group in the consumer's task woul
 task is an async generator which is abandoned at its `yield`, or driven by `wait_for(anext(...))`.
 """
 
-import enum
 from collections.abc import Iterable
 from time import perf_counter, time
 from typing import Any
@@ -36,12 +35,6 @@ from .sender import Sender
 
 _STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellation keeps the caller
 _TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
-
-
-class _State(enum.Enum):
-    STARTING = enum.auto()
-    WORKING = enum.auto()
-    CLOSING = enum.auto()  # it takes no more steering
 
 
 def enclosing_call(loop: EventLoop) -> Execution | None:
@@ -88,8 +81,9 @@ class RunTask:
         self._caller = caller
         self._continues = continues
         self._only_compacts = only_compacts
-        self._scheduler: Scheduler | None = None
-        self._state = _State.STARTING
+        self._scheduler: Scheduler | None = None  # until it is there, the first step stores all
+        self._is_closing = False  # it takes no more steering or decisions
+        self._is_cancelled = False
         self._error: BaseException | None = None
         self._grace_timer: Cancellable | None = None
 
@@ -123,7 +117,7 @@ class RunTask:
         spawn_detached(self._main, name="fanloop run")
 
     def steer(self, content: list[Block], id: str | None) -> None:
-        if self._state is _State.CLOSING:
+        if self._is_closing:
             raise RuntimeError(
                 "The run has ended. Start another on run.conversation, with this as its prompt."
             )
@@ -133,25 +127,28 @@ class RunTask:
         writer.journal.add(Steering(content, time(), id))
         if self._scheduler:
             self._scheduler.notice_steering()
-        self._flush_soon()
 
     def decide(self, decisions: Iterable[Decision]) -> None:
-        if self._state is _State.CLOSING:
+        if self._is_closing:
             raise RuntimeError("The run has ended. Decide on run.conversation, and run that again.")
         journal = self._environment.writer.journal
         for entry in entries_for(decisions, journal, time()):
             journal.add(entry)
         if self._scheduler:
             self._scheduler.notice_decisions()
-        self._flush_soon()
 
     def cancel(self) -> None:
+        self._is_cancelled = True
+        self.stop()
+
+    def stop(self) -> None:
+        """End the run now. One that is being suspended still counts as suspended."""
         self._environment.abort.scope.cancel()
 
     def suspend(self, grace: float) -> None:
         environment = self._environment
-        if self._state is not _State.CLOSING and not environment.drain.has_begun:
-            self._grace_timer = environment.loop.call_later(grace, self.cancel)
+        if not (self._is_closing or environment.drain.has_begun):
+            self._grace_timer = environment.loop.call_later(grace, self.stop)
             environment.drain.begin(environment.abort.scope.cancel)
 
     def take_error(self) -> BaseException | None:
@@ -177,7 +174,6 @@ class RunTask:
     async def _work(self) -> None:
         environment = self._environment
         began = perf_counter()
-        self._state = _State.WORKING
         environment.emitter.emit(RunStarted, self._config.model)
         scheduler = Scheduler(environment, self._tasks, self._caller)
         self._scheduler = scheduler
@@ -185,20 +181,21 @@ class RunTask:
 
         outcome: RunOutcome | None = None
         error: BaseException | None = None
-        timekeeping = self._keep_time()
+        timekeeping = self._keep_time(scheduler)
         try:
             with environment.abort.scope:
                 self._check_depth()
                 outcome = await (loop.compact() if self._only_compacts else loop.run())
         except BaseException as raised:
             error = raised
-        self._state = _State.CLOSING
+        self._is_closing = True
         for timer in (timekeeping, self._grace_timer):
             if timer:
                 timer.cancel()
         scheduler.close()
         error = error or environment.abort.error
-        outcome = outcome or ("suspended" if environment.drain.has_begun else "cancelled")
+        is_suspended = environment.drain.has_begun and not self._is_cancelled
+        outcome = outcome or ("suspended" if is_suspended else "cancelled")
 
         try:
             await self._record_ending("failed" if error else outcome, error)
@@ -219,7 +216,7 @@ class RunTask:
             ledger=environment.ledger,
             writer=environment.writer,
         )
-        requester = Requester(config, environment, Sender(config, environment, model))
+        requester = Requester(config, environment, Sender(config, environment, model), scheduler)
         return Loop(config, environment, requester, scheduler, continues=self._continues)
 
     def _check_depth(self) -> None:
@@ -227,7 +224,7 @@ class RunTask:
         if self._caller and len([self._caller, *self._caller.callers()]) > allowed:
             raise LimitReached(f"Sub-agents are nested more than {allowed} deep.", "subagent_depth")
 
-    def _keep_time(self) -> Cancellable | None:
+    def _keep_time(self, scheduler: Scheduler) -> Cancellable | None:
         """Store the time that has been worked now and then, if it counts against a budget."""
         environment = self._environment
         seconds = self._config.budget.seconds
@@ -240,21 +237,10 @@ class RunTask:
                 while True:
                     await anyio.sleep(max(seconds / _TIME_RECORDS, 0.05))
                     environment.ledger.record_time()
-                    await self._flush()
+                    scheduler.flush_soon()
 
         self._tasks.start_soon(record_now_and_then)
         return scope
-
-    def _flush_soon(self) -> None:
-        """Before the task has started there is no need, as its first step is a write."""
-        if self._state is _State.WORKING and self._environment.writer.is_stored:
-            self._tasks.start_soon(self._flush)
-
-    async def _flush(self) -> None:
-        try:
-            await self._environment.writer.flush()
-        except StoreError as error:
-            self._environment.abort.fail(error)
 
     async def _record_ending(self, outcome: RunOutcome, error: BaseException | None) -> None:
         """However the run ended, leave nothing that it was told out of the journal."""

@@ -21,7 +21,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from .. import Conversation, Decision
-from .._journal.values import Room, fit, read_value
+from .._journal.values import Room, drain, fit, read_value
 from .._settings import require_at_least
 from ..stores import Store
 from ._workflow import BAD_DECISION, AgentWorkflow, Job
@@ -107,7 +107,7 @@ class Runs:
     async def answer(self, id: str, call_id: str, value: Any) -> None:
         """As `Conversation.answer`, and the run goes on."""
         # In the form that it will be stored in, which any of Temporal's converters can carry.
-        content, _ = fit(read_value(value), Room(sys.maxsize))
+        content, _ = fit(read_value(drain(value)), Room(sys.maxsize))
         await self._decide(id, Decision(call_id, "answer", content))
 
     async def cancel(self, id: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 STALE_WITHIN = 2  # seconds; a pooled connection that took longer to drop may have been served
 
@@ -45,6 +45,7 @@ class Receiver(Protocol):
         """Wait until more can be taken."""
 
 
+@runtime_checkable
 class Transport(Protocol):
     """Sends a request once, and pushes the response to a `Receiver`."""
 

@@ -1,0 +1,238 @@
+"""Gets a reply even if the history is too large, or holds something that the API turns down.
+
+Each cure is tried on a draft of the history. From the outside in, they are: a summary, doing
+without async tools, and taking out what the API objects to.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .._calls.environment import Environment
+from .._config import RunConfig
+from .._errors import ContextOverflow, ModelUnavailable, RequestRejected
+from .._journal import recording, revisions
+from .._journal.entries import Restart, Revision
+from .._journal.late_results import WAIT_TOOL, as_ordinary_calls
+from .._journal.stops import OwnStop, stop_for
+from .._model.encode import EncodedSettings, encoding_of
+from .._model.model import Exchange
+from .._model.preview import Preview
+from .._model.reply import ModelReply
+from ..events import HistoryCompacted
+from . import compaction
+from .draft import Draft
+from .sender import Sender
+from .summaries import Summariser
+
+_NOT_ABOUT_THE_HISTORY = (None, 401, 402, 429)
+_OUTAGES = (None, 429, 503, 529)
+_MAX_COMPLAINTS = 50
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Question:
+    """How to ask for one reply.
+
+    Attributes:
+        is_reused: A later request can read this one's messages from the prompt cache.
+        is_budgeted: The budget is checked before each attempt.
+    """
+
+    settings: EncodedSettings
+    is_reused: bool
+    is_budgeted: bool = True
+
+
+class Recovery:
+    """Owns the draft on which one reply is asked for.
+
+    Attributes:
+        draft: With the changes that have helped so far.
+        settings: Those of the question, or the same without `wait` if only that has worked.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        environment: Environment,
+        sender: Sender,
+        question: Question,
+        preview: Preview,
+    ) -> None:
+        self._journal = environment.writer.journal
+        self.draft = Draft(self._journal.history)
+        self.settings = question.settings
+        self._config = config
+        self._environment = environment
+        self._sender = sender
+        self._question = question
+        self._preview = preview
+
+    def keep_changes(self) -> None:
+        for change in self.draft.changes:
+            self._journal.add(change)
+
+    def _begin_changes(self) -> None:
+        if not self.draft.changes:
+            recording.prepare_change(self._journal)
+
+    # A history that is too large
+
+    async def ask(self) -> ModelReply:
+        limits = self._config.limits
+        if limits.compact_at is not None:
+            await self._summarise_ahead(limits.compact_at)
+        for _ in range(limits.compactions):
+            if len(self.draft.history.messages) < 2:
+                break
+            try:
+                reply = await self._ask_with_or_without_wait()
+                if stop_for(reply.stop_reason).error is not ContextOverflow:
+                    return reply
+            except ContextOverflow:
+                pass
+            await self._preview.discard("model_context_window_exceeded")
+            self._begin_changes()
+            cut = compaction.Cut(self.draft.history.messages, self._journal.turns)
+            await self.summarise(cut, fits=False)
+        return await self._ask_with_or_without_wait()
+
+    async def summarise(self, cut: compaction.Cut, *, fits: bool) -> None:
+        """`fits`: the history is not yet too large, so the request can read it from the cache."""
+        summariser = Summariser(
+            self._config, self._environment, self._sender, is_budgeted=self._question.is_budgeted
+        )
+        summary = await summariser.in_place(self.draft.history, self.settings) if fits else None
+        summary = summary or await cut.summarise_transcript(summariser.of_transcript)
+        self.draft = self.draft.then(cut.restart(summary))
+        self._environment.emitter.emit(HistoryCompacted, len(cut.older), summary)
+
+    async def _summarise_ahead(self, limit: int) -> None:
+        history = self._journal.history
+        is_mid_reply = history.server_calls or history.messages[-1]["role"] == "assistant"
+        if is_mid_reply or compaction.next_request_tokens(history) <= limit:
+            return
+        cut = compaction.Cut(history.messages, self._journal.turns)
+        # Otherwise a large system prompt or task would bring a summary in every round.
+        if cut.tokens_freed >= limit // 4:
+            await self.summarise(cut, fits=True)
+
+    # A server without async tools
+
+    async def _ask_with_or_without_wait(self) -> ModelReply:
+        """No error says for certain that async tools are lacking. Doing without them shows it."""
+        try:
+            return await self._ask_with_remedies()
+        except RequestRejected as error:
+            is_plain_400 = error.status in (400, 422) and error.error_code is None
+            if not (is_plain_400 and WAIT_TOOL in self.settings.tools):
+                raise
+            self._begin_changes()
+            candidate = self.draft
+            revision = as_ordinary_calls(candidate.history.messages)
+            if revision.messages:
+                candidate = candidate.then(revision)
+            if len(candidate.history.messages) > 1:
+                candidate = candidate.then(Restart("setup"))
+            try:
+                return await self._try(candidate, self.settings.without_wait)
+            except RequestRejected:
+                raise error from error.__cause__
+
+    # A history that the API turns down
+
+    async def _ask_with_remedies(self) -> ModelReply:
+        try:
+            return await self._send(self.draft, self.settings)
+        except RequestRejected as error:
+            if not any(self._remedies(self.draft, error)):
+                raise
+            self._begin_changes()
+            return await self._try_remedies(error)
+        except ModelUnavailable as error:
+            if error.status in _OUTAGES or not any(self._suspects()):
+                raise
+            self._begin_changes()
+            for revision in self._suspects():
+                try:
+                    return await self._try(self.draft.then(revision), may_retry=False)
+                except (ModelUnavailable, RequestRejected):
+                    continue
+            raise
+
+    async def _try_remedies(self, error: RequestRejected) -> ModelReply:
+        """A rejection costs nothing, so find by trial the least that has to go."""
+        draft = self.draft
+        for _ in range(_MAX_COMPLAINTS):
+            for revision in self._remedies(draft, error):
+                candidate = draft.then(revision)
+                try:
+                    return await self._try(candidate)
+                except RequestRejected as again:
+                    if _complaint(again) != _complaint(error):
+                        error = again  # the remedy has helped, but there is more
+                        draft = candidate
+                        break
+            else:
+                break
+        raise error
+
+    def _remedies(self, draft: Draft, error: RequestRejected) -> Iterator[Revision]:
+        if error.status in _NOT_ABOUT_THE_HISTORY:
+            return
+        has_container = self._container_id(draft) is not None
+        yield from revisions.remedies(draft.history, _complaint(error), has_container=has_container)
+        if self._journal.failures[-1:] == [RequestRejected.__name__]:
+            yield from revisions.last_resorts(draft.history, self._journal.recent_input)
+
+    def _suspects(self) -> Iterator[Revision]:
+        """What may be gone, and draw a plain 500 for ever."""
+        if self._container_id(self.draft):
+            yield Revision("container")
+        if self._journal.failures[-1:] == [ModelUnavailable.__name__]:
+            yield from revisions.without_references(self.draft.history)
+
+    # One request
+
+    async def _try(
+        self, candidate: Draft, settings: EncodedSettings | None = None, *, may_retry: bool = True
+    ) -> ModelReply:
+        """Ask with some changes, and adopt them if a reply comes."""
+        settings = settings or self.settings
+        await self._preview.discard(OwnStop.REJECTED)
+        reply = await self._send(candidate, settings, may_retry=may_retry)
+        self.draft = candidate
+        self.settings = settings
+        return reply
+
+    async def _send(
+        self, draft: Draft, settings: EncodedSettings, *, may_retry: bool = True
+    ) -> ModelReply:
+        exchange = Exchange(
+            settings=settings,
+            history=encoding_of(draft.history),
+            preview=self._preview,
+            container_id=self._container_id(draft),
+            is_reused=self._question.is_reused,
+            is_budgeted=self._question.is_budgeted,
+            may_retry=may_retry,
+        )
+        return await self._sender.send(exchange, "reply")
+
+    def _container_id(self, draft: Draft) -> str | None:
+        if self._journal.container_id is None or not draft.has_container:
+            return None
+        # The API refuses a container unless a server tool may use it.
+        is_unchanged = self._journal.history.setup == self.settings.fingerprint
+        has_server_tool = any("type" in t and t is not WAIT_TOOL for t in self.settings.tools)
+        return self._journal.container_id if is_unchanged or has_server_tool else None
+
+
+def blames_content(error: RequestRejected) -> bool:
+    """Whether a rejection is about something in the messages, and not about a setting."""
+    is_possible = error.status not in _NOT_ABOUT_THE_HISTORY
+    return is_possible and revisions.blames_content(_complaint(error))
+
+
+def _complaint(error: RequestRejected) -> str:
+    return " ".join([*error.paths, error.error_code or "", error.api_message])
