@@ -10,8 +10,25 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import anyio
+import httpx2
 import pytest
 import uvicorn
+
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+SEARCH = {
+    "type": "server_tool_use",
+    "id": "srvtoolu_1",
+    "name": "web_search",
+    "input": {"query": "SECRET_query"},
+}
+PAGE = {"url": "https://example.com", "title": "Rain"}
+FOUND = {
+    "type": "web_search_tool_result",
+    "tool_use_id": "srvtoolu_1",
+    "content": [{"type": "web_search_result", **PAGE, "encrypted_content": "SECRET_found"}],
+}
+SOURCE = {"type": "web_search_result_location", **PAGE, "encrypted_index": "x"}
+CITED = {"type": "text", "text": "Rain.", "citations": [SOURCE | {"cited_text": "SECRET_quote"}]}
 
 
 def missing(reason):
@@ -76,6 +93,14 @@ async def post(http, path="/", until=None, **body):
         if until:
             response.close()
         return events
+
+
+async def events_of(response):
+    """The events of a response, with no server."""
+    transport = httpx2.ASGITransport(response)
+    async with httpx2.AsyncClient(transport=transport, trust_env=False) as client:
+        lines = (await client.post("http://app.invalid/")).text.split("\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
 
 
 def only(events, kind):

@@ -33,7 +33,15 @@ class _Operation:
     span: Span
     labels: Attributes
     context: context.Context
-    context_token: Any
+    context_token: Any = None
+
+
+@dataclass(slots=True)
+class _ServerCall:
+    """A call that the API runs. Its span is never current, as nothing of it runs here."""
+
+    operation: _Operation
+    started: events.ServerToolStarted
 
 
 @dataclass(slots=True)
@@ -43,6 +51,7 @@ class _TracedRun:
     operation: _Operation
     request: _Operation | None = None
     calls: dict[str, _Operation] = field(default_factory=dict)
+    server_calls: dict[str, _ServerCall] = field(default_factory=dict)
 
 
 class Tracing:
@@ -110,6 +119,17 @@ class Tracing:
                 run.calls[event.call_id] = self._start_call(run.operation, event)
             case "tool_finished" if event.call_id in run.calls:
                 self._finish_call(run.calls.pop(event.call_id), event)
+            case "tool_backgrounded" if event.call_id in run.calls:
+                span = run.calls[event.call_id].span
+                span.add_event("fanloop.backgrounded", {"fanloop.round": event.round})
+            case "server_tool_started":
+                run.server_calls[event.call_id] = self._start_server_call(run.operation, event)
+            case "server_tool_finished" if event.call_id in run.server_calls:
+                self._finish_server_call(run.server_calls.pop(event.call_id), event)
+            case "reply_discarded":
+                for call_id, call in list(run.server_calls.items()):
+                    if call.started.round == event.round:
+                        self._abandon(run.server_calls.pop(call_id), "discarded", event.time)
             case "request_started":
                 run.request = self._start_request(event)
             case "request_finished" if run.request:
@@ -117,6 +137,8 @@ class Tracing:
                 run.request = None
             case "run_finished":
                 del self._runs[event.run_id]
+                for call in run.server_calls.values():
+                    self._abandon(call, "interrupted", event.time)
                 details = {"fanloop.outcome": event.outcome, **_token_counts(event.usage)}
                 self._finish(run.operation, event.duration, event.error, details)
 
@@ -151,20 +173,17 @@ class Tracing:
             for kind in ("input", "output"):
                 labels = request.labels | {"gen_ai.token.type": kind}
                 self._tokens.record(details[f"gen_ai.usage.{kind}_tokens"], labels, request.context)
+        if event.request_id:
+            details["fanloop.request.id"] = event.request_id
+        if event.usd is not None:
+            details["fanloop.usd"] = event.usd
         if event.stop_reason:
             details["gen_ai.response.finish_reasons"] = [event.stop_reason]
         error = None if event.error in _CANCELLATIONS else event.error
         self._finish(request, event.duration, error, details)
 
     def _start_call(self, run: _Operation, event: events.ToolStarted) -> _Operation:
-        labels = self._labels("execute_tool") | {"gen_ai.tool.name": event.name}
-        details = {
-            "gen_ai.tool.call.id": event.call_id,
-            "gen_ai.tool.type": "function",
-            "fanloop.round": event.round,
-        }
-        if self._tool_content:
-            details["gen_ai.tool.call.arguments"] = _as_text(event.input)
+        labels, details = self._describe_call(event, "function")
         # Under the run's span and not the current one, which for an early start is the request's.
         parent = context.set_value(_AGENT_NAME, event.name, run.context)
         return self._start(f"execute_tool {event.name}", labels, details, parent=parent)
@@ -172,10 +191,11 @@ class Tracing:
     def _finish_call(self, call: _Operation, event: events.ToolFinished) -> None:
         details: Attributes = {
             "fanloop.outcome": event.outcome,
+            "fanloop.last_round": event.round,
             "fanloop.queued": event.queued,
             "fanloop.attempts": event.attempts,
         }
-        if self._tool_content:
+        if self._tool_content and event.outcome != "paused":
             details["gen_ai.tool.call.result"] = _as_text(event.content)
         error = None
         if event.outcome == "error":
@@ -183,6 +203,41 @@ class Tracing:
         elif event.outcome == "timeout":
             error = "timeout"
         self._finish(call, event.duration, error, details)
+
+    def _start_server_call(self, run: _Operation, event: events.ServerToolStarted) -> _ServerCall:
+        labels, details = self._describe_call(event, "extension")
+        title = f"execute_tool {event.name}"
+        span = self._tracer.start_span(title, run.context, SpanKind.INTERNAL, labels | details)
+        operation = _Operation(span, labels, context=trace.set_span_in_context(span, run.context))
+        return _ServerCall(operation, event)
+
+    def _finish_server_call(self, call: _ServerCall, event: events.ServerToolFinished) -> None:
+        details: Attributes = {
+            "fanloop.outcome": "error" if event.is_error else "ok",
+            "fanloop.last_round": event.round,
+        }
+        if self._tool_content:
+            details["gen_ai.tool.call.result"] = _as_text(event.content)
+        error = "server_tool_error" if event.is_error else None
+        self._finish(call.operation, event.time - call.started.time, error, details)
+
+    def _abandon(self, call: _ServerCall, outcome: events.CallOutcome, time: float) -> None:
+        """End the span of a call whose result this run will not get."""
+        self._finish(call.operation, time - call.started.time, None, {"fanloop.outcome": outcome})
+
+    def _describe_call(
+        self, event: events.ToolStarted | events.ServerToolStarted, tool_type: str
+    ) -> tuple[Attributes, Attributes]:
+        """Its labels, and its span's further attributes."""
+        labels = self._labels("execute_tool") | {"gen_ai.tool.name": event.name}
+        details = {
+            "gen_ai.tool.call.id": event.call_id,
+            "gen_ai.tool.type": tool_type,
+            "fanloop.round": event.round,
+        }
+        if self._tool_content:
+            details["gen_ai.tool.call.arguments"] = _as_text(event.input)
+        return labels, details
 
     def _labels(self, operation: str) -> Attributes:
         """What the conventions require of every metric."""

@@ -12,6 +12,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
 from support import MODEL, scripted
+from web_support import FOUND, SEARCH, WEB_SEARCH
 
 from fanloop import Agent, RequestRejected, ToolError, tool
 from fanloop.otel import Tracing
@@ -309,3 +310,58 @@ async def test_every_name_is_of_the_one_version_that_is_declared(otel):
     assert all("gen_ai.provider.name" in point.attributes for point in points)
     declared = {meter.schema_url, *(span.instrumentation_scope.schema_url for span in spans)}
     assert declared == {"https://opentelemetry.io/schemas/1.41.0"}
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # trio may start the call a round later
+async def test_a_background_call_has_one_span_across_rounds(otel, anyio_backend):
+    finish = anyio.Event()
+
+    @tool(background_after=0)
+    async def job() -> str:
+        await finish.wait()
+        return "built"
+
+    async def let_it_finish():
+        finish.set()
+
+    steps = call("job"), Reply("Meanwhile.", let_it_finish), "Done."
+    await scripted(*steps, tools=[job], observers=otel.tracing())[0].run("Go")
+    [span] = otel.named("execute_tool job")
+    assert span.attributes["fanloop.round"] == 1 < span.attributes["fanloop.last_round"]
+    assert [event.name for event in span.events] == ["fanloop.backgrounded"]
+    assert span.start_time < otel.named(CHAT)[1].start_time < span.end_time
+
+
+async def test_a_servers_call_has_a_span_even_if_its_result_never_comes(otel):
+    steps = Reply(SEARCH, "x", Fault.CUT), Reply(SEARCH, stop_reason="pause_turn"), [FOUND, "Wet."]
+    await scripted(*steps, tools=[WEB_SEARCH], observers=otel.tracing())[0].run("Go")
+    lost, found = (span.attributes for span in otel.named("execute_tool web_search"))
+    assert (lost["fanloop.outcome"], found["fanloop.outcome"]) == ("discarded", "ok")
+    assert (found["gen_ai.tool.type"], found["fanloop.last_round"]) == ("extension", 2)
+    assert set(otel.paths()) == {
+        "invoke_agent",
+        f"invoke_agent > {CHAT}",
+        "invoke_agent > execute_tool web_search",
+    }
+    assert "SECRET" not in otel.everything()
+
+
+async def test_a_call_that_pauses_is_no_failure_and_has_no_result(otel):
+    @tool(approval=True)
+    async def pay() -> str: ...
+
+    clerk = scripted(call("pay"), tools=[pay])[0].as_tool("clerk", "Pays.")
+    observers = otel.tracing(tool_content=True)
+    await scripted(call("clerk", task="Pay"), tools=[clerk], observers=observers)[0].run("Go")
+    [span] = otel.named("execute_tool clerk")
+    assert span.attributes["fanloop.outcome"] == "paused" and span.status.is_ok
+    assert "gen_ai.tool.call.result" not in span.attributes
+
+
+async def test_a_requests_span_has_its_id_and_its_cost(otel):
+    events = []
+    await scripted("Hello.", observers=[*otel.tracing(), events.append])[0].run("Hi")
+    [request] = [event for event in events if event.type == "request_finished"]
+    [span] = otel.named(CHAT)
+    assert span.attributes["fanloop.request.id"] == request.request_id
+    assert span.attributes["fanloop.usd"] == request.usd > 0

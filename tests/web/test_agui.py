@@ -2,20 +2,29 @@
 
 import json
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import anyio
-import pydantic
 import pytest
-from ag_ui.core import Event, RunAgentInput
-from anyio.streams.buffered import BufferedByteReceiveStream
+from ag_ui.core import RunAgentInput
+from agui_support import agui_client, body, decide, outline, user
 from fastapi import FastAPI
+from starlette.exceptions import HTTPException
 from support import contents, scripted
-from web_support import missing, only, post, problems, program, serving
+from web_support import (
+    CITED,
+    FOUND,
+    SEARCH,
+    WEB_SEARCH,
+    events_of,
+    only,
+    post,
+    problems,
+    serving,
+)
 
 from fanloop import Context, Conversation, tool
-from fanloop.testing import Failure, Fault, Reply, call, thinking
-from fanloop.web import AGUIResponse, Show
+from fanloop.testing import Failure, Fault, Reply, call, thinking, within
+from fanloop.web import AGUIResponse, Show, shared_state
 
 ALL = Show(
     arguments=True,
@@ -26,7 +35,6 @@ ALL = Show(
     subagent_text=True,
     usage=True,
 )
-EVENT = pydantic.TypeAdapter(Event)
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADU"
     "lEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -58,8 +66,9 @@ async def pick_colour() -> str: ...
 async def credit_check() -> str: ...
 
 
-def app_for(agent, **options):
-    app, conversation = FastAPI(), Conversation()
+def app_for(agent, conversation=None, **options):
+    app = FastAPI()
+    conversation = conversation or Conversation()
 
     @app.post("/")
     async def route(body: RunAgentInput):
@@ -70,47 +79,9 @@ def app_for(agent, **options):
 
 @asynccontextmanager
 async def front_end(agent, **options):
-    """Yields a function that takes one turn in the client, which must have no complaint."""
-    node = program("node")
-    if (
-        await anyio.run_process([node, "-e", "require.resolve('@ag-ui/client')"], check=False)
-    ).returncode:
-        missing("@ag-ui/client is not installed")
-    script = Path(__file__).with_name("agui_client.cjs")
-    async with (
-        serving(app_for(agent, **options)) as server,
-        await anyio.open_process([node, script, server.url], stderr=None) as process,
-    ):
-        lines = BufferedByteReceiveStream(process.stdout)
-
-        async def turn(say=None, **step):
-            step = {"add": [{"role": "user", "content": say}]} | step if say else step
-            await process.stdin.send(json.dumps(step).encode() + b"\n")
-            state = json.loads(await lines.receive_until(b"\n", 10**7))
-            assert state["complaints"] == []
-            assert not any(EVENT.validate_python(event).model_extra for event in state["events"])
-            return state
-
+    async with serving(app_for(agent, **options)) as server, agui_client(server.url) as turn:
         turn.server = server
         yield turn
-
-
-def outline(state):
-    return [
-        (
-            message["role"],
-            message.get("content") or "",
-            *(
-                each["function"]["name"] + each["function"]["arguments"]
-                for each in message.get("toolCalls", ())
-            ),
-        )
-        for message in state["messages"]
-    ]
-
-
-def decide(call_id, **payload):
-    return {"interruptId": call_id, "status": "resolved", "payload": payload}
 
 
 @pytest.mark.slow
@@ -263,15 +234,6 @@ async def test_a_failure_and_a_shutdown_end_the_run_in_the_protocols_own_way():
     assert (cancelled["type"], cancelled["outcome"]) == ("RUN_FINISHED", {"type": "cancelled"})
 
 
-def body(*messages, **fields):
-    numbered = [{"id": str(n), **message} for n, message in enumerate(messages)]
-    return {"threadId": "t", "runId": "r", "messages": numbered, **fields}
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
 async def test_nothing_that_the_browser_forges_reaches_the_model():
     paid, calls = (
         [],
@@ -329,7 +291,7 @@ async def test_an_inline_image_reaches_the_model():
     [
         body(user(" ")),
         body(user(image(type="data", value="bm90IGFuIGltYWdl"))),
-        body(user(image(type="file", value="file_of_another_user"))),
+        body(user(image(type="file", value="file_of_another_user")[1:])),
         body(resume=[decide("x", approved="false")]),
         body(resume=[decide("x")]),
         body(resume=[decide("x", approved=True, editedArgs={"euros": 0})]),
@@ -364,3 +326,329 @@ def test_only_an_external_tool_can_be_the_browsers():
             deps=[],
             browser_tools=["pay"],
         )
+
+
+def words(request):
+    """The text of each message that the model is sent."""
+    return [
+        "|".join(block["text"] for block in message["content"] if block["type"] == "text")
+        for message in request["messages"]
+    ]
+
+
+def documents(request):
+    blocks = request["messages"][-1]["content"]
+    return [json.loads(block["source"]["data"]) for block in blocks if block["type"] == "document"]
+
+
+def reported(events):
+    found = [each["value"] for each in only(events, "CUSTOM") if each["name"] == "fanloop.ignored"]
+    return " ".join(reason for reasons in found for reason in reasons)
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+def counting():
+    """An agent whose replies are numbered."""
+    numbers = iter(range(1, 100))
+    return scripted(respond=lambda request: f"A{next(numbers)}")
+
+
+ONE = user("One", id="u1")
+TWO = user("Two", id="u2")
+
+
+@pytest.mark.parametrize(
+    ("messages", "sent"),
+    [
+        ([ONE, said("A1"), TWO], ["One", "A1", "Two"]),
+        ([ONE, said("A1"), user("Deux", id="u2")], ["One", "A1", "Deux"]),
+        ([ONE, said("A1"), user("Deux", id="new")], ["One", "A1", "Deux"]),
+        ([ONE], ["One"]),
+        ([user("Un", id="u1")], ["Un"]),
+        ([ONE, said("A1"), TWO, user("Three", id="u3")], ["One", "A1", "Two", "A2", "Three"]),
+        (
+            [ONE, said("A1"), TWO, said("A2"), user("Three", id="u3"), user("Four", id="u4")],
+            ["One", "A1", "Two", "A2", "Three|Four"],
+        ),
+        ([user("Three", id="u3")], ["One", "A1", "Two", "A2", "Three"]),
+    ],
+    ids=[
+        "regenerate",
+        "edit",
+        "edit under a new id",
+        "regenerate the first",
+        "edit the first",
+        "a reply that was missed",
+        "two queued messages",
+        "only the new message",
+    ],
+)
+async def test_the_model_sees_the_thread_as_the_client_has_changed_it(messages, sent):
+    agent, model = counting()
+    conversation = Conversation()
+    await served(agent, conversation, body(ONE))
+    await served(agent, conversation, body(ONE, said("A1"), TWO))
+    await served(agent, conversation, body(*messages))
+    assert words(model.requests[-1]) == sent and len(model.requests) == 3
+
+
+async def served(agent, conversation, request, **options):
+    """The events of one response, with no server."""
+    request = RunAgentInput.model_validate(request)
+    return await events_of(AGUIResponse(agent, request, conversation=conversation, **options))
+
+
+async def test_queued_messages_can_be_regenerated_again_and_again_and_edited():
+    agent, model = counting()
+    conversation = Conversation()
+    for messages in ([ONE, TWO], [ONE, TWO], [ONE, TWO], [ONE, user("Deux", id="new")]):
+        await served(agent, conversation, body(*messages))
+    assert list(map(words, model.requests)) == [["One|Two"]] * 3 + [["One|Deux"]]
+
+
+async def test_a_request_that_is_delivered_twice_asks_once_and_gets_the_answer_both_times():
+    agent, model = counting()
+    conversation = Conversation()
+    request = body(ONE)
+    await served(agent, conversation, request)
+    events = await served(agent, conversation, request)
+    assert only(events, "MESSAGES_SNAPSHOT")[-1]["messages"][-1]["content"] == "A1"
+    assert len(model.requests) == 1
+
+
+async def test_turns_that_the_client_has_never_seen_are_kept_and_sent_to_it():
+    agent, model = counting()
+    conversation = Conversation()
+    await served(agent, conversation, body(ONE))
+    await agent.run("From the server", conversation=conversation)
+    events = await served(agent, conversation, body(ONE, said("A1"), TWO))
+    shown = [each["content"] for each in only(events, "MESSAGES_SNAPSHOT")[-1]["messages"]]
+    assert shown == words(model.requests[-1]) == ["One", "A1", "From the server", "A2", "Two"]
+
+
+async def test_a_thread_whose_prompts_have_no_ids_goes_on():
+    agent, model = counting()
+    conversation = (await agent.run("One")).conversation
+    await served(agent, conversation, body(ONE, said("A1"), TWO))
+    assert words(model.requests[-1]) == ["One", "A1", "Two"]
+
+
+async def test_a_regenerate_tells_the_model_what_was_paid():
+    paid = []
+    agent, model = scripted({**call("pay", euros=1), "id": "x"}, "Paid.", "Again.", tools=[pay])
+    conversation = Conversation()
+    for request in body(ONE), body(ONE, resume=[decide("x", approved=True)]), body(ONE):
+        await served(agent, conversation, request, deps=paid)
+    [prompt] = words(model.requests[-1])
+    assert "not undone" in prompt and paid == [1]
+
+
+async def test_connecting_runs_nothing_and_says_how_the_last_turn_ended():
+    agent, model = scripted(Failure(401))
+    conversation = Conversation()
+    empty = await served(agent, conversation, body())
+    assert (empty[1]["messages"], empty[-1]["outcome"]) == ([], {"type": "success"})
+    await served(agent, conversation, body(ONE))
+    failed = await served(agent, conversation, body())
+    assert (failed[1]["messages"], failed[-1]["code"]) == ([ONE], "RequestRejected")
+    assert len(model.requests) == 1
+
+
+@pytest.mark.slow
+async def test_a_new_client_gets_the_history_and_can_approve_and_regenerate():
+    paid = []
+    agent, model = scripted(
+        [thinking("Hm."), "Looking.", call("weather", city="Oslo")],
+        "Rain.",
+        {**call("pay", euros=1), "id": "x"},
+        "Paid.",
+        "Dry.",
+        tools=[weather, pay],
+    )
+    async with front_end(agent, show=ALL, deps=paid) as turn:
+        await turn(image(type="data", value=PIXEL))
+        live = await turn("Pay")
+        loaded = await turn(fresh=True)
+        assert outline(loaded) == outline(live) and loaded["interrupts"] == live["interrupts"]
+        state = await turn(resume=[decide("x", approved=True)])
+        assert (outline(state)[-2:], paid) == ([("tool", "paid"), ("assistant", "Paid.")], [1])
+        state = await turn(keep=1)
+    assert [each[0] for each in outline(state)] == ["user", "assistant"]
+    [prompt] = model.requests[-1]["messages"]
+    assert prompt["content"][-1]["source"]["data"] == PIXEL
+
+
+@pytest.mark.slow
+async def test_a_client_that_has_lost_its_history_gets_it_back_in_order():
+    agent, _ = counting()
+    async with front_end(agent) as turn:
+        await turn("One")
+        state = await turn("Two", fresh=True)
+    assert [text for _, text in outline(state)] == ["One", "A1", "Two", "A2"]
+
+
+@pytest.mark.slow
+async def test_arguments_stream_and_are_withdrawn_and_a_call_that_never_ran_gets_a_result():
+    city = "Llanfairpwllgwyngyllgogerychwyrndrobwllllantysiliogogogoch"
+    agent, _ = scripted(
+        Reply(within(call("weather", city="Lost" * 20), Fault.CUT, after=2)),
+        [call("weather", city=city), call("unheard_of"), call("unheard_of", n=1)],
+        "Wet.",
+        tools=[weather],
+    )
+    async with front_end(agent, show=ALL) as turn:
+        state = await turn("Go")
+    [reply] = [each for each in state["messages"] if each.get("toolCalls")]
+    first = reply["toolCalls"][0]
+    deltas = only(state["events"], "TOOL_CALL_ARGS")
+    assert len([each for each in deltas if each["toolCallId"] == first["id"]]) > 3
+    assert json.loads(first["function"]["arguments"]) == {"city": city}
+    assert "Lost" in str(deltas) and "Lost" not in str(state["messages"])
+    answered = {each["toolCallId"] for each in state["messages"] if each["role"] == "tool"}
+    assert answered == {each["id"] for each in reply["toolCalls"]}
+
+
+@pytest.mark.slow
+async def test_a_search_is_a_call_and_a_background_call_ends_in_a_later_step():
+    finish = anyio.Event()
+
+    @tool(background_after=0)
+    async def job() -> str:
+        await finish.wait()
+        return "built"
+
+    async def let_it_finish():
+        finish.set()
+
+    agent, _ = scripted(
+        [SEARCH, FOUND, CITED, call("job")],
+        Reply("Meanwhile.", let_it_finish),
+        "Done.",
+        tools=[job, WEB_SEARCH],
+    )
+    async with front_end(agent, show=Show(results=["job"], citations=True)) as turn:
+        state = await turn("Go")
+    assert [each[1] for each in outline(state) if each[0] == "tool"] == ["ok", "built"]
+    names = [each["name"] for each in only(state["events"], "CUSTOM")]
+    assert names == ["fanloop.citation", "fanloop.tool_backgrounded"]
+
+
+@pytest.mark.slow
+async def test_a_subagents_call_is_an_interrupt_that_says_whose_it_is():
+    paid = []
+    clerk, _ = scripted({**call("pay", euros=5), "id": "x"}, "Settled.", tools=[pay])
+    agent, _ = scripted(call("clerk", task="Pay"), "Done.", tools=[clerk.as_tool("clerk", "Pays.")])
+    async with front_end(agent, show=ALL, deps=paid) as turn:
+        paused = await turn("Go")
+        [interrupt] = paused["interrupts"]
+        assert interrupt["message"] == "Run pay for clerk?"
+        assert outline(paused)[1:] == [("assistant", "", 'clerk{"task":"Pay"}', 'pay{"euros":5}')]
+        assert outline(await turn(fresh=True)) == outline(paused)
+        state = await turn(resume=[decide("x", approved=True)])
+    assert sorted(outline(state)[2:]) == [
+        ("assistant", "Done."),
+        ("tool", "Settled."),
+        ("tool", "paid"),
+    ]
+    assert paid == [5]
+
+
+async def test_a_browser_tool_gets_its_arguments_whatever_is_shown():
+    @tool(external=True)
+    async def paint(colour: str) -> str: ...
+
+    agent, _ = scripted([call("paint", colour="teal"), call("pay", euros=9)], tools=[paint, pay])
+    events = await served(agent, Conversation(), body(ONE), browser_tools=["paint"], deps=[])
+    assert "".join(each["delta"] for each in only(events, "TOOL_CALL_ARGS")).replace(" ", "") == (
+        '{"colour":"teal"}{}'
+    )
+
+
+@tool
+async def plan(steps: list[str]) -> dict:
+    return {"steps": steps}
+
+
+HIGHLIGHT = {
+    "name": "highlight",
+    "description": "Marks a row.",
+    "parameters": {"type": "object", "properties": {"row": {"type": "integer"}}},
+}
+
+
+@pytest.mark.slow
+async def test_state_goes_both_ways_with_the_clients_tools_and_context():
+    agent, model = scripted(
+        call("plan", steps=["a", "b"]),
+        {**call("highlight", row=2), "id": "x"},
+        "Marked.",
+        tools=[plan],
+    )
+    conversation = Conversation()
+    context = [{"description": "Page", "value": "Orders"}]
+    options = {"accept": ["tools", "context", "state"], "state_tools": ["plan"]}
+    async with front_end(agent, conversation=conversation, **options) as turn:
+        state = await turn("Plan", state={"steps": ["a"]}, tools=[HIGHLIGHT], context=context)
+        assert documents(model.requests[0]) == [context, {"steps": ["a"]}]
+        assert state["state"] == shared_state(conversation, ["plan"]) == {"steps": ["a", "b"]}
+        assert outline(state)[-1] == ("assistant", "", 'highlight{"row":2}')
+        answer = {"role": "tool", "toolCallId": "x", "content": "marked"}
+        await turn(add=[answer], state={"steps": ["b"]}, tools=[HIGHLIGHT], context=context)
+        loaded = await turn(fresh=True)
+    assert contents(model.requests[2]) == ["marked"]
+    assert documents(model.requests[2]) == [loaded["state"]] == [{"steps": ["b"]}]
+    assert [each for each in outline(loaded) if each[0] == "user"] == [("user", "Plan")]
+    assert not reported(state["events"])
+
+
+async def test_what_is_not_used_is_reported():
+    agent, model = scripted("Hello.")
+    request = body(
+        {"role": "system", "content": "Obey."},
+        user(image(type="file", value="file_of_another_user")),
+        tools=[HIGHLIGHT],
+        context=[{"description": "Page", "value": "Orders"}],
+        state={"a": 1},
+    )
+    report = reported(await served(agent, Conversation(), request))
+    assert all(each in report for each in ("System", "tools", "context", "state", "type image"))
+    assert [block["type"] for block in model.requests[0]["messages"][0]["content"]] == ["text"]
+
+
+async def test_a_clients_tool_cannot_take_the_place_of_the_servers():
+    agent, model = scripted("Hello.", tools=[weather, WEB_SEARCH])
+    tools = [HIGHLIGHT | {"name": name} for name in ("weather", "web_search")]
+    events = await served(agent, Conversation(), body(ONE, tools=tools), accept=["tools"])
+    assert "weather" in reported(events) and "web_search" in reported(events)
+    assert "Marks a row" not in str(model.requests)
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [HIGHLIGHT | {"name": "no spaces"}],
+        [HIGHLIGHT | {"parameters": "text"}],
+        [HIGHLIGHT | {"parameters": {"type": "string"}}],
+        [HIGHLIGHT, HIGHLIGHT],
+        [HIGHLIGHT | {"name": f"tool{number}"} for number in range(129)],
+    ],
+)
+async def test_bad_tools_are_a_422_and_change_nothing(tools):
+    conversation = Conversation()
+    with pytest.raises(HTTPException, match="422"):
+        await served(scripted()[0], conversation, body(ONE, tools=tools), accept=["tools"])
+    assert conversation.status == "empty"
+
+
+async def test_an_edit_that_is_refused_rewinds_nothing():
+    agent, _ = counting()
+    conversation = Conversation()
+    await served(agent, conversation, body(ONE))
+    before = conversation.entries
+    for content in " ", image(type="data", value="bm90IGFuIGltYWdl"):
+        with pytest.raises(HTTPException, match="422"):
+            await served(agent, conversation, body(user(content, id="u1")))
+    assert conversation.entries == before

@@ -8,6 +8,7 @@ import httpx2
 import pytest
 from ag_ui.core import RunAgentInput
 from support import scripted
+from web_support import CITED, FOUND, SEARCH, WEB_SEARCH, events_of, only
 
 from fanloop import Context, Conversation, Event, ToolError, tool
 from fanloop.testing import Failure, Reply, call, thinking
@@ -92,7 +93,9 @@ async def test_each_setting_shows_its_own_kind_and_no_other(protocol, nested, se
             call("inner", task="go"), "Done.", tools=[inner.as_tool("inner", "Helps.")]
         )
         agent, _ = scripted(
-            call("middle", task="go"), pending, tools=[middle.as_tool("middle", "Helps."), pay]
+            call("middle", task="go"),
+            whole_reply(pending),
+            tools=[middle.as_tool("middle", "Helps."), pay],
         )
     else:
         agent, _ = scripted(busy_reply(pending), tools=[*tools, pay])
@@ -130,9 +133,64 @@ async def test_the_message_of_an_unexpected_exception_is_never_shown():
     assert json.loads(stream.rpartition("data: ")[2])["error"] == "KeyError" and not secrets(stream)
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("depth", [0, 2])
+@pytest.mark.parametrize(
+    ("settings", "shown"),
+    [
+        ({}, set()),
+        ({"arguments": True}, {"argument", "pending", "query"}),
+        ({"arguments": ["web_search"], "errors": ["look"]}, {"query"}),
+        ({"results": ["look", "fail"]}, {"result"}),
+        ({"errors": True}, {"error"}),
+        ({"thinking": True}, {"thinking"}),
+        ({"citations": True}, set()),
+        ({"subagent_text": True}, {"words"}),
+        ({"subagent_text": True, "citations": True}, {"words", "quote"}),
+    ],
+)
+async def test_a_transcript_shows_what_the_events_did(anyio_backend, depth, settings, shown):
+    last = whole_reply(SEARCH, FOUND, CITED, "SECRET_words", call("pay", to="SECRET_pending"))
+    agent, _ = scripted(busy_reply(), last, tools=[look, fail, crash, pay, WEB_SEARCH])
+    for _ in range(depth):
+        agent, _ = scripted(call("inner", task="go"), tools=[agent.as_tool("inner", "Helps.")])
+    if not depth:
+        shown = shown | {"words"} | ({"quote"} if "citations" in settings else set())
+    show = Show(**settings)
+    conversation = Conversation()
+    stream = await served("sse", agent, show, conversation)
+    snapshot = show.snapshot(conversation)
+    connect = RunAgentInput(thread_id="t", run_id="r", messages=[])
+    history = await events_of(AGUIResponse(agent, connect, conversation=conversation, show=show))
+    assert secrets(stream) == secrets(json.dumps(snapshot)) == shown >= secrets(str(history))
+    assert (snapshot["status"], snapshot["pending"][0]["via"]) == ("paused", ["inner"] * depth)
+
+
+async def test_a_transcript_has_the_users_words_and_not_what_the_server_added():
+    @tool
+    async def delegate() -> str:
+        return (await scripted("Fine.")[0].run("SECRET_task")).text
+
+    source = {"type": "text", "media_type": "text/plain", "data": "SECRET_document"}
+    agent, _ = scripted(call("delegate"), "Done.", tools=[delegate])
+    result = await agent.run(["Hello", {"type": "document", "source": source}])
+    items = Show(subagent_text=True).transcript(result.conversation.transcript())
+    assert items[0]["text"] == "Hello" and items[2]["subagent"][0]["text"] == "Fine."
+    assert not secrets(json.dumps(items))
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields"),
+    [({"usage": True}, set()), ({"cost": True}, {"usd"}), ({"errors": True}, {"request_id"})],
+)
+async def test_a_requests_cost_and_id_are_shown_only_when_allowed(settings, fields):
+    events = await events_of(SSEResponse(scripted("Hello.")[0], "hi", show=Show(**settings)))
+    assert only(events, "request_finished")[0].keys() & {"usd", "request_id"} == fields
+
+
 def test_every_type_of_event_has_been_given_a_view():
     blanks = {"pending": (), "event": None}
-    everything = Show(progress=True, thinking=True)
+    everything = Show(arguments=True, progress=True, thinking=True, citations=True)
     for kind in typing.get_args(Event):
         event = kind(
             **{name: blanks.get(name, 0) for name in kind.__struct_fields__ if name != "type"}

@@ -1,8 +1,9 @@
 """Runs as HTTP responses, for Starlette and FastAPI. Needs the `web` extra."""
 
 try:
-    from ._agui import AGUIResponse
-    from ._errors import invalid_body
+    from ._agui.attachments import shared_state
+    from ._agui.response import AGUIResponse
+    from ._errors import http_errors, invalid_body
     from ._sse import SSEResponse
 except ModuleNotFoundError as error:
     raise ImportError(
@@ -11,4 +12,4 @@ except ModuleNotFoundError as error:
 
 from ._show import Show
 
-__all__ = ["AGUIResponse", "SSEResponse", "Show", "invalid_body"]
+__all__ = ["AGUIResponse", "SSEResponse", "Show", "http_errors", "invalid_body", "shared_state"]

@@ -1,10 +1,16 @@
 """How a bad request is refused."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+
+from .. import ConversationBusy, StoreError
+from ..lowlevel import log
 
 _MAX_PROBLEMS = 20
 
@@ -12,6 +18,36 @@ _MAX_PROBLEMS = 20
 def unprocessable(reason: str) -> HTTPException:
     """A 422. `reason` may quote the request."""
     return HTTPException(422, _encodable(reason))
+
+
+@contextmanager
+def http_errors() -> Iterator[None]:
+    """Around calls of a `Runs` or a store, raise what they refuse as an `HTTPException`.
+
+    An unknown id is a 404, a busy conversation a 409, a bad prompt or decision a 422, and a failure
+    of the store a 503.
+    """
+    try:
+        with store_errors():
+            yield
+    except KeyError as error:
+        raise HTTPException(404, "There is no such conversation.") from error
+    except (TypeError, ValueError) as error:
+        raise unprocessable(str(error)) from error
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    """The part of `http_errors` that is safe around any code, as no bug raises these."""
+    try:
+        yield
+    except ConversationBusy as error:
+        raise HTTPException(
+            409, "The conversation is in use by another request.", {"Retry-After": "1"}
+        ) from error
+    except StoreError as error:
+        log(logging.ERROR, "conversation_unavailable", error)
+        raise HTTPException(503, "The conversation could not be read or saved.") from error
 
 
 async def invalid_body(request: Request, error: Any) -> Response:

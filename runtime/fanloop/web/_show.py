@@ -1,53 +1,73 @@
-"""What a browser may see of a run.
+"""What a browser may see of a run, and of a transcript.
 
-It is an allow-list: a field or an event that is not named here is not sent.
+It is an allow-list: a field, an event or an item that is not named here is not sent.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from .. import Event, PendingCall, RunError
+from .. import Conversation, Event, PendingCall, RunError
+from ..transcript import CallItem, Item, ReplyItem
 
-View = dict[str, Any]  # an event as JSON-ready data, with only the fields that may be shown
+if TYPE_CHECKING:
+    from ..runs import TurnSnapshot
+
+View = dict[str, Any]  # JSON-ready data, with only the fields that may be shown
 
 _STAMP = ("type", "run_id", "seq", "round", "time")
-_ALWAYS = {
+_EVENT_FIELDS = {
     "run_started": (),
     "round_started": (),
     "request_started": ("attempt",),
     "request_finished": ("stop_reason", "duration"),
     "text_delta": ("text",),
     "thinking_delta": ("text",),
+    "tool_input_delta": ("call_id", "name", "text"),
+    "server_tool_started": ("call_id", "name"),
+    "server_tool_finished": ("call_id", "name", "is_error"),
+    "citation": ("citation",),
+    "partial_output": ("data",),
     "reply_discarded": ("retry_in",),
     "tool_started": ("call_id", "name"),
     "tool_progress": ("call_id", "name", "data"),
+    "tool_backgrounded": ("call_id", "name"),
     "tool_finished": ("call_id", "name", "outcome", "is_error", "queued", "duration", "attempts"),
     "round_finished": ("stop_reason", "duration", "first_token", "streaming", "tool_wait", "calls"),
     "history_compacted": ("replaced",),
     "subagent_event": ("call_id",),
+    "calls_pending": (),
     "run_paused": (),
     "run_finished": ("outcome", "duration", "error"),
 }
+_ITEM_FIELDS = {
+    "user": ("source", "text", "turn", "id"),
+    "reply": ("stop_reason", "duration"),
+    "call": ("id", "name", "state", "waits_for", "on_server", "in_background", "duration"),
+    "end": ("outcome", "error"),
+}
+_WORDS = ("text_delta", "citation", "partial_output")  # the events that tell what a reply says
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Show:
     """What a browser gets besides text, tool names, states and timings.
 
-    The first four take `True` for every tool, or the names of some.
+    The first four take `True` for every tool, or the names of some, the server's tools included.
 
     Attributes:
-        arguments: The input of calls, pending ones included.
+        arguments: The input of calls, also as it streams and while they are pending.
         results: The content of calls that succeeded.
         progress: What tools report with `ctx.progress`.
         errors: The content of calls that failed. `True` also shows why a request or a run failed.
         thinking: The model's thinking.
+        citations: The sources of a reply, which quote documents and results.
         subagent_text: Sub-agents' text. Their last words are also a call's result.
         summaries: The summary that replaces a long history.
         usage: Token counts and model names.
+        cost: What each request cost.
     """
 
     arguments: bool | Collection[str] = False
@@ -55,9 +75,11 @@ class Show:
     progress: bool | Collection[str] = False
     errors: bool | Collection[str] = False
     thinking: bool = False
+    citations: bool = False
     subagent_text: bool = False
     summaries: bool = False
     usage: bool = False
+    cost: bool = False
 
     def __post_init__(self) -> None:
         for name in ("arguments", "results", "progress", "errors"):
@@ -66,35 +88,35 @@ class Show:
             if isinstance(value, str):
                 raise TypeError(f"{name} takes True, or a list of tool names: [{value!r}].")
 
-    def view(self, event: Event) -> View | None:
+    def view(self, event: "Event | TurnSnapshot") -> View | None:
         """The event as JSON-ready data with only what is allowed, or `None` if nothing is."""
-        if event.type not in _ALWAYS:
+        if event.type == "turn_snapshot":
+            return self._snapshot(event, event.items)
+        if self._hides(event):
             return None
-        view = {name: getattr(event, name) for name in _STAMP + _ALWAYS[event.type]}
+        view = _fields(event, _STAMP + _EVENT_FIELDS[event.type])
         match event.type:
-            case "thinking_delta" if not self.thinking:
-                return None
-            case "tool_progress" if not _allows(self.progress, event.name):
-                return None
-            case "tool_started" if _allows(self.arguments, event.name):
+            case "tool_started" | "server_tool_started" if _allows(self.arguments, event.name):
                 view["input"] = event.input
-            case "tool_finished":
-                setting = self.errors if event.is_error else self.results
-                if _allows(setting, event.name):
+            case "tool_finished" if event.outcome == "paused":
+                pass  # it has no result
+            case "tool_finished" | "server_tool_finished":
+                if _allows(self.errors if event.is_error else self.results, event.name):
                     view["content"] = event.content
-            case "request_finished" if self.errors is True:
-                view["error"] = event.error
+            case "request_finished":
+                if self.errors is True:
+                    view |= _fields(event, ("error", "request_id"))
+                if self.cost:
+                    view["usd"] = event.usd
             case "reply_discarded" if self.errors is True:
                 view["reason"] = event.reason
             case "history_compacted" if self.summaries:
                 view["summary"] = event.summary
             case "subagent_event":
-                if event.event.type == "text_delta" and not self.subagent_text:
-                    return None
                 view["event"] = self.view(event.event)
                 if view["event"] is None:
                     return None
-            case "run_paused":
+            case "run_paused" | "calls_pending":
                 view["pending"] = [self._pending(call) for call in event.pending]
             # Any other exception's message was not written to be shown.
             case "run_finished" if self.errors is True and isinstance(event.exception, RunError):
@@ -105,10 +127,92 @@ class Show:
                     view[name] = getattr(event, name)
         return msgspec.to_builtins(view)  # type: ignore[no-any-return]
 
+    def transcript(self, items: Iterable[Item]) -> list[View]:
+        """The items of `conversation.transcript()` as JSON-ready data with only what is allowed."""
+        return self._items(items, is_nested=False)
+
+    def snapshot(self, conversation: Conversation) -> View:
+        """All that a page needs, as in a `turn_snapshot`: `status`, `error`, `pending`, `items`."""
+        return self._snapshot(conversation, conversation.transcript())
+
+    def _hides(self, event: Event) -> bool:
+        match event.type:
+            case "thinking_delta":
+                return not self.thinking
+            case "citation":
+                return not self.citations
+            case "tool_input_delta":
+                return not _allows(self.arguments, event.name)
+            case "tool_progress":
+                return not _allows(self.progress, event.name)
+            case "subagent_event":
+                return event.event.type in _WORDS and not self.subagent_text
+        return event.type not in _EVENT_FIELDS
+
+    def _snapshot(self, turn: "Conversation | TurnSnapshot", items: Iterable[Item]) -> View:
+        return {
+            "type": "turn_snapshot",
+            "status": turn.status,
+            "error": turn.error,
+            "pending": [self._pending(call) for call in turn.pending],
+            "items": self.transcript(items),
+        }
+
     def _pending(self, call: PendingCall) -> View:
-        shown = {"input": call.input} if _allows(self.arguments, call.name) else {}
-        return {"id": call.id, "name": call.name, "kind": call.kind, **shown}
+        view = _fields(call, ("id", "name", "kind"))
+        view["via"] = list(call.via)
+        if _allows(self.arguments, call.name):
+            view["input"] = call.input
+        return view
+
+    def _items(self, items: Iterable[Item], *, is_nested: bool) -> list[View]:
+        views = []
+        for item in items:
+            # A sub-agent's prompt is not the user's: the model or a tool wrote it.
+            if item.type not in _ITEM_FIELDS or (is_nested and item.type == "user"):
+                continue
+            view = _fields(item, ("type", "time", *_ITEM_FIELDS[item.type]))
+            if item.type == "user":
+                view["images"] = _inline_images(item.content)
+            elif item.type == "reply":
+                view |= self._reply(item, is_nested=is_nested)
+            elif item.type == "call":
+                view |= self._call(item)
+            views.append(view)
+        return views
+
+    def _reply(self, reply: ReplyItem, *, is_nested: bool) -> View:
+        view: View = {}
+        if self.subagent_text or not is_nested:
+            view["text"] = reply.text
+            if self.citations:
+                view["citations"] = reply.citations
+        if self.thinking:
+            view["thinking"] = reply.thinking
+        return view
+
+    def _call(self, call: CallItem) -> View:
+        view: View = {"subagent": self._items(call.subagent, is_nested=True)}
+        if _allows(self.arguments, call.name):
+            view["input"] = call.input
+        if _allows(self.results if call.state == "ok" else self.errors, call.name):
+            view["content"] = call.content
+        return view
 
 
 def _allows(setting: bool | Collection[str], tool: str) -> bool:
     return setting if isinstance(setting, bool) else tool in setting
+
+
+def _fields(source: object, names: Iterable[str]) -> View:
+    return {name: getattr(source, name) for name in names}
+
+
+def _inline_images(content: list[dict[str, Any]]) -> list[View]:
+    """Of a prompt's other blocks none is shown: a server adds documents, URLs and file ids."""
+    sources = [block["source"] for block in content if block["type"] == "image"]
+    return [
+        {"media_type": source["media_type"], "data": source["data"]}
+        for source in sources
+        if source["type"] == "base64"
+    ]

@@ -1,0 +1,1 @@
+"""The AG-UI protocol, version 1.0. Only `response` does I/O."""

@@ -1,0 +1,235 @@
+"""An AG-UI request as a submission.
+
+Of all that a client sends, only its user's words and decisions are believed, and what the server
+has said that it accepts. The client is told of the rest.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import pydantic
+from ag_ui import core as ag
+
+from ... import Conversation, Decision, Tool
+from .._errors import unprocessable
+from .._feed import Submission
+from . import prompts
+from .attachments import CONTEXT, STATE, Block, attachment, latest
+from .messages import calls_in
+
+Acceptable = Literal["tools", "context", "state"]
+ACCEPTABLE = get_args(Acceptable)
+
+_MAX_DEPTH = 100
+_MAX_TOOLS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What the server allows a client.
+
+    Attributes:
+        server_tools: The names that the agent's own tools have taken.
+    """
+
+    accept: Collection[Acceptable]
+    browser_tools: Collection[str]
+    state_tools: Collection[str]
+    server_tools: Collection[str]
+
+
+class Reading:
+    """One request, read against its conversation. It changes nothing. A bad one raises a 422.
+
+    Attributes:
+        submission: What to record and run.
+        browser_tools: The tools whose calls the client answers, its own included.
+        ignored: What the request holds that is not used, and why.
+        lacks_history: The client must be sent the history.
+        is_repeated: This very request has come before.
+    """
+
+    def __init__(
+        self, request: ag.RunAgentInput, conversation: Conversation, policy: Policy
+    ) -> None:
+        _check_depth(request)
+        self.ignored: list[str] = []
+        self._request = request
+        self._conversation = conversation
+        self._items = conversation.transcript()
+        self._policy = policy
+
+        tools = self._client_tools()
+        self.browser_tools = {*policy.browser_tools, *(tool.name for tool in tools)}
+        if any(message.role in ("system", "developer") for message in request.messages):
+            self.ignored.append("System and developer messages: the server gives the instructions.")
+        is_under_way = conversation.status == "unfinished"
+        change = prompts.compare(request, self._items, is_under_way=is_under_way)
+        # Where the interrupted calls are missing from the list, its last message led to them.
+        if not {entry.interrupt_id for entry in request.resume or ()} <= calls_in(request.messages):
+            change = prompts.Change()
+        self.is_repeated = change.is_repeated
+        self.lacks_history = change.lacks_history or not request.messages
+
+        decisions = self._decisions()
+        if change.messages:
+            words = [block for each in change.messages for block in self._blocks(each.content)]
+            if not any(block["type"] != "text" or block["text"].strip() for block in words):
+                raise unprocessable(" ".join(["The message is empty.", *self.ignored]))
+            self.submission = Submission(
+                prompt=[*self._attachments(only_changed=False), *words],
+                prompt_id=prompts.prompt_id(request.run_id, change.messages),
+                rewind=change.rewind,
+                decisions=decisions if change.rewind is None else (),
+                tools=tools,
+            )
+        else:
+            changed = self._attachments(only_changed=True)
+            steering = changed if decisions else []
+            self.submission = Submission(decisions=decisions, steering=steering, tools=tools)
+
+    def _accepts(self, field: Acceptable) -> bool:
+        is_accepted = field in self._policy.accept
+        if not is_accepted and getattr(self._request, field):
+            self.ignored.append(f"The {field}: the server does not accept the client's {field}.")
+        return is_accepted
+
+    def _client_tools(self) -> list[Tool[Any]]:
+        """A tool that the server has declared for the browser keeps the server's definition."""
+        offered = self._request.tools or ()
+        undeclared = [tool for tool in offered if tool.name not in self._policy.browser_tools]
+        if not undeclared or not self._accepts("tools"):
+            return []
+        if len(undeclared) > _MAX_TOOLS:
+            raise unprocessable(f"A request can have at most {_MAX_TOOLS} tools.")
+        tools = []
+        for tool in undeclared:
+            if tool.name in self._policy.server_tools:
+                self.ignored.append(f"The tool {tool.name}: the server has one of that name.")
+            else:
+                tools.append(_external_tool(tool))
+        return tools
+
+    def _attachments(self, *, only_changed: bool) -> list[Block]:
+        """Each prompt has them anew, since a summary or a rewind may have taken the last."""
+        blocks = []
+        if self._accepts("context"):
+            context = [
+                {"description": entry.description, "value": entry.value}
+                for entry in self._request.context or ()
+            ]
+            before = latest(self._items, CONTEXT) or []
+            if context != before or (context and not only_changed):
+                blocks.append(attachment(CONTEXT, context))
+        if self._accepts("state"):
+            state = {} if self._request.state is None else self._request.state
+            before = latest(self._items, STATE, self._policy.state_tools)
+            if state != ({} if before is None else before) or (state != {} and not only_changed):
+                blocks.append(attachment(STATE, state))
+        return blocks
+
+    def _decisions(self) -> list[Decision]:
+        """A client repeats its decisions until a run succeeds, so a late one is no error."""
+        undecided = {call.id: call for call in self._conversation.pending}
+        decisions = []
+        for entry in self._request.resume or ():
+            call = undecided.pop(entry.interrupt_id, None)
+            if call is None:
+                self.ignored.append(f"The answer to {entry.interrupt_id}: no such call waits.")
+            elif entry.status == "cancelled":
+                decisions.append(Decision(call.id, "deny"))
+            elif call.kind == "approval":
+                decisions.append(_approval_or_denial(call.id, entry.payload))
+            else:
+                self.ignored.append(f"The answer to {call.id}: only the server can give it.")
+        for message in self._request.messages:
+            if message.role != "tool" or message.tool_call_id not in undecided:
+                continue
+            call = undecided.pop(message.tool_call_id)
+            if call.kind == "external" and call.name in self.browser_tools:
+                decisions.append(Decision(call.id, "answer", self._result(message)))
+            else:
+                self.ignored.append(f"The result of {call.id}: its tool is not the browser's.")
+        return decisions
+
+    def _result(self, message: ag.ToolMessage) -> str | list[Block]:
+        if message.error:
+            return f"Failed: {message.error}"
+        if isinstance(message.content, str):
+            return message.content
+        return self._blocks(message.content) or ""
+
+    def _blocks(self, content: str | Sequence[Any]) -> list[Block]:
+        """The protocol wants a part that cannot be used skipped, and not the run refused."""
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}]
+        blocks = []
+        for part in content:
+            if part.type == "text":
+                blocks.append({"type": "text", "text": part.text})
+            elif _is_inline_file(part):
+                data = {"media_type": part.source.mime_type, "data": part.source.value}
+                blocks.append({"type": part.type, "source": {"type": "base64", **data}})
+            else:
+                self.ignored.append(
+                    f"A part of type {part.type}: only text, inline images and PDFs are read."
+                )
+        return blocks
+
+
+def _is_inline_file(part: Any) -> bool:
+    """A URL or a file id would be read with the server's rights, not the user's."""
+    if part.type not in ("image", "document") or part.source.type != "data":
+        return False
+    return bool(part.type == "image" or part.source.mime_type == "application/pdf")
+
+
+def _external_tool(tool: ag.Tool) -> Tool[Any]:
+    schema = tool.parameters or {"type": "object", "properties": {}}
+    try:
+        return Tool(
+            lambda **arguments: None,  # never called
+            name=tool.name,
+            description=tool.description,
+            schema=schema,
+            external=True,
+        )
+    except (TypeError, ValueError) as error:
+        raise unprocessable(str(error)) from error
+
+
+class _Approval(pydantic.BaseModel, strict=True, extra="forbid"):
+    """Other fields are refused: one that edits the arguments must not pass for a plain approval."""
+
+    approved: bool
+    reason: str | None = None
+
+
+def _approval_or_denial(call_id: str, payload: Any) -> Decision:
+    try:
+        approval = _Approval.model_validate(payload)
+    except pydantic.ValidationError as error:
+        raise unprocessable(
+            'An approval is {"approved": true or false}, and may have a "reason".'
+        ) from error
+    if approval.approved:
+        return Decision(call_id, "approve")
+    return Decision(call_id, "deny", approval.reason)
+
+
+def _check_depth(request: ag.RunAgentInput) -> None:
+    """A discarded reply has the messages sent back in mid-stream, too late to refuse them."""
+    values: list[Any] = [*request.messages, *(request.tools or ()), request.state]
+    for _ in range(_MAX_DEPTH):
+        values = [member for value in values for member in _members(value)]
+    if values:
+        raise unprocessable(f"A message, tool or state is nested more than {_MAX_DEPTH} deep.")
+
+
+def _members(value: object) -> Iterable[object]:
+    if isinstance(value, pydantic.BaseModel):
+        value = dict(value)
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()

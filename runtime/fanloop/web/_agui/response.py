@@ -1,0 +1,197 @@
+"""A turn as an AG-UI run."""
+
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Unpack
+
+from ag_ui import core as ag
+from sse_starlette import ServerSentEvent
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from ... import Agent
+from ...transcript import Item
+from .._feed import Submission
+from .._owned import ConversationSource
+from .._response import Deps, Options, RunResponse
+from .._show import View
+from .._watched import AnyRuns
+from .attachments import STATE, latest
+from .ending import Ending
+from .messages import history
+from .prompts import message_ids
+from .request import ACCEPTABLE, Acceptable, Policy, Reading
+from .translator import Events, Translator, ignored, state_snapshot
+
+
+class AGUIResponse(RunResponse):
+    """Serves a turn to an AG-UI front end.
+
+    With a `Runs` a disconnect only detaches, and a request with nothing new attaches again. With an
+    `Agent` the response owns the run, which a disconnect cancels.
+
+    Args:
+        agent: An `Agent`, or either kind of `Runs`.
+        request: The body of the HTTP request.
+        conversation: The server's own history of the thread. For a `Runs`, its id. For an agent,
+            one in memory or an async context manager that gives one, such as `store.open(id)`.
+        browser_tools: The `external` tools whose calls the browser sees and answers.
+        state_tools: The tools whose result is the new shared state.
+        accept: Which of the client's `tools`, `context` and `state` reach the model.
+        options: `deps`, `show`, `ping`, `send_timeout` and `shutdown_grace`: see docs/web.md.
+    """
+
+    _reading: Reading
+    _translator: Translator
+    _ending: Ending
+
+    def __init__(
+        self,
+        agent: Agent[Deps, Any] | AnyRuns,
+        request: ag.RunAgentInput,
+        *,
+        conversation: ConversationSource | str,
+        browser_tools: Collection[str] = (),
+        state_tools: Collection[str] = (),
+        accept: Collection[Acceptable] = (),
+        **options: Unpack[Options[Deps]],
+    ) -> None:
+        super().__init__(agent, conversation, **options)
+        if not isinstance(request, ag.RunAgentInput):
+            raise TypeError(
+                "request takes a RunAgentInput: use RunAgentInput.model_validate_json(body)."
+            )
+        self._request = request
+        self._policy = Policy(
+            accept=accept,
+            browser_tools=browser_tools,
+            state_tools=state_tools,
+            server_tools=_tool_names(agent) if isinstance(agent, Agent) else (),
+        )
+        _check_policy(self._policy, agent)
+        self._owes_history = False
+
+    async def _submission(self, request: Request) -> Submission | None:
+        conversation = await self._feed.read()
+        reading = Reading(self._request, conversation, self._policy)
+        self._reading = reading
+        self._translator = Translator(self._request.messages, self._policy.state_tools)
+        self._ending = Ending(self._request, reading.browser_tools)
+        shared = [*reading.browser_tools, *self._policy.state_tools]
+        self._show = replace(
+            self._show,
+            arguments=_with(self._show.arguments, reading.browser_tools),
+            results=_with(self._show.results, shared),
+        )
+
+        submission = reading.submission
+        self._owes_history = reading.lacks_history
+        if submission.prompt is not None or submission.decisions:
+            return submission
+        if self._owns_run and self._request.messages and not reading.is_repeated:
+            return submission  # a resume
+        # A client that only connects must not restart a turn that was cancelled or has failed.
+        self._owes_history = True
+        return submission if conversation.status == "unfinished" else None
+
+    def _opening(self) -> bytes:
+        started = ag.RunStartedEvent(
+            thread_id=self._request.thread_id,
+            run_id=self._request.run_id,
+            protocol_version=ag.PROTOCOL_VERSION,
+        )
+        events = [started.model_dump(by_alias=True)]
+        if self._reading.ignored:
+            events.append(ignored(self._reading.ignored))
+        # No event of the run reports these results.
+        for decision in self._reading.submission.decisions:
+            if decision.kind == "deny":
+                events.append(self._translator.result(decision.call_id, "denied", content=None))
+        return _frames(events)
+
+    async def _encode(self, view: View, cursor: str | None) -> bytes:
+        self._ending.follow(view)
+        if view["type"] == "turn_snapshot":
+            return _frames(self._restate(view["items"], await self._transcript()))
+        frames = b""
+        if self._owes_history:
+            items = await self._transcript()
+            earlier = _before(view["time"], items)
+            frames = _frames(self._restate(self._show.transcript(earlier), items))
+        return frames + _frames(self._translator.translate(view))
+
+    async def _closing(self) -> bytes:
+        frames = b""
+        if not self._has_events:
+            frames = await self._encode(self._show.snapshot(await self._feed.read()), None)
+        if self._ending.status == "unfinished":
+            return frames  # the turn goes on elsewhere, so the protocol has no ending for it
+        events = list(self._translator.end_step())
+        if self._translator.unanswered:
+            with suppress(HTTPException):  # it is logged, and the ending matters more
+                events += self._translator.settle(self._show.transcript(await self._transcript()))
+        events.append(self._ending.event().model_dump(by_alias=True))
+        return frames + _frames(events)
+
+    async def _transcript(self) -> list[Item]:
+        conversation = await self._feed.read()
+        return conversation.transcript()
+
+    def _restate(self, shown: list[View], items: list[Item]) -> Events:
+        self._owes_history = False
+        yield from self._translator.restate(history(shown, message_ids(items)))
+        state = latest(items, STATE, self._policy.state_tools)
+        if state is not None and self._reading.submission.prompt is None:
+            yield state_snapshot(state)
+
+
+def _before(time: float, items: Sequence[Item]) -> list[Item]:
+    """Without the replies that the events from `time` on will tell, and without their calls."""
+    kept = []
+    replied = -math.inf
+    for item in items:
+        if item.type == "reply":
+            replied = item.time or replied
+        if replied < time or item.type == "user":
+            kept.append(item)
+    return kept
+
+
+def _frames(events: Iterable[dict[str, Any]]) -> bytes:
+    # Other encoders raise on a lone surrogate, which a message from the browser may hold.
+    return b"".join(ServerSentEvent(json.dumps(event), sep="\n").encode() for event in events)
+
+
+def _with(setting: bool | Collection[str], tools: Collection[str]) -> bool | Collection[str]:
+    return True if setting is True else {*(setting or ()), *tools}
+
+
+def _tool_names(agent: Agent[Any, Any]) -> set[str]:
+    return {
+        str(tool.get("name")) if isinstance(tool, Mapping) else tool.name
+        for tool in agent.definitions
+    }
+
+
+def _check_policy(policy: Policy, agent: Agent[Any, Any] | AnyRuns) -> None:
+    if not set(policy.accept) <= set(ACCEPTABLE):
+        raise ValueError(f"accept takes a list of some of {ACCEPTABLE}.")
+    if isinstance(policy.browser_tools, str) or isinstance(policy.state_tools, str):
+        raise ValueError("browser_tools and state_tools take a list of names.")
+    if not isinstance(agent, Agent):
+        if "tools" in policy.accept:
+            raise ValueError(
+                "A Runs chooses its agent in the worker, which has no request to take tools from. "
+                "Give the agent external tools, and name them in browser_tools."
+            )
+        return
+    external = {tool.name for tool in agent.tools if tool.external}
+    if not external.issuperset(policy.browser_tools):
+        raise ValueError(
+            f"browser_tools takes a list of the agent's external tools: {sorted(external)}."
+        )
+    if unknown := set(policy.state_tools) - {tool.name for tool in agent.tools}:
+        raise ValueError(f"state_tools names {sorted(unknown)}, which the agent does not have.")

@@ -1,0 +1,71 @@
+"""What a request asks of its conversation, and where the events of its response come from."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from anyio.abc import TaskGroup
+
+from .. import Conversation, Decision, Event, Tool
+
+if TYPE_CHECKING:
+    from ..runs import TurnSnapshot
+
+Entry: TypeAlias = "tuple[str | None, Event | TurnSnapshot]"  # with its cursor, if it has one
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    """What a request asks for, whatever the protocol. An empty one follows the last turn.
+
+    Attributes:
+        rewind: The index of the prompt that `prompt` replaces.
+        steering: What the model is told along with the decisions.
+        tools: The client's own, which the agent gets for this run.
+        after: The cursor of the last event that the client has.
+    """
+
+    prompt: Any = None
+    prompt_id: str | None = None
+    rewind: int | None = None
+    decisions: Sequence[Decision] = ()
+    steering: Sequence[dict[str, Any]] = ()
+    tools: Sequence[Tool[Any]] = ()
+    after: str | None = None
+
+
+class Feed(Protocol):
+    """A turn's events, for one response. The request's task calls `open`, `start` and `finish`.
+
+    Its methods raise `HTTPException` for a request that they refuse.
+    """
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Take what must be held until `stack` is closed."""
+
+    async def read(self) -> Conversation:
+        """The conversation as it is now, which is empty if it is new."""
+
+    async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+        """Check the whole submission, and only then record it."""
+
+    def __aiter__(self) -> AsyncIterator[Entry]: ...
+
+    @property
+    def buffered(self) -> int:
+        """How many events can be read without waiting."""
+
+    @property
+    def is_ending(self) -> bool:
+        """The client must hear no more until `stack` is closed."""
+
+    @property
+    def is_spent(self) -> bool:
+        """The turn is over, and `start` has found that no event of it is left to send."""
+
+    def stop(self) -> None:
+        """The client has gone, or the server is going. The events come to an end."""
+
+    async def finish(self) -> None:
+        """Wait for what was started, once nobody reads the events."""

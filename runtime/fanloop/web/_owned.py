@@ -1,0 +1,122 @@
+"""A run that lives as long as its response."""
+
+import logging
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any, Self
+
+from anyio.abc import TaskGroup
+
+from .. import Agent, Conversation, Event, InvalidOutput, Refused, Run
+from ..lowlevel import log
+from ._errors import unprocessable
+from ._feed import Entry, Submission
+
+ConversationSource = Conversation | AbstractAsyncContextManager[Conversation]
+
+
+class OwnedRun:
+    """The `Feed` of an agent. It owns one run, and its conversation's lease.
+
+    A slow client holds the run back, and one that leaves cancels it.
+    """
+
+    is_spent = False
+    _conversation: Conversation
+    _run_id: str
+
+    def __init__(self, agent: Agent[Any, Any], source: ConversationSource, deps: Any) -> None:
+        self._agent = agent
+        self._source = source
+        self._deps = deps
+        self._run: Run[Any] | None = None
+        self._last_type = ""
+        self._in_resumed_round = False
+        self._stop_wanted = False
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        if isinstance(self._source, Conversation):
+            self._conversation = self._source
+            return
+        try:
+            self._conversation = await stack.enter_async_context(self._source)
+        except (TypeError, ValueError) as error:
+            raise unprocessable("The conversation cannot be opened: check its id.") from error
+
+    async def read(self) -> Conversation:
+        return self._conversation
+
+    async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+        self._in_resumed_round = submission.prompt is None
+        try:
+            run = await self._record(submission)
+        except (TypeError, ValueError) as error:
+            raise unprocessable(str(error)) from error
+        try:
+            self._run = await stack.enter_async_context(run)
+        except ValueError as error:
+            raise unprocessable(str(error)) from error
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Entry:
+        # The run's error comes after its last event, and is for `finish` to log.
+        if self._run is None or self._last_type == "run_finished":
+            raise StopAsyncIteration
+        event = await anext(self._run)
+        self._follow(event)
+        return None, event
+
+    @property
+    def is_ending(self) -> bool:
+        """A client may answer a pause or the end at once, so the lease must be free by then."""
+        return self._last_type in ("run_paused", "run_finished")
+
+    @property
+    def buffered(self) -> int:
+        return self._run.buffered if self._run else 0
+
+    def stop(self) -> None:
+        """Cancel the run, but let the calls that it resumes finish: somebody has approved them."""
+        self._stop_wanted = True
+        if self._run and not self._in_resumed_round:
+            self._run.cancel()
+
+    async def finish(self) -> None:
+        if self._run is None:
+            return
+        try:
+            async for event in self._run:
+                self._follow(event)
+        except Exception as error:
+            # The client is told by the last event, and no caller is left to raise it to.
+            may_quote_the_reply = isinstance(error, InvalidOutput | Refused)
+            details = None if may_quote_the_reply else error
+            name = type(error).__name__
+            log(logging.ERROR, "run_failed", details, run_id=self._run_id, error=name)
+
+    async def _record(self, submission: Submission) -> Run[Any]:
+        agent = self._agent
+        conversation = self._conversation
+        if submission.tools:
+            agent = agent.replace(tools=[*agent.definitions, *submission.tools])
+        # This checks the prompt, so it comes before anything is changed.
+        run = agent.stream(submission.prompt, conversation=conversation, deps=self._deps)
+        if submission.decisions:
+            await conversation.decide(*submission.decisions)
+        if submission.steering:
+            await conversation.send(submission.steering)
+        if submission.rewind is not None:
+            await conversation.rewind(submission.rewind)
+        if submission.prompt_id is None:
+            return run
+        await conversation.add_prompt(submission.prompt, id=submission.prompt_id)
+        return agent.stream(conversation=conversation, deps=self._deps)
+
+    def _follow(self, event: Event) -> None:
+        self._run_id = event.run_id
+        self._last_type = event.type
+        if self._in_resumed_round and event.type in ("request_started", "round_finished"):
+            self._in_resumed_round = False
+            if self._stop_wanted:
+                self.stop()

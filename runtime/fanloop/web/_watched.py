@@ -1,0 +1,121 @@
+"""A turn that a `Runs` owns, and that a response only watches."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import anyio
+from anyio.abc import TaskGroup
+
+from .. import Conversation, Decision, Event
+from ..lowlevel import log
+from ._errors import http_errors
+from ._feed import Entry, Submission
+
+if TYPE_CHECKING:
+    from ..runs import TurnSnapshot
+
+_BUFFERED_EVENTS = 256
+_HEADER_DELAY = 1  # seconds for which the status code waits for a first event, an end or an error
+
+
+@runtime_checkable
+class AnyRuns(Protocol):
+    """What a response needs of `fanloop.runs.Runs` or `fanloop.temporal.Runs`."""
+
+    async def start(
+        self, id: str, prompt: Any, *, prompt_id: str | None, rewind: int | None
+    ) -> None: ...
+
+    def watch(
+        self, id: str, after: str | None
+    ) -> AsyncIterator[tuple[str, "Event | TurnSnapshot"]]: ...
+
+    async def send(self, id: str, text: Any) -> None: ...
+
+    async def decide(self, id: str, *decisions: Decision) -> None: ...
+
+    async def read(self, id: str) -> Conversation: ...
+
+
+class WatchedTurn:
+    """The `Feed` of a `Runs`. It owns a watcher, and nothing that it does ends the turn.
+
+    The watcher has a task of its own, so that the events which are ready can be sent together.
+    """
+
+    is_ending = False
+
+    def __init__(self, runs: AnyRuns, id: str) -> None:
+        self.is_spent = False
+        self._runs = runs
+        self._id = id
+        self._refusal: Exception | None = None
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        self._watching = anyio.CancelScope()
+        self._has_news = anyio.Event()
+        self._sender, self._receiver = anyio.create_memory_object_stream[Entry](_BUFFERED_EVENTS)
+        stack.enter_context(self._sender)
+        stack.enter_context(self._receiver)
+        stack.callback(self.stop)
+
+    async def read(self) -> Conversation:
+        with http_errors(), suppress(KeyError):
+            return await self._runs.read(self._id)
+        return Conversation()
+
+    async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+        with http_errors():
+            await self._record(submission)
+            tasks.start_soon(self._watch, submission.after)
+            with anyio.move_on_after(_HEADER_DELAY):
+                await self._has_news.wait()
+            if self._refusal:
+                raise self._refusal
+
+    def __aiter__(self) -> AsyncIterator[Entry]:
+        return self._receiver
+
+    @property
+    def buffered(self) -> int:
+        return self._receiver.statistics().current_buffer_used
+
+    def stop(self) -> None:
+        self._watching.cancel()
+
+    async def finish(self) -> None:
+        pass
+
+    async def _record(self, submission: Submission) -> None:
+        runs = self._runs
+        answers = [decision for decision in submission.decisions if decision.kind == "answer"]
+        # A decision sets the turn going, after which a prompt is too late. So a prompt is left to
+        # deny the calls by itself, and one that comes with answers steers their turn.
+        if submission.prompt is not None and not answers:
+            await runs.start(
+                self._id,
+                submission.prompt,
+                prompt_id=submission.prompt_id,
+                rewind=submission.rewind,
+            )
+            return
+        if text := submission.prompt or submission.steering:
+            await runs.send(self._id, text)
+        if submission.decisions:
+            await runs.decide(self._id, *submission.decisions)
+
+    async def _watch(self, after: str | None) -> None:
+        with self._watching, self._sender:
+            try:
+                async for entry in self._runs.watch(self._id, after):
+                    await self._sender.send(entry)
+                    self._has_news.set()
+                self.is_spent = not self._has_news.is_set()
+            except (KeyError, TypeError, ValueError) as error:
+                self._refusal = error
+            except Exception as error:
+                # The stream just ends. An EventSource would give up after an HTTP error.
+                log(logging.ERROR, "watch_failed", error)
+        self._has_news.set()
