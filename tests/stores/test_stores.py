@@ -186,7 +186,7 @@ async def test_delete_leaves_nothing(store, new_store):
     assert (await store.delete("a"), await store.delete("a")) == (True, False)
     with pytest.raises(KeyError):
         await store.read("a")
-    assert await sql(new_store, "SELECT 1 FROM @entries UNION SELECT 1 FROM @conversations") == []
+    assert await sql(new_store, "SELECT 1 FROM @entries UNION SELECT 1 FROM @journals") == []
 
 
 async def test_add_takes_a_paused_conversation_and_never_overwrites(store):
@@ -347,7 +347,7 @@ async def test_a_holder_that_lost_its_lease_starts_no_side_effect(new_store):
     async with new_store(lease=1000) as one, new_store() as other:
 
         async def lose_the_lease():
-            await sql(new_store, "UPDATE @holders SET expires = 0")
+            await sql(new_store, "UPDATE @leases SET expires = 0")
             async with other.open("a"):
                 pass
 
@@ -426,7 +426,7 @@ async def test_a_stuck_database_times_out_and_its_lease_is_released_later(new_st
             with anyio.fail_after(30):
                 while await sql(
                     new_store,
-                    "SELECT 1 FROM @conversations WHERE length > 0 AND holder IS NOT NULL",
+                    "SELECT 1 FROM @journals WHERE length > 0 AND holder IS NOT NULL",
                 ):
                     await anyio.sleep(0.05)
             assert await other.delete("a")
@@ -445,7 +445,7 @@ async def test_a_cancelled_open_leaves_no_lease(store, new_store, anyio_backend)
         if anyio_backend == "asyncio":
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(hold(), delay)
-        assert await sql(new_store, "SELECT holder FROM @conversations") == [(None,)]
+        assert await sql(new_store, "SELECT holder FROM @journals") == [(None,)]
 
 
 @pytest.mark.slow
@@ -497,12 +497,12 @@ async def test_a_damaged_conversation_is_refused_by_name_and_can_be_deleted(
 
 async def test_a_newer_format_is_refused(store, new_store):
     newer = (
-        "PRAGMA user_version = 2"
+        "PRAGMA user_version = 3"
         if new_store.func is SQLiteStore
-        else "UPDATE @format SET version = 2"
+        else "UPDATE @format SET version = 3"
     )
     await sql(new_store, newer)
-    with pytest.raises(StoreError, match="format version 2, and this fanloop reads version 1"):
+    with pytest.raises(StoreError, match="format version 3, .* reads versions 1 and 2"):
         await new_store().__aenter__()
 
 

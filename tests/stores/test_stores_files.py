@@ -78,7 +78,7 @@ def other_database(path):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda path: run_sql(path, "PRAGMA user_version = 2"), "format version 2"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "format version 3"),
         (other_database, "another program's database"),
         (lambda path: shutil.copy(FIXTURES / "v1.json", path), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "malformed"),

@@ -103,8 +103,8 @@ async def test_connections_that_fall_silent_are_replaced_and_the_lease_holds(dsn
 @pytest.mark.parametrize(
     "lock",
     [
-        "SELECT FROM fanloop_conversations WHERE id = 'locked' FOR UPDATE",
-        "UPDATE fanloop_conversations SET updated = 0 WHERE id = 'locked'",
+        "SELECT FROM fanloop_journals WHERE id = 'locked' FOR UPDATE",
+        "UPDATE fanloop_journals SET updated = 0 WHERE id = 'locked'",
     ],
 )
 async def test_a_locked_row_holds_up_only_its_own_conversation(dsn, lock):
@@ -122,14 +122,14 @@ async def test_a_locked_row_holds_up_only_its_own_conversation(dsn, lock):
                 await assert_is_held(dsn, "other")
             await assert_is_held(dsn, "locked")
             assert [each.id for each in await store.list()] == ["other"]
-    assert execute(dsn, "SELECT length FROM fanloop_conversations ORDER BY id") == [(1,), (2,)]
+    assert execute(dsn, "SELECT length FROM fanloop_journals ORDER BY id") == [(1,), (2,)]
 
 
 async def test_a_lock_that_stays_fails_only_its_own_operations(dsn):
     async with PostgresStore(dsn, lease=0.5, timeout=0.5) as store, AsyncExitStack() as held:
         locked = await held.enter_async_context(store.open("a"))
         await locked.add_prompt("Hi.")
-        with transaction(dsn, "SELECT FROM fanloop_conversations FOR UPDATE"):
+        with transaction(dsn, "SELECT FROM fanloop_journals FOR UPDATE"):
             with pytest.raises(StoreError, match="'a': still locked"):
                 await locked.add_prompt("More.")
             await held.aclose()
@@ -145,7 +145,7 @@ async def test_a_lock_that_stays_fails_only_its_own_operations(dsn):
 
 async def test_a_holder_whose_own_row_is_locked_keeps_its_leases_and_works_on(dsn):
     async with PostgresStore(dsn, lease=0.2) as store, store.open("a") as conversation:
-        with transaction(dsn, "SELECT FROM fanloop_holders FOR UPDATE"):
+        with transaction(dsn, "SELECT FROM fanloop_leases FOR UPDATE"):
             await assert_is_held(dsn, "a")
             async with store.open("b"):
                 await conversation.add_prompt("Hi.")
@@ -175,7 +175,7 @@ async def test_the_store_follows_a_failover_with_its_leases():
             await agent.run("After?", conversation=conversation)
             assert (await store.read("a")).entries == conversation.entries
             await assert_is_held(new.dsn, "a")
-        lengths = "SELECT length FROM fanloop_conversations"
+        lengths = "SELECT length FROM fanloop_journals"
         assert (execute(old.dsn, lengths), execute(new.dsn, lengths)) == ([(2,)], [(4,)])
 
 
@@ -192,7 +192,7 @@ async def test_it_works_behind_pgbouncer_in_transaction_mode(dsn):
         async with anyio.create_task_group() as tasks:
             for id in "abcd":
                 tasks.start_soon(converse, id)
-    assert execute(dsn, "SELECT length FROM fanloop_conversations") == [(20,)] * 4
+    assert execute(dsn, "SELECT length FROM fanloop_journals") == [(20,)] * 4
 
 
 async def test_a_queue_that_moves_is_no_timeout(dsn):

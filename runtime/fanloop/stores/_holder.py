@@ -6,10 +6,11 @@ end. Clocks decide just how soon a lease can be taken from a holder that has fal
 
 import io
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from enum import Enum
 from functools import partial
+from typing import TypeVar
 from zlib import crc32
 
 import anyio
@@ -18,6 +19,9 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 from .. import Conversation, ConversationBusy, StoreError
 from ._database import Append, Database, Deletion, Head, Held, Listed, Outcome
 from ._threads import Reader, Ticker, Writer
+
+T = TypeVar("T")
+Item = TypeVar("Item")
 
 _MAX_ID_BYTES = 2000  # PostgreSQL cannot index much more
 _RENEWALS = 10  # in the time of one lease
@@ -34,7 +38,11 @@ class LeaseState(Enum):
 
 
 class Lease:
-    """One conversation's right to append, and where its journal ended when we last saw it."""
+    """One conversation's right to append, and where its journal ended when we last saw it.
+
+    Attributes:
+        before_append: Stores what must never lag behind the journal.
+    """
 
     def __init__(self, id: str) -> None:
         if not isinstance(id, str):
@@ -49,6 +57,7 @@ class Lease:
             )
         self.head = Head()
         self.state = LeaseState.UNCLAIMED
+        self.before_append: Callable[[], Awaitable[None]] | None = None
 
 
 class Holder:
@@ -61,10 +70,11 @@ class Holder:
     def __init__(self, name: str, database: Database, *, lease: float, timeout: float) -> None:
         self._name = name
         self._database = database
-        self._lease_seconds = lease
-        self._timeout = timeout
+        self.turns = database.turns
+        self.lease_seconds = lease
+        self.timeout = timeout
         self._loop = current_token().native_token
-        self._closed = False
+        self.is_closed = False
         self._reserved: set[bytes] = set()
         # Renewal covers all our leases, so one whose release failed must be released again.
         self._unreleased: set[bytes] = set()
@@ -80,13 +90,13 @@ class Holder:
             with self._failing_to("be opened"):
                 await self._reader.call(self._database.connect)
         except BaseException:
-            self._closed = True
+            self.is_closed = True
             self._writer.stop()
             raise
 
     async def close(self) -> None:
         """Give up all leases and end the threads. Cancellation waits for that."""
-        self._closed = True
+        self.is_closed = True
         self._writer.stop()
         await self._writer.wait_stopped()
 
@@ -102,17 +112,22 @@ class Holder:
             self._reserved.remove(lease.key)
 
     @asynccontextmanager
-    async def claim(self, lease: Lease) -> AsyncIterator[Head]:
-        """Hold a reserved lease for the block, and give the journal's head."""
+    async def claim(self, lease: Lease, *, wait: bool = True) -> AsyncIterator[Head]:
+        """Hold a reserved lease for the block, and give the journal's head.
+
+        With `wait`, another holder is watched until it shows to be alive or dead. A block that
+        gives the lease up in a write of its own says so by setting the lease's state.
+        """
         self._check_usable()
         await checkpoint_if_cancelled()
         try:
-            head = await self._acquire(lease)
+            head = await self._acquire(lease, wait)
             lease.state = LeaseState.HELD
             yield head
         finally:
+            is_released = lease.state is LeaseState.ENDED
             lease.state = LeaseState.ENDED
-            if not self._closed:
+            if not (is_released or self.is_closed):
                 await self._release(lease)
 
     async def load(self, lease: Lease) -> Conversation:
@@ -145,6 +160,8 @@ class Holder:
                 f"Conversation {lease.id!r} cannot be changed, since {lease.state.value}. "
                 "Use store.open() for that."
             )
+        if lease.before_append:
+            await lease.before_append()
         lines = b"\n".join([*entries, b""])
         after = Head(position + len(entries), crc32(lines, lease.head.checksum))
         append = Append(lease.key, lease.head, after, lines)
@@ -174,8 +191,20 @@ class Holder:
         with self._failing_to("list its conversations"):
             return await self._reader.call(partial(self._database.select, low, high, limit, offset))
 
-    async def _acquire(self, lease: Lease) -> Head:
-        give_up = anyio.current_time() + self._lease_seconds + self._timeout
+    async def read(self, action: str, function: Callable[[], T]) -> T:
+        """Call `function` on the reader's thread. `action` says what for, should it fail."""
+        with self._failing_to(action):
+            return await self._reader.call(function)
+
+    async def write(
+        self, action: str, function: Callable[[list[Item]], Sequence[T]], item: Item
+    ) -> T:
+        """Have `item` written among others. Cancellation waits for the outcome."""
+        with self._failing_to(action):
+            return await self._writer.call(function, item)
+
+    async def _acquire(self, lease: Lease, wait: bool) -> Head:
+        give_up = anyio.current_time() + self.lease_seconds + self.timeout
         first_seen: Held | None = None
         while True:
             with self._failing_to(f"open conversation {lease.id!r}"):
@@ -185,10 +214,10 @@ class Holder:
             # A holder that renews is alive. One that does not will expire, and is worth the wait.
             first_seen = first_seen or answer
             has_renewed = answer is not None and answer != first_seen
-            if has_renewed or anyio.current_time() > give_up:
+            if has_renewed or not wait or anyio.current_time() > give_up:
                 state = "open in another process or store" if answer else "locked in the database"
                 raise ConversationBusy(f"Conversation {lease.id!r} is {state}.")
-            await anyio.sleep(self._lease_seconds / _RENEWALS / 2)
+            await anyio.sleep(self.lease_seconds / _RENEWALS / 2)
 
     async def _release(self, lease: Lease) -> None:
         released = False
@@ -225,7 +254,7 @@ class Holder:
         self._database.close()
 
     def _check_usable(self) -> None:
-        if self._closed:
+        if self.is_closed:
             raise StoreError(f"The store {self._name} is not open any more.")
         if current_token().native_token is not self._loop:
             raise StoreError(

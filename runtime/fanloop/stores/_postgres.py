@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from . import _postgres_schema as schema
 from . import _postgres_sql as sql
 from ._database import Append, Deletion, Head, Held, Listed, Outcome, check_version
+from ._postgres_turns import PostgresTurns
 from ._store import Store
 
 _LONGEST_SILENCE = 5  # seconds, before a statement is sent again on a new connection
@@ -57,16 +59,20 @@ class _Postgres:
         self._writer = Link(settings, patience=patience, last_patience=timeout)
         self._reader = Link(settings, patience=patience, last_patience=timeout)
         self._renewer = Link(settings, patience=renewal_patience, last_patience=renewal_patience)
-        self._identity = {"holder": uuid4().hex, "lease": float(lease)}
+        holder = uuid4().hex
+        self._identity = {"holder": holder, "lease": float(lease)}
+        self.turns = PostgresTurns(self._writer, self._reader, holder)
         self._has_claimed = False
 
     def connect(self) -> None:
         # Looked up first, so that a role which may not create tables can use those that are there.
-        [(lacks_tables,)] = self._writer.run(sql.LACKS_TABLES)
+        [(lacks_tables,)] = self._writer.run(schema.LACKS_TABLES)
         if lacks_tables:
-            self._writer.run(sql.CREATE_TABLES)
-        [(version,)] = self._writer.run(sql.VERSION)
+            self._writer.run(schema.CREATE)
+        [(version,)] = self._writer.run(schema.VERSION)
         check_version(version)
+        if version == 1:
+            self._writer.run(schema.MIGRATE)
 
     def claim(self, ids: list[bytes]) -> list[Head | Held | None]:
         self._has_claimed = True

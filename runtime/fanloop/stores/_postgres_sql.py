@@ -5,41 +5,20 @@ holds no lock that would keep others from taking over. Rows are locked with SKIP
 are changed, so one that somebody else has locked is left out, and the rest go ahead.
 """
 
-from ._database import FORMAT_VERSION
-
-_NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
+NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
 _WANTED = "id = ANY (%(ids)b::bytea[])"
 _OURS = f"{_WANTED} AND holder = %(holder)s"
 
-LACKS_TABLES = "SELECT to_regclass('fanloop_format') IS NULL"
-VERSION = "SELECT max(version) FROM fanloop_format"
-CREATE_TABLES = f"""
-    DO $$ BEGIN
-    PERFORM pg_advisory_xact_lock({int.from_bytes(b"fanloop")});
-    CREATE TABLE IF NOT EXISTS fanloop_format AS SELECT {FORMAT_VERSION} AS version;
-    CREATE TABLE IF NOT EXISTS fanloop_holders (name text PRIMARY KEY, expires float8 NOT NULL);
-    CREATE TABLE IF NOT EXISTS fanloop_conversations (
-        key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id bytea NOT NULL UNIQUE, holder text,
-        length bigint NOT NULL DEFAULT 0, checksum bigint NOT NULL DEFAULT 0, updated float8
-    );
-    CREATE TABLE IF NOT EXISTS fanloop_entries (
-        conversation bigint REFERENCES fanloop_conversations ON DELETE CASCADE,
-        position bigint, lines bytea NOT NULL,
-        PRIMARY KEY (conversation, position)
-    );
-    END $$
-"""
-
 _RENEWED = f"""
     renewed AS (
-        UPDATE fanloop_holders SET expires = {_NOW} + %(lease)s
+        UPDATE fanloop_leases SET expires = {NOW} + %(lease)s
         WHERE name = (
-            SELECT name FROM fanloop_holders WHERE name = %(holder)s FOR UPDATE SKIP LOCKED
+            SELECT name FROM fanloop_leases WHERE name = %(holder)s FOR UPDATE SKIP LOCKED
         )
     ),
     registered AS (
-        INSERT INTO fanloop_holders SELECT %(holder)s, {_NOW} + %(lease)s
-        WHERE NOT EXISTS (SELECT FROM fanloop_holders WHERE name = %(holder)s)
+        INSERT INTO fanloop_leases SELECT %(holder)s, {NOW} + %(lease)s
+        WHERE NOT EXISTS (SELECT FROM fanloop_leases WHERE name = %(holder)s)
         ON CONFLICT DO NOTHING
     )
 """
@@ -51,28 +30,28 @@ RENEW = f"WITH {_RENEWED} SELECT 1"
 CLAIM = f"""
     WITH {_RENEWED},
     seen AS (
-        SELECT id, holder, expires FROM fanloop_conversations
-        LEFT JOIN fanloop_holders ON name = holder AND name != %(holder)s
+        SELECT id, holder, expires FROM fanloop_journals
+        LEFT JOIN fanloop_leases ON name = holder AND name != %(holder)s
         WHERE {_WANTED}
     ),
     expired AS (
-        SELECT name FROM fanloop_holders
-        WHERE name IN (SELECT holder FROM seen WHERE expires <= {_NOW}) AND expires <= {_NOW}
+        SELECT name FROM fanloop_leases
+        WHERE name IN (SELECT holder FROM seen WHERE expires <= {NOW}) AND expires <= {NOW}
         FOR UPDATE SKIP LOCKED
     ),
     free AS (
-        SELECT key FROM fanloop_conversations c JOIN seen USING (id)
+        SELECT key FROM fanloop_journals c JOIN seen USING (id)
         WHERE c.{_WANTED} AND (expires IS NULL OR seen.holder IN (SELECT name FROM expired))
         AND (c.holder IS NULL OR c.holder = seen.holder)
         FOR NO KEY UPDATE OF c SKIP LOCKED
     ),
     taken AS (
-        UPDATE fanloop_conversations SET holder = %(holder)s
+        UPDATE fanloop_journals SET holder = %(holder)s
         WHERE key = ANY (ARRAY(SELECT key FROM free))
         RETURNING id, length, checksum
     ),
     made AS (
-        INSERT INTO fanloop_conversations (id, holder)
+        INSERT INTO fanloop_journals (id, holder)
         SELECT id, %(holder)s FROM unnest(%(ids)b::bytea[]) AS wanted (id)
         WHERE id NOT IN (SELECT id FROM seen) ORDER BY id
         ON CONFLICT DO NOTHING
@@ -84,14 +63,14 @@ CLAIM = f"""
 
 APPEND = f"""
     WITH moved AS (
-        UPDATE fanloop_conversations c
-        SET length = a.length, checksum = a.checksum, updated = {_NOW}
+        UPDATE fanloop_journals c
+        SET length = a.length, checksum = a.checksum, updated = {NOW}
         FROM unnest(
             %(ids)b::bytea[], %(positions)b::bigint[], %(befores)b::bigint[],
             %(lengths)b::bigint[], %(checksums)b::bigint[], %(lines)b::bytea[]
         ) AS a (id, position, before, length, checksum, lines)
         WHERE c.key = ANY (ARRAY(
-            SELECT key FROM fanloop_conversations WHERE {_OURS} FOR NO KEY UPDATE SKIP LOCKED
+            SELECT key FROM fanloop_journals WHERE {_OURS} FOR NO KEY UPDATE SKIP LOCKED
         ))
         AND c.id = a.id
         AND (c.length, c.checksum) IN ((a.position, a.before), (a.length, a.checksum))
@@ -106,23 +85,23 @@ APPEND = f"""
 # Gives the ids that are still ours.
 RELEASE = f"""
     WITH free AS (
-        SELECT key, length FROM fanloop_conversations WHERE {_OURS} FOR UPDATE SKIP LOCKED
+        SELECT key, length FROM fanloop_journals WHERE {_OURS} FOR UPDATE SKIP LOCKED
     ),
     emptied AS (
-        DELETE FROM fanloop_conversations
+        DELETE FROM fanloop_journals
         WHERE key = ANY (ARRAY(SELECT key FROM free WHERE length = 0))
     ),
     released AS (
-        UPDATE fanloop_conversations SET holder = NULL
+        UPDATE fanloop_journals SET holder = NULL
         WHERE key = ANY (ARRAY(SELECT key FROM free WHERE length > 0))
     )
-    SELECT id FROM fanloop_conversations WHERE {_OURS} AND key NOT IN (SELECT key FROM free)
+    SELECT id FROM fanloop_journals WHERE {_OURS} AND key NOT IN (SELECT key FROM free)
 """
 
 # The head is checked, since a statement that was given up for lost may still arrive.
 DELETE = f"""
     WITH free AS (
-        SELECT key FROM fanloop_conversations
+        SELECT key FROM fanloop_journals
         WHERE {_OURS} AND (id, length, checksum) IN (
             SELECT * FROM unnest(%(ids)b::bytea[], %(lengths)b::bigint[], %(checksums)b::bigint[])
         )
@@ -137,30 +116,30 @@ DELETE = f"""
         WHERE conversation = ANY (ARRAY(TABLE free))
         EXCEPT TABLE free_entries
     )
-    DELETE FROM fanloop_conversations
+    DELETE FROM fanloop_journals
     WHERE key = ANY (ARRAY(TABLE free EXCEPT SELECT conversation FROM locked_entries))
 """
 
 HEADS = f"""
-    SELECT id, holder = %(holder)s, length, checksum FROM fanloop_conversations WHERE {_WANTED}
+    SELECT id, holder = %(holder)s, length, checksum FROM fanloop_journals WHERE {_WANTED}
 """
 
 READ = """
     SELECT length, checksum, (
         SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_entries WHERE conversation = key
     )
-    FROM fanloop_conversations WHERE id = %(id)b
+    FROM fanloop_journals WHERE id = %(id)b
 """
 
 SELECT = """
-    SELECT id, updated, length FROM fanloop_conversations
+    SELECT id, updated, length FROM fanloop_journals
     WHERE id >= %(low)b AND id < %(high)b AND length > 0
     ORDER BY updated DESC, id LIMIT %(limit)s OFFSET %(offset)s
 """
 
 RESIGN = f"""
-    DELETE FROM fanloop_holders WHERE name IN (
-        SELECT name FROM fanloop_holders WHERE name = %(holder)s OR expires < {_NOW}
+    DELETE FROM fanloop_leases WHERE name IN (
+        SELECT name FROM fanloop_leases WHERE name = %(holder)s OR expires < {NOW}
         FOR UPDATE SKIP LOCKED
     )
 """

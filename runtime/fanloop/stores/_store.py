@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Self
+from weakref import WeakKeyDictionary
 
 from .. import Conversation, StoreError
 from .._settings import require_at_least
@@ -13,6 +14,8 @@ from ._database import Database
 from ._holder import Holder, Lease
 
 _NO_LIMIT = 2**62
+
+_holders: WeakKeyDictionary["Store", Holder] = WeakKeyDictionary()  # of the stores that are open
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,26 +47,24 @@ class Store:
         self._new_database = new_database
         self._lease = lease
         self._timeout = timeout
-        self._holder: Holder | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name}>"
 
     async def __aenter__(self) -> Self:
-        if self._holder:
+        if self in _holders:
             raise RuntimeError(f"{self!r} is already open. Enter it once, and share it.")
         database = self._new_database()
-        self._holder = Holder(self._name, database, lease=self._lease, timeout=self._timeout)
+        _holders[self] = Holder(self._name, database, lease=self._lease, timeout=self._timeout)
         try:
-            await self._holder.connect()
+            await _holders[self].connect()
         except BaseException:
-            self._holder = None
+            del _holders[self]
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        holder = self._holder
-        self._holder = None
+        holder = _holders.pop(self, None)
         if holder:
             await holder.close()
 
@@ -75,7 +76,7 @@ class Store:
         lease to expire. A cancellation leaves no lease behind.
         """
         lease = Lease(id)
-        holder = self._open_holder()
+        holder = holder_of(self)
         with holder.reserve(lease):
             # Read before the claim, which is a write, so that a damaged file is left as it is.
             conversation = await holder.load(lease)
@@ -90,7 +91,7 @@ class Store:
         Raises `KeyError` if there is none. Cancellation returns at once.
         """
         lease = Lease(id)
-        conversation = await self._open_holder().load(lease)
+        conversation = await holder_of(self).load(lease)
         if not lease.head.length:
             raise KeyError(id)
         return conversation
@@ -106,7 +107,7 @@ class Store:
             )
         entries = conversation.entries
         lease = Lease(id)
-        holder = self._open_holder()
+        holder = holder_of(self)
         with holder.reserve(lease):
             async with holder.claim(lease) as head:
                 if head.length:
@@ -125,7 +126,7 @@ class Store:
         Cancellation returns at once.
         """
         require_at_least(0, limit=limit, offset=offset)
-        rows = await self._open_holder().select(
+        rows = await holder_of(self).select(
             prefix, limit=_NO_LIMIT if limit is None else limit, offset=offset
         )
         return [
@@ -143,16 +144,18 @@ class Store:
         Raises `ConversationBusy` as `open` does. After a cancellation, call it again to be sure.
         """
         lease = Lease(id)
-        holder = self._open_holder()
+        holder = holder_of(self)
         with holder.reserve(lease):
             async with holder.claim(lease) as head:
                 await holder.delete(lease, head)
         return head.length > 0
 
-    def _open_holder(self) -> Holder:
-        if self._holder is None:
-            raise StoreError(
-                f"{self!r} is not open. "
-                f"Use it inside `async with {type(self).__name__}(...) as store`."
-            )
-        return self._holder
+
+def holder_of(store: Store) -> Holder:
+    """The runtime's way to the database of a store. Raises `StoreError` unless that is open."""
+    if store not in _holders:
+        raise StoreError(
+            f"{store!r} is not open. "
+            f"Use it inside `async with {type(store).__name__}(...) as store`."
+        )
+    return _holders[store]

@@ -1,0 +1,96 @@
+"""Events as they are stored: in batches, each one line of JSON. docs/format.md describes that."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from ..events import Event, SubagentEvent
+from ..stores._database import Events
+
+_UNSTORED = ("value", "exception")  # they may hold secrets, and need not be JSON
+
+
+class Batch(NamedTuple):
+    """Events of the conversation `key`, of which the last has the position `end`.
+
+    Attributes:
+        stops: The turn stops with the last of them.
+    """
+
+    key: int
+    end: int
+    stops: bool
+    events: list[Event]
+
+    @property
+    def start(self) -> int:
+        """The position before the first event."""
+        return self.end - len(self.events)
+
+
+class _Tagged(msgspec.Struct, array_like=True, gc=False):
+    type: str
+    fields: msgspec.Raw
+
+
+class _Line(msgspec.Struct, array_like=True):
+    key: int
+    end: int
+    stops: bool
+    events: list[_Tagged]
+
+
+class _Wrapper(msgspec.Struct):
+    """A `SubagentEvent` whose inner event is yet to be decoded."""
+
+    run_id: str
+    seq: int
+    round: int
+    time: float
+    call_id: str
+    event: msgspec.Raw
+
+
+class _Typed(msgspec.Struct):
+    type: str
+
+
+def _decode_wrapper(fields: msgspec.Raw) -> SubagentEvent:
+    wrapper = msgspec.json.decode(fields, type=_Wrapper)
+    decode = _DECODERS[msgspec.json.decode(wrapper.event, type=_Typed).type]
+    return SubagentEvent(**msgspec.structs.asdict(wrapper) | {"event": decode(wrapper.event)})
+
+
+_KINDS = [kind for kind in get_args(Event) if kind is not SubagentEvent]
+_DECODERS: dict[str, Callable[[msgspec.Raw], Event]] = {
+    "subagent_event": _decode_wrapper,
+    **{kind.__struct_defaults__[-1]: msgspec.json.Decoder(kind).decode for kind in _KINDS},
+}
+_BLANKS = {kind: dict.fromkeys(set(_UNSTORED) & set(kind.__struct_fields__)) for kind in _KINDS}
+_decode_lines = msgspec.json.Decoder(_Line).decode_lines
+
+
+def storable(event: Event) -> Event:
+    """The event without the fields that `to_dict` leaves out too."""
+    if isinstance(event, SubagentEvent):
+        return replace(event, event=storable(event.event))
+    blanks: dict[str, Any] = _BLANKS[type(event)]
+    return replace(event, **blanks) if blanks else event
+
+
+def encode(batch: Batch) -> Events:
+    """The row for a batch of storable events. An empty batch has no line."""
+    tagged = [(event.type, event) for event in batch.events]
+    line = msgspec.json.encode((batch.key, batch.end, batch.stops, tagged)) + b"\n"
+    return Events(batch.key, batch.start, batch.end, line if tagged else b"")
+
+
+def decode(lines: bytes) -> list[Batch]:
+    """The batches in `lines`, by their positions."""
+    batches = [
+        Batch(line.key, line.end, line.stops, [_DECODERS[e.type](e.fields) for e in line.events])
+        for line in _decode_lines(lines)
+    ]
+    return sorted(batches, key=lambda batch: batch.end)

@@ -1,0 +1,277 @@
+"""What any process can do with a turn. Each engine adds its way to find a worker."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from time import time
+from typing import Any
+from uuid import uuid4
+
+import anyio
+
+from .. import Conversation, ConversationBusy, Decision
+from .._conversation import writer_of
+from .._journal import recording
+from .._journal.content import Block, Prompt
+from .._journal.entries import Resumed
+from .._journal.journal import Journal
+from .._journal.media import prompt_blocks
+from .._settings import require_at_least
+from ..events import Event
+from ..stores import Store
+from ..stores._database import Outcome, Posting, StoredTurn
+from ..stores._store import holder_of
+from . import _commands
+from ._commands import Cancel, Command, Decide, Send
+from ._feed import feed_of
+from ._held import KEEP_EVENTS, HeldTurn, hold
+from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
+from ._snapshot import TurnSnapshot
+from ._watch import cursor_at, watch
+
+_LONGEST_KEEP = 1e10  # seconds, as good as for ever, which JSON cannot say
+
+
+class Caller:
+    """Starts, follows and controls the turns of one queue. All its state is in the store.
+
+    An active turn belongs to its worker, and is sent commands. Any other is changed directly, under
+    its lease. Cancelling a method never stops a turn, and what it had begun may still take effect.
+    """
+
+    def __init__(self, store: Store, *, queue: str, keep_events: float = KEEP_EVENTS) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(f"store takes a SQLiteStore or a PostgresStore, not {store!r}.")
+        if not (isinstance(queue, str) and queue.isprintable() and 0 < len(queue) <= 500):
+            raise ValueError("queue takes a name of 1 to 500 printable characters.")
+        require_at_least(0, keep_events=keep_events)
+        self._store = store
+        self._queue = queue
+        self._keep_events = min(keep_events, _LONGEST_KEEP)
+
+    async def start(
+        self,
+        id: str,
+        prompt: Prompt | None = None,
+        *,
+        prompt_id: str | None = None,
+        rewind: int | None = None,
+    ) -> None:
+        """Store a prompt and queue its turn. From then on, no crash can lose it.
+
+        Args:
+            prompt: `None` resumes the last turn, also one that has failed or was cancelled.
+            prompt_id: A prompt whose id the conversation has already is ignored.
+            rewind: The index of a prompt to go back to before. `prompt` takes its place, and
+                without one it is asked again.
+
+        Raises:
+            ConversationBusy: For a new turn while one is queued or running.
+            KeyError: There is no conversation to resume or rewind.
+        """
+        content = None if prompt is None else prompt_blocks(prompt)
+        if not isinstance(prompt_id, str | None):
+            raise TypeError(f"prompt_id takes a str, not {type(prompt_id).__name__}.")
+        if not isinstance(rewind, int | None):
+            raise TypeError(f"rewind takes a prompt's index, not {type(rewind).__name__}.")
+        is_new = content is not None or rewind is not None
+
+        async def when_active(turn: StoredTurn) -> bool:
+            if is_new and not await self._has_prompt(id, prompt_id):
+                raise ConversationBusy(
+                    f"Conversation {id!r} has a turn in progress. Steer it with send(), "
+                    "or wait() or cancel() first."
+                )
+            return True
+
+        async def when_stopped(turn: HeldTurn) -> None:
+            journal = writer_of(turn.conversation).journal
+            if not journal.entries and content is None:
+                raise KeyError(id)
+            if is_new and prompt_id in journal.input_ids:
+                return
+            if is_new:
+                _begin_turn(journal, content, prompt_id, rewind)
+            elif journal.ending and not journal.is_answered:
+                journal.add(Resumed())
+            if turn.can_go_on:
+                await turn.enqueue(is_new=is_new)
+
+        if await self._act(id, when_active, when_stopped):
+            await self._wake(id)
+
+    def watch(
+        self, id: str, after: str | None = None
+    ) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
+        """Each event of the last turn with its cursor: what has happened, and then live.
+
+        It goes on across a change of worker, and ends when the turn is answered, paused, cancelled
+        or failed. A `TurnSnapshot` stands in for events that are no longer stored. Leaving or
+        cancelling it does nothing to the turn.
+
+        Args:
+            after: The cursor of the last event that you have.
+
+        Raises:
+            KeyError: There is no such conversation, or it is deleted meanwhile.
+            ValueError: `after` is no cursor.
+        """
+        return watch(self._store, id, after)
+
+    async def send(self, id: str, text: Prompt) -> None:
+        """Steer the last turn. The text is stored when this returns.
+
+        A turn that has just been answered goes on. One that is paused, cancelled or failed keeps
+        the text for when it is resumed. Raises `KeyError` if there is no such conversation.
+        """
+        command = Send(uuid4().hex, prompt_blocks(text))
+
+        async def when_stopped(turn: HeldTurn) -> None:
+            journal = writer_of(turn.conversation).journal
+            if not journal.turns:
+                raise KeyError(id)
+            _commands.record(command, journal)
+            await (turn.enqueue() if journal.status == "unfinished" else turn.note_change())
+
+        if await self._act(id, lambda turn: self._post(turn, command), when_stopped):
+            await self._wake(id)
+
+    async def approve(self, id: str, call_id: str) -> None:
+        """Let a pending call run, as `decide` does."""
+        await self.decide(id, Decision(call_id, "approve"))
+
+    async def deny(self, id: str, call_id: str, reason: str = "") -> None:
+        """Refuse a pending call, as `decide` does. The model is given `reason`."""
+        await self.decide(id, Decision(call_id, "deny", reason))
+
+    async def answer(self, id: str, call_id: str, value: Any) -> None:
+        """Give the result of a call to an external tool, as `decide` does."""
+        await self.decide(id, Decision(call_id, "answer", value))
+
+    async def decide(self, id: str, *decisions: Decision) -> None:
+        """Store decisions, all or none, and have the turn go on.
+
+        Raises `ValueError` if one names a call that does not wait. So of two decisions on one call,
+        from whatever processes, exactly one succeeds.
+        """
+        if not decisions:
+            return
+        command = Decide(uuid4().hex, [_commands.as_json(each) for each in decisions])
+
+        async def when_active(turn: StoredTurn) -> bool:
+            if _is_waiting(command, turn):
+                return True  # the store has repeated a write whose answer was lost
+            conversation = await read_conversation(self._store, id, turn)
+            _commands.record(command, writer_of(conversation).journal)
+            return await self._post(turn, command, after=turn.posted)
+
+        async def when_stopped(turn: HeldTurn) -> None:
+            _commands.record(command, writer_of(turn.conversation).journal)
+            await (turn.enqueue() if turn.can_go_on else turn.note_change())
+
+        if await self._act(id, when_active, when_stopped):
+            await self._wake(id)
+
+    async def cancel(self, id: str) -> None:
+        """End a turn that is queued, running or paused, and return once it has stopped.
+
+        It does nothing to any other. `start` can resume a cancelled turn.
+        """
+        command = Cancel(uuid4().hex)
+
+        async def when_stopped(turn: HeldTurn) -> None:
+            if turn.can_go_on:
+                await turn.stop_now()
+
+        await self._act(id, lambda turn: self._post(turn, command), when_stopped)
+        holder = holder_of(self._store)
+        while (turn := await read_turn(holder, id)) and _is_waiting(command, turn):
+            if not turn.is_held:  # it is queued, or its worker has died
+                with suppress(ConversationBusy):
+                    async with self._hold(id) as held:
+                        if _is_waiting(command, held.stored):
+                            await held.stop_now()
+                    return
+            await anyio.sleep(RETRY_SECONDS)
+
+    async def wait(self, id: str) -> Conversation:
+        """Wait until the turn is answered, paused, cancelled or failed, and `read` it."""
+        turn = await require_turn(holder_of(self._store), id)
+        if turn.is_active:
+            async with aclosing(self.watch(id, cursor_at(turn.key, turn.head))) as events:
+                async for _ in events:
+                    pass
+        return await self.read(id)
+
+    async def read(self, id: str) -> Conversation:
+        """The conversation as it is now, with all that was sent and decided. It cannot be changed.
+
+        Raises `KeyError` if there is none.
+        """
+        turn = await require_turn(holder_of(self._store), id)
+        return await read_conversation(self._store, id, turn)
+
+    async def _wake(self, id: str) -> None:
+        """The turn is active, so see to it that a worker has it or takes it."""
+
+    def _hold(self, id: str) -> AbstractAsyncContextManager[HeldTurn]:
+        return hold(self._store, id, queue=self._queue, keep_events=self._keep_events)
+
+    async def _act(
+        self,
+        id: str,
+        when_active: Callable[[StoredTurn], Awaitable[bool]],
+        when_stopped: Callable[[HeldTurn], Awaitable[None]],
+    ) -> bool:
+        """Do the one that fits the turn's state, and say whether the turn is then active.
+
+        `when_active` returns `False` if that state has changed under it.
+        """
+        holder = holder_of(self._store)
+        # Another caller lets go in a moment, and the lease of a dead one expires.
+        give_up = anyio.current_time() + holder.lease_seconds * 1.2
+        while True:
+            turn = await read_turn(holder, id)
+            if turn and turn.is_active:
+                if await when_active(turn):
+                    return True
+                continue
+            try:
+                async with self._hold(id) as held:
+                    if not held.stored.is_active:
+                        await when_stopped(held)
+                        return held.stored.is_active
+            except ConversationBusy:
+                if anyio.current_time() > give_up:
+                    raise
+                await anyio.sleep(RETRY_SECONDS)
+
+    async def _post(self, turn: StoredTurn, command: Command, after: int | None = None) -> bool:
+        holder = holder_of(self._store)
+        posting = Posting(turn.key, _commands.encode(command), after)
+        if await holder.write("store a command", holder.turns.post, posting) is Outcome.REFUSED:
+            return False
+        feed_of(holder).report_posted(turn.key, turn.posted + 1)
+        return True
+
+    async def _has_prompt(self, id: str, prompt_id: str | None) -> bool:
+        if prompt_id is None:
+            return False
+        return prompt_id in writer_of(await self._store.read(id)).journal.input_ids
+
+
+def _is_waiting(command: Command, turn: StoredTurn) -> bool:
+    return any(each.id == command.id for each in _commands.decode(turn.commands))
+
+
+def _begin_turn(
+    journal: Journal, content: list[Block] | None, prompt_id: str | None, rewind: int | None
+) -> None:
+    """Both steps go into one write, so that a crash cannot take a prompt away and leave none."""
+    if rewind is not None:
+        count = len(journal.turns)
+        if not -count <= rewind < count:
+            raise ValueError(f"There is no prompt {rewind}: the conversation has {count}.")
+        content = content or journal.turns[rewind].prompt
+        recording.rewind(journal, rewind % count, time())
+    assert content is not None
+    recording.add_prompt(journal, content, time(), prompt_id)

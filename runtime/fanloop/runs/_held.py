@@ -1,0 +1,403 @@
+"""A turn in the hands of whoever has its conversation's lease: a worker, or briefly a caller.
+
+- Only the holder changes a turn's state or adds to its events. Others post commands.
+- A turn stops only when every command is handled, in one commit with its last events and the end
+  of the lease. So no command is lost, and a watcher that has seen the end can start the next turn.
+"""
+
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from logging import ERROR
+from time import time
+from typing import Any
+
+import anyio
+from msgspec.structs import replace
+
+from .. import Conversation, Run, RunError, StoreError, Usage
+from .._async import lone_exception
+from .._conversation import writer_of
+from .._journal.entries import Ended, Resumed
+from .._log import log
+from .._run.handle import supervised
+from ..events import Event, RunFinished, RunOutcome, RunPaused
+from ..stores import Store
+from ..stores._database import Outcome, StoredTurn, TurnChange
+from ..stores._holder import Holder, Lease, LeaseState
+from ..stores._store import holder_of
+from . import _batches, _commands
+from ._batches import Batch
+from ._commands import Cancel, Send
+from ._feed import OwnTurn, feed_of
+from ._publisher import Publication
+from ._reading import read_batches
+from ._reconcile import closing_events
+
+Resume = Callable[[str, Conversation], Awaitable[object]]
+
+KEEP_EVENTS = 600
+MAX_EVENTS = 10_000
+_CLEANUP_SECONDS = 10  # for the code around a run that was cancelled
+
+
+@asynccontextmanager
+async def hold(
+    store: Store,
+    id: str,
+    *,
+    queue: str,
+    keep_events: float = KEEP_EVENTS,
+    max_events: int = MAX_EVENTS,
+    wait: bool = False,
+) -> AsyncIterator["HeldTurn"]:
+    """Hold a conversation and its turn. Raises `ConversationBusy` if somebody else does.
+
+    With `wait`, it waits for the lease of a holder that has died, as `Store.open` does.
+    """
+    holder = holder_of(store)
+    lease = Lease(id)
+    with holder.reserve(lease):
+        async with holder.claim(lease, wait=wait):
+            conversation = await holder.load(lease)
+            stored = await _read(holder, lease)
+            publication = Publication(holder, stored.key, stored.head, max_events)
+            turn = HeldTurn(lease, conversation, stored, publication, queue, keep_events)
+            with ExitStack() as stack:
+                stack.callback(publication.close)
+                stack.enter_context(feed_of(holder).holding(holder, stored.key, turn.own))
+                lease.before_append = publication.flush
+                if stored.is_active and stored.tries:
+                    await turn.close_lost_run()
+                yield turn
+
+
+async def _read(holder: Holder, lease: Lease) -> StoredTurn:
+    action = f"read the turn of {lease.id!r}"
+    stored = await holder.read(action, partial(holder.turns.read, lease.key))
+    if stored is None:
+        raise StoreError(f"The lease of conversation {lease.id!r} was lost.")
+    return stored
+
+
+class HeldTurn:
+    """Owns a turn's state, its commands and the supervision of its runs, for one lease.
+
+    Attributes:
+        stored: The turn's state, as it was last read or written.
+    """
+
+    def __init__(
+        self,
+        lease: Lease,
+        conversation: Conversation,
+        stored: StoredTurn,
+        publication: Publication,
+        queue: str,
+        keep_events: float,
+    ) -> None:
+        self.conversation = conversation
+        self.stored = stored
+        self.own = OwnTurn(stored.head, self._on_posted)
+        self._lease = lease
+        self._holder = publication.holder
+        self._publication = publication
+        self._queue = queue
+        self._keep_events = keep_events
+        self._writer = writer_of(conversation)
+        self._handled = stored.posted - stored.commands.count(b"\n")
+        self._posted = anyio.Event()
+        # A run's last events are held back until it is known whether the turn stops with them.
+        self._last_events: list[Event] = []
+        self._run: Run[Any] | None = None
+        self._scope = anyio.CancelScope()
+        self._is_cancelled = False
+        self._hand_on_by: float | None = None
+
+    @property
+    def can_go_on(self) -> bool:
+        """A turn that has failed or was cancelled goes on only after an explicit resume."""
+        return self.conversation.status in ("unfinished", "paused")
+
+    # For callers
+
+    async def enqueue(self, *, is_new: bool = False) -> None:
+        """Make the turn due, and then store what was added to the journal."""
+        first = self._publication.head if is_new else self.stored.first
+        await self._change(self.stored._replace(is_active=True, first=first, tries=0))
+        await self.save()
+
+    async def save(self) -> None:
+        """Store what was added to the journal."""
+        with self._writer.claimed():
+            await self._writer.flush()
+
+    async def note_change(self) -> None:
+        """Store what was added to the journal of a turn that stays stopped."""
+        was_in_step = self.stored.length == self.stored.entries
+        await self.save()
+        if was_in_step:
+            await self._change(self.stored)
+
+    async def stop_now(self) -> None:
+        """Cancel a turn that no worker has."""
+        self._is_cancelled = True
+        await self._handle_commands()
+        while not await self._stop():
+            self._is_cancelled = True
+            await self._handle_commands()
+
+    # For workers
+
+    async def work(
+        self, resume: Resume, may_retry: Callable[[Exception], bool] | None = None
+    ) -> Exception | None:
+        """Carry the turn on until it stops or is handed on. Returns the error that failed it.
+
+        An error for which `may_retry` holds is raised, and leaves the turn active. After a
+        `StoreError` or a cancellation the turn is as after a crash.
+        """
+        await self._change(self.stored._replace(is_active=True, tries=self.stored.tries + 1))
+        error = None
+        has_work = True
+        while True:
+            has_work = await self._handle_commands() or has_work
+            if has_work and self.can_go_on:
+                if self._hand_on_by is not None:
+                    await self._hand_on()
+                    return None
+                error = await self._attempt(resume)
+                if error and may_retry and may_retry(error) and not self._is_cancelled:
+                    await self._leave_for_a_retry()
+                    raise error
+                has_work = await self._conclude(error)
+            elif await self._stop():
+                return error if self.conversation.status == "failed" else None
+
+    async def fail(self, error: str) -> None:
+        """End the turn as failed, unless it has ended. `error` names the cause."""
+        while True:
+            await self._handle_commands()
+            await self._record_failure(error)
+            if await self._stop():
+                return
+
+    def suspend(self, grace: float) -> None:
+        """Have `work` hand the turn on. Running side effects get `grace` seconds."""
+        if self._hand_on_by is None:
+            self._hand_on_by = anyio.current_time() + grace
+            self._interrupt()
+
+    def cancel(self) -> None:
+        """Have `work` end the turn as cancelled."""
+        if not self._is_cancelled:
+            self._is_cancelled = True
+            self._interrupt()
+
+    async def close_lost_run(self) -> None:
+        """Tell watchers what the last holder could not."""
+        batches = await read_batches(self._holder, self.stored.key, self.stored.first)
+        events = [event for batch in batches for event in batch.events]
+        for event in closing_events(events, self._writer.journal.entries):
+            self.on_event(event)
+
+    # As the supervisor of the turn's runs
+
+    def on_run(self, run: Run[Any]) -> None:
+        self._publish_last_events()
+        self._run = run
+        self._interrupt()
+        self._deliver_commands()
+
+    def on_event(self, event: Event) -> None:
+        if event.type == "run_paused" or event.type == "run_finished":
+            self._last_events.append(_batches.storable(event))
+            self._run = None
+        else:
+            self._publication.add(event)
+
+    def _interrupt(self) -> None:
+        """Pass a cancel or a suspension on to the run, and bound the time of the code around it."""
+        now = anyio.current_time()
+        deadline = math.inf
+        if self._hand_on_by is not None:
+            deadline = self._hand_on_by
+            if self._run:
+                self._run.suspend(max(self._hand_on_by - now, 0))
+        if self._is_cancelled:
+            deadline = now + _CLEANUP_SECONDS if self._run else now
+            if self._run:
+                self._run.cancel()
+        self._scope.deadline = min(self._scope.deadline, deadline)
+
+    async def _attempt(self, resume: Resume) -> Exception | None:
+        """Call the user's function once, while commands reach its runs."""
+        error = None
+        self._scope = anyio.CancelScope()
+        with supervised(self.conversation, self), lone_exception():
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._follow_commands)
+                try:
+                    with self._scope:
+                        await resume(self._lease.id, self.conversation)
+                except Exception as raised:
+                    error = raised
+                tasks.cancel_scope.cancel()
+        if self._publication.error:
+            raise self._publication.error
+        await self.save()  # raises if the run has ended for want of a store
+        return error
+
+    async def _conclude(self, error: Exception | None) -> bool:
+        """Record how the user's function has ended, and say whether work is left."""
+        outcome = self._last_finished.outcome if self._last_finished else None
+        was_cut_short = outcome == "suspended" or self._scope.cancelled_caught
+        if self._is_cancelled or was_cut_short:
+            return True
+        if error is None and self.conversation.status == "unfinished":
+            error = RuntimeError(
+                "run(id, conversation) returned with the turn unfinished. "
+                "It must await agent.run(conversation=conversation)."
+            )
+        if error:
+            cause = None if isinstance(error, RunError) else error
+            name = type(error).__name__
+            log(ERROR, "turn_failed", cause, conversation=self._lease.id, error=name)
+            await self._record_failure(name)
+        return False
+
+    async def _record_failure(self, error: str) -> None:
+        if self.can_go_on:
+            self._writer.journal.add(Ended("failed", error, time()))
+            await self.save()
+
+    # Commands
+
+    def _on_posted(self, number: int) -> None:
+        if number > self.stored.posted:
+            self._posted.set()
+
+    async def _follow_commands(self) -> None:
+        while True:
+            await self._posted.wait()
+            self._posted = anyio.Event()
+            with suppress(StoreError):  # they are read again before the turn stops
+                self.stored = await _read(self._holder, self._lease)
+            self._deliver_commands()
+
+    def _new_commands(self) -> list[_commands.Command]:
+        commands = _commands.decode(self.stored.commands)
+        return commands[len(commands) - (self.stored.posted - self._handled) :]
+
+    def _deliver_commands(self) -> None:
+        """Pass on what a run can take. Decisions wait until it has ended."""
+        for command in self._new_commands():
+            if isinstance(command, Cancel):
+                self.cancel()
+            elif isinstance(command, Send) and self._run:
+                with suppress(RuntimeError):  # the run is ending
+                    self._run.send(command.content, id=command.id)
+
+    async def _handle_commands(self) -> bool:
+        """Between runs, move the commands into the journal. Says whether that has changed it."""
+        journal = self._writer.journal
+        length = len(journal.entries)
+        commands = self._new_commands()
+        posted = self.stored.posted
+        _commands.record_all(commands, journal)
+        await self.save()
+        if self._is_cancelled or any(isinstance(command, Cancel) for command in commands):
+            await self.conversation.cancel()
+            self._is_cancelled = False
+        self._handled = posted
+        return len(journal.entries) > length
+
+    # Letting go
+
+    @property
+    def _last_finished(self) -> RunFinished | None:
+        last = self._last_events[-1] if self._last_events else None
+        return last if isinstance(last, RunFinished) else None
+
+    def _publish_last_events(self) -> None:
+        for event in self._last_events:
+            self._publication.add(event)
+        self._last_events = []
+
+    async def _hand_on(self) -> None:
+        self._publish_last_events()
+        await self._change(self.stored._replace(tries=0), release=True)
+
+    async def _leave_for_a_retry(self) -> None:
+        if self._writer.journal.ending:
+            self._writer.journal.add(Resumed())
+            await self.save()
+        self._last_events = self._ending("suspended") if self._last_finished else []
+        await self._hand_on()
+
+    async def _stop(self) -> bool:
+        """End the watchers and the lease, unless another command has come."""
+        status = self.conversation.status
+        outcome = "cancelled" if status == "empty" or status == "unfinished" else status
+        stopped = self.stored._replace(is_active=False, tries=0)
+        return await self._change(stopped, self._ending(outcome), release=True)
+
+    def _ending(self, outcome: RunOutcome) -> list[Event]:
+        """The last events: those of the last run, made to agree with the journal."""
+        finished = self._last_finished or RunFinished(
+            run_id="run_" + os.urandom(12).hex(),
+            seq=0,
+            round=0,
+            time=time(),
+            outcome="suspended",
+            usage=Usage(),
+            duration=0,
+            error=None,
+            exception=None,
+        )
+        seq = self._last_events[0].seq if self._last_events else 0
+        events: list[Event] = []
+        if outcome == "paused":
+            pending = tuple(self.conversation.pending)
+            events.append(RunPaused(finished.run_id, seq, finished.round, finished.time, pending))
+        error = self.conversation.error if outcome == "failed" else None
+        return [*events, replace(finished, seq=seq + len(events), outcome=outcome, error=error)]
+
+    async def _change(
+        self, turn: StoredTurn, ending: list[Event] | None = None, *, release: bool = False
+    ) -> bool:
+        """Store a new state. Returns `False`, having read them, if commands stand in its way."""
+        await self._publication.flush()
+        events = ending or []
+        batch = Batch(turn.key, self._publication.head + len(events), stops=True, events=events)
+        length = len(self._writer.journal.entries)
+        change = TurnChange(
+            events=_batches.encode(batch),
+            queue=self._queue,
+            is_active=turn.is_active,
+            first=turn.first,
+            tries=turn.tries,
+            length=length,
+            handled=self._handled,
+            keep=self._keep_events,
+            release=release,
+        )
+        if release:
+            self.own.released = self.own.released or anyio.Event()
+        action = f"change the turn of {self._lease.id!r}"
+        if await self._holder.write(action, self._holder.turns.change, change) is Outcome.REFUSED:
+            self.stored = await _read(self._holder, self._lease)
+            if turn.is_active or self.stored.posted <= self._handled:
+                raise StoreError(f"The lease of conversation {self._lease.id!r} was lost.")
+            if self.own.released:
+                self.own.released.set()
+                self.own.released = None
+            return False
+        self.stored = turn._replace(length=length)
+        if release:
+            self._lease.state = LeaseState.ENDED
+        if events:
+            feed_of(self._holder).announce(batch)
+        return True

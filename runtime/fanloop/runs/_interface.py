@@ -1,0 +1,52 @@
+"""What the engines have in common."""
+
+from collections.abc import AsyncGenerator
+from typing import Any, Protocol
+
+from .. import Conversation, Decision
+from .._journal.content import Prompt
+from ..events import Event
+from ._snapshot import TurnSnapshot
+
+
+class RunsLike(Protocol):
+    """The type of code that takes `fanloop.runs.Runs` or `fanloop.temporal.Runs`."""
+
+    async def start(
+        self,
+        id: str,
+        prompt: Prompt | None = None,
+        *,
+        prompt_id: str | None = None,
+        rewind: int | None = None,
+    ) -> None:
+        """Store a prompt and queue its turn. With no prompt, resume the last turn."""
+
+    def watch(
+        self, id: str, after: str | None = None
+    ) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
+        """Each event of the turn with its cursor, until the turn stops."""
+
+    async def send(self, id: str, text: Prompt) -> None:
+        """Steer the turn."""
+
+    async def approve(self, id: str, call_id: str) -> None:
+        """Let a pending call run."""
+
+    async def deny(self, id: str, call_id: str, reason: str = "") -> None:
+        """Refuse a pending call."""
+
+    async def answer(self, id: str, call_id: str, value: Any) -> None:
+        """Give the result of a call to an external tool."""
+
+    async def decide(self, id: str, *decisions: Decision) -> None:
+        """Record several decisions, all or none."""
+
+    async def cancel(self, id: str) -> None:
+        """End the turn, whether it is queued, running or paused."""
+
+    async def wait(self, id: str) -> Conversation:
+        """The conversation, once its turn has stopped."""
+
+    async def read(self, id: str) -> Conversation:
+        """The conversation as it is now."""

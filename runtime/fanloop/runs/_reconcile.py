@@ -1,0 +1,97 @@
+"""Compares a turn's events with its journal.
+
+Events are stored before the entries that they lead to, so they may be ahead of the journal but
+never behind it. A run stamps both from one clock, which tells how far ahead they are.
+"""
+
+from collections.abc import Iterable, Sequence
+from time import time
+
+from msgspec.structs import replace
+
+from .. import Usage
+from .._journal.entries import Entry, Nested, Reply
+from ..events import Event, ReplyDiscarded, RunFinished, SubagentEvent
+
+_Path = tuple[str, ...]  # the ids of the calls that lead to a sub-agent
+_PARTS_OF_A_REPLY = {
+    "text_delta",
+    "thinking_delta",
+    "tool_input_delta",
+    "server_tool_started",
+    "partial_output",
+}
+
+
+def count_recorded(events: Sequence[Event], entries: Sequence[Entry]) -> int:
+    """How many of `events` came before the journal's last reply."""
+    replied = _last_replies(entries).get((), 0)
+    count = len(events)
+    while count and events[count - 1].time > replied:
+        count -= 1
+    return count
+
+
+def closing_events(events: Sequence[Event], entries: Sequence[Entry]) -> list[Event]:
+    """What a run whose process died has left unsaid: which text is lost, and that it has ended."""
+    drafts: dict[_Path, Event] = {}
+    latest: dict[_Path, Event] = {}
+    for outer in events:
+        path, event = _unwrap(outer)
+        latest[path] = event
+        if event.type in _PARTS_OF_A_REPLY:
+            drafts[path] = event
+        elif event.type in ("reply_discarded", "round_finished"):
+            drafts.pop(path, None)
+    last = latest.get(())
+    if last is None or last.type == "run_finished":
+        return []
+
+    replies = _last_replies(entries)
+    closing: list[Event] = []
+    for path, draft in drafts.items():
+        if draft.time > replies.get(path, 0):
+            reason = "its worker was lost"
+            discarded: Event = ReplyDiscarded(*_following(latest[path]), reason, retry_in=None)
+            closing.append(_wrap(discarded, path, latest))
+    finished = RunFinished(
+        *_following(last),
+        outcome="suspended",
+        usage=Usage(),
+        duration=0,
+        error=None,
+        exception=None,
+    )
+    return [replace(event, seq=last.seq + n) for n, event in enumerate([*closing, finished], 1)]
+
+
+def _following(event: Event) -> tuple[str, int, int, float]:
+    """The first four fields of the next event of the same run."""
+    return event.run_id, event.seq + 1, event.round, time()
+
+
+def _unwrap(event: Event) -> tuple[_Path, Event]:
+    path: _Path = ()
+    while isinstance(event, SubagentEvent):
+        path += (event.call_id,)
+        event = event.event
+    return path, event
+
+
+def _wrap(event: Event, path: _Path, latest: dict[_Path, Event]) -> Event:
+    for depth in reversed(range(len(path))):
+        event = SubagentEvent(*_following(latest.get(path[:depth], event)), path[depth], event)
+    return event
+
+
+def _last_replies(entries: Iterable[Entry]) -> dict[_Path, float]:
+    """When the agent and each sub-agent last had a reply recorded."""
+    times = {}
+    for entry in entries:
+        path: _Path = ()
+        while isinstance(entry, Nested):
+            path += (entry.id,)
+            entry = entry.entry
+        if isinstance(entry, Reply):
+            times[path] = entry.at
+    return times

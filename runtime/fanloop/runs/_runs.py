@@ -1,0 +1,94 @@
+"""The engine that needs nothing but a store."""
+
+from functools import partial
+from typing import Any, Self
+
+from .. import Agent
+from .._settings import require_at_least
+from ..stores import Store
+from ._caller import Caller
+from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
+from ._worker import Worker
+
+
+class Runs(Caller):
+    """Turns that no request owns. Every method works from any process that shares the store.
+
+    Inside `async with`, this process is a worker: it takes turns that are queued, or whose worker
+    has died. Leaving the block hands its turns on, and waits for that even when cancelled.
+
+    Args:
+        run: An agent, or `async run(id, conversation)`, which must resume the conversation as
+            `agent.run(conversation=conversation)` does. With `None`, this process only calls.
+        grace: Seconds that running side effects get when the block is left.
+        max_turns: How many turns this process works on at once. Further ones wait.
+        attempts: How many workers in a row a turn may lose before it is given up.
+        keep_events: Seconds for which the events of a turn that has stopped are kept.
+        max_events: About how many events of one conversation are kept.
+        queue: Workers take only the turns that were started under the same name.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        run: Agent[None, Any] | Resume | None,
+        *,
+        grace: float = 20,
+        max_turns: int = 500,
+        attempts: int = 5,
+        keep_events: float = KEEP_EVENTS,
+        max_events: int = MAX_EVENTS,
+        queue: str = "default",
+    ) -> None:
+        super().__init__(store, queue=queue, keep_events=keep_events)
+        require_at_least(0, grace=grace)
+        require_at_least(1, max_turns=max_turns, attempts=attempts, max_events=max_events)
+        self._resume = None if run is None else as_resume(run)
+        self._grace = grace
+        self._max_turns = max_turns
+        self._attempts = attempts
+        self._max_events = int(min(max_events, 2**53))
+        self._worker: Worker | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._worker:
+            raise RuntimeError("This Runs is already entered. Enter it once, and share it.")
+        if self._resume:
+            self._worker = Worker(
+                store=self._store,
+                queue=self._queue,
+                hold=partial(
+                    hold,
+                    self._store,
+                    queue=self._queue,
+                    keep_events=self._keep_events,
+                    max_events=self._max_events,
+                ),
+                resume=self._resume,
+                grace=self._grace,
+                max_turns=self._max_turns,
+                attempts=self._attempts,
+                keep_events=self._keep_events,
+            )
+            self._worker.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        worker = self._worker
+        self._worker = None
+        if worker:
+            await worker.stop()
+
+    async def _wake(self, id: str) -> None:
+        if self._worker:
+            self._worker.wake()
+
+
+def as_resume(run: Agent[None, Any] | Resume) -> Resume:
+    """The function that carries a conversation on. Raises `TypeError` if `run` cannot."""
+    if isinstance(run, Agent):
+        run.check_deps(None)
+        return lambda id, conversation: run.run(conversation=conversation)
+    if not callable(run):
+        raise TypeError(f"run takes an Agent or `async def run(id, conversation)`, not {run!r}.")
+    return run

@@ -1,0 +1,35 @@
+"""The event for a watcher that has missed others."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from .._journal.journal import Status
+from ..events import PendingCall
+from ..transcript import Item
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnSnapshot:
+    """Stands in for events that are no longer stored. Show it in place of all that you have.
+
+    Attributes:
+        status: As `Conversation.status`, and `error` and `pending` likewise.
+        items: The transcript of the whole conversation.
+    """
+
+    type: Literal["turn_snapshot"] = "turn_snapshot"
+    status: Status
+    error: str | None
+    pending: tuple[PendingCall, ...]
+    items: tuple[Item, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for JSON."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+    def to_json(self) -> str:
+        """What `to_dict` gives, as JSON text."""
+        return msgspec.json.encode(self).decode()

@@ -1,0 +1,125 @@
+"""The connections to a SQLite store's file."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+from . import _sqlite_schema as schema
+from ._database import FORMAT_VERSION, check_version
+
+_MEMORY = ":memory:"
+_IDENTIFY = """
+    SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version
+"""
+_LONGEST_TIMEOUT = 86400  # SQLite counts milliseconds in 32 bits
+_CHECKPOINT_WAIT_MS = 20  # every writer to the file waits with it
+
+_creating_a_file = threading.Lock()
+
+
+class File:
+    """Owns one connection that writes and one that reads, each behind a lock.
+
+    A file has one writer at a time, so renewals would gain nothing from a connection of their own.
+    """
+
+    _writer: sqlite3.Connection
+    _reader: sqlite3.Connection
+
+    def __init__(self, path: str, timeout: float) -> None:
+        self._path = path
+        self._timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._connections = ExitStack()
+        self._commits = 0
+        self._writing = threading.Lock()
+        self._reading = self._writing if path == _MEMORY else threading.Lock()
+
+    def open(self) -> None:
+        """Connect, and bring the file to today's format."""
+        if self._path != _MEMORY:
+            self._path = os.path.realpath(self._path)  # so that SQLite cannot take it for a URI
+            # Closing a file drops all the process's locks on it, so no other thread may have
+            # connected by then.
+            with _creating_a_file, suppress(FileExistsError):
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+        self._writer = self._new_connection()
+        self.run("PRAGMA synchronous = FULL")
+        self.run("PRAGMA secure_delete = ON")
+        self.run("PRAGMA temp_store = MEMORY")  # so that no statement leaves a copy elsewhere
+        if self._version() != FORMAT_VERSION:
+            with self.transaction():
+                # Another process may have been first.
+                for statement in schema.STEPS_FROM[self._version()]:
+                    self.run(statement)
+        self._turn_on_wal()
+        # A second connection to memory would find another, empty database.
+        self._reader = self._writer if self._path == _MEMORY else self._new_connection()
+
+    def close(self) -> None:
+        self._connections.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._writing:
+            with self._writer:
+                self.run("BEGIN IMMEDIATE")
+                yield
+            self._commits += 1
+
+    def run(self, statement: str, *values: Any) -> sqlite3.Cursor:
+        """Run a statement of the transaction that is in progress."""
+        return self._writer.execute(statement, values)
+
+    def query(self, statement: str, *values: Any) -> list[Any]:
+        """Read what has been committed."""
+        with self._reading:
+            return self._reader.execute(statement, values).fetchall()
+
+    def stamp(self) -> object:
+        """Changes with each commit. In memory, `data_version` alone would miss our own."""
+        return self._commits, self.query("PRAGMA data_version")
+
+    def empty_log(self) -> bool:
+        """Copy the pages that a deletion has zeroed home from the log, and empty that.
+
+        Says whether it worked. It cannot while another connection reads from an older snapshot.
+        """
+        with self._writing:
+            self.run(f"PRAGMA busy_timeout = {_CHECKPOINT_WAIT_MS}")
+            try:
+                busy, _, _ = self.run("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            finally:
+                self.run(f"PRAGMA busy_timeout = {int(self._timeout * 1000)}")
+        return not busy
+
+    def _new_connection(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False
+        )
+        return self._connections.enter_context(closing(connection))
+
+    def _version(self) -> int:
+        """0 for a new file. Raises `ValueError` for one that is no store of a known format."""
+        application, version, tables = self.run(_IDENTIFY).fetchone()
+        if not (application or version or tables):
+            return 0
+        if application != schema.APPLICATION_ID:
+            raise ValueError("it is another program's database. Give the store a file of its own.")
+        check_version(version)
+        return int(version)
+
+    def _turn_on_wal(self) -> None:
+        """For this one statement, SQLite does not always wait for other processes."""
+        give_up = time.monotonic() + self._timeout
+        while True:
+            try:
+                self.run("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.005)

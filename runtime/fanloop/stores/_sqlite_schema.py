@@ -1,0 +1,115 @@
+"""The tables of `SQLiteStore`, and the way to them from format 1. docs/format.md describes them.
+
+When SQLite moves rows between pages it leaves copies behind, which `secure_delete` does not reach.
+So all text is kept in `slots`, whose rows never move: they are added at the end, keep their size,
+and are never removed. A deletion fills a slot with zeros, and the next text of its size takes it.
+Views with triggers hide that from every other statement.
+"""
+
+from ._database import FORMAT_VERSION, NEWER_FORMAT
+
+APPLICATION_ID = int.from_bytes(b"fanl")
+
+# Sizes are rounded up to a few capacities, so that a free slot soon finds a text that fits.
+_CAPACITY = """(
+    1 + ((length(new.lines) - 1) | CASE
+        WHEN length(new.lines) <= 1024 THEN 63
+        WHEN length(new.lines) <= 8192 THEN 511
+        WHEN length(new.lines) <= 65536 THEN 4095
+        ELSE 32767
+    END)
+)"""
+_FREE_SLOT = f"(SELECT min(slot) FROM free_slots WHERE capacity = {_CAPACITY})"
+
+
+def _table_of_lines(name: str) -> list[str]:
+    """What acts as a table with the columns `conversation`, `position` and `lines`."""
+    return [
+        f"""
+        CREATE TABLE slots_of_{name} (
+            conversation INTEGER, position INTEGER, slot INTEGER NOT NULL, size INTEGER NOT NULL,
+            PRIMARY KEY (conversation, position)
+        ) WITHOUT ROWID
+        """,
+        f"""
+        CREATE VIEW {name} AS SELECT conversation, position, substr(bytes, 1, size) AS lines
+        FROM slots_of_{name} CROSS JOIN slots USING (slot)
+        """,
+        f"""
+        CREATE TRIGGER fill_{name} INSTEAD OF INSERT ON {name} BEGIN
+            INSERT INTO slots VALUES (
+                {_FREE_SLOT},
+                CAST(new.lines || zeroblob({_CAPACITY} - length(new.lines)) AS BLOB)
+            ) ON CONFLICT (slot) DO UPDATE SET bytes = excluded.bytes;
+            INSERT INTO slots_of_{name} VALUES (
+                new.conversation, new.position,
+                coalesce({_FREE_SLOT}, last_insert_rowid()), length(new.lines)
+            );
+            DELETE FROM free_slots WHERE capacity = {_CAPACITY} AND slot = {_FREE_SLOT};
+        END
+        """,
+        f"""
+        CREATE TRIGGER erase_{name} AFTER DELETE ON slots_of_{name} BEGIN
+            UPDATE slots SET bytes = zeroblob(length(bytes)) WHERE slot = old.slot;
+            INSERT INTO free_slots SELECT length(bytes), slot FROM slots WHERE slot = old.slot;
+        END
+        """,
+    ]
+
+
+_CREATE = [
+    "CREATE TABLE leases (name TEXT PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID",
+    """
+    CREATE TABLE journals (
+        key INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL UNIQUE, holder TEXT,
+        length INTEGER NOT NULL DEFAULT 0, checksum INTEGER NOT NULL DEFAULT 0, updated REAL
+    )
+    """,
+    """
+    CREATE TABLE turns (
+        conversation INTEGER PRIMARY KEY, queue TEXT NOT NULL, queued REAL, prune_at REAL,
+        first INTEGER NOT NULL, head INTEGER NOT NULL, tries INTEGER NOT NULL,
+        length INTEGER NOT NULL, posted INTEGER NOT NULL DEFAULT 0
+    )
+    """,
+    "CREATE INDEX active_turns ON turns (queue, queued) WHERE queued IS NOT NULL",
+    "CREATE INDEX turns_to_prune ON turns (prune_at) WHERE prune_at IS NOT NULL",
+    "CREATE TABLE slots (slot INTEGER PRIMARY KEY, bytes BLOB NOT NULL)",
+    """
+    CREATE TABLE free_slots (capacity INTEGER, slot INTEGER, PRIMARY KEY (capacity, slot))
+    WITHOUT ROWID
+    """,
+    *_table_of_lines("entries"),
+    *_table_of_lines("events"),
+    *_table_of_lines("commands"),
+    """
+    CREATE TRIGGER move_head AFTER INSERT ON slots_of_events BEGIN
+        UPDATE turns SET head = new.position WHERE conversation = new.conversation;
+    END
+    """,
+    """
+    CREATE TRIGGER delete_conversation AFTER DELETE ON journals BEGIN
+        DELETE FROM slots_of_entries WHERE conversation = old.key;
+        DELETE FROM slots_of_events WHERE conversation = old.key;
+        DELETE FROM slots_of_commands WHERE conversation = old.key;
+        DELETE FROM turns WHERE conversation = old.key;
+    END
+    """,
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+]
+
+_MIGRATE = [
+    "ALTER TABLE entries RENAME TO old_entries",
+    *_CREATE,
+    "INSERT INTO journals SELECT key, id, NULL, length, checksum, updated FROM conversations",
+    "INSERT INTO entries SELECT conversation, position, lines FROM old_entries",
+    "DROP TABLE old_entries",
+    "DROP TABLE conversations",
+    "DROP TABLE holders",
+    # Every operation of a process of format 1 begins with one of these, and fails with the name.
+    f'CREATE VIEW conversations AS SELECT * FROM "{NEWER_FORMAT}"',
+    f'CREATE VIEW holders AS SELECT * FROM "{NEWER_FORMAT}"',
+]
+
+STEPS_FROM = {0: _CREATE, 1: _MIGRATE, FORMAT_VERSION: []}

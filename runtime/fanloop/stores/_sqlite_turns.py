@@ -1,0 +1,201 @@
+"""Turns, events and commands in SQLite.
+
+Each statement and each row costs a turn at the GIL, for which a busy event loop makes a thread
+wait. So what concerns many turns at once goes in and out as JSON, in one statement and one row.
+"""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ._database import Events, News, Outcome, Posting, Pruning, StoredTurn, TurnChange
+from ._sqlite_file import File
+
+_OURS = """
+    SELECT json_group_array(j.key) FROM json_each(?) CROSS JOIN journals j ON j.key = value
+    WHERE holder = ?
+"""
+_PUBLISH = """
+    INSERT INTO events SELECT
+        json_extract(value, '$[0]'), json_extract(value, '$[1]'),
+        substr(?, json_extract(value, '$[2]'), json_extract(value, '$[3]'))
+    FROM json_each(?)
+"""
+_CHANGE = """
+    INSERT INTO turns (conversation, queue, queued, prune_at, first, head, tries, length)
+    SELECT key, ?, ?, ?, ?, 0, ?, ? FROM journals WHERE key = ? AND holder = ?
+    ON CONFLICT (conversation) DO UPDATE SET
+        queue = excluded.queue, prune_at = excluded.prune_at, first = excluded.first,
+        tries = excluded.tries, length = excluded.length,
+        queued = min(coalesce(queued, excluded.queued), excluded.queued)
+    WHERE excluded.queued IS NOT NULL OR posted = ?
+"""
+_POST = """
+    UPDATE turns SET posted = posted + 1
+    WHERE conversation = ? AND queued IS NOT NULL AND posted = coalesce(?, posted)
+"""
+_ADD_COMMAND = """
+    INSERT INTO commands SELECT conversation, posted, ? FROM turns WHERE conversation = ?
+"""
+_PRUNED = "SELECT json_extract(value, '$[0]') AS key, json_extract(value, '$[1]') AS last"
+_PRUNE = f"""
+    DELETE FROM slots_of_events WHERE (conversation, position) IN (
+        SELECT conversation, position FROM ({_PRUNED} FROM json_each(?))
+        CROSS JOIN slots_of_events ON conversation = key AND position <= last
+    )
+"""
+_NOTE_PRUNED = f"""
+    UPDATE turns SET prune_at = NULL WHERE (conversation, head) IN ({_PRUNED} FROM json_each(?))
+"""
+_READ = """
+    SELECT key, j.length, coalesce(expires > ?, 0), queued IS NOT NULL, coalesce(first, 0),
+        coalesce(head, 0), coalesce(tries, 0), coalesce(t.length, 0), coalesce(posted, 0),
+        (
+            SELECT CAST(coalesce(group_concat(lines, ''), '') AS BLOB)
+            FROM (SELECT lines FROM commands WHERE conversation = key ORDER BY position)
+        )
+    FROM journals j LEFT JOIN turns t ON conversation = key LEFT JOIN leases ON name = holder
+    WHERE id = ?
+"""
+_EVENTS = """
+    SELECT CAST(group_concat(lines, '') AS BLOB)
+    FROM (SELECT lines FROM events WHERE conversation = ? AND position > ? ORDER BY position)
+"""
+_NEWS = """
+    SELECT
+        json_group_object(seen.key, head),
+        CAST(group_concat((
+            SELECT group_concat(lines, '') FROM events
+            WHERE conversation = t.conversation AND position > seen.value
+        ), '') AS BLOB),
+        (
+            SELECT json_group_object(CAST(conversation AS TEXT), position) FROM (
+                SELECT conversation, max(position) AS position FROM slots_of_commands
+                CROSS JOIN journals j ON j.key = conversation WHERE holder = ? GROUP BY conversation
+            )
+        )
+    FROM json_each(?) seen LEFT JOIN turns t ON t.conversation = CAST(seen.key AS INTEGER)
+    WHERE head IS NOT seen.value
+"""
+_DUE = """
+    SELECT json_group_array(json_array(hex(id), tries)) FROM (
+        SELECT id, tries FROM turns CROSS JOIN journals ON key = conversation
+        LEFT JOIN leases ON name = holder
+        WHERE queue = ? AND queued IS NOT NULL AND coalesce(expires, 0) < ? ORDER BY queued LIMIT ?
+    )
+"""
+_EXPIRED = """
+    SELECT json_group_array(json_array(conversation, head))
+    FROM (SELECT conversation, head FROM turns WHERE prune_at <= ? LIMIT ?)
+"""
+
+
+class SQLiteTurns:
+    """The `TurnTables` of the holder with this name."""
+
+    def __init__(self, file: File, holder: str) -> None:
+        self._file = file
+        self._holder = holder
+
+    def change(self, changes: list[TurnChange]) -> list[Outcome]:
+        with self._file.transaction():
+            return [self._change(change) for change in changes]
+
+    def publish(self, groups: list[list[Events]]) -> list[list[Outcome]]:
+        everything = [events for group in groups for events in group]
+        with self._file.transaction():
+            keys = _json([events.key for events in everything])
+            [(found,)] = self._file.run(_OURS, keys, self._holder)
+            ours = msgspec.json.decode(found, type=set[int])
+            self._add_events([events for events in everything if events.key in ours])
+        return [
+            [Outcome.DONE if events.key in ours else Outcome.REFUSED for events in group]
+            for group in groups
+        ]
+
+    def post(self, postings: list[Posting]) -> list[Outcome]:
+        with self._file.transaction():
+            return [self._post(posting) for posting in postings]
+
+    def prune(self, groups: list[list[Pruning]]) -> list[None]:
+        prunings = _json([pruning for group in groups for pruning in group])
+        with self._file.transaction():
+            self._file.run(_PRUNE, prunings)
+            self._file.run(_NOTE_PRUNED, prunings)
+        return [None] * len(groups)
+
+    def read(self, id: bytes) -> StoredTurn | None:
+        rows = self._file.query(_READ, time.time(), id)
+        return msgspec.convert(rows[0], StoredTurn, strict=False) if rows else None
+
+    def events(self, key: int, after: int) -> bytes:
+        [(lines,)] = self._file.query(_EVENTS, key, after)
+        return lines or b""
+
+    def stamp(self) -> object:
+        return self._file.stamp()
+
+    def news(self, heads: Mapping[int, int]) -> News:
+        [(moved, lines, posted)] = self._file.query(_NEWS, self._holder, _json(heads))
+        return News(
+            heads=msgspec.json.decode(moved, type=dict[int, int | None]),
+            lines=lines or b"",
+            posted=msgspec.json.decode(posted, type=dict[int, int]),
+        )
+
+    def due(self, queue: str, limit: int) -> list[tuple[bytes, int]]:
+        [(found,)] = self._file.query(_DUE, queue, time.time(), limit)
+        return [(bytes.fromhex(id), tries) for id, tries in msgspec.json.decode(found)]
+
+    def expired(self, limit: int) -> list[Pruning]:
+        [(found,)] = self._file.query(_EXPIRED, time.time(), limit)
+        return msgspec.json.decode(found, type=list[Pruning])
+
+    def _change(self, change: TurnChange) -> Outcome:
+        key = change.events.key
+        now = time.time()
+        changed = self._file.run(
+            _CHANGE,
+            change.queue,
+            now if change.is_active else None,
+            None if change.is_active else now + change.keep,
+            change.first,
+            change.tries,
+            change.length,
+            key,
+            self._holder,
+            change.handled,
+        )
+        if not changed.rowcount:
+            return Outcome.REFUSED
+        if change.events.line:
+            self._add_events([change.events])
+        if change.handled:
+            self._file.run(
+                "DELETE FROM slots_of_commands WHERE conversation = ? AND position <= ?",
+                key,
+                change.handled,
+            )
+        if change.release:
+            self._file.run("UPDATE journals SET holder = NULL WHERE key = ?", key)
+        return Outcome.DONE
+
+    def _add_events(self, rows: list[Events]) -> None:
+        places = []
+        start = 1
+        for events in rows:
+            places.append((events.key, events.after, start, len(events.line)))
+            start += len(events.line)
+        self._file.run(_PUBLISH, b"".join(events.line for events in rows), _json(places))
+
+    def _post(self, posting: Posting) -> Outcome:
+        if not self._file.run(_POST, posting.key, posting.after).rowcount:
+            return Outcome.REFUSED
+        self._file.run(_ADD_COMMAND, posting.line, posting.key)
+        return Outcome.DONE
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
