@@ -147,10 +147,23 @@ def view(conversation):
     )
 
 
-def started_calls(conversation):
+def unnested(conversation):
     for entry in map(json.loads, conversation.entries):
         while entry["type"] == "nested":
             entry = entry["entry"]
+        yield entry
+
+
+def assert_ran_once_and_never_said_otherwise(effects, conversation):
+    assert max(effects.values(), default=0) <= 1
+    for entry in unnested(conversation):
+        if entry["type"] == "result" and effects[entry["id"]]:
+            assert entry.get("failure") not in ("not_run", "denied")
+            assert "Not run" not in entry["content"]
+
+
+def started_calls(conversation):
+    for entry in unnested(conversation):
         if entry["type"] == "started":
             yield entry["id"], 1
         elif entry["type"] == "suspended" and entry.get("unstarted"):
@@ -170,7 +183,7 @@ async def test_any_prefix_of_a_journal_goes_on_and_repeats_no_side_effect(seed):
             session.assert_sendable(conversation.messages)
         if session.draw.random() < 0.5:
             conversation = disk.open()
-    assert max(session.effects.values(), default=0) <= 1
+    assert_ran_once_and_never_said_otherwise(session.effects, conversation)
 
     for writes in range(1, len(disk.writes) + 1):
         view(disk.open(after=writes))
@@ -178,6 +191,6 @@ async def test_any_prefix_of_a_journal_goes_on_and_repeats_no_side_effect(seed):
         conversation = disk.open(after=writes)
         session.effects = Counter(dict(started_calls(conversation)))
         await session.finish(conversation, prompt=writes % 2)
-        assert max(session.effects.values(), default=0) <= 1
+        assert_ran_once_and_never_said_otherwise(session.effects, conversation)
         assert view(Conversation.from_entries(conversation.entries)) == view(conversation)
     assert not [why for model in session.models for why in model.rejected]

@@ -4,7 +4,18 @@ import itertools
 
 import anyio
 import pytest
-from support import Disk, Held, contents, finish, noting, reloaded, results, said, scripted
+from support import (
+    Disk,
+    Held,
+    contents,
+    finish,
+    noting,
+    on_a_virtual_clock,
+    reloaded,
+    results,
+    said,
+    scripted,
+)
 
 from fanloop import Budget, LimitReached, tool
 from fanloop.testing import Failure, Fault, Reply, call, check_request
@@ -161,6 +172,38 @@ async def test_a_new_prompt_tells_of_what_a_paused_sub_agent_had_done(cancels):
     await parent.run("Never mind.", conversation=conversation)
     assert "mail({}): done" in said(model.requests[1]) and "pay(" not in said(model.requests[1])
     assert reloaded(conversation).pending == []
+
+
+@on_a_virtual_clock
+async def test_the_parent_hears_of_the_side_effects_of_a_sub_agent_that_timed_out():
+    child, _ = scripted(call("mail"), call("pay"), tools=[noting("mail", []), Held("pay").tool])
+    parent, model = above(child, "clerk", timeout=5)
+    await parent.run("Go.")
+    [heard] = contents(model.requests[1])
+    assert "mail({}): done" in heard and "pay({}): outcome unknown" in heard
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize("depth", [1, 3])
+async def test_a_sub_agent_with_a_stubborn_tool_writes_nothing_after_the_run_has_ended(depth):
+    @tool
+    async def pay():
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(600)
+
+    agent, model = scripted(respond=by_round(call("pay"), "Paid."), tools=[pay])
+    for _ in range(depth):
+        agent, _ = above(agent, "clerk")
+    disk = Disk()
+    async with agent.stream("Go.", conversation=disk.open()) as run:
+        await anyio.sleep(1)
+        run.cancel()
+        await finish(run)
+    stored = disk.entries
+    await anyio.sleep(1000)
+    assert run.conversation.entries == disk.entries == stored
+    await agent.run(conversation=disk.open())
+    assert "may have taken effect" in contents(model.requests[-1])[0]
 
 
 # Runs that a tool starts by hand

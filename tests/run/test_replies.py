@@ -159,7 +159,9 @@ async def test_nothing_of_a_reply_is_seen_or_run_before_every_middleware_has_pas
     events = []
     reply = [
         thinking("A guarantee?"),
-        call("look"),
+        call("look", text="guarantee"),
+        {**SEARCH, "input": {"query": "guarantee"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []},
         "I guarantee it.",
         anyio.wait_all_tasks_blocked,
     ]

@@ -210,6 +210,17 @@ async def test_suspend_lets_side_effects_finish_and_begins_no_more():
     assert (len(pay.ids), ran) == (1, ["mail"])
 
 
+async def test_a_call_that_never_began_meets_the_approval_that_a_new_release_asks_for():
+    first = Held("pay", limit=1)
+    agent, _ = scripted([call("pay"), call("pay")], "Done.", tools=[first.tool])
+    async with agent.stream("Go.") as run:
+        await first.began.wait()
+        run.cancel()
+        await finish(run)
+    careful = agent.replace(tools=[noting("pay", [], approval=True)])
+    assert (await careful.run(conversation=reloaded(run.conversation))).outcome == "paused"
+
+
 async def test_suspend_does_not_wait_for_a_reply_or_a_read_only_call():
     look = Held("look", read_only=True)
     agent, model = scripted(
