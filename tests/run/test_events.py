@@ -32,6 +32,7 @@ async def test_events_are_ordered_frozen_and_serialisable():
             *request,
             "thinking_delta",
             "text_delta",
+            "tool_input_delta",
             "request_finished",
             "tool_started",
             "tool_finished",

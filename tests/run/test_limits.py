@@ -38,7 +38,8 @@ def raw(arguments):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_limit_that_makes_no_sense_is_refused_by_name(name):
-    for value in (-1, math.nan, "3", None):
+    is_optional = getattr(Limits(), name) is None
+    for value in (-1, math.nan, "3", 0 if is_optional else None):
         with pytest.raises(ValueError, match=name):
             Limits(**{name: value})
 
