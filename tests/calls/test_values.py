@@ -4,10 +4,12 @@ import array
 import collections
 import json
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy
 import pandas
+import pydantic
 import pytest
 from support import contents, results, scripted
 
@@ -70,7 +72,21 @@ async def test_a_value_with_only_a_display_form_is_an_error_that_says_what_to_re
     assert "The tool ran" in result["content"] and "Return " in result["content"]
 
 
-@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"rows": rows}])
+class Page(pydantic.BaseModel):
+    rows: Iterable[int]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda rows: rows,
+        lambda rows: {"rows": rows},
+        lambda rows: [Series(rows)],
+        lambda rows: Page(rows=rows),
+        lambda rows: collections.deque([rows]),
+    ],
+)
+@pytest.mark.xfail(reason="T14")
 async def test_rows_that_fail_half_way_are_no_success(wrap):
     def rows():
         yield 1

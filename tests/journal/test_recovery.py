@@ -215,7 +215,7 @@ async def test_a_container_is_sent_until_it_is_refused(failure):
     await agent.run("And?", conversation=conversation)
     assert model.requests[-1]["container"] == "box_1"
     model.remove("box_1", failure)
-    await agent.replace(retry=Retry(attempts=1)).run("More.", conversation=conversation)
+    await agent.run("More.", conversation=conversation)
     assert "container is gone" in said(model.requests[-1])
     rejections = len(model.rejected)
     await agent.run("Last.", conversation=reloaded(conversation))
@@ -223,13 +223,34 @@ async def test_a_container_is_sent_until_it_is_refused(failure):
 
 
 async def test_an_outage_does_not_cost_the_container():
-    steps = [Reply("One.", container="box_1"), Failure(500), Failure(500), "Two."]
-    agent, model = scripted(*steps, tools=[CODE_EXECUTION], retry=Retry(attempts=1))
+    agent, _ = scripted(
+        Reply("One.", container="box_1"), respond=lambda _: Failure(500), tools=[CODE_EXECUTION]
+    )
     conversation = (await agent.run("Go.")).conversation
     with pytest.raises(RunError):
         await agent.run("And?", conversation=conversation)
+    agent, model = scripted("Two.", tools=[CODE_EXECUTION])
     await agent.run(conversation=conversation)
-    assert model.requests[-1]["container"] == "box_1"
+    assert model.requests[0]["container"] == "box_1"
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
+@pytest.mark.xfail(reason="T13")
+async def test_a_short_outage_costs_neither_a_file_nor_the_container(attempts):
+    steps = [Reply("One.", container="box_1"), *[Failure(500)] * attempts]
+    agent, model = scripted(
+        *steps,
+        respond=lambda _: "Fine.",
+        tools=[CODE_EXECUTION],
+        retry=Retry(attempts=attempts, first_delay=0),
+    )
+    conversation = (await agent.run(["Read.", FILE])).conversation
+    with suppress(RunError):
+        await agent.run("And?", conversation=conversation)
+    await agent.run("More.", conversation=conversation)
+    assert (
+        "file_gone" in said(model.requests[-1]) and model.requests[-1].get("container") == "box_1"
+    )
 
 
 # Summaries
