@@ -112,6 +112,19 @@ class Plan(Generic[T]):
     def finish(self, call: T) -> None:
         """Free what a running call held."""
         self.running.remove(call)
+        self._leave_lanes(call)
+
+    def step_aside(self, call: T) -> None:
+        """Let the calls that are added from now on overlap a running one that has no group.
+
+        It does nothing while a call is queued, since that one was meant to follow it.
+        """
+        if not self._all.queue:
+            self._leave_lanes(call)
+
+    def _leave_lanes(self, call: T) -> None:
+        if call not in self._access:
+            return
         self._all.holders -= 1
         group = self._access.pop(call).group
         if group is not None:

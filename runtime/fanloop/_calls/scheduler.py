@@ -137,6 +137,9 @@ class Scheduler:
             self._round_deadlines.clear()
         if self._journal.calls:
             await self._attend(until=lambda: not self._journal.awaited)
+        for execution in self._plan.running:  # what runs now is in the background
+            if execution.tool and execution.tool.overlap_in_background:
+                self._plan.step_aside(execution)
 
     async def wait_for_news(self) -> None:
         """Wait until there is a late result or steering for the model, or no call can go on."""

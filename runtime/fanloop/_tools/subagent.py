@@ -50,5 +50,6 @@ def subagent_tool(
     options = {"timeout": math.inf, **options}
     made: Tool[Any] = Tool(delegate, name=name, description=description, **options)
     made.subagent_models = models
+    made.subagent_tools = tools
     made.needs_deps = any(each.needs_deps for each in tools)
     return made

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import (
@@ -44,6 +44,7 @@ class ToolOptions(TypedDict, total=False):
 
     timeout: float | None
     background_after: float | None
+    overlap_in_background: bool
     read_only: bool
     idempotent: bool
     exclusive: bool
@@ -78,6 +79,8 @@ class Tool(Generic[Deps, Function]):
         timeout: Seconds for one attempt, instead of the agent's `tool_timeout`.
         background_after: Seconds for which a round waits for a call. The model then goes on, and
             gets the result later.
+        overlap_in_background: A call in the background holds back no call of a later reply, even
+            if one of the two is exclusive. It cannot be combined with `group`.
         read_only: It has no side effects, so it may start while the reply still streams.
         idempotent: Running it twice does no harm, so it may be retried, and run again on resume.
         exclusive: It overlaps no other call of its group.
@@ -90,6 +93,7 @@ class Tool(Generic[Deps, Function]):
 
     Attributes:
         definition: The tool's entry in a request's `tools`.
+        subagent_tools: The tools of the agent behind it, if `Agent.as_tool` made it.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class Tool(Generic[Deps, Function]):
         schema: Mapping[str, Any] | None = None,
         timeout: float | None = None,
         background_after: float | None = None,
+        overlap_in_background: bool = False,
         read_only: bool = False,
         idempotent: bool = False,
         exclusive: bool = False,
@@ -139,6 +144,8 @@ class Tool(Generic[Deps, Function]):
                 f"Tool {self.name!r} is built into the API, which lets only custom tools go to the "
                 "background. Leave background_after out."
             )
+        if overlap_in_background and group is not None:
+            raise ValueError(f"Tool {self.name!r} cannot have overlap_in_background and a group.")
         if retries and not (idempotent or read_only):
             raise ValueError(
                 f"Tool {self.name!r} has retries, which could repeat a side effect. "
@@ -155,6 +162,7 @@ class Tool(Generic[Deps, Function]):
         self.function = function
         self.timeout = timeout
         self.background_after = background_after
+        self.overlap_in_background = overlap_in_background
         self.read_only = read_only
         self.idempotent = idempotent or read_only
         self.exclusive = exclusive
@@ -184,6 +192,7 @@ class Tool(Generic[Deps, Function]):
         self.needs_deps = self.signature.needs_deps
         self.origin = self  # Bound copies keep this, so that they share `limit`.
         self.subagent_models: tuple[str, ...] = ()  # For a money budget to check.
+        self.subagent_tools: Sequence[Tool[Any]] = ()
 
     def bind(
         self, call: Call, context: Callable[[], Context[Any]]
