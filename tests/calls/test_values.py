@@ -86,7 +86,6 @@ class Page(pydantic.BaseModel):
         lambda rows: collections.deque([rows]),
     ],
 )
-@pytest.mark.xfail(reason="T14")
 async def test_rows_that_fail_half_way_are_no_success(wrap):
     def rows():
         yield 1

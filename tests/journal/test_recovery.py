@@ -235,7 +235,6 @@ async def test_an_outage_does_not_cost_the_container():
 
 
 @pytest.mark.parametrize("attempts", [1, 2])
-@pytest.mark.xfail(reason="T13")
 async def test_a_short_outage_costs_neither_a_file_nor_the_container(attempts):
     steps = [Reply("One.", container="box_1"), *[Failure(500)] * attempts]
     agent, model = scripted(

@@ -210,7 +210,6 @@ async def test_suspend_lets_side_effects_finish_and_begins_no_more():
     assert (len(pay.ids), ran) == (1, ["mail"])
 
 
-@pytest.mark.xfail(reason="T12")
 async def test_a_call_that_never_began_meets_the_approval_that_a_new_release_asks_for():
     first = Held("pay", limit=1)
     agent, _ = scripted([call("pay"), call("pay")], "Done.", tools=[first.tool])

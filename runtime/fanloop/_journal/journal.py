@@ -70,7 +70,7 @@ _TRANSITIONS = {
     CallState.NEW: {CallState.WAITING, CallState.STARTED, CallState.DONE},
     CallState.WAITING: {CallState.APPROVED, CallState.NEW, CallState.DONE},
     CallState.APPROVED: {CallState.WAITING, CallState.STARTED, CallState.DONE},
-    CallState.STARTED: {CallState.STARTED, CallState.APPROVED, CallState.DONE},
+    CallState.STARTED: {CallState.STARTED, CallState.NEW, CallState.APPROVED, CallState.DONE},
     CallState.DONE: set(),
 }
 
@@ -99,6 +99,7 @@ class OpenCall:
     problem: str | None
     state: CallState = CallState.NEW
     waits_for: WaitsFor | None = None
+    was_approved: bool = False
     interruption: str | None = None
     subagents: dict[str, "Journal"] = field(default_factory=dict)
 
@@ -107,6 +108,9 @@ class OpenCall:
             raise ValueError(f"a call that is {self.state.name} cannot become {state.name}")
         self.state = state
         self.waits_for = None
+
+    def requeue(self) -> None:
+        self.move_to(CallState.APPROVED if self.was_approved else CallState.NEW)
 
     def inner_effects(self) -> list[Effect]:
         """The side effects that its sub-agents have started."""
@@ -349,8 +353,9 @@ class Journal:
                 call.move_to(CallState.WAITING)
                 call.waits_for = entry.kind
             case Decision():
-                state = CallState.APPROVED if entry.approved else CallState.NEW
-                self.calls[entry.id].move_to(state)
+                call = self.calls[entry.id]
+                call.was_approved = entry.approved
+                call.requeue()
             case Backgrounded():
                 running = result_block(self.calls[entry.id].block, entry.content, is_error=False)
                 self._answer(entry.id, {**running, "status": "running"})
@@ -358,7 +363,7 @@ class Journal:
                 call = self.calls[entry.id]
                 call.interruption = entry.content
                 if entry.unstarted:
-                    call.move_to(CallState.APPROVED)
+                    call.requeue()
             case Steering():
                 self.held += entry.content
                 self._note_id(entry.id)

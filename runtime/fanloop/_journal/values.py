@@ -6,8 +6,8 @@ cuts the content to the room that is left, which is quick.
 
 import base64
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
-from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from .media import IMAGE_CHARS, IMAGE_SIGNATURE, left_out, repair_block
 ROUND_MEDIA_CHARS = 16_000_000  # keeps a request under Bedrock's 20 MB
 _SCALARS = str | int | float | None
 _ADVICE = "Return text, numbers, lists, dicts, models or dataclasses."
+_ABOUT_ENCODING = re.compile("surrogate|utf-8", re.IGNORECASE)
 _MAX_ITEMS = 1_000_000  # an endless iterator must not take all the memory
 
 # Required fields with their types, and optional ones. Anything else is the tool's data, however
@@ -213,13 +214,17 @@ def _to_json(value: Any) -> str:
         return pydantic_core.to_jsonable_python(item, bytes_mode="base64", fallback=_data_of)
 
     try:
-        # It fails for a lone surrogate, or for bytes that are not text. `json` spells those out.
-        with suppress(pydantic_core.PydanticSerializationError):
+        try:
             return pydantic_core.to_json(value, fallback=_data_of).decode()
+        except pydantic_core.PydanticSerializationError as error:
+            # Only a lone surrogate, or bytes that are not text, are worth a second pass. After any
+            # other error, that would find an iterator used up, and take it for an empty one.
+            if not _ABOUT_ENCODING.search(str(error)):
+                raise
         return json.dumps(value, default=nested_data)
-    except UnreadableValue:
-        raise
     except Exception as error:
+        if isinstance(cause := error.__cause__ or error, UnreadableValue):
+            raise cause from None
         raise UnreadableValue(f"It cannot be written as JSON. {_ADVICE}") from error
 
 

@@ -27,6 +27,7 @@ from .summaries import Summariser
 _NOT_ABOUT_THE_HISTORY = (None, 401, 402, 429)
 _OUTAGES = (None, 429, 503, 529)
 _MAX_COMPLAINTS = 50
+_CONVINCING_ATTEMPTS = 8
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -187,9 +188,12 @@ class Recovery:
 
     def _suspects(self) -> Iterator[Revision]:
         """What may be gone, and draw a plain 500 for ever."""
-        if self._container_id(self.draft):
+        has_failed_before = self._journal.failures[-1:] == [ModelUnavailable.__name__]
+        # After only a few attempts, one more may well succeed by chance.
+        is_lasting = has_failed_before or self._config.retry.attempts >= _CONVINCING_ATTEMPTS
+        if is_lasting and self._container_id(self.draft):
             yield Revision("container")
-        if self._journal.failures[-1:] == [ModelUnavailable.__name__]:
+        if has_failed_before:
             yield from revisions.without_references(self.draft.history)
 
     # One request

@@ -16,6 +16,7 @@ from .._journal import recording
 from .._journal.content import Block, Message, text_block
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
+from .._model.client import Client
 from .._model.middleware import judges_replies
 from .._model.preview import Preview
 from .._model.reply import ModelReply
@@ -169,5 +170,6 @@ def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None
 
 
 def _platform(config: RunConfig) -> tuple[str, str]:
-    address = getattr(config.client, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
+    client = config.client.settings if isinstance(config.client, Client) else config.client
+    address = getattr(client, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
     return str(address), config.model
