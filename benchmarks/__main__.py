@@ -24,7 +24,7 @@ from . import report
 from .contenders import CONTENDERS, HEADLINE
 from .rig import ON_DEMAND, ROOT, Rig, peers_python
 from .suite import Suite
-from .workloads import WORKLOADS, Shape
+from .workloads import WIRES, WORKLOADS, Shape
 
 PARTS = [*WORKLOADS, "width", "growth", "startup", "profile", "capacity"]
 
@@ -65,13 +65,12 @@ def parse_arguments():
         "shape", "Change the workloads named, or what `profile` and `capacity` run."
     )
     for field in fields(Shape):
-        parse = at_least(1 if field.type is int else 0, field.type)
-        shape.add_argument(
-            f"--{field.name.replace('_', '-')}",
-            type=parse,
-            metavar="N",
-            help=field.metadata["help"],
-        )
+        if field.type is str:
+            values = {"choices": WIRES}
+        else:
+            values = {"type": at_least(1 if field.type is int else 0, field.type), "metavar": "N"}
+        name = field.name.replace("_", "-")
+        shape.add_argument(f"--{name}", help=field.metadata["help"], **values)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {', '.join(unknown)}: choose from {', '.join(PARTS)}")
@@ -87,7 +86,8 @@ def parse_arguments():
 
 def describe_machine(with_peers):
     versions = {
-        name: version(name) for name in ("fanloop", "anthropic", "aiohttp", "anyio", "pydantic")
+        name: version(name)
+        for name in ("fanloop", "anthropic", "aiohttp", "anyio", "pycurl", "pydantic")
     }
     if with_peers:
         listing = [

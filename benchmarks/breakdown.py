@@ -1,29 +1,42 @@
-"""Where fanloop's CPU goes, by sampling the stack. A tracing profiler would overstate the many small calls."""
+"""Where fanloop's CPU goes, by sampling the stack. A tracing profiler would overstate the many small calls.
 
+Parts are named by module, and a name that no longer exists is an error, so that moving code cannot
+shift its time to another part unnoticed.
+"""
+
+import importlib.util
 import signal
 from collections import Counter
 from contextlib import contextmanager
-from pathlib import Path
 
-REST = "the rest: loop, journal, events, task switches"
+REST = "the event loop and task switches"
 PARTS = {
-    "the SDK (anthropic, httpx2)": ("/anthropic/", "/httpx2/"),
-    "encoding the request": ("/_model/request.py",),
-    "socket and HTTP parsing (aiohttp)": (
-        "/_model/direct.py",
-        "/aiohttp/",
-        "/yarl/",
-        "/selector_events.py",
-        "/selectors.py",
+    "the SDK": ("anthropic", "httpx2", "fanloop._model.transports.sdk"),
+    "encoding the request": ("fanloop._model.encode",),
+    "sockets, TLS and HTTP (libcurl)": ("fanloop._model.transports",),
+    "stream decoding": ("fanloop._model.sse", "fanloop._model.reader", "fanloop._model.reply"),
+    "events and the log": (
+        "fanloop._model.preview",
+        "fanloop._emitter",
+        "fanloop._outbox",
+        "fanloop._log",
     ),
-    "stream decoding": ("/_model/sse.py", "/_model/reply.py", "/_model/stream.py"),
-    "calls: validate, schedule, run, shape": ("/_calls/", "/_conversation/content.py"),
-    REST: ("/fanloop/", "/_model/", "/_conversation/", "/benchmarks/"),
+    "attempts, retries and prices": ("fanloop._model", "fanloop._pricing", "fanloop._ledger"),
+    "calls: validate, schedule, run, shape": ("fanloop._calls", "fanloop._tools"),
+    "the journal and the run's loop": ("fanloop._journal", "fanloop._run"),
+    "the benchmark's tools and consumer": ("benchmarks",),
 }
+"""A module goes to the first part that names it or its package. Any other counts for its caller."""
 
 
 class Sampler:
+    """Owns the stacks seen so far, each as the module and function of its frames, innermost first."""
+
     def __init__(self):
+        for modules in PARTS.values():
+            for module in modules:
+                if importlib.util.find_spec(module) is None:
+                    raise LookupError(f"{__name__}.PARTS names {module}, which does not exist")
         self.stacks = Counter()
 
     @contextmanager
@@ -38,32 +51,25 @@ class Sampler:
     def _sample(self, _, frame):
         stack = []
         while frame and frame.f_code.co_name != "run_forever":
-            stack.append(frame.f_code)
+            stack.append((frame.f_globals.get("__name__", ""), frame.f_code.co_qualname))
             frame = frame.f_back
         self.stacks[tuple(stack)] += 1
 
     def shares(self):
-        """A sample goes to the innermost frame that belongs to a part, so library code counts for its caller."""
-        parts, functions, total = Counter(dict.fromkeys(PARTS, 0)), Counter(), self.stacks.total()
+        """A sample goes to the innermost frame that belongs to a part."""
+        parts = Counter(dict.fromkeys([*PARTS, REST], 0))
+        functions = Counter()
+        total = self.stacks.total()
         for stack, count in self.stacks.items():
-            owners = (
-                (part, code)
-                for code in stack
-                for part, paths in PARTS.items()
-                if _is_in(code, paths)
-            )
-            part, code = next(owners, (REST, stack[0] if stack else None))
-            parts[part] += count / total
-            if code:
-                functions[f"{'/'.join(Path(code.co_filename).parts[-2:])} {code.co_qualname}"] += (
-                    count / total
-                )
+            owners = [frame for frame in stack if _part_of(frame[0]) != REST]
+            module, function = (owners or stack or [("", "")])[0]
+            parts[_part_of(module)] += count / total
+            functions[f"{module} {function}"] += count / total
         return {"samples": total, "parts": parts, "functions": dict(functions.most_common(30))}
 
 
-def _is_in(code, paths):
-    # Only the last folders count, since a clone or an environment may itself be in one called `fanloop`.
-    tail = code.co_filename.rpartition("site-packages")[2]
-    if tail == code.co_filename:
-        tail = "/" + "/".join(Path(tail).parts[-2:])
-    return any(path in tail for path in paths)
+def _part_of(module):
+    for part, names in PARTS.items():
+        if any(f"{module}.".startswith(f"{name}.") for name in names):
+            return part
+    return REST

@@ -85,7 +85,7 @@ class Rig(ExitStack):
         }
         self.env |= QUIET
         server = self.start(sys.executable, "server", *["--strict"] * self.strict)
-        self.env["ANTHROPIC_BASE_URL"] = self.read(server).strip()
+        self.env |= json.loads(self.read(server))
         return self
 
     def start(self, python, module, *arguments):

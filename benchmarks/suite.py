@@ -22,8 +22,9 @@ class Suite:
         """Interleaved runs, so that a change in the machine's speed meets every contender alike."""
         shape, names = self.sized(shape), [name for name in names if name in self.names]
         runs = {name: [] for name in names}
+        is_slow = shape.delta_delay >= 0.01 or shape.straggler
         # A few paced conversations leave the machine idle, so the contenders can wait at the same time.
-        together = not shape.instant and shape.conversations <= 10 and shape.delta_delay >= 0.01
+        together = not shape.instant and shape.conversations <= 10 and is_slow
         seconds = 0.3 if shape.instant and not self.tiny else 0
         repeats = repeats or self.repeats
 

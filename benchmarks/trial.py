@@ -10,11 +10,11 @@ import sys
 import time
 import urllib.request
 import uuid
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import anyio
 
-from .workloads import DELTA_SIZE, Shape, filler, percentile
+from .workloads import DELTA_SIZE, STRAGGLER_RESULT, Shape, filler, percentile
 
 WARM_UP = Shape(rounds=2, calls=2)
 
@@ -46,12 +46,30 @@ def functions(setup, ran):
     return [make("work"), *(make(f"idle_{n}") for n in range(1, setup.tools))]
 
 
+def straggler(shape):
+    """The tool of the one slow call. A contender that can is told to wait no longer than usual."""
+
+    async def straggle(seconds: float) -> str:
+        """Take a long time.
+
+        Args:
+            seconds: How long.
+        """
+        await anyio.sleep(seconds)
+        return STRAGGLER_RESULT
+
+    straggle.background_after = shape.tool_time
+    return straggle
+
+
 async def laps(converse, shape, seconds=0.0):
     """Run the shape's conversations, again and again for `seconds`. Returns the trial's id and the number of laps."""
     trial, lap, end = uuid.uuid4().hex, 0, time.perf_counter() + seconds
     fields, expected = asdict(shape), filler(shape.text_deltas * DELTA_SIZE)
 
     async def one(conversation):
+        if shape.start_within:
+            await anyio.sleep(shape.start_within * conversation / shape.conversations)
         answer = await converse(
             json.dumps({"trial": trial, "lap": lap, "conversation": conversation, "shape": fields})
         )
@@ -71,17 +89,21 @@ async def laps(converse, shape, seconds=0.0):
 
 async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextlib.nullcontext):
     ran = iter(range(sys.maxsize))  # `next` is atomic, so threads can count with it.
+    tools = functions(setup, ran) + ([straggler(shape)] if shape.straggler else [])
+    if shape.wire != "plain":
+        os.environ["ANTHROPIC_BASE_URL"] = os.environ["BENCHMARK_TLS_URL"]
+        os.environ["SSL_CERT_FILE"] = os.environ["BENCHMARK_AUTHORITY"]
     async with module.connect(setup) as client:
-        converse = module.build(
-            client, [module.define(function, setup) for function in functions(setup, ran)], setup
-        )
-        await laps(converse, WARM_UP, seconds / 10)
+        converse = module.build(client, [module.define(each, setup) for each in tools], setup)
+        await laps(converse, replace(WARM_UP, wire=shape.wire), seconds / 10)
         gc.collect()
         await anyio.sleep(delay)
         ran_before, memory, cpu = next(ran), peak_memory(), time.process_time()
+        began = time.perf_counter()
         with around():
             trial, count = await laps(converse, shape, seconds)
         cpu, peak = time.process_time() - cpu, peak_memory()
+        wall = time.perf_counter() - began
         served = server_report(trial)
     conversations, latencies = count * shape.conversations, served["latencies"]
     rounds, calls = conversations * shape.rounds, next(ran) - ran_before - 1
@@ -91,6 +113,7 @@ async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextli
         )
     return {
         "cpu_ms": 1e3 * cpu / (rounds + conversations),
+        "total_s": wall / count,
         "mean_ms": 1e3 * statistics.fmean(latencies),
         "p50_ms": 1e3 * percentile(latencies, 0.5),
         "p99_ms": 1e3 * percentile(latencies, 0.99),
@@ -120,6 +143,6 @@ def server_report(trial):
     messages = [{"role": "user", "content": json.dumps({"report": trial})}]
     body = json.dumps({"model": "report", "max_tokens": 1, "messages": messages}).encode()
     with urllib.request.urlopen(
-        f"{os.environ['ANTHROPIC_BASE_URL']}/v1/messages", body
+        f"{os.environ['BENCHMARK_PLAIN_URL']}/v1/messages", body
     ) as response:
         return json.loads(json.load(response)["content"][0]["text"])

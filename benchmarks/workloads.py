@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 MODEL = "claude-sonnet-5-6"
 MAX_TOKENS = 8192
 DELTA_SIZE = 16
+WIRES = ("plain", "tls", "gzip")
+STRAGGLER_RESULT = "The straggler is done."
 
 
 def _option(default, help):
@@ -28,6 +30,9 @@ class Shape:
     tool_time: float = _option(0.0, "median seconds that a call takes")
     tool_sigma: float = _option(0.7, "sigma of the log-normal call times")
     conversations: int = _option(1, "conversations at once")
+    start_within: float = _option(0.0, "seconds over which the conversations' starts are spread")
+    straggler: float = _option(0.0, "seconds that one more call, in the first reply, takes")
+    wire: str = _option("plain", "plain HTTP; TLS with one padded event a write; or that gzipped")
 
     @property
     def instant(self):
@@ -67,6 +72,12 @@ class Shape:
             for r in range(self.rounds)
         ]
 
+    def critical_path(self):
+        """The seconds that the first conversation needs, if no round waits for the straggler."""
+        text = self.first_token + self.text_deltas * self.delta_delay
+        rounds = sum(self.ideal(0, round) for round in range(self.rounds))
+        return max(rounds, text + self.straggler) + text
+
     def tiny(self):
         return replace(
             self,
@@ -77,6 +88,8 @@ class Shape:
             first_token=self.first_token / 100,
             delta_delay=self.delta_delay / 100,
             tool_time=self.tool_time / 100,
+            start_within=self.start_within / 100,
+            straggler=self.straggler / 100,
         )
 
 
@@ -85,7 +98,8 @@ class Setup:
     """How a contender is used."""
 
     loop: str = "asyncio"
-    client: str = "default"  # fanloop's own; the SDK on aiohttp for the rest. Or "aiohttp", "httpx2", "middleware".
+    # "default" is fanloop's own, and the SDK on aiohttp for the rest.
+    client: str = "default"  # Or "tenant", "aiohttp", "httpx2", "middleware".
     events: bool = True
     early: bool = True
     sync: bool = False
@@ -93,7 +107,20 @@ class Setup:
     logs: bool = False
 
 
+LIVE = Shape(
+    rounds=3,
+    calls=4,
+    text_deltas=60,
+    first_token=0.3,
+    delta_delay=0.025,
+    tool_time=0.2,
+    conversations=200,
+    start_within=1,
+    wire="tls",
+)
 WORKLOADS = {
+    "live": LIVE,
+    "live-gzip": replace(LIVE, wire="gzip"),
     "small": Shape(),
     "round": Shape(rounds=10, calls=8, text_deltas=60),
     "wide": Shape(rounds=3, calls=128),
@@ -109,6 +136,7 @@ WORKLOADS = {
         tool_time=0.2,
         conversations=400,
     ),
+    "straggler": Shape(rounds=10, first_token=0.5, tool_time=0.5, tool_sigma=0, straggler=10),
 }
 
 TENFOLD = {
@@ -129,6 +157,7 @@ WIDTH = {
     "trio": Setup(loop="trio"),
     "sync tools": Setup(sync=True),
     "tools with side effects": Setup(early=False),
+    "`fanloop.Client`, one for each conversation": Setup(client="tenant"),
     "a user's SDK client, aiohttp": Setup(client="aiohttp"),
     "a user's SDK client, httpx2": Setup(client="httpx2"),
     "the `create()` path (SDK middleware)": Setup(client="middleware"),

@@ -2,9 +2,13 @@
 
 import asyncio
 import os
+import ssl
+import zlib
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
+import aiofastnet
+import httptools
 from msgspec.json import decode, encode
 
 from ..workloads import MAX_TOKENS, MODEL
@@ -49,6 +53,29 @@ class Connection(asyncio.Protocol):
                 self.calls.append(asyncio.create_task(self.answer(block)))
 
 
+class TlsConnection(Connection):
+    """A body that may be gzipped needs its framing parsed."""
+
+    def connection_made(self, transport):
+        self.transport = transport
+        self.parser = httptools.HttpResponseParser(self)
+        self.inflater = None
+
+    def data_received(self, data):
+        self.parser.feed_data(data)
+
+    def on_header(self, name, value):
+        if name == b"content-encoding":
+            self.inflater = zlib.decompressobj(wbits=31)
+
+    def on_body(self, data):
+        super().data_received(self.inflater.decompress(data) if self.inflater else data)
+
+    def on_message_complete(self):
+        self.inflater = None
+        self.done.set_result((self.blocks, self.calls))
+
+
 @asynccontextmanager
 async def connect(setup):
     idle = []
@@ -63,6 +90,7 @@ def define(function, setup):
 
 def build(idle, tools, setup):
     url = urlsplit(os.environ["ANTHROPIC_BASE_URL"])
+    context = ssl.create_default_context() if url.scheme == "https" else None
     functions = {tool.__name__: tool for tool in tools}
     definitions = [{"name": name, "input_schema": {"type": "object"}} for name in functions]
     head = encode({"model": MODEL, "max_tokens": MAX_TOKENS, "stream": True, "tools": definitions})[
@@ -76,6 +104,10 @@ def build(idle, tools, setup):
     async def converse(prompt):
         if idle:
             connection = idle.pop()
+        elif context:
+            _, connection = await aiofastnet.create_connection(
+                asyncio.get_running_loop(), TlsConnection, url.hostname, url.port, ssl=context
+            )
         else:
             _, connection = await asyncio.get_running_loop().create_connection(
                 Connection, url.hostname, url.port

@@ -3,7 +3,7 @@
 import os
 from contextlib import asynccontextmanager
 
-from fanloop import Agent, tool
+from fanloop import Agent, Client, tool
 
 from ..workloads import MAX_TOKENS, MODEL
 
@@ -22,7 +22,7 @@ async def connect(setup):
             ],
             logger_factory=structlog.WriteLoggerFactory(open(os.devnull, "w")),  # noqa: SIM115 (for the process's life)
         )
-    if setup.client == "default":
+    if setup.client in ("default", "tenant"):
         yield None
     else:
         from . import sdk_runner
@@ -32,13 +32,17 @@ async def connect(setup):
 
 
 def define(function, setup):
-    return tool(read_only=setup.early)(function)
+    background_after = getattr(function, "background_after", None)
+    return tool(read_only=setup.early, background_after=background_after)(function)
 
 
 def build(client, tools, setup):
-    agent = Agent(MODEL, tools=tools, client=client, max_tokens=MAX_TOKENS, max_rounds=100_000)
+    shared = Agent(MODEL, tools=tools, client=client, max_tokens=MAX_TOKENS, max_rounds=100_000)
 
     async def converse(prompt):
+        agent = shared
+        if setup.client == "tenant":
+            agent = shared.replace(client=Client(api_key=os.environ["ANTHROPIC_API_KEY"]))
         if not setup.events:
             return (await agent.run(prompt)).text
         async with agent.stream(prompt) as run:
