@@ -1,7 +1,7 @@
 """Measure fanloop beside its peers, against a scripted model in a process of its own.
 
-With no parts named, every part but `capacity` runs. That run, and `capacity` alone, rewrite their tables in
-docs/benchmarks.md. Any other run writes to a temporary folder, or to --out.
+With no parts named, every part runs, and the tables in docs/benchmarks.md are rewritten. Any other run
+writes to a temporary folder, or to --out.
 To time your own agent at its own endpoint, see `python -m benchmarks.own --help`.
 """
 
@@ -126,22 +126,23 @@ def measure(suite, parts, changes):
     if "startup" in parts:
         data["startup"] = suite.startup()
     if "profile" in parts:
-        data["profile"] = suite.profile(replace(WORKLOADS["round"], **changes))
+        shapes = {"round": WORKLOADS["round"], "live": replace(WORKLOADS["live"], rounds=2)}
+        data["profile"] = {
+            name: suite.profile(replace(shape, **changes)) for name, shape in shapes.items()
+        }
     if "capacity" in parts:
-        data["capacity"] = suite.capacity(replace(WORKLOADS["swarm"], **{"rounds": 2, **changes}))
+        data["capacity"] = suite.capacity(replace(WORKLOADS["live"], **{"rounds": 1, **changes}))
     return data
 
 
 def main():
     options = parse_arguments()
-    whole, only_capacity = not options.parts, options.parts == ["capacity"]
-    parts = options.parts or [part for part in PARTS if options.tiny or part != "capacity"]
-    chosen = options.contenders or (["all"] if whole or only_capacity else HEADLINE)
+    whole = not options.parts
+    parts = options.parts or PARTS
+    chosen = options.contenders or (["all"] if whole else HEADLINE)
     names = [name for name in CONTENDERS if name in chosen or "all" in chosen]
     with_peers = any(CONTENDERS[name].on_demand for name in names)
-    standard = (whole or only_capacity) and not (
-        options.tiny or options.changes or options.contenders
-    )
+    standard = whole and not (options.tiny or options.changes or options.contenders)
     out = (
         options.out or (ROOT / "docs" if standard else Path(tempfile.mkdtemp(prefix="benchmarks-")))
     ).resolve()
@@ -157,21 +158,21 @@ def main():
             options.tiny,
         )
         data = measure(suite, parts, options.changes)
-    source = out / ("benchmarks-capacity.json" if only_capacity else "benchmarks.json")
+    source = out / "benchmarks.json"
     source.write_text(json.dumps({"machine": machine, **data}) + "\n")
 
-    sections = {"capacity-machine" if only_capacity else "machine": report.machine(machine)}
+    sections = {"machine": report.machine(machine)}
     sections |= {name: getattr(report, name)(figures) for name, figures in data.items()}
     if (
         "workloads" in data
         and not (options.changes or options.tiny)
         and set(HEADLINE) <= set(names)
     ):
-        sections["targets"] = report.targets(data["workloads"])
+        sections["targets"] = report.targets(data)
     report.publish(out / "benchmarks.md", sections)
     print("", *sections.values(), sep="\n\n")
     if "profile" in options.parts:
-        print("\n" + report.profile(data["profile"], "functions"))
+        print("\n" + report.functions(data["profile"]))
     if whole and with_peers:
         subprocess.run(
             [peers_python(), "-m", f"{__package__}.plots", source, out / "img"],

@@ -144,10 +144,10 @@ async def in_a_tree(step, size):
 
 
 @asynccontextmanager
-async def in_a_file(make_step, expected, size):
+async def in_a_file(make_calls, expected, size):
     with TemporaryDirectory() as root:
         Path(root, "f").write_text(LINE * (size - 1) + "needle\n", newline="\r\n")
-        yield partial(one_round, file_tools(root), [make_step(size)], expected)
+        yield partial(one_round, file_tools(root), make_calls(size), expected)
 
 
 @asynccontextmanager
@@ -157,15 +157,17 @@ async def shell(size):
 
 
 def read_end(size):
-    return call("read_file", path="f", start_line=max(1, size - 9))
+    return [call("read_file", path="f", start_line=max(1, size - 9))]
 
 
 def write(size):
-    return call("write_file", path="f", content=LINE * size)
+    # A file that has not been read may not be overwritten.
+    read = call("read_file", path="f", line_count=1)
+    return [read, call("write_file", path="f", content=LINE * size)]
 
 
 def edit(_):
-    return call("edit_file", path="f", old_text="needle", new_text="needle")
+    return [call("edit_file", path="f", old_text="needle", new_text="needle")]
 
 
 # The feature, its unit, the small and the large size, and the case.

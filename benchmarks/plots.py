@@ -46,9 +46,10 @@ def main(source, folder):
     workloads = json.loads(Path(source).read_text())["workloads"]
     cpu, latency = [], []
     for name, figures in workloads.items():
-        if Shape(**figures["shape"]).instant:
+        shape = Shape(**figures["shape"])
+        if shape.instant or shape.wire == "tls":
             cpu.append((name, figures["runs"], "cpu_ms", None))
-        else:
+        if name in ("live", "paced"):
             kind = "p99" if figures["shape"]["conversations"] > 1 else "p50"
             latency.append(
                 (f"{name}, {kind}", figures["runs"], f"{kind}_ms", figures["ideal"][f"{kind}_ms"])

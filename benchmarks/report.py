@@ -7,7 +7,9 @@ import statistics
 from .contenders import CONTENDERS, PEERS
 from .workloads import TENFOLD, Shape
 
-CPU_TARGETS = {"small": 2.5, "round": 4, "wide": 5, "long": 2.5, "bigarg": 10}
+CPU_TARGETS = {"small": 5, "round": 7, "wide": 5, "long": 2.5, "bigarg": 10}
+LATENCY_TARGETS = {"paced": ("mean", 0.01), "swarm": ("p99", 0.05)}
+MEMORY_TARGETS = {"live": 200, "live-gzip": 200, "swarm": 100}
 
 
 def median(runs, key):
@@ -48,54 +50,83 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def targets(workloads):
-    rows = []
-    for name, figures in workloads.items():
-        runs = figures["runs"]
+def targets(data):
+    rows = [
+        [name, target, measured, verdict(holds)]
+        for name, figures in data["workloads"].items()
+        for target, measured, holds in _workload_targets(name, figures)
+    ]
+    if "capacity" in data:
+        held = {name: _most_held(probes) for name, probes in data["capacity"].items()}
+        best = max((name for name in held if name in PEERS), key=held.get)
+        gain = held["fanloop"] / (held[best] or math.nan)
+        target = f"2.5x the conversations on a core of the best peer ({CONTENDERS[best].label})"
+        rows.append(["live", target, times(gain), verdict(gain >= 2.5)])
+    if "width" in data:
+        gain = _ratio(data["width"]["trio"]["runs"], "cpu_ms", "sdk-fastest", "fanloop")
+        target = "4x less CPU than the SDK runner, on trio"
+        rows.append(["round", target, times(gain), verdict(gain >= 4)])
+    order = list(data["workloads"])
+    rows.sort(key=lambda row: order.index(row[0]) if row[0] in order else len(order))
+    return table(["Workload", "Target", "Measured", "Holds"], rows)
 
-        def ratio(key, above, below, runs=runs):
-            return median(runs.get(above), key) / median(runs.get(below), key)
 
-        if name in CPU_TARGETS:
-            gain, least = ratio("cpu_ms", "sdk-fastest", "fanloop"), CPU_TARGETS[name]
-            rows.append(
-                [
-                    name,
-                    f"{least}x less CPU than the SDK runner at its fastest",
-                    times(gain),
-                    gain >= least,
-                ]
-            )
-        else:
-            kind, most = ("mean", 0.01) if name == "paced" else ("p99", 0.05)
-            over = ratio(f"{kind}_ms", "fanloop", "floor") - 1
-            rows.append(
-                [
-                    name,
-                    f"{kind} round latency within {most:.0%} of the floor",
-                    f"{over:+.1%}",
-                    over <= most,
-                ]
-            )
-        if name == "swarm":
-            memory = median(runs.get("fanloop"), "conversation_kb")
-            rows.append(
-                [
-                    name,
-                    "under 100 kB of memory a conversation",
-                    f"{number(memory)} kB",
-                    memory < 100,
-                ]
-            )
-    return table(
-        ["Workload", "Target", "Measured", "Holds"], [[*row[:3], verdict(row[3])] for row in rows]
-    )
+def _ratio(runs, key, above, below):
+    return median(runs.get(above), key) / median(runs.get(below), key)
+
+
+def _most_held(probes):
+    return max((probe["conversations"] for probe in probes if probe["held"]), default=0)
+
+
+def _workload_targets(name, figures):
+    """Each as its words, what was measured, and whether it holds."""
+    runs = figures["runs"]
+    if name.startswith("live"):
+        done = [peer for peer in PEERS if not math.isnan(median(runs.get(peer), "cpu_ms"))]
+        best = min(done or PEERS, key=lambda peer: median(runs.get(peer), "cpu_ms"))
+        gain = _ratio(runs, "cpu_ms", best, "fanloop")
+        yield (
+            f"2.5x less CPU than the fastest peer ({CONTENDERS[best].label})",
+            times(gain),
+            gain >= 2.5,
+        )
+    if name in CPU_TARGETS:
+        least = CPU_TARGETS[name]
+        gain = _ratio(runs, "cpu_ms", "sdk-fastest", "fanloop")
+        yield f"{least}x less CPU than the SDK runner at its fastest", times(gain), gain >= least
+    if name in LATENCY_TARGETS:
+        kind, most = LATENCY_TARGETS[name]
+        over = _ratio(runs, f"{kind}_ms", "fanloop", "floor") - 1
+        yield f"{kind} round latency within {most:.0%} of the floor", f"{over:+.1%}", over <= most
+    if name in MEMORY_TARGETS:
+        most = MEMORY_TARGETS[name]
+        memory = median(runs.get("fanloop"), "conversation_kb")
+        yield f"under {most} kB of memory a conversation", f"{number(memory)} kB", memory < most
+    if name == "straggler":
+        over = (
+            median(runs.get("fanloop"), "total_s") / Shape(**figures["shape"]).critical_path() - 1
+        )
+        yield "whole time within 5% of the critical path", f"{over:+.1%}", over <= 0.05
+
+
+def _straggler(name, figures):
+    path = Shape(**figures["shape"]).critical_path()
+    rows = [
+        [CONTENDERS[each].label, cell(runs, "total_s"), times(median(runs, "total_s") / path)]
+        for each, runs in figures["runs"].items()
+    ]
+    rows.append(["critical path", number(path), ""])
+    return table([name, "Whole time, s", "Over the critical path"], rows)
 
 
 def workloads(data):
     sections = []
     for name, figures in data.items():
         shape, ours = Shape(**figures["shape"]), median(figures["runs"].get("fanloop"), "cpu_ms")
+        if shape.straggler:
+            sections.append(_straggler(name, figures))
+            continue
         header = [
             name,
             "CPU a round, ms",
@@ -194,14 +225,20 @@ def startup(data):
     return table(["CPU, ms", *(CONTENDERS[name].label for name in data), "Fastest"], rows)
 
 
-def profile(data, key="parts"):
-    shares = data.get(key, {})
+def profile(data):
+    return "\n\n".join(_shares(name, figures, "parts") for name, figures in data.items())
+
+
+def functions(data):
+    return "\n\n".join(_shares(name, figures, "functions") for name, figures in data.items())
+
+
+def _shares(name, figures, key):
     rows = [
-        [part, f"{share:.1%}", number(share * data["cpu_ms"])] for part, share in shares.items()
+        [part, f"{share:.1%}", number(share * figures["cpu_ms"])]
+        for part, share in figures.get(key, {}).items()
     ]
-    return table(
-        [f"fanloop's CPU, {data.get('samples', 0):,} samples", "Share", "ms a round"], rows
-    )
+    return table([f"{name}, {figures.get('samples', 0):,} samples", "Share", "ms a round"], rows)
 
 
 def capacity(data):

@@ -3,8 +3,11 @@
 import math
 from dataclasses import asdict, dataclass, replace
 
-from .contenders import CONTENDERS, HEADLINE, PEERS
+from .contenders import CONTENDERS, HEADLINE
 from .workloads import TENFOLD, WIDTH, WORKLOADS, percentile
+
+CLOSEST = ("fanloop", "handwritten")
+"""The pair whose ratio on `live` is the headline. They get more of the time."""
 
 
 @dataclass
@@ -30,13 +33,16 @@ class Suite:
 
         def runs_again(name):
             """By default a slow contender gets fewer runs, and those that the targets name get more."""
-            budget = (4 if shape.instant else 16) / (1 if name in HEADLINE else 3)
-            return "cpu_ms" in runs[name][-1] and (
-                repeats or together or sum(r["took_s"] for r in runs[name]) < budget
-            )
+            if "cpu_ms" not in runs[name][-1]:
+                return False
+            if repeats:
+                return True
+            if not shape.instant:
+                return shape.wire == "tls" and name in CLOSEST
+            return sum(run["took_s"] for run in runs[name]) < (2.5 if name in HEADLINE else 1)
 
         self.rig.prepare(names)
-        for _ in range(repeats or (2 if together else 7 if shape.instant else 3)):
+        for _ in range(repeats or (5 if shape.instant else 2)):
             for group in [names] if together else [[name] for name in names]:
                 options = {"setup": setup, "seconds": seconds, "limit": limit or self.limit}
                 for name, result in self.rig.trials(title, group, shape, **options).items():
@@ -47,7 +53,12 @@ class Suite:
         return {"shape": asdict(shape), "ideal": ideal, "runs": runs}
 
     def workloads(self, shapes):
-        return {name: self.compare(name, self.names, shape) for name, shape in shapes.items()}
+        # The frameworks would take a minute each on `swarm`, and `live` shows them under load.
+        quick = [name for name in self.names if not CONTENDERS[name].on_demand] or self.names
+        return {
+            name: self.compare(name, quick if name == "swarm" else self.names, shape)
+            for name, shape in shapes.items()
+        }
 
     def width(self):
         pair = ["fanloop", "sdk-fastest"]
@@ -89,13 +100,12 @@ class Suite:
         """Bracket and bisect the most conversations whose p99 stays within 5% of the contender's own schedule."""
         contender, probes = CONTENDERS[name], []
         held, lost = 0, math.inf
-        count, most = (
-            (800, 5) if name not in PEERS else (40, 4) if contender.on_demand else (200, 4)
-        )
+        count = contender.capacity
+        most = 5 if name in CLOSEST else 2 if name == "floor" else 3
         while len(probes) < (1 if self.tiny else most) and held < count < lost:
             sized = self.sized(replace(shape, conversations=count))
             own = sized.ideals(early=contender.early, overlap=contender.overlap)
-            limit = self.limit if self.tiny else math.ceil(shape.rounds * max(own)) + 5
+            limit = self.limit if self.tiny else math.ceil(shape.rounds * max(own)) + 8
             probe = self.rig.trials(f"{count} conversations", [name], sized, limit=limit)[name]
             probe["conversations"] = sized.conversations
             probe["own_p99_ms"] = 1e3 * percentile(own, 0.99)

@@ -68,7 +68,9 @@ class Connection(asyncio.Protocol):
             shape, self.events = plan_reply(request)
         except ValueError as error:
             body = encode({"error": {"type": "invalid_request_error", "message": str(error)}})
-            self.transport.write(b"HTTP/1.1 400 \r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+            self.transport.write(
+                b"HTTP/1.1 400 \r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+            )
             return
         self.unsent = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
         self.compressor = None

@@ -158,11 +158,12 @@ async def test_a_redirect_keeps_the_headers_for_their_own_origin_alone():
     assert "secret" not in str(elsewhere.headers)
 
 
-@pytest.mark.parametrize("kind", ["plain http", "302", "endless"])
+@pytest.mark.parametrize("kind", ["plain http", "file", "no URL", "302", "endless"])
 async def test_a_redirect_that_cannot_be_followed_is_an_error(kind):
     elsewhere = ScriptedModel("done")
     async with elsewhere.serve() as plain:
-        target = f"{plain}/v1/messages" if kind == "plain http" else "/v1/messages"
+        targets = {"plain http": f"{plain}/v1/messages", "file": "file:///x", "no URL": "https://["}
+        target = targets.get(kind, "/v1/messages")
         model = ScriptedModel(respond=lambda _: redirect(target, 302 if kind == "302" else 307))
         async with over_tls(model) as front:
             with pytest.raises(RequestRejected, match=r"307 or 308|over 10 times"):

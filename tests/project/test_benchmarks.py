@@ -10,6 +10,8 @@ import pytest
 
 from fanloop.testing import Failure, ScriptedModel, call
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 AGENT = '''
 from fanloop import Agent
@@ -53,12 +55,29 @@ async def test_every_part_runs_and_only_its_tables_are_rewritten(tmp_path):
         "profile",
         "capacity",
     }
-    assert list(data["workloads"]) == ["small", "round", "wide", "long", "bigarg", "paced", "swarm"]
+    assert list(data["workloads"]) == [
+        "live",
+        "live-gzip",
+        "small",
+        "round",
+        "wide",
+        "long",
+        "bigarg",
+        "paced",
+        "swarm",
+        "straggler",
+    ]
     for figures in [*data["workloads"].values(), *data["width"].values()]:
         assert all("cpu_ms" in run for runs in figures["runs"].values() for run in runs)
     before, width, after = page.read_text().split("width -->")
     assert before.startswith("Before") and after.startswith("\nAfter")
     assert "trio" in width and "stale" not in width
+
+
+async def test_the_profile_refuses_a_module_that_has_moved():
+    program = "from benchmarks.breakdown import *; PARTS['a'] = ['fanloop._gone']; Sampler()"
+    code, output = await python("-c", program)
+    assert code == 1 and "fanloop._gone, which does not exist" in output
 
 
 async def test_a_user_can_change_the_shape(tmp_path):

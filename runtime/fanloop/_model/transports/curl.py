@@ -152,8 +152,10 @@ def _redirect_target(transfer: Transfer, url: str) -> str | None:
     if transfer.status not in (307, 308):
         return None
     target: str = transfer.handle.getinfo(pycurl.REDIRECT_URL) or ""
-    # A conversation that began under TLS never leaves it.
-    is_safe = target.startswith("https://") or (
-        target.startswith("http://") and url.startswith("http://")
-    )
+    try:
+        scheme = urlsplit(target).scheme
+    except ValueError:
+        return None
+    # A conversation that is under TLS never leaves it.
+    is_safe = scheme == "https" or scheme == urlsplit(url).scheme
     return target if is_safe else None

@@ -1,6 +1,7 @@
 """Drives libcurl's transfers from an event loop, on connections that all of them share."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import Protocol
@@ -17,7 +18,7 @@ _EVENTS_TO_WATCH = {
     pycurl.POLL_OUT: EVENT_WRITE,
     pycurl.POLL_INOUT: EVENT_READ | EVENT_WRITE,
 }
-_CURL_EVENT = {EVENT_READ: pycurl.CSELECT_IN, EVENT_WRITE: pycurl.CSELECT_OUT}
+_CURL_EVENT = {0: 0, EVENT_READ: pycurl.CSELECT_IN, EVENT_WRITE: pycurl.CSELECT_OUT}
 
 
 class Job(Protocol):
@@ -41,7 +42,7 @@ class Pool:
         self._backend = "asyncio" if loop.is_asyncio else "trio"
         self._watcher = make_watcher(loop, self._on_ready)
         self._jobs: dict[pycurl.Curl, Job] = {}
-        self._deferred: list[Callable[[], None]] = []
+        self._deferred: deque[Callable[[], None]] = deque()
         self._due = math.inf  # when libcurl wants to be called, whatever its sockets do
         self._timer: Cancellable | None = None
         self._timer_due = math.inf
@@ -54,7 +55,7 @@ class Pool:
         """Begin a transfer. On a pooled connection, a small request is sent before this returns."""
         self._multi.add_handle(job.handle)
         self._jobs[job.handle] = job
-        self._act_on_timeout()
+        self._act(pycurl.SOCKET_TIMEOUT, 0)
         self._set_timer()
 
     def resume(self, job: Job) -> None:
@@ -75,8 +76,7 @@ class Pool:
 
     def close(self) -> None:
         """Close all connections. Transfers that are under way fail."""
-        for handle in list(self._jobs):
-            self._end(handle, pycurl.E_ABORTED_BY_CALLBACK, "the event loop is shutting down")
+        self._end_all("the event loop is shutting down")
         self._run_deferred()
         self._multi.close()
         self._due = math.inf
@@ -93,45 +93,49 @@ class Pool:
     # What the event loop calls
 
     def _on_ready(self, fd: int, event: int) -> None:
-        self._act(fd, _CURL_EVENT[event])
-        self._run_deferred()
-        self._set_timer()
+        # Outside a task, anyio cannot tell by itself that it is on asyncio.
+        outer = sniffio.thread_local.name
+        sniffio.thread_local.name = self._backend
+        try:
+            self._act(fd, event)
+            self._run_deferred()
+            self._set_timer()
+        finally:
+            sniffio.thread_local.name = outer
 
     def _on_timer(self) -> None:
         self._timer = None
         self._timer_due = math.inf
-        self._act_on_timeout()
-        self._run_deferred()
-        self._set_timer()
+        self._on_ready(pycurl.SOCKET_TIMEOUT, 0)
 
-    def _act_on_timeout(self) -> None:
-        self._act(pycurl.SOCKET_TIMEOUT, 0)
-        self._on_timeout_changed(self._multi.timeout())  # it reports only changes by itself
+    # The work behind both
 
     def _act(self, fd: int, event: int) -> None:
-        _, running = self._multi.socket_action(fd, event)
+        try:
+            _, running = self._multi.socket_action(fd, _CURL_EVENT[event])
+        except pycurl.error as error:
+            self._end_all(f"libcurl failed: {error}")
+            return
         if running < len(self._jobs):
             _, succeeded, failed = self._multi.info_read()
             for handle in succeeded:
                 self._end(handle, pycurl.E_OK, "")
             for handle, code, message in failed:
                 self._end(handle, code, message)
+        if fd == pycurl.SOCKET_TIMEOUT:
+            self._on_timeout_changed(self._multi.timeout())  # by itself, it reports only changes
 
     def _end(self, handle: pycurl.Curl, code: int, message: str) -> None:
         self._multi.remove_handle(handle)
         self._jobs.pop(handle).ended(code, message)
 
+    def _end_all(self, message: str) -> None:
+        for handle in list(self._jobs):
+            self._end(handle, pycurl.E_ABORTED_BY_CALLBACK, message)
+
     def _run_deferred(self) -> None:
-        callbacks = self._deferred
-        self._deferred = []
-        # Outside a task, anyio cannot tell by itself that it is on asyncio.
-        outer = sniffio.thread_local.name
-        sniffio.thread_local.name = self._backend
-        try:
-            for callback in callbacks:
-                callback()
-        finally:
-            sniffio.thread_local.name = outer
+        while self._deferred:
+            self._deferred.popleft()()
 
     def _set_timer(self) -> None:
         """While there are transfers, a timer that is early stays: it costs less than moving it."""

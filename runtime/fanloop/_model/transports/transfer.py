@@ -12,6 +12,8 @@ from .pool import Pool
 from .protocol import STALE_WITHIN, Receiver
 
 _ERROR_BYTES = 2**16
+_SMALL_BUFFER = 2**14  # the least that libcurl takes
+_LARGE_BUFFER = 2**17
 
 
 class Upload:
@@ -81,9 +83,13 @@ class Transfer:
         self._error: BaseException | None = None
         self._wake = loop.flag()
 
+        size = sum(map(len, body))
+        # libcurl keeps this buffer while the reply streams, so only a long body earns more.
+        buffer_size = min(max(size // 4, _SMALL_BUFFER), _LARGE_BUFFER)
         self.handle = pycurl.Curl()
+        self.handle.setopt(pycurl.UPLOAD_BUFFERSIZE, buffer_size)
         self.handle.setopt(pycurl.POST, True)
-        self.handle.setopt(pycurl.POSTFIELDSIZE_LARGE, sum(map(len, body)))
+        self.handle.setopt(pycurl.POSTFIELDSIZE_LARGE, size)
         self.handle.setopt(pycurl.READFUNCTION, self.upload.read)
         self.handle.setopt(pycurl.SEEKFUNCTION, self.upload.rewind)
         self.handle.setopt(pycurl.HEADERFUNCTION, self._header_lines.append)
