@@ -56,9 +56,10 @@ async def one_round(tools, calls, expected):
     agent = agent_for(Reply(*calls, delta_size=4096), "Done.", tools=tools)
     results = (await agent.run("Go.")).conversation.messages[2]["content"]
     assert len(results) == len(calls)
-    assert all(expected in each["content"] and not each.get("is_error") for each in results), (
-        results[0]
-    )
+    assert not any(each.get("is_error") for each in results), results[0]
+    # Calls of another tool than the last call's only prepare for it.
+    for made, result in zip(calls, results, strict=True):
+        assert made["name"] != calls[-1]["name"] or expected in result["content"], result
 
 
 async def subagents(size):

@@ -1,6 +1,7 @@
 """`fanloop run`: checks its options, and opens the agent and the conversation that they name."""
 
 import logging
+import os
 import sys
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
@@ -74,6 +75,10 @@ class _UserCode:
 
 def run_command(options: RunOptions) -> None:
     """Run the turn to its answer. Every other ending raises `Exit`."""
+    client = options.client()
+    if options.base_url is not None:
+        # A sub-agent among the tools has the default client, and must not send anywhere else.
+        os.environ["ANTHROPIC_BASE_URL"] = options.base_url
     prompt = _read_prompt(options.words)
     if prompt is None and not options.store:
         raise Exit(
@@ -88,7 +93,7 @@ def run_command(options: RunOptions) -> None:
             tools=[tool for name in options.tools for tool in load_tools(name)],
             servers=load_servers(options.mcp, approval=options.mcp_approval),
         )
-        run_until_stopped(lambda: _open_and_run(options, code, prompt, view))
+        run_until_stopped(lambda: _open_and_run(options, code, client, prompt, view))
 
 
 def _choose_view(options: RunOptions) -> type[View]:
@@ -98,7 +103,7 @@ def _choose_view(options: RunOptions) -> type[View]:
 
 
 async def _open_and_run(
-    options: RunOptions, code: _UserCode, prompt: str | None, view: View
+    options: RunOptions, code: _UserCode, client: Client, prompt: str | None, view: View
 ) -> None:
     async with AsyncExitStack() as stack:
         try:
@@ -107,7 +112,7 @@ async def _open_and_run(
             agent = code.agent or Agent(
                 options.model or DEFAULT_MODEL,
                 system=options.system,
-                client=options.client(),
+                client=client,
                 tools=[*code.tools, *server_tools],
             )
             agent.check_deps(None)  # a command line has none to give
