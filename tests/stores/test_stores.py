@@ -49,7 +49,9 @@ async def sql(new_store, statement):
     def run():
         opened, prefix = connect(new_store)
         with opened as connection:
-            cursor = connection.execute(statement.replace("@", prefix))
+            # In SQLite, `entries` is a view of the table that says which slots hold them.
+            entries = f"{prefix or 'slots_of_'}entries"
+            cursor = connection.execute(statement.replace("@entries", entries).replace("@", prefix))
             return cursor.fetchall() if cursor.description else None
 
     return await anyio.to_thread.run_sync(run)
@@ -397,16 +399,16 @@ async def test_a_store_works_only_inside_its_block_and_frees_its_leases(new_stor
 async def test_a_failing_store_stops_the_run_before_the_side_effect(store, new_store):
     pay, paid = payer()
     agent, _ = scripted(
-        [lambda: sql(new_store, "ALTER TABLE @entries RENAME TO gone"), call("pay", amount=1)],
+        [lambda: sql(new_store, "ALTER TABLE @journals RENAME TO gone"), call("pay", amount=1)],
         call("pay", amount=2),
         "Paid.",
         tools=[pay],
     )
     async with store.open("a") as conversation:
-        with pytest.raises(StoreError, match=r"could not save conversation 'a'.*entries"):
+        with pytest.raises(StoreError, match=r"could not save conversation 'a'.*journals"):
             await agent.run("Pay.", conversation=conversation)
     assert not paid
-    await sql(new_store, "ALTER TABLE gone RENAME TO @entries")
+    await sql(new_store, "ALTER TABLE gone RENAME TO @journals")
     async with store.open("a") as conversation:
         assert (await agent.run(conversation=conversation)).text == "Paid." and paid == [2]
 
@@ -479,7 +481,7 @@ async def test_hundreds_are_open_at_once_with_no_thread_each(store):
     [
         "DELETE FROM @entries WHERE position = 1",
         "DELETE FROM @entries",
-        "UPDATE @entries SET lines = 'x'",
+        "UPDATE @entries SET position = -position",
     ],
 )
 async def test_a_damaged_conversation_is_refused_by_name_and_can_be_deleted(
@@ -502,7 +504,7 @@ async def test_a_newer_format_is_refused(store, new_store):
         else "UPDATE @format SET version = 3"
     )
     await sql(new_store, newer)
-    with pytest.raises(StoreError, match="format version 3, .* reads versions 1 and 2"):
+    with pytest.raises(StoreError, match=r"format version 3, .* reads versions 1 and 2"):
         await new_store().__aenter__()
 
 

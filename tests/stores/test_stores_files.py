@@ -83,12 +83,8 @@ def other_database(path):
         (lambda path: shutil.copy(FIXTURES / "v1.json", path), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "malformed"),
         (lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\xff" * 4096), "malformed"),
-        (
-            lambda path: path.write_bytes(path.read_bytes().replace(b'"amount":2', b'"amount":3')),
-            "damaged",
-        ),
     ],
-    ids=["newer", "foreign", "text", "cut short", "bad page", "one bit"],
+    ids=["newer", "foreign", "text", "cut short", "bad page"],
 )
 async def test_a_newer_or_damaged_file_is_refused_by_name_and_left_untouched(path, spoil, reason):
     spoil(path)
@@ -97,6 +93,21 @@ async def test_a_newer_or_damaged_file_is_refused_by_name_and_left_untouched(pat
         async with SQLiteStore(path) as store, store.open(ID):
             pass
     assert path.read_bytes() == before
+
+
+async def test_a_damaged_conversation_is_migrated_as_it_is_and_then_left_untouched(path):
+    path.write_bytes(path.read_bytes().replace(b'"amount":2', b'"amount":3'))
+    async with SQLiteStore(path):
+        pass
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=r"my store\.db.*damaged"):
+        async with SQLiteStore(path) as store, store.open(ID):
+            pass
+    assert path.read_bytes() == before
+
+    path.write_bytes(before.replace(b'"amount":3', b'"amount":2'))
+    async with SQLiteStore(path) as store, store.open(ID) as conversation:
+        await assert_is_the_version_1_conversation(conversation)
 
 
 @pytest.mark.parametrize("name", ["no such folder/a.db", "."])
@@ -161,12 +172,30 @@ async def test_no_copy_stays_where_earlier_deletes_have_moved_rows(tmp_path, any
     chance = random.Random(1)
     ids = [f"{number:02}" for number in range(60)]
     async with SQLiteStore(tmp_path / "a.db") as store:
-        for id in chance.choices(ids, k=900):
-            async with store.open(id) as conversation:
-                await conversation.add_prompt(f"<text {id}>" * chance.randrange(1, 80))
-        for id in chance.sample(ids, len(ids)):
+
+        async def add_to(ids, count):
+            for id in chance.choices(ids, k=count):
+                async with store.open(id) as conversation:
+                    await conversation.add_prompt(f"<text {id}>" * chance.randrange(1, 80))
+
+        await store.add("large", saying("x" * 9_000_000))
+        await add_to(ids, 900)
+        while ids:
+            id = ids.pop(chance.randrange(len(ids)))
             await store.delete(id)
             assert f"<text {id}>".encode() not in all_bytes(tmp_path)
+            await add_to(ids or ["last"], 3)  # into the room that has become free
+
+
+async def test_the_room_of_deleted_text_is_used_again(tmp_path):
+    async with SQLiteStore(tmp_path / "a.db") as store:
+        sizes = []
+        for lap in range(5):
+            await store.add("a", saying("x" * (50_000 + lap)))
+            assert len((await store.read("a")).transcript()[0].text) == 50_000 + lap
+            await store.delete("a")
+            sizes.append((tmp_path / "a.db").stat().st_size)
+    assert len(set(sizes)) == 1
 
 
 @pytest.mark.slow

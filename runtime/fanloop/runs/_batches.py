@@ -60,7 +60,9 @@ class _Typed(msgspec.Struct):
 def _decode_wrapper(fields: msgspec.Raw) -> SubagentEvent:
     wrapper = msgspec.json.decode(fields, type=_Wrapper)
     decode = _DECODERS[msgspec.json.decode(wrapper.event, type=_Typed).type]
-    return SubagentEvent(**msgspec.structs.asdict(wrapper) | {"event": decode(wrapper.event)})
+    values = msgspec.structs.asdict(wrapper)
+    values["event"] = decode(wrapper.event)
+    return SubagentEvent(**values)
 
 
 _KINDS = [kind for kind in get_args(Event) if kind is not SubagentEvent]

@@ -4,7 +4,7 @@ import contextvars
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -17,6 +17,7 @@ from . import _batches
 from ._batches import Batch
 
 _POLL_SECONDS = 0.04
+_LOOKS_PER_CHECK = 50  # of our own turns, whose lease another process may have taken
 _RECENT_BATCHES = 32  # a watcher that is further behind reads from the store
 
 
@@ -82,7 +83,7 @@ class OwnTurn:
 
     head: int
     on_posted: Callable[[int], None]
-    released: anyio.Event | None = field(default=None)
+    released: anyio.Event | None = None
 
 
 class Feed:
@@ -91,6 +92,7 @@ class Feed:
     def __init__(self) -> None:
         self._channels: dict[int, Channel] = {}
         self._own: dict[int, OwnTurn] = {}
+        self._looks = 0
         self._is_polling = False
         self._interest_changed = False
 
@@ -167,7 +169,9 @@ class Feed:
 
     async def _look(self, holder: Holder, last_stamp: object) -> object:
         """Hand out what is new, unless the stamp shows that nothing can be. Returns the stamp."""
-        if self._interest_changed:
+        self._looks += 1
+        skipped = self._own if self._looks % _LOOKS_PER_CHECK else {}
+        if self._interest_changed or (self._own and not skipped):
             self._interest_changed = False
             last_stamp = None
 
@@ -176,7 +180,7 @@ class Feed:
             if stamp == last_stamp:
                 return stamp, None, []
             channels = self._channels.copy()  # this is another thread
-            heads = {key: each.head for key, each in channels.items() if key not in self._own}
+            heads = {key: each.head for key, each in channels.items() if key not in skipped}
             news = holder.turns.news(heads)
             return stamp, news, _batches.decode(news.lines)
 

@@ -6,7 +6,6 @@
 """
 
 import math
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -17,7 +16,7 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from .. import Conversation, Run, RunError, StoreError, Usage
+from .. import Conversation, Run, RunError, StoreError
 from .._async import lone_exception
 from .._conversation import writer_of
 from .._journal.entries import Ended, Resumed
@@ -34,7 +33,7 @@ from ._commands import Cancel, Send
 from ._feed import OwnTurn, feed_of
 from ._publisher import Publication
 from ._reading import read_batches
-from ._reconcile import closing_events
+from ._reconcile import closing_events, finish_without_a_run
 
 Resume = Callable[[str, Conversation], Awaitable[object]]
 
@@ -61,16 +60,20 @@ async def hold(
     lease = Lease(id)
     with holder.reserve(lease):
         async with holder.claim(lease, wait=wait):
-            conversation = await holder.load(lease)
             stored = await _read(holder, lease)
+            try:
+                conversation = await holder.load(lease)
+            except StoreError as error:
+                is_damaged = isinstance(error.__cause__, ValueError)
+                if is_damaged and stored.is_active:
+                    await _end_watchers(holder, stored, queue, keep_events)
+                raise
             publication = Publication(holder, stored.key, stored.head, max_events)
             turn = HeldTurn(lease, conversation, stored, publication, queue, keep_events)
             with ExitStack() as stack:
                 stack.callback(publication.close)
                 stack.enter_context(feed_of(holder).holding(holder, stored.key, turn.own))
                 lease.before_append = publication.flush
-                if stored.is_active and stored.tries:
-                    await turn.close_lost_run()
                 yield turn
 
 
@@ -80,6 +83,23 @@ async def _read(holder: Holder, lease: Lease) -> StoredTurn:
     if stored is None:
         raise StoreError(f"The lease of conversation {lease.id!r} was lost.")
     return stored
+
+
+async def _end_watchers(holder: Holder, turn: StoredTurn, queue: str, keep_events: float) -> None:
+    """Stop a turn whose journal is damaged, and so cannot record that."""
+    finished = replace(finish_without_a_run(), outcome="failed", error=StoreError.__name__)
+    change = TurnChange(
+        events=_batches.encode(Batch(turn.key, turn.head + 1, stops=True, events=[finished])),
+        queue=queue,
+        is_active=False,
+        first=turn.first,
+        tries=0,
+        length=turn.entries,
+        handled=turn.posted,
+        keep=keep_events,
+        release=False,
+    )
+    await holder.write("stop a damaged turn", holder.turns.change, change)
 
 
 class HeldTurn:
@@ -143,11 +163,12 @@ class HeldTurn:
 
     async def stop_now(self) -> None:
         """Cancel a turn that no worker has."""
-        self._is_cancelled = True
-        await self._handle_commands()
-        while not await self._stop():
-            self._is_cancelled = True
+        await self._close_lost_run()
+        while True:
+            self.cancel()
             await self._handle_commands()
+            if await self._stop():
+                return
 
     # For workers
 
@@ -159,6 +180,7 @@ class HeldTurn:
         An error for which `may_retry` holds is raised, and leaves the turn active. After a
         `StoreError` or a cancellation the turn is as after a crash.
         """
+        await self._close_lost_run()
         await self._change(self.stored._replace(is_active=True, tries=self.stored.tries + 1))
         error = None
         has_work = True
@@ -172,12 +194,16 @@ class HeldTurn:
                 if error and may_retry and may_retry(error) and not self._is_cancelled:
                     await self._leave_for_a_retry()
                     raise error
+                if isinstance(error, StoreError) and not self._is_cancelled:
+                    await self._undo_failure()
+                    raise error
                 has_work = await self._conclude(error)
             elif await self._stop():
                 return error if self.conversation.status == "failed" else None
 
     async def fail(self, error: str) -> None:
         """End the turn as failed, unless it has ended. `error` names the cause."""
+        await self._close_lost_run()
         while True:
             await self._handle_commands()
             await self._record_failure(error)
@@ -196,8 +222,10 @@ class HeldTurn:
             self._is_cancelled = True
             self._interrupt()
 
-    async def close_lost_run(self) -> None:
-        """Tell watchers what the last holder could not."""
+    async def _close_lost_run(self) -> None:
+        """If the last worker has died, tell watchers what it could not."""
+        if not self.stored.tries:
+            return
         batches = await read_batches(self._holder, self.stored.key, self.stored.first)
         events = [event for batch in batches for event in batch.events]
         for event in closing_events(events, self._writer.journal.entries):
@@ -292,13 +320,17 @@ class HeldTurn:
         return commands[len(commands) - (self.stored.posted - self._handled) :]
 
     def _deliver_commands(self) -> None:
-        """Pass on what a run can take. Decisions wait until it has ended."""
+        """Pass commands on to the run. What it cannot take is handled once it has ended."""
         for command in self._new_commands():
             if isinstance(command, Cancel):
                 self.cancel()
-            elif isinstance(command, Send) and self._run:
-                with suppress(RuntimeError):  # the run is ending
-                    self._run.send(command.content, id=command.id)
+            elif self._run:
+                # The run may be ending, and a decision may have been delivered before.
+                with suppress(RuntimeError, ValueError):
+                    if isinstance(command, Send):
+                        self._run.send(command.content, id=command.id)
+                    else:
+                        self._run.decide(*command.decisions)
 
     async def _handle_commands(self) -> bool:
         """Between runs, move the commands into the journal. Says whether that has changed it."""
@@ -330,10 +362,13 @@ class HeldTurn:
         self._publish_last_events()
         await self._change(self.stored._replace(tries=0), release=True)
 
-    async def _leave_for_a_retry(self) -> None:
+    async def _undo_failure(self) -> None:
         if self._writer.journal.ending:
             self._writer.journal.add(Resumed())
             await self.save()
+
+    async def _leave_for_a_retry(self) -> None:
+        await self._undo_failure()
         self._last_events = self._ending("suspended") if self._last_finished else []
         await self._hand_on()
 
@@ -346,17 +381,7 @@ class HeldTurn:
 
     def _ending(self, outcome: RunOutcome) -> list[Event]:
         """The last events: those of the last run, made to agree with the journal."""
-        finished = self._last_finished or RunFinished(
-            run_id="run_" + os.urandom(12).hex(),
-            seq=0,
-            round=0,
-            time=time(),
-            outcome="suspended",
-            usage=Usage(),
-            duration=0,
-            error=None,
-            exception=None,
-        )
+        finished = self._last_finished or finish_without_a_run()
         seq = self._last_events[0].seq if self._last_events else 0
         events: list[Event] = []
         if outcome == "paused":

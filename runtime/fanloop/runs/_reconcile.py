@@ -4,6 +4,7 @@ Events are stored before the entries that they lead to, so they may be ahead of 
 never behind it. A run stamps both from one clock, which tells how far ahead they are.
 """
 
+import os
 from collections.abc import Iterable, Sequence
 from time import time
 
@@ -54,15 +55,23 @@ def closing_events(events: Sequence[Event], entries: Sequence[Entry]) -> list[Ev
             reason = "its worker was lost"
             discarded: Event = ReplyDiscarded(*_following(latest[path]), reason, retry_in=None)
             closing.append(_wrap(discarded, path, latest))
-    finished = RunFinished(
-        *_following(last),
+    finished = replace(finish_without_a_run(), run_id=last.run_id, round=last.round)
+    return [replace(event, seq=last.seq + n) for n, event in enumerate([*closing, finished], 1)]
+
+
+def finish_without_a_run() -> RunFinished:
+    """The last event that a watcher gets where no run is there to give it."""
+    return RunFinished(
+        run_id="run_" + os.urandom(12).hex(),
+        seq=0,
+        round=0,
+        time=time(),
         outcome="suspended",
         usage=Usage(),
         duration=0,
         error=None,
         exception=None,
     )
-    return [replace(event, seq=last.seq + n) for n, event in enumerate([*closing, finished], 1)]
 
 
 def _following(event: Event) -> tuple[str, int, int, float]:
