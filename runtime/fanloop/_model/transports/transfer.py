@@ -13,7 +13,8 @@ from .protocol import STALE_WITHIN, Receiver
 
 _ERROR_BYTES = 2**16
 _SMALL_BUFFER = 2**14  # the least that libcurl takes
-_LARGE_BUFFER = 2**17
+_LARGE_BUFFER = 2**18
+_HEADER_BYTES = 2**12
 
 
 class Upload:
@@ -34,10 +35,11 @@ class Upload:
         """Whether it began so lately that a server which hangs up now has done nothing with it."""
         return self.began is not None and monotonic() - self.began < STALE_WITHIN
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes | memoryview:
         self.began = self.began or monotonic()
         while self._index < len(self._pieces):
-            if part := self._pieces[self._index][self._offset : self._offset + size]:
+            piece = memoryview(self._pieces[self._index])
+            if part := piece[self._offset : self._offset + size]:
                 self._offset += len(part)
                 return part
             self._index += 1
@@ -84,8 +86,9 @@ class Transfer:
         self._wake = loop.flag()
 
         size = sum(map(len, body))
-        # libcurl keeps this buffer while the reply streams, so only a long body earns more.
-        buffer_size = min(max(size // 4, _SMALL_BUFFER), _LARGE_BUFFER)
+        # Each bufferful takes a turn of the event loop, but libcurl keeps the buffer while the
+        # reply streams. So it is as large as the request, within bounds.
+        buffer_size = min(max(size + _HEADER_BYTES, _SMALL_BUFFER), _LARGE_BUFFER)
         self.handle = pycurl.Curl()
         self.handle.setopt(pycurl.UPLOAD_BUFFERSIZE, buffer_size)
         self.handle.setopt(pycurl.POST, True)
