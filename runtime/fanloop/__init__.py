@@ -30,6 +30,8 @@ from ._tools.tool import Tool, ToolOptions, tool
 from ._usage import Usage
 from .events import Event, PendingCall
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Agent",
     "Budget",
@@ -64,6 +66,7 @@ __all__ = [
     "ToolOptions",
     "UnexpectedStop",
     "Usage",
+    "__version__",
     "events",
     "passes_replies",
     "tool",

@@ -39,7 +39,7 @@ class Agent(Generic[Deps, Out]):
 
     Args:
         model: The model's name.
-        tools: Functions, `Tool`s, the SDK's tools, and the definitions of server tools as dicts.
+        tools: Functions, `Tool` objects, the SDK's tools, and server tools as dicts.
         system: The system prompt, as text or as text blocks.
         client: A `fanloop.Client`, or an async client of the SDK. The default is `Client()`, which
             reads the `ANTHROPIC_*` variables.

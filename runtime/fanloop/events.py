@@ -1,6 +1,12 @@
 """What a run reports.
 
-Events are frozen, and `to_dict()` and `to_json()` serialise them. Durations are seconds.
+Events are frozen, and `to_dict()` and `to_json()` serialise them. Durations are seconds. Each has
+these fields besides its own:
+
+- `type`, which is its class's name in snake case, such as `text_delta`;
+- `run_id`, and `seq`, its place among that run's events, from 0;
+- `round`, from 1, or 0 before the first;
+- `time`, in Unix seconds.
 """
 
 from dataclasses import dataclass
@@ -48,14 +54,7 @@ class CallTiming(Struct, frozen=True, gc=False):
 
 
 class _Event(Struct, frozen=True):
-    """The fields that every event begins with.
-
-    Attributes:
-        run_id: The run that it belongs to.
-        seq: Its place among that run's events, from 0.
-        round: The number of the round.
-        time: Seconds since the Unix epoch.
-    """
+    """The fields that every event begins with."""
 
     run_id: str
     seq: int
@@ -226,8 +225,9 @@ class ToolFinished(_Event, frozen=True):
     """A call has ended. These events come in the order of finishing, not of calling.
 
     Attributes:
-        outcome: `paused` means that a sub-agent inside it waits for somebody. The call then starts
-            again on a resume, as may one that was `interrupted`.
+        outcome: `ok`, `error` or `timeout`; `discarded` if it started early and its reply was not
+            kept; `interrupted` if the run was stopped; `paused` if a sub-agent inside it waits for
+            somebody. In the last two cases, it may start again on a resume.
         content: What the model gets.
         queued: How long the call waited for its turn.
         attempts: How often the tool was run.
