@@ -74,13 +74,16 @@ def session(url):
     )
 
 
-async def read_events(response, until=None):
-    """Every event, or those up to the first of type `until`."""
+async def read_events(response, until=None, into=None):
+    """Every event, or those up to the first of type `until`. An event's id becomes its `cursor`."""
     assert response.status == 200, await response.text()
-    events = []
+    events = [] if into is None else into
+    cursor = {}
     async for line in response.content:
-        if line.startswith(b"data: "):
-            events.append(json.loads(line[6:]))
+        if line.startswith(b"id: "):
+            cursor = {"cursor": line[4:].decode().strip()}
+        elif line.startswith(b"data: "):
+            events.append(json.loads(line[6:]) | cursor)
             if events[-1]["type"] == until:
                 break
     return events

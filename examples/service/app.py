@@ -1,115 +1,154 @@
-"""The routes. A conversation is stored under its user's name, so nobody can reach another's."""
+"""The routes. A conversation is stored under its user's name, so nobody can reach another's.
+
+No request owns a turn: `Runs` does. The page reads a conversation, and watches its events.
+"""
 
 import hashlib
 import secrets
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID
 
 from ag_ui.core import RunAgentInput
-from fastapi import Cookie, Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, StrictBool
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from fanloop import Agent, Conversation
+from fanloop import Agent, Conversation, Decision
+from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore
-from fanloop.web import AGUIResponse, SSEResponse, invalid_body
+from fanloop.web import AGUIResponse, SSEResponse, http_errors, invalid_body
 
-from .shop import SHOW, VISIBLE
+from .shop import SHOW, Desk, Refunds
 
 PAGE = Path(__file__).parent / "page"
+POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+LISTED = 30
 
 
-async def current_user(session: Annotated[str | None, Cookie(min_length=32)] = None) -> str:
+def session_of(request: Request) -> str | None:
+    """A cookie that is short enough to guess counts as none."""
+    session = request.cookies.get("session", "")
+    return session if len(session) >= 32 else None
+
+
+async def current_user(request: Request) -> str:
     """Each browser is an anonymous user. Put your own sign-in here."""
+    session = session_of(request)
     if session is None:
         raise HTTPException(401, "Load the page first.")
-    return hashlib.sha256(
-        session.encode()
-    ).hexdigest()  # the database must not hold the cookie itself
+    # The database must not hold the cookie itself.
+    return hashlib.sha256(session.encode()).hexdigest()
 
 
 User = Annotated[str, Depends(current_user)]
 
 
-class Turn(BaseModel):
-    prompt: str | None = Field(default=None, max_length=20_000)
-    approvals: dict[str, StrictBool] = {}
+async def stored_id(id: UUID, user: User) -> str:
+    return f"{user}/{id}"
 
 
-def create_app(agent: Agent[str, str], database: str | Path) -> FastAPI:
+StoredId = Annotated[str, Depends(stored_id)]
+
+
+class Message(BaseModel):
+    id: UUID  # chosen by the page, so that it can send a message again if the response is lost
+    text: str = Field(max_length=20_000)
+
+
+class Verdict(BaseModel):
+    call_id: str
+    approved: StrictBool
+
+
+def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
+    refunds = Refunds(database.with_suffix(".refunds.db"))
+
+    async def run(id: str, conversation: Conversation):
+        user = id.partition("/")[0]
+        return await agent.run(conversation=conversation, deps=Desk(user, refunds))
+
+    store = SQLiteStore(database)
+    runs = Runs(store, run)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI):
-        async with SQLiteStore(database) as store:
-            yield {"store": store}
+        async with store, runs:
+            yield
 
     app = FastAPI(
         lifespan=lifespan,
         max_body_size=1_000_000,
         exception_handlers={RequestValidationError: invalid_body},
     )
-    # Otherwise any site could reach this one through a name of its own that it points at 127.0.0.1.
+    # Otherwise any site could reach this one through a name of its own that points at 127.0.0.1.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     app.mount("/page", StaticFiles(directory=PAGE))
 
     @app.get("/")
     async def page(request: Request):
-        policy = "default-src 'self'; img-src data:; frame-ancestors 'none'"
-        response = FileResponse(PAGE / "index.html", headers={"Content-Security-Policy": policy})
-        if "session" not in request.cookies:
-            # Lax, as Strict would hide the cookie from a visit by link, which would then replace it.
-            response.set_cookie(
-                "session", secrets.token_urlsafe(32), max_age=365 * 86400, httponly=True
-            )
+        headers = {"Content-Security-Policy": POLICY, "Cache-Control": "no-store"}
+        response = FileResponse(PAGE / "index.html", headers=headers)
+        if session_of(request) is None:
+            # Lax, as Strict would hide the cookie from a visit by link, which would replace it.
+            session = secrets.token_urlsafe(32)
+            response.set_cookie("session", session, max_age=365 * 86400, httponly=True)
         return response
 
-    @app.post("/conversations/{id}")
-    async def take_turn(id: UUID, turn: Turn, user: User, request: Request):
-        held = request.state.store.open(f"{user}/{id}")
-        return SSEResponse(
-            agent, turn.prompt, conversation=held, approvals=turn.approvals, deps=user, show=SHOW
-        )
+    @app.get("/conversations")
+    async def conversations(user: User):
+        listed = []
+        with http_errors():
+            for summary in await store.list(f"{user}/", limit=LISTED):
+                with suppress(KeyError):  # it was deleted meanwhile
+                    conversation = await store.read(summary.id)
+                    words = [item.text for item in conversation.transcript() if item.type == "user"]
+                    listed.append(
+                        {
+                            "id": summary.id.partition("/")[2],
+                            "title": words[0][:80] if words else "",
+                            "status": conversation.status,
+                        }
+                    )
+        return listed
 
     @app.get("/conversations/{id}")
-    async def read(id: UUID, user: User, request: Request):
-        try:
-            return transcript(await request.state.store.read(f"{user}/{id}"))
-        except KeyError:
-            raise HTTPException(404, "There is no such conversation.") from None
+    async def read(stored: StoredId):
+        with http_errors():
+            conversation = await runs.read(stored)
+        return SHOW.snapshot(conversation)
+
+    @app.get("/conversations/{id}/events")
+    async def watch(stored: StoredId):
+        return SSEResponse(runs, conversation=stored, show=SHOW)
+
+    @app.post("/conversations/{id}/messages", status_code=204)
+    async def say(stored: StoredId, message: Message):
+        with http_errors():
+            await runs.start(stored, message.text, prompt_id=str(message.id))
+
+    @app.post("/conversations/{id}/decisions", status_code=204)
+    async def decide(stored: StoredId, verdict: Verdict):
+        decision = Decision(verdict.call_id, "approve" if verdict.approved else "deny")
+        with http_errors():
+            await runs.decide(stored, decision)
+
+    @app.post("/conversations/{id}/stop", status_code=204)
+    async def stop(stored: StoredId):
+        with http_errors():
+            await runs.cancel(stored)
+
+    @app.post("/conversations/{id}/resume", status_code=204)
+    async def resume(stored: StoredId):
+        with http_errors():
+            await runs.start(stored)
 
     @app.post("/agui")
-    async def agui(body: RunAgentInput, user: User, request: Request):
-        held = request.state.store.open(f"{user}/{body.thread_id}")
-        return AGUIResponse(agent, body, conversation=held, deps=user, show=SHOW)
+    async def agui(body: RunAgentInput, user: User):
+        return AGUIResponse(runs, body, conversation=f"{user}/{body.thread_id}", show=SHOW)
 
     return app
-
-
-def transcript(conversation: Conversation) -> list[dict]:
-    """The history for a page that is loaded again, with no more in it than the stream shows."""
-    items, calls = [], {}
-    for message in conversation.messages:
-        for block in message["content"]:
-            if block["type"] == "text":
-                items.append({"role": message["role"], "text": block["text"]})
-            elif block["type"] == "tool_use":
-                calls[block["id"]] = call = {
-                    "call_id": block["id"],
-                    "name": block["name"],
-                    "outcome": "unfinished",
-                }
-                if call["name"] in VISIBLE:
-                    call["input"] = block["input"]
-                items.append(call)
-            elif block["type"] == "tool_result":
-                call = calls[block["tool_use_id"]]
-                call["outcome"] = "error" if block.get("is_error") else "ok"
-                if call["name"] in VISIBLE:
-                    call["content"] = block.get("content")
-    for pending in conversation.pending:
-        calls[pending.id]["outcome"] = "waiting"
-    return items

@@ -1,4 +1,9 @@
-"""The agent and its tools. The sleeps and the two dicts stand in for a shop's own services."""
+"""The agent and its tools. The sleeps, `ORDERS` and `Refunds` stand in for a shop's services."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 
@@ -19,7 +24,30 @@ ORDERS = {
         "note": "Leave it with a neighbour.",
     },
 }
-REFUNDS: dict[str, str] = {}  # order id to the user who approved
+
+
+class Refunds:
+    """The refunds that were paid, in a file that all workers share. An order can have one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def pay(self, order_id: str, euros: int, user: str) -> bool:
+        """Record a refund, and say whether it is the order's first. It blocks."""
+        with closing(sqlite3.connect(self._path)) as database, database:
+            database.execute("CREATE TABLE IF NOT EXISTS refunds (id PRIMARY KEY, euros, user)")
+            added = database.execute(
+                "INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", (order_id, euros, user)
+            )
+            return added.rowcount == 1
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What the tools work with."""
+
+    user: str
+    refunds: Refunds
 
 
 def _order(order_id: str) -> dict:
@@ -36,35 +64,43 @@ async def find_order(order_id: str) -> str:
 
 
 @tool(read_only=True, timeout=10)
-async def track_parcel(ctx: Context[str], order_id: str) -> str:
+async def track_parcel(ctx: Context[Desk], order_id: str) -> str:
     """Where an order's parcel is."""
-    ctx.progress("asking the carrier")
+    ctx.progress("Asking the carrier")
     await anyio.sleep(0.9)
-    return _order(order_id)["parcel"]
+    return f"The parcel is {_order(order_id)['parcel']}."
 
 
-# The timeout is below the server's time for shutting down, so that a refund can always finish.
-@tool(approval=True, timeout=20)
-async def refund(ctx: Context[str], order_id: str) -> str:
-    """Pay back the whole price of an order."""
-    euros = _order(order_id)["euros"]
-    await anyio.sleep(1)  # give a payment API ctx.call_id as its idempotency key
-    if order_id in REFUNDS:
+# The amount is an argument, so that what a person approves is what is paid. The timeout is below
+# the grace at a shutdown, so that a refund can always finish.
+@tool(approval=True, timeout=15)
+async def refund(ctx: Context[Desk], order_id: str, euros: int) -> str:
+    """Pay back an order's price, or a part of it. An order can be refunded once."""
+    price = _order(order_id)["euros"]
+    if not 0 < euros <= price:
+        raise ToolError(f"A refund for {order_id} is from 1 to {price} euros.")
+    # Give a payment API ctx.call_id as its idempotency key, and then declare idempotent=True.
+    if not await anyio.to_thread.run_sync(ctx.deps.refunds.pay, order_id, euros, ctx.deps.user):
         raise ToolError(f"{order_id} has been refunded before.")
-    REFUNDS[order_id] = ctx.deps
+    ctx.progress("Waiting for the bank")
+    await anyio.sleep(1)
     return f"Refunded {euros} euros."
 
 
 # By name, so that a tool which is added later shows nothing until somebody decides that it may.
+# Errors are written for the model, which tells the user.
 VISIBLE = ["find_order", "track_parcel", "refund"]
-SHOW = Show(arguments=VISIBLE, results=VISIBLE, progress=VISIBLE, errors=VISIBLE)
+SHOW = Show(arguments=VISIBLE, results=VISIBLE, progress=VISIBLE)
 
 
-def create_agent(client=None) -> Agent[str, str]:
+def create_agent(client=None) -> Agent[Desk, str]:
     return Agent(
         "claude-sonnet-5-6",
         tools=[find_order, track_parcel, refund],
-        system=f"You help a shop's support staff. The open orders are {', '.join(ORDERS)}. Be brief; use plain text.",
+        system=(
+            f"You help a shop's support staff. The open orders are {', '.join(ORDERS)}. "
+            "Be brief, and use plain text."
+        ),
         budget=Budget(tokens=500_000, seconds=300),
         client=client,
     )

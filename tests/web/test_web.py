@@ -19,7 +19,7 @@ from web_support import only, post, problems, read_events, serving, text_of, unt
 from fanloop import Agent, Context, Conversation, Limits, tool
 from fanloop.stores import SQLiteStore
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call
-from fanloop.web import SSEResponse
+from fanloop.web import Show, SSEResponse
 
 
 @pytest.fixture
@@ -393,9 +393,9 @@ async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_cal
         async with model.client(url, http_client=transport, timeout=60) as sdk:
             outcomes = []
             note = [lambda event: event.type == "run_finished" and outcomes.append(event.outcome)]
-            async with serving(
-                app_for(Agent(MODEL, client=sdk, tools=[work], observers=note), store.open)
-            ) as server:
+            agent = Agent(MODEL, client=sdk, tools=[work], observers=note)
+            # With arguments shown no event is hidden, so a gap in `seq` is a loss.
+            async with serving(app_for(agent, store.open, show=Show(arguments=True))) as server:
                 await post(
                     server.http, prompt="warm up"
                 )  # starts the SSE library's one task for the whole loop

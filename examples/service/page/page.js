@@ -1,151 +1,196 @@
-// Whatever comes from the server enters the page as a text node, never as markup.
+// The page shows the stored conversation, and never guesses what a click has done. Events only add what is not stored
+// yet, such as a reply that is being written, and say when to read the conversation again.
+
+import { STATUSES, itemView, linkView, patch, roundView, roundsOf, stateOf } from "./views.js";
 
 const $ = (selector) => document.querySelector(selector);
-const ms = (seconds) => `${Math.round(seconds * 1000)} ms`;
-const ENDINGS = { answered: "Ready", paused: "Waiting for approval", cancelled: "Stopped", failed: "Failed" };
+const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
+const EMPTY = { status: "empty", items: [] };
+const POLL_MS = 2000; // for what another tab does, and for a server that comes back
+const PATIENCE_MS = 30_000;
 
-if (!location.hash) history.replaceState(null, "", `#${crypto.randomUUID()}`);
+if (!UUID.test(location.hash.slice(1))) {
+  if (location.hash) $("#notice").textContent = "That link is incomplete. Pick a conversation, or begin a new one here.";
+  history.replaceState(null, "", `#${crypto.randomUUID()}`);
+}
 addEventListener("hashchange", () => location.reload());
-const url = `/conversations/${encodeURIComponent(location.hash.slice(1))}`;
-const cards = new Map();
-let reply = null; // the paragraph that text is streaming into
-let round = []; // what this round has added to the log
-let request = null;
+const id = location.hash.slice(1);
+const url = `/conversations/${id}`;
 
-function make(tag, className, ...children) {
-  const element = Object.assign(document.createElement(tag), { className });
-  element.append(...children);
-  return element;
+let stored = null; // the conversation, once it has been read
+let conversations = [];
+let isOffline = false;
+let source = null; // the EventSource, while a turn is watched
+let drafts = []; // the text of each request of the turn, and when it was sent
+let isRetrying = false;
+const progress = new Map();
+let unsent = null; // a message keeps its id until the server has it, so that it never arrives twice
+
+// Showing
+
+function isWorking() {
+  const hasStartedCalls = stored?.items.some((item) => item.state === "started");
+  return stored?.status === "unfinished" || (stored?.status === "paused" && hasStartedCalls);
 }
 
-function log(element) {
-  round.push(element);
-  return $("#log").appendChild(element);
+function statusText() {
+  if (isOffline) return stored ? "Reconnecting" : "Cannot connect. Trying again";
+  if (!stored) return "Loading";
+  if (isWorking()) return isRetrying ? "The model is busy. Trying again" : "Working";
+  return STATUSES[stored.status];
 }
 
-function showCall({ call_id, name, input, outcome, content, duration }) {
-  if (!cards.has(call_id)) {
-    const parts = [make("span", "state"), make("b", "", name), make("code", "input", JSON.stringify(input) ?? "")];
-    cards.set(call_id, log(make("div", "call", ...parts, make("div", "detail"))));
-  }
-  const card = cards.get(call_id);
-  card.dataset.outcome = outcome;
-  card.querySelector(".state").textContent = duration === undefined ? outcome : `${outcome}, ${ms(duration)}`;
-  const detail = card.querySelector(".detail");
-  detail.textContent = typeof content === "string" ? content : JSON.stringify(content);
-  if (outcome !== "waiting") return;
-  for (const [label, approved] of [["Approve", true], ["Deny", false]]) {
-    const button = detail.appendChild(make("button", "", label));
-    button.disabled = request !== null;
-    button.onclick = () => takeTurn({ approvals: { [call_id]: approved } });
-  }
+function shownItems() {
+  const working = isWorking();
+  const items = (stored ?? EMPTY).items.map((item, place, all) => {
+    if (item.type === "call") return { ...item, state: stateOf(item, working), progress: progress.get(item.id) };
+    return item.type === "end" ? { ...item, isLast: place === all.length - 1 } : item;
+  });
+  const lastStored = items.findLast((item) => item.type === "reply")?.time ?? 0;
+  const unstored = working ? drafts.filter((draft) => draft.since > lastStored) : [];
+  return [...items, ...unstored.map(({ text }) => ({ type: "reply", text }))];
 }
 
-function showRound({ duration, first_token, streaming, stop_reason, calls }) {
-  const model = [["first token", "idle", 0, first_token], ["reply", "streaming", first_token, streaming]];
-  calls.sort((a, b) => a.start - b.start);
-  const lanes = [...(stop_reason ? model : []), ...calls.map((c) => [c.name, c.outcome, c.start, c.duration])];
-  if (!lanes.length) return;
-  const section = make("section", "", make("h3", "", `Round ${$("#rounds").children.length + 1}, ${ms(duration)}`));
-  for (const [name, outcome, start, length] of lanes) {
-    const bar = make("div", "bar");
-    bar.dataset.outcome = outcome;
-    Object.assign(bar.style, { marginLeft: `${(100 * start) / duration}%`, width: `${(100 * length) / duration}%` });
-    section.append(make("div", "lane", make("span", "", name), make("div", "", bar), make("span", "", ms(length))));
+function render() {
+  const items = shownItems();
+  const panes = [$("#log"), $("aside")];
+  const atTheEnd = panes.filter((pane) => pane.scrollHeight - pane.scrollTop - pane.clientHeight < 80);
+  patch($("#log"), items, (item) => itemView(item, actions));
+  patch($("#rounds"), roundsOf(items), roundView);
+  patch($("nav"), conversations.map((each) => ({ ...each, isCurrent: each.id === id })), linkView);
+  for (const pane of atTheEnd) pane.scrollTop = pane.scrollHeight;
+  const status = statusText();
+  if ($("#status").textContent !== status) $("#status").textContent = status;
+  $("#send").disabled = !stored || isWorking();
+  $("#stop").disabled = !isWorking();
+}
+
+// Reading
+
+async function request(path, options) {
+  const send = () => fetch(path, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await send();
+  if (response.status !== 401) return response;
+  await fetch("/"); // the cookie has gone, and this sets a new one
+  return send();
+}
+
+async function get(path, missing) {
+  const response = await request(path);
+  if (response.status === 404) return missing;
+  if (!response.ok) throw new Error(`${path}: ${response.status}`);
+  return response.json();
+}
+
+async function read() {
+  try {
+    const latest = await get(url, EMPTY);
+    // An AG-UI thread need not have an id that this page can open.
+    if (latest.status !== stored?.status) conversations = (await get("/conversations")).filter((c) => UUID.test(c.id));
+    const hasChanged = JSON.stringify(latest) !== JSON.stringify(stored);
+    stored = latest;
+    isOffline = false;
+    if (stored.items.some((item) => item.type === "user" && item.id === unsent?.id)) forgetUnsent();
+    if (stored.status === "unfinished" || (stored.status === "paused" && hasChanged)) watch();
+  } catch {
+    isOffline = true;
   }
-  $("#rounds").appendChild(section).scrollIntoView({ block: "nearest" });
+  render();
+}
+
+let reading = Promise.resolve();
+let isQueued = false;
+
+/** Reads one at a time, so that an old answer never replaces a newer one. */
+function refresh() {
+  if (isQueued) return reading;
+  isQueued = true;
+  reading = reading.then(() => {
+    isQueued = false;
+    return read();
+  });
+  return reading;
 }
 
 const handlers = {
-  round_started() {
-    [reply, round] = [null, []];
+  request_started: ({ time }) => drafts.push({ since: time, text: "" }),
+  text_delta({ text }) {
+    isRetrying = false;
+    if (drafts.length) drafts.at(-1).text += text;
   },
-  text_delta: ({ text }) => (reply ??= log(make("p", "assistant"))).append(text),
-  reply_discarded() {
-    round.forEach((element) => element.remove());
-    handlers.round_started();
+  reply_discarded({ retry_in }) {
+    drafts.pop();
+    isRetrying = retry_in !== null;
   },
-  tool_started: (event) => showCall({ ...event, outcome: "running" }),
-  tool_progress: (event) => showCall({ ...event, outcome: "running", content: event.data }),
-  tool_finished: showCall,
-  round_finished: showRound,
-  run_paused: ({ pending }) => pending.forEach((call) => showCall({ ...call, call_id: call.id, outcome: "waiting" })),
+  tool_progress: ({ call_id, data }) => progress.set(call_id, data),
+  round_finished() {
+    isRetrying = false;
+    refresh();
+  },
+  request_finished: refresh,
+  tool_started: refresh,
+  tool_finished: refresh,
+  run_finished: refresh,
+  turn_snapshot: refresh,
 };
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done; ) {
-    const lines = (rest + chunk.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
+/** The browser reconnects by itself and misses nothing, until the server says that the turn is over. */
+function watch() {
+  if (source) return;
+  drafts = [];
+  source = new EventSource(`${url}/events`);
+  for (const [type, handler] of Object.entries(handlers)) {
+    source.addEventListener(type, ({ data }) => {
+      handler(JSON.parse(data));
+      render();
+    });
   }
+  source.onerror = () => {
+    if (source.readyState === EventSource.CLOSED) source = null;
+    else refresh();
+  };
 }
 
-async function post(turn, signal) {
-  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(turn), signal };
-  let response = await fetch(url, options);
-  // A run that was just stopped holds the conversation until its tools have ended.
-  for (let tries = 0; response.status === 409 && tries < 10; tries++) {
-    await new Promise((resolve) => setTimeout(resolve, 500));
-    response = await fetch(url, options);
+// Acting
+
+/** Says whether the server has taken it. `refusals` has a sentence for each status that is no fault. */
+async function post(action, body, refusals = {}) {
+  $("#notice").textContent = "";
+  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  const response = await request(`${url}/${action}`, options).catch(() => null);
+  if (response?.ok) {
+    source?.close(); // it may be waiting to hear that the last turn is over
+    source = null;
   }
-  if (response.ok) return response;
-  const { detail } = await response.json().catch(() => ({}));
-  throw new Error(typeof detail === "string" ? detail : `The server answered ${response.status}.`);
-}
-
-function setState(status, controller = null) {
-  request = controller;
-  $("#status").textContent = status;
-  for (const button of document.querySelectorAll("button")) button.disabled = (button.id === "stop") === !request;
-  $("#log").scrollTop = $("#log").scrollHeight;
-}
-
-function closeCalls(from, outcome) {
-  for (const [call_id, card] of cards) if (card.dataset.outcome === from) showCall({ call_id, outcome });
-}
-
-async function takeTurn(turn) {
-  setState("Working", new AbortController());
-  let ending = null;
-  try {
-    const response = await post(turn, request.signal);
-    if (turn.prompt) {
-      closeCalls("waiting", "not run");
-      log(make("p", "user", turn.prompt));
-      if ($("#prompt").value === turn.prompt) $("#prompt").value = "";
-    }
-    for (const [call_id, approved] of Object.entries(turn.approvals ?? {})) {
-      showCall({ call_id, outcome: approved ? "approved" : "denied" });
-    }
-    for await (const event of events(response)) {
-      const { scrollTop, scrollHeight, clientHeight } = $("#log");
-      handlers[event.type]?.(event);
-      if (scrollHeight - scrollTop - clientHeight < 80) $("#log").scrollTop = $("#log").scrollHeight;
-      if (event.type === "run_finished") ending = event;
-    }
-    if (!ending || ending.error) throw new Error(ending ? `The run failed: ${ending.error}.` : "The connection was lost.");
-  } catch (error) {
-    ending = { outcome: request.signal.aborted ? "cancelled" : "failed" };
-    if (!request.signal.aborted) log(make("p", "problem", error.message));
+  const before = JSON.stringify(stored);
+  await refresh();
+  if (response?.ok) return true;
+  // With no response it may have arrived all the same, which the conversation then shows.
+  if (response || JSON.stringify(stored) === before) {
+    $("#notice").textContent = refusals[response?.status] ?? "That did not get through. Please try again.";
   }
-  for (const call_id in turn.approvals) {
-    const running = cards.get(call_id).dataset.outcome === "running";
-    if (running) showCall({ call_id, outcome: "approved", content: "It goes on. Reload the page for its result." });
-  }
-  closeCalls("running", "stopped");
-  setState(ENDINGS[ending.outcome]);
+  return false;
 }
 
-$("form").onsubmit = (event) => {
+function forgetUnsent() {
+  if (unsent && $("#prompt").value === unsent.text) $("#prompt").value = "";
+  unsent = null;
+}
+
+const actions = {
+  decide: (call_id, approved) => post("decisions", { call_id, approved }, { 422: "That was already decided." }),
+  resume: () => post("resume", {}, { 409: "It has already been resumed." }),
+};
+
+$("#stop").onclick = () => post("stop", {});
+$("form").onsubmit = async (event) => {
   event.preventDefault();
-  takeTurn({ prompt: $("#prompt").value });
+  const text = $("#prompt").value;
+  if (unsent?.text !== text) unsent = { id: crypto.randomUUID(), text };
+  const refusals = { 409: "An answer is still being written. Send this when it is done.", 422: "Please write a message." };
+  if (await post("messages", unsent, refusals)) forgetUnsent();
 };
-// Closing the connection is what stops a run, so it works whichever process of the service has it.
-$("#stop").onclick = () => request.abort();
 
-const stored = await fetch(url);
-if (stored.ok) for (const item of await stored.json()) item.role ? log(make("p", item.role, item.text)) : showCall(item);
-else if (stored.status !== 404) log(make("p", "problem", `The conversation could not be loaded (${stored.status}).`));
-setState($('[data-outcome="waiting"]') ? ENDINGS.paused : "Ready");
+setInterval(() => document.hidden || refresh(), POLL_MS);
+document.addEventListener("visibilitychange", refresh);
+refresh();

@@ -3,16 +3,14 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from anyio.abc import TaskGroup
 
 from .. import Conversation, Decision, Event, Tool
+from ..runs import TurnSnapshot
 
-if TYPE_CHECKING:
-    from ..runs import TurnSnapshot
-
-Entry: TypeAlias = "tuple[str | None, Event | TurnSnapshot]"  # with its cursor, if it has one
+Entry: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
 
 
 @dataclass(frozen=True, kw_only=True)

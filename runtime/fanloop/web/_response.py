@@ -20,12 +20,13 @@ from starlette.types import Receive, Scope, Send
 from .. import Agent, Conversation
 from .._settings import require_at_least
 from ..lowlevel import lone_exception
+from ..runs import RunsLike
 from ._client import Client
 from ._errors import store_errors, unprocessable
 from ._feed import Feed, Submission
 from ._owned import ConversationSource, OwnedRun
 from ._show import Show, View
-from ._watched import AnyRuns, WatchedTurn
+from ._watched import WatchedTurn
 
 Deps = TypeVar("Deps")
 
@@ -53,7 +54,7 @@ class RunResponse(EventSourceResponse):
 
     def __init__(
         self,
-        agent: Agent[Any, Any] | AnyRuns,
+        agent: Agent[Any, Any] | RunsLike,
         conversation: ConversationSource | str,
         *,
         deps: Any = None,
@@ -165,7 +166,7 @@ class RunResponse(EventSourceResponse):
         self._client.hurry()
 
 
-def _feed_for(agent: object, conversation: object, deps: Any) -> Feed:
+def _feed_for(agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any) -> Feed:
     """These are the application's mistakes, so they raise here and do not become a 422."""
     given = type(conversation).__name__
     if isinstance(agent, Agent):
@@ -173,7 +174,7 @@ def _feed_for(agent: object, conversation: object, deps: Any) -> Feed:
             raise TypeError(f"conversation takes a Conversation or store.open(id), not a {given}.")
         agent.check_deps(deps)
         return OwnedRun(agent, conversation, deps)
-    if not isinstance(agent, AnyRuns):
+    if not hasattr(agent, "watch"):
         raise TypeError(f"A response takes an Agent or a Runs, not a {type(agent).__name__}.")
     if not isinstance(conversation, str):
         raise TypeError(f"With a Runs, conversation takes the id, not a {given}.")

@@ -5,15 +5,13 @@ It is an allow-list: a field, an event or an item that is not named here is not 
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from .. import Conversation, Event, PendingCall, RunError
+from ..runs import TurnSnapshot
 from ..transcript import CallItem, Item, ReplyItem
-
-if TYPE_CHECKING:
-    from ..runs import TurnSnapshot
 
 View = dict[str, Any]  # JSON-ready data, with only the fields that may be shown
 
@@ -88,7 +86,7 @@ class Show:
             if isinstance(value, str):
                 raise TypeError(f"{name} takes True, or a list of tool names: [{value!r}].")
 
-    def view(self, event: "Event | TurnSnapshot") -> View | None:
+    def view(self, event: Event | TurnSnapshot) -> View | None:
         """The event as JSON-ready data with only what is allowed, or `None` if nothing is."""
         if event.type == "turn_snapshot":
             return self._snapshot(event, event.items)
@@ -149,7 +147,7 @@ class Show:
                 return event.event.type in _WORDS and not self.subagent_text
         return event.type not in _EVENT_FIELDS
 
-    def _snapshot(self, turn: "Conversation | TurnSnapshot", items: Iterable[Item]) -> View:
+    def _snapshot(self, turn: Conversation | TurnSnapshot, items: Iterable[Item]) -> View:
         return {
             "type": "turn_snapshot",
             "status": turn.status,

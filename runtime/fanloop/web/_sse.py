@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from .. import Agent, Conversation, Decision
+from ..runs import RunsLike
 from ._errors import unprocessable
 from ._feed import Submission
 from ._owned import ConversationSource
 from ._response import Deps, Options, RunResponse
 from ._show import View
-from ._watched import AnyRuns
 
 _RECONNECT_SOON = ServerSentEvent(retry=500, sep="\n").encode()  # a browser's own wait is 3 s
 
@@ -38,15 +38,13 @@ class SSEResponse(RunResponse):
 
     def __init__(
         self,
-        agent: Agent[Deps, Any] | AnyRuns,
+        agent: Agent[Deps, Any] | RunsLike,
         prompt: str | Sequence[str | Mapping[str, Any]] | None = None,
         *,
         conversation: ConversationSource | str | None = None,
         approvals: Mapping[str, bool] | None = None,
         **options: Unpack[Options[Deps]],
     ) -> None:
-        if conversation is None and isinstance(agent, AnyRuns):
-            raise TypeError("With a Runs, name the conversation: conversation=id.")
         super().__init__(agent, Conversation() if conversation is None else conversation, **options)
         self._prompt = prompt
         self._approvals = approvals or {}

@@ -2,41 +2,20 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from contextlib import AsyncExitStack, aclosing, suppress
 
 import anyio
 from anyio.abc import TaskGroup
 
-from .. import Conversation, Decision, Event
+from .. import Conversation
 from ..lowlevel import log
+from ..runs import RunsLike
 from ._errors import http_errors
 from ._feed import Entry, Submission
 
-if TYPE_CHECKING:
-    from ..runs import TurnSnapshot
-
 _BUFFERED_EVENTS = 256
 _HEADER_DELAY = 1  # seconds for which the status code waits for a first event, an end or an error
-
-
-@runtime_checkable
-class AnyRuns(Protocol):
-    """What a response needs of `fanloop.runs.Runs` or `fanloop.temporal.Runs`."""
-
-    async def start(
-        self, id: str, prompt: Any, *, prompt_id: str | None, rewind: int | None
-    ) -> None: ...
-
-    def watch(
-        self, id: str, after: str | None
-    ) -> AsyncIterator[tuple[str, "Event | TurnSnapshot"]]: ...
-
-    async def send(self, id: str, text: Any) -> None: ...
-
-    async def decide(self, id: str, *decisions: Decision) -> None: ...
-
-    async def read(self, id: str) -> Conversation: ...
+_REPLAY_PATIENCE = 2  # seconds
 
 
 class WatchedTurn:
@@ -47,7 +26,7 @@ class WatchedTurn:
 
     is_ending = False
 
-    def __init__(self, runs: AnyRuns, id: str) -> None:
+    def __init__(self, runs: RunsLike, id: str) -> None:
         self.is_spent = False
         self._runs = runs
         self._id = id
@@ -68,8 +47,11 @@ class WatchedTurn:
 
     async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
         with http_errors():
+            after = submission.after
+            if submission.decisions and submission.prompt is None:
+                after = await self._cursor_of_the_pause()
             await self._record(submission)
-            tasks.start_soon(self._watch, submission.after)
+            tasks.start_soon(self._watch, after)
             with anyio.move_on_after(_HEADER_DELAY):
                 await self._has_news.wait()
             if self._refusal:
@@ -87,6 +69,14 @@ class WatchedTurn:
 
     async def finish(self) -> None:
         pass
+
+    async def _cursor_of_the_pause(self) -> str | None:
+        """Who decides has seen the turn so far. If it is still running, they get all of it."""
+        with anyio.move_on_after(_REPLAY_PATIENCE):
+            async with aclosing(self._runs.watch(self._id)) as entries:
+                cursors = [cursor async for cursor, _ in entries]
+            return cursors[-1] if cursors else None
+        return None
 
     async def _record(self, submission: Submission) -> None:
         runs = self._runs
@@ -109,9 +99,10 @@ class WatchedTurn:
     async def _watch(self, after: str | None) -> None:
         with self._watching, self._sender:
             try:
-                async for entry in self._runs.watch(self._id, after):
-                    await self._sender.send(entry)
-                    self._has_news.set()
+                async with aclosing(self._runs.watch(self._id, after)) as entries:
+                    async for entry in entries:
+                        await self._sender.send(entry)
+                        self._has_news.set()
                 self.is_spent = not self._has_news.is_set()
             except (KeyError, TypeError, ValueError) as error:
                 self._refusal = error

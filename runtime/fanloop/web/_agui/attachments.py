@@ -39,11 +39,15 @@ def latest(items: Iterable[Item], title: str, tools: Collection[str] = ()) -> An
     for item in items:
         texts = []
         if item.type == "user":
-            documents = [block for block in item.content if block.get("title") == title]
-            texts = [document["source"]["data"] for document in documents]
-        elif item.type == "call" and item.name in tools and item.state == "ok":
-            texts = [content_text(item.content or "")]
+            documents = [block for block in item.content if block["type"] == "document"]
+            sources = [each["source"] for each in documents if each.get("title") == title]
+            texts = [str(source.get("data")) for source in sources]
+        elif item.type == "call":
+            inner = latest(item.subagent, title, tools)
+            value = value if inner is None else inner
+            if item.name in tools and item.state == "ok":
+                texts = [content_text(item.content or "")]
         for text in texts:
-            with suppress(ValueError):  # the client was told when it happened
+            with suppress(ValueError, RecursionError):  # the client was told when it happened
                 value = json.loads(text)
     return value

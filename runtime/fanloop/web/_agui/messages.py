@@ -31,7 +31,8 @@ def history(items: Sequence[View], user_ids: Iterable[str]) -> list[Message]:
     reply: Message = {}
     for place, item in enumerate(items):
         if item["type"] == "user":
-            message = {"id": next(user_ids), "role": "user", "content": _user_content(item)}
+            message_id = next(user_ids, f"user-{place}")
+            message = {"id": message_id, "role": "user", "content": _user_content(item)}
             if message["content"]:  # or it was only context and state
                 messages.append(message)
         elif item["type"] == "reply":

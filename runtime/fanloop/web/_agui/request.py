@@ -4,7 +4,7 @@ Of all that a client sends, only its user's words and decisions are believed, an
 has said that it accepts. The client is told of the rest.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -160,7 +160,7 @@ class Reading:
             return message.content
         return self._blocks(message.content) or ""
 
-    def _blocks(self, content: str | Sequence[Any]) -> list[Block]:
+    def _blocks(self, content: str | list[Any]) -> list[Block]:
         """The protocol wants a part that cannot be used skipped, and not the run refused."""
         if isinstance(content, str):
             return [{"type": "text", "text": content}]

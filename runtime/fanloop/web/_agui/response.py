@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from ... import Agent
+from ...runs import RunsLike
 from ...transcript import Item
 from .._feed import Submission
 from .._owned import ConversationSource
 from .._response import Deps, Options, RunResponse
 from .._show import View
-from .._watched import AnyRuns
 from .attachments import STATE, latest
 from .ending import Ending
 from .messages import history
@@ -50,7 +50,7 @@ class AGUIResponse(RunResponse):
 
     def __init__(
         self,
-        agent: Agent[Deps, Any] | AnyRuns,
+        agent: Agent[Deps, Any] | RunsLike,
         request: ag.RunAgentInput,
         *,
         conversation: ConversationSource | str,
@@ -73,6 +73,7 @@ class AGUIResponse(RunResponse):
         )
         _check_policy(self._policy, agent)
         self._owes_history = False
+        self._seen_until = -math.inf  # an event from before then repeats what the client has
 
     async def _submission(self, request: Request) -> Submission | None:
         conversation = await self._feed.read()
@@ -89,7 +90,11 @@ class AGUIResponse(RunResponse):
 
         submission = reading.submission
         self._owes_history = reading.lacks_history
-        if submission.prompt is not None or submission.decisions:
+        if submission.prompt is not None:
+            return submission
+        if submission.decisions:
+            replies = [item for item in conversation.transcript() if item.type == "reply"]
+            self._seen_until = replies[-1].time or -math.inf
             return submission
         if self._owns_run and self._request.messages and not reading.is_repeated:
             return submission  # a resume
@@ -117,7 +122,7 @@ class AGUIResponse(RunResponse):
         if view["type"] == "turn_snapshot":
             return _frames(self._restate(view["items"], await self._transcript()))
         frames = b""
-        if self._owes_history:
+        if self._owes_history or view["time"] < self._seen_until:
             items = await self._transcript()
             earlier = _before(view["time"], items)
             frames = _frames(self._restate(self._show.transcript(earlier), items))
@@ -125,7 +130,7 @@ class AGUIResponse(RunResponse):
 
     async def _closing(self) -> bytes:
         frames = b""
-        if not self._has_events:
+        if not self._has_events or self._feed.is_spent:
             frames = await self._encode(self._show.snapshot(await self._feed.read()), None)
         if self._ending.status == "unfinished":
             return frames  # the turn goes on elsewhere, so the protocol has no ending for it
@@ -142,6 +147,7 @@ class AGUIResponse(RunResponse):
 
     def _restate(self, shown: list[View], items: list[Item]) -> Events:
         self._owes_history = False
+        self._seen_until = -math.inf
         yield from self._translator.restate(history(shown, message_ids(items)))
         state = latest(items, STATE, self._policy.state_tools)
         if state is not None and self._reading.submission.prompt is None:
@@ -176,7 +182,7 @@ def _tool_names(agent: Agent[Any, Any]) -> set[str]:
     }
 
 
-def _check_policy(policy: Policy, agent: Agent[Any, Any] | AnyRuns) -> None:
+def _check_policy(policy: Policy, agent: Agent[Any, Any] | RunsLike) -> None:
     if not set(policy.accept) <= set(ACCEPTABLE):
         raise ValueError(f"accept takes a list of some of {ACCEPTABLE}.")
     if isinstance(policy.browser_tools, str) or isinstance(policy.state_tools, str):

@@ -250,7 +250,7 @@ class Translator:
         if view["name"] in self._state_tools and outcome == "ok":
             try:
                 yield state_snapshot(json.loads(content_text(view["content"])))
-            except ValueError:
+            except (ValueError, RecursionError):
                 yield ignored([f"The state from {view['name']}: it is not JSON, or was cut short."])
 
     def _finish_server_call(self, view: View) -> Events:

@@ -1,0 +1,126 @@
+// What the server knows, as elements. It enters the page as text nodes, never as markup.
+
+export const STATUSES = {
+  empty: "Ready",
+  answered: "Ready",
+  unfinished: "Working",
+  paused: "Waiting for approval",
+  cancelled: "Stopped",
+  failed: "Failed",
+};
+const STATES = {
+  running: "Running",
+  requested: "Not started",
+  waiting: "Needs approval",
+  interrupted: "Stopped",
+  ok: "Done",
+  error: "Failed",
+  timeout: "Outcome unknown",
+  unknown: "Outcome unknown",
+  denied: "Denied",
+  not_run: "Not run",
+};
+const TITLES = {
+  find_order: ({ order_id }) => `Look up ${order_id}`,
+  track_parcel: ({ order_id }) => `Track ${order_id}`,
+  refund: ({ order_id, euros }) => `Refund €${euros} for ${order_id}`,
+};
+const LOOKUPS = ["find_order", "track_parcel"];
+const UNKNOWN = "This was cut short, and may have gone through. Check before you try it again.";
+
+const ms = (seconds) => `${Math.round(seconds * 1000)} ms`;
+const title = ({ name, input }) => TITLES[name]?.(input) ?? `${name} ${JSON.stringify(input) ?? ""}`;
+
+function make(tag, className, ...children) {
+  const element = Object.assign(document.createElement(tag), { className });
+  element.append(...children);
+  return element;
+}
+
+function button(label, action) {
+  return Object.assign(make("button", "", label), { onclick: action });
+}
+
+/** Gives `parent` one child for each item. Those that have not changed keep their focus and selection. */
+export function patch(parent, items, view) {
+  items.forEach((item, place) => {
+    const signature = JSON.stringify(item);
+    const old = parent.children[place];
+    if (old?.signature === signature) return;
+    const element = Object.assign(view(item), { signature });
+    if (old) old.replaceWith(element);
+    else parent.append(element);
+  });
+  while (parent.children.length > items.length) parent.lastChild.remove();
+}
+
+/** The journal's state of a call, in the terms that matter to a person. */
+export function stateOf({ state, name }, isWorking) {
+  const isLookup = LOOKUPS.includes(name);
+  // A call without side effects is not recorded as started.
+  if (isWorking && (state === "started" || (state === "requested" && isLookup))) return "running";
+  if (state === "started" || state === "unknown") return isLookup ? "interrupted" : "unknown";
+  return state === "timeout" && isLookup ? "error" : state;
+}
+
+export function itemView(item, actions) {
+  if (item.type === "user") return make("p", "user", item.text);
+  if (item.type === "reply") return make("p", "assistant", item.text);
+  if (item.type === "call") return callView(item, actions);
+  const hasFailed = item.outcome === "failed";
+  const text = hasFailed ? "Something went wrong, and this was not finished." : "Stopped.";
+  const again = item.isLast ? [make("div", "", button(hasFailed ? "Try again" : "Carry on", actions.resume))] : [];
+  return make("div", `end ${item.outcome}`, text, ...again);
+}
+
+function callView(call, actions) {
+  const detail = make("div", "detail");
+  if (call.state === "waiting") {
+    detail.append(button("Approve", () => actions.decide(call.id, true)));
+    detail.append(button("Deny", () => actions.decide(call.id, false)));
+  } else if (call.state === "unknown" || call.state === "timeout") {
+    detail.append(UNKNOWN);
+  } else {
+    const text = call.state === "running" ? call.progress : call.content;
+    if (typeof text === "string") detail.append(text);
+  }
+  const card = make("div", "call", make("span", "state", STATES[call.state]), make("b", "", title(call)), detail);
+  card.dataset.state = call.state;
+  return card;
+}
+
+/** Each reply begins a round, which has a lane for it and for each of its calls that has ended. */
+export function roundsOf(items) {
+  const rounds = [];
+  for (const { type, time, duration, ...item } of items) {
+    if (type === "reply") rounds.push({ number: rounds.length + 1, lanes: [] });
+    if (!time || !duration) continue;
+    const lane =
+      type === "reply"
+        ? { name: "Reply", state: "reply", start: time - duration }
+        : { name: title(item), state: item.state, start: time };
+    rounds.at(-1).lanes.push({ ...lane, duration });
+  }
+  return rounds.filter(({ lanes }) => lanes.length);
+}
+
+export function roundView({ number, lanes }) {
+  const began = Math.min(...lanes.map(({ start }) => start));
+  const length = Math.max(...lanes.map(({ start, duration }) => start + duration)) - began;
+  const section = make("section", "", make("h3", "", `Round ${number}, ${ms(length)}`));
+  for (const { name, state, start, duration } of lanes) {
+    const bar = make("div", "bar");
+    bar.dataset.state = state;
+    bar.style.marginLeft = `${(100 * (start - began)) / length}%`;
+    bar.style.width = `${(100 * duration) / length}%`;
+    section.append(make("div", "lane", make("span", "", name), make("div", "", bar), make("span", "", ms(duration))));
+  }
+  return section;
+}
+
+export function linkView({ id, title, status, isCurrent }) {
+  const link = make("a", "", title || "Untitled", make("small", "", STATUSES[status]));
+  link.href = `#${id}`;
+  if (isCurrent) link.setAttribute("aria-current", "page");
+  return link;
+}
