@@ -1,18 +1,22 @@
-"""A refund that waits for approval, on any number of machines. Needs the `temporal` extra, Temporal and PostgreSQL.
+"""A refund that waits for approval, on any number of machines.
 
-python examples/temporal_refunds.py --postgres DSN worker      # start several, and kill them as you please
+It needs the `temporal` extra, Temporal and PostgreSQL. Start several workers, and stop or kill them
+as you please:
+
+python examples/temporal_refunds.py --postgres DSN worker
 python examples/temporal_refunds.py --postgres DSN ask order-7 "Refund order 7."
 python examples/temporal_refunds.py --postgres DSN approve order-7
 """
 
 import argparse
 import asyncio
+import signal
 
 from temporalio.client import Client
 
 from fanloop import Agent, Context, tool
 from fanloop.stores import PostgresStore
-from fanloop.temporal import Runs, create_worker
+from fanloop.temporal import Runs
 from fanloop.testing import ScriptedModel, call
 
 
@@ -25,42 +29,51 @@ async def refund(ctx: Context[None], order: int, cents: int) -> str:
 
 def respond(request):
     last = request["messages"][-1]["content"][0]
-    return (
-        f"Done: {last['content']}."
-        if last["type"] == "tool_result"
-        else call("refund", order=7, cents=1250)
-    )
+    if last["type"] == "tool_result":
+        return f"Done: {last['content']}."
+    return call("refund", order=7, cents=1250)
 
 
-model = ScriptedModel(respond=respond)
-agent = Agent(
-    "claude-sonnet-5-6", tools=[refund], client=model.client()
-)  # no `client`: the real API
+# Without `client`, the agent asks the real API.
+agent = Agent("claude-sonnet-5-6", tools=[refund], client=ScriptedModel(respond=respond).client())
 
 
-async def run(id, conversation):
-    """Here a worker would also choose the agent, its deps and an `on_event`, by the conversation's id."""
-    await agent.run(conversation=conversation)
+async def work(runs):
+    """Take turns until told to stop, and then hand them on."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with runs:
+        await stop.wait()
+
+
+async def show(runs, id):
+    """Print the turn as it happens, on whichever worker."""
+    async for _, event in runs.watch(id):
+        if event.type == "text_delta":
+            print(event.text, end="", flush=True)
+        elif event.type == "reply_discarded":
+            print(" [Starting again.]")
+    conversation = await runs.read(id)
+    for waiting in conversation.pending:
+        print(f"waiting for approval: {waiting.name} {waiting.input}")
+    if not conversation.pending:
+        print(conversation.error or "")
 
 
 async def main(options):
     client = await Client.connect(options.temporal)
     async with PostgresStore(options.postgres) as store:
+        runs = Runs(client, store, options.task_queue, agent)
         if options.command == "worker":
-            return await create_worker(client, store, options.task_queue, run).run()
-
-        runs = Runs(client, store, options.task_queue)
-        if options.command == "ask":
+            await work(runs)
+        elif options.command == "ask":
             await runs.start(options.id, options.prompt)
+            await show(runs, options.id)
         else:
-            for waiting in (await store.read(options.id)).pending:
+            for waiting in (await runs.read(options.id)).pending:
                 await runs.approve(options.id, waiting.id)
-        conversation = await runs.wait(options.id)
-        for waiting in conversation.pending:
-            print(f"waiting for approval: {waiting.name} {waiting.input}")
-        if not conversation.pending:
-            # A finished conversation gives its result with no request.
-            print((await agent.run(conversation=conversation)).text)
+            await show(runs, options.id)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""A real Temporal and a real PostgreSQL. Run as a script, this file is a worker to be killed."""
+"""What is particular to Temporal, on real servers. tests/runs has what holds on every engine.
+
+Run as a script, this file is a worker to be killed.
+"""
 
 import asyncio
 import os
@@ -14,21 +17,28 @@ import pytest
 from services import Child, address, empty_schema
 from support import contents, scripted
 
-from fanloop import Retry, tool
-from fanloop.stores import ConversationBusy, PostgresStore, StoreError
+from fanloop import Budget, Context, LimitReached, Retry, tool
+from fanloop.stores import ConversationBusy, PostgresStore, SQLiteStore, StoreError
 from fanloop.testing import Failure, Reply, call
 
 pytest.importorskip("temporalio")
 
-from temporalio.client import Client, WorkflowFailureError, WorkflowHistory
-from temporalio.exceptions import CancelledError
+from temporalio.client import (
+    Client,
+    WorkflowFailureError,
+    WorkflowHistory,
+    WorkflowUpdateFailedError,
+)
+from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.worker import Replayer
 
 from fanloop.temporal import Runs, create_worker
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "temporal_refunds.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "temporal_refunds.py"
+FIRST_RELEASE = "68b9326"
 
 
 @pytest.fixture
@@ -49,20 +59,20 @@ async def rig(dsn):
     async with PostgresStore(dsn) as store:
 
         @asynccontextmanager
-        async def worker(agent, store=store):
-            def run(id, conversation):
-                return agent.run(conversation=conversation)
-
-            throttle = timedelta(seconds=0.1)
-            async with create_worker(
-                client, store, queue, run, max_heartbeat_throttle_interval=throttle
-            ):
+        async def worker(run, **options):
+            options["max_heartbeat_throttle_interval"] = timedelta(seconds=0.1)
+            async with create_worker(client, store, queue, run, **options):
                 with anyio.fail_after(60):
                     yield
 
         runs = Runs(client, store, queue, heartbeat_timeout=3)
         yield SimpleNamespace(
-            client=client, store=store, runs=runs, worker=worker, where=(server, dsn, queue)
+            client=client,
+            store=store,
+            queue=queue,
+            runs=runs,
+            worker=worker,
+            where=(server, dsn, queue),
         )
 
 
@@ -82,6 +92,33 @@ def gated_agent(*steps, **settings):
 
 def last_text(conversation):
     return conversation.messages[-1]["content"][-1]["text"]
+
+
+def stuck_agent(**options):
+    """An agent whose tool hangs the first time, an event for that, and the ids of the calls."""
+    began = anyio.Event()
+    call_ids = []
+
+    @tool(**options)
+    async def charge(ctx: Context[None]) -> str:
+        call_ids.append(ctx.call_id)
+        if not began.is_set():
+            began.set()
+            await anyio.sleep_forever()
+        return "charged"
+
+    return *scripted(call("charge"), "Done.", tools=[charge]), began, call_ids
+
+
+async def update(runs, id, **decision):
+    """Decide as a program in another language does."""
+    await runs.handle(id).execute_update("decide", decision)
+
+
+async def cause_of_failure(runs, id):
+    with pytest.raises(WorkflowFailureError) as raised:
+        await runs.handle(id).result()
+    return raised.value.cause
 
 
 async def history(handle):
@@ -105,32 +142,53 @@ async def test_the_history_holds_ids_however_large_the_conversation(rig):
     assert contents(model.requests[1]) == [await fetch()]
 
 
-async def test_approvals_denials_and_answers_are_messages(rig):
+async def test_approvals_denials_and_answers_are_updates(rig):
     agent, model, paid = gated_agent(
         [call("pay", amount=1), call("pay", amount=2), call("ask")], "Done."
     )
     runs = rig.runs
+
+    async def refusal(**decision):
+        try:
+            await update(runs, "a", **decision)
+        except WorkflowUpdateFailedError as error:
+            assert error.cause.type == "BadDecision"
+            return error.cause.message
+        return ""
+
     async with rig.worker(agent):
         await runs.start("a", "Go.")
         one, two, question = (each.id for each in (await runs.wait("a")).pending)
-        with pytest.raises(ValueError, match="unknown or already decided"):
-            await runs.approve("a", "toolu_other")
-        with pytest.raises(ValueError, match=r"use answer\(\)"):
-            await runs.approve("a", question)
-        outcomes = await asyncio.gather(
-            runs.approve("a", one), runs.approve("a", one), return_exceptions=True
-        )
-        assert sorted(type(outcome).__name__ for outcome in outcomes) == ["NoneType", "ValueError"]
+        assert await runs.handle("a").execute_update("settled") is True
+        assert "unknown or already decided" in await refusal(call_id="other", kind="approve")
+        assert "use answer()" in await refusal(call_id=question, kind="approve")
+        assert "approve, deny or answer" in await refusal(call_id=one, kind="allow")
+        rivals = [refusal(call_id=one, kind="approve") for _ in range(2)]
+        accepted, refused = sorted(await asyncio.gather(*rivals))
+        assert not accepted and "already decided" in refused
         assert len((await runs.wait("a")).pending) == 2 and paid == [1]
-        await asyncio.gather(runs.deny("a", two, "Too much."), runs.answer("a", question, {"n": 1}))
+        await asyncio.gather(
+            update(runs, "a", call_id=two, kind="deny", value="Too much."),
+            update(runs, "a", call_id=question, kind="answer", value={"n": 1}),
+        )
         assert last_text(await runs.wait("a")) == "Done."
-        with pytest.raises(ValueError, match="no run in progress"):
+        with pytest.raises(ValueError, match="already decided"):
             await runs.approve("a", two)
-    assert contents(model.requests[1]) == [
-        "paid 1",
-        "Denied by the user. Too much.",
-        '{"n":1}',
-    ] and paid == [1]
+        await runs.handle("a").result()
+    assert contents(model.requests[1]) == ["paid 1", "Denied by the user. Too much.", '{"n":1}']
+    assert paid == [1]
+
+
+async def test_a_call_of_a_sub_agent_is_approved_on_another_worker(rig):
+    clerk, model, paid = gated_agent(call("pay", amount=1), "It is paid.")
+    agent, _ = scripted(call("clerk", task="Pay."), "Done.", tools=[clerk.as_tool("clerk", "Pay.")])
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        [waiting] = (await rig.runs.wait("a")).pending
+    async with rig.worker(agent):
+        await update(rig.runs, "a", call_id=waiting.id, kind="approve")
+        assert last_text(await rig.runs.wait("a")) == "Done."
+    assert (waiting.via, paid, len(model.requests)) == (("clerk",), [1], 2)
 
 
 async def test_more_waiters_and_decisions_than_temporal_takes_at_once(rig):
@@ -145,20 +203,32 @@ async def test_more_waiters_and_decisions_than_temporal_takes_at_once(rig):
         assert last_text(await runs.wait("a")) == "Done." and sorted(paid) == list(range(15))
 
 
-async def test_a_worker_that_shuts_down_hands_its_run_on(rig):
-    began = anyio.Event()
-
-    async def stuck() -> None:
-        began.set()
-        await anyio.sleep_forever()
-
-    agent, model = scripted(call("stuck"), "Done.", tools=[stuck])
-    async with rig.worker(agent):
+async def test_a_side_effect_that_outlasts_the_grace_is_not_repeated(rig):
+    agent, model, began, call_ids = stuck_agent()
+    async with rig.worker(agent, graceful_shutdown_timeout=timedelta(seconds=0.01)):
         await rig.runs.start("a", "Go.")
         await began.wait()
+    assert (await rig.runs.read("a")).status == "unfinished"
     async with rig.worker(agent):
         assert last_text(await rig.runs.wait("a")) == "Done."
-    assert "may have taken effect" in contents(model.requests[1])[0]
+    assert "may have taken effect" in contents(model.requests[1])[0] and len(call_ids) == 1
+
+
+async def test_after_a_shutdown_an_idempotent_call_runs_again_and_queued_calls_start(rig):
+    stuck, _, began, call_ids = stuck_agent(idempotent=True, exclusive=True)
+
+    async def mail() -> str:
+        return "mailed"
+
+    agent, model = scripted([call("charge"), call("mail")], "Done.", tools=[*stuck.tools, mail])
+    runs = Runs(rig.client, rig.store, rig.queue, attempts=1)  # handing on is no attempt
+    async with rig.worker(agent, grace=0.01):
+        await runs.start("a", "Go.")
+        await began.wait()
+    async with rig.worker(agent):
+        assert last_text(await runs.wait("a")) == "Done."
+    assert contents(model.requests[1]) == ["charged", "mailed"]
+    assert len(call_ids) == 2 and len(set(call_ids)) == 1
 
 
 async def test_a_new_prompt_wakes_a_paused_run_and_denies_its_calls(rig):
@@ -172,7 +242,7 @@ async def test_a_new_prompt_wakes_a_paused_run_and_denies_its_calls(rig):
         assert last_text(await rig.runs.wait("a")) == "Fine." and not paid
 
 
-async def test_cancel_stops_the_tools_and_the_run_can_be_resumed(rig):
+async def test_cancelling_the_workflow_stops_the_tools_and_the_turn_can_be_resumed(rig):
     began, cleaned, runs = anyio.Event(), [], rig.runs
 
     async def stuck() -> None:
@@ -190,34 +260,104 @@ async def test_cancel_stops_the_tools_and_the_run_can_be_resumed(rig):
             await runs.start("a", "Meanwhile.")
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(runs.wait("a"), 0.1)
-        await runs.cancel("a")
-        assert cleaned and (await rig.store.read("a")).messages[-1]["content"][0]["is_error"]
-        with pytest.raises(WorkflowFailureError) as raised:
-            await runs.wait("a")
-        assert isinstance(raised.value.cause, CancelledError) and len(model.requests) == 1
+        await runs.handle("a").cancel()
+        assert isinstance(await cause_of_failure(runs, "a"), CancelledError)
+        conversation = await runs.read("a")
+        assert cleaned and conversation.messages[-1]["content"][0]["is_error"]
+        assert conversation.status == "cancelled" and len(model.requests) == 1
         await runs.start("a")
         assert last_text(await runs.wait("a")) == "Done." and cleaned == [True]
         await runs.cancel("a")
         await runs.cancel("never started")
 
 
-async def test_a_cancelled_pause_takes_no_approval_until_it_is_resumed(rig):
-    (agent, _, paid), runs = gated_agent(call("pay", amount=1), "Paid."), rig.runs
+@pytest.mark.parametrize("through", ["runs", "temporal"])
+async def test_a_cancelled_pause_ends_its_workflow_and_takes_no_approval(rig, through):
+    agent, _, paid = gated_agent(call("pay", amount=1))
+    runs = rig.runs
     async with rig.worker(agent):
         await runs.start("a", "Pay.")
         [waiting] = (await runs.wait("a")).pending
-        await runs.cancel("a")
-        with pytest.raises(ValueError, match="no run in progress"):
-            await runs.approve("a", waiting.id)
-    await runs.start("a")
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(runs.wait("a"), 0.1)
-    approval = asyncio.create_task(
-        runs.approve("a", waiting.id)
-    )  # it reaches the workflow before its first run
-    async with rig.worker(agent):
-        await approval
-        assert last_text(await runs.wait("a")) == "Paid." and paid == [1]
+        await runs.handle("a").execute_update("settled")
+        if through == "runs":
+            await runs.cancel("a")
+            await runs.handle("a").result()
+        else:
+            await runs.handle("a").cancel()
+            assert isinstance(await cause_of_failure(runs, "a"), CancelledError)
+    with pytest.raises(ValueError, match="already decided"):
+        await runs.approve("a", waiting.id)
+    assert (await runs.read("a")).status == "cancelled" and not paid
+
+
+async def test_a_turn_that_temporal_never_heard_of_is_picked_up(rig, monkeypatch):
+    async def unreachable(*arguments, **options):
+        raise ConnectionError
+
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(rig.client, "start_workflow", unreachable)
+        await rig.runs.start("a", "Go.")
+    async with rig.worker(scripted("Done.")[0], keep_events=0):  # which makes its chores frequent
+        assert last_text(await rig.runs.wait("a")) == "Done."
+
+
+async def test_terminating_the_workflow_cancels_its_turn(rig):
+    agent, model, began, _ = stuck_agent()
+    async with rig.worker(agent, grace=0, keep_events=0):
+        await rig.runs.start("a", "Go.")
+        await began.wait()
+        await rig.runs.handle("a").terminate()
+        assert (await rig.runs.wait("a")).status == "cancelled" and len(model.requests) == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_rounds": 3}, {"budget": Budget(tokens=2500)}])
+async def test_a_limit_covers_the_turn_across_pauses_and_attempts(rig, limit):
+    def respond(request):
+        return Reply(call("pay", amount=1), usage={"input_tokens": 1000})
+
+    agent, model, _ = gated_agent(respond=respond, **limit)
+    failures = ["before the second run"]
+
+    async def run(id, conversation):
+        at_once = timedelta(milliseconds=1)
+        if model.requests and failures:
+            raise ApplicationError(failures.pop(), next_retry_delay=at_once)
+        try:
+            await agent.run(conversation=conversation)
+        except LimitReached:
+            raise ApplicationError("Please retry.", next_retry_delay=at_once) from None
+
+    async with rig.worker(run):
+        await rig.runs.start("a", "Go.")
+        while (conversation := await rig.runs.wait("a")).status == "paused":
+            await rig.runs.approve("a", conversation.pending[0].id)
+        assert (await cause_of_failure(rig.runs, "a")).non_retryable
+    assert (conversation.error, len(model.requests), failures) == ("LimitReached", 3, [])
+
+
+async def test_what_follows_the_answer_is_retried_without_a_request(rig):
+    agent, model = scripted("Done.")
+    answers = []
+
+    async def run(id, conversation):
+        answers.append((await agent.run(conversation=conversation)).text)
+        if len(answers) == 1:
+            raise ApplicationError("No mail server.", next_retry_delay=timedelta(milliseconds=1))
+
+    async with rig.worker(run):
+        await rig.runs.start("a", "Go.")
+        assert (await rig.runs.wait("a")).status == "answered"
+    assert answers == ["Done.", "Done."] and len(model.requests) == 1
+
+
+async def test_the_last_attempt_fails_the_turn_and_start_resumes_it(rig):
+    agent, _ = scripted(Failure(529), "Done.", retry=Retry(attempts=1))
+    async with Runs(rig.client, rig.store, rig.queue, agent, attempts=1) as runs:
+        await runs.start("a", "Go.")
+        assert (await runs.wait("a")).error == "ModelUnavailable"
+        await runs.start("a")  # perhaps before the workflow has heard of the failure
+        with anyio.fail_after(10):
+            assert last_text(await runs.wait("a")) == "Done."
 
 
 async def test_an_outage_is_retried_from_the_journal(rig):
@@ -231,25 +371,21 @@ async def test_an_outage_is_retried_from_the_journal(rig):
     assert paid == [1] and model.requests[1]["messages"] == model.requests[2]["messages"]
 
 
-async def test_a_decision_that_was_stored_by_a_failed_attempt_succeeds(rig, dsn):
-    class FailsOnce(PostgresStore):
-        armed = False
+async def test_a_decision_that_was_stored_by_a_failed_attempt_succeeds(rig, monkeypatch):
+    failures = ["as if the worker had died here"]
 
-        @asynccontextmanager
-        async def open(self, id):
-            async with super().open(id) as conversation:
-                yield conversation
-            if self.armed:
-                self.armed = False
-                raise StoreError("as if the worker had died here")
+    async def decide_and_fail(self, id, *decisions):
+        await decide(self, id, *decisions)
+        raise StoreError(failures.pop())
 
+    decide = Runs.decide
+    monkeypatch.setattr("fanloop.runs._caller.Caller.decide", decide_and_fail)
     agent, _, paid = gated_agent(call("pay", amount=1), "Paid.")
-    async with FailsOnce(dsn) as store, rig.worker(agent, store):
+    async with rig.worker(agent):
         await rig.runs.start("a", "Pay.")
         [waiting] = (await rig.runs.wait("a")).pending
-        store.armed = True
-        await rig.runs.approve("a", waiting.id)
-        assert last_text(await rig.runs.wait("a")) == "Paid." and paid == [1] and not store.armed
+        await update(rig.runs, "a", call_id=waiting.id, kind="approve")
+        assert last_text(await rig.runs.wait("a")) == "Paid." and paid == [1] and not failures
 
 
 @pytest.mark.parametrize(
@@ -260,13 +396,9 @@ async def test_what_a_retry_cannot_mend_is_not_retried(rig, step, kind):
     agent, model = scripted(step)
     async with rig.worker(agent):
         await rig.runs.start("a", "Go.")
-        with pytest.raises(WorkflowFailureError) as raised:
-            await rig.runs.wait("a")
-    assert (raised.value.cause.type, raised.value.cause.non_retryable, len(model.requests)) == (
-        kind,
-        True,
-        1,
-    )
+        assert (await rig.runs.wait("a")).error == kind
+        cause = await cause_of_failure(rig.runs, "a")
+    assert (cause.type, cause.non_retryable, len(model.requests)) == (kind, True, 1)
 
 
 async def test_a_guardrails_exception_is_not_retried(rig):
@@ -277,37 +409,41 @@ async def test_a_guardrails_exception_is_not_retried(rig):
     agent, model = scripted("Bad.", model_middleware=[guard])
     async with rig.worker(agent):
         await rig.runs.start("a", "Go.")
-        with pytest.raises(WorkflowFailureError) as raised:
-            await rig.runs.wait("a")
-    assert (raised.value.cause.type, raised.value.cause.non_retryable, len(model.requests)) == (
-        "PermissionError",
-        True,
-        1,
-    )
+        assert (await rig.runs.wait("a")).error == "PermissionError"
+        cause = await cause_of_failure(rig.runs, "a")
+    assert (cause.type, cause.non_retryable, len(model.requests)) == ("PermissionError", True, 1)
 
 
-@pytest.mark.parametrize(
-    ("table", "message"), [("entries", "damaged"), ("conversations", "share one store")]
-)
-async def test_a_damaged_or_missing_conversation_is_not_retried(rig, dsn, table, message):
+async def test_a_damaged_conversation_is_not_retried(rig, dsn):
     import psycopg
 
     await rig.runs.start("a", "Go.")
     async with await psycopg.AsyncConnection.connect(dsn) as connection:
-        await connection.execute(f"DELETE FROM fanloop_{table}")
+        await connection.execute("UPDATE fanloop_journals SET checksum = 1")
     async with rig.worker(scripted()[0]):
-        with pytest.raises(WorkflowFailureError) as raised:
-            await rig.runs.wait("a")
-    assert raised.value.cause.non_retryable and message in raised.value.cause.message
+        cause = await cause_of_failure(rig.runs, "a")
+        last = [event async for _, event in rig.runs.watch("a")][-1]
+    assert cause.non_retryable and "damaged" in cause.message
+    assert (last.outcome, last.error) == ("failed", "StoreError")
+
+
+async def test_a_worker_on_another_store_is_reported(rig, tmp_path):
+    await rig.runs.start("a", "Go.")
+    async with SQLiteStore(tmp_path / "other.db") as other:
+        async with Runs(rig.client, other, rig.queue, scripted()[0]):
+            with pytest.raises(WorkflowFailureError) as raised:
+                await rig.runs.wait("a")
+    assert raised.value.cause.non_retryable and "share one store" in raised.value.cause.message
 
 
 async def test_a_long_history_continues_as_new(rig):
-    pauses, runs = 8, rig.runs
+    pauses, runs = 10, rig.runs
     agent, _, paid = gated_agent(*(call("pay", amount=n) for n in range(pauses)), "Done.")
     async with rig.worker(agent):
         await runs.start("a", "Go.")
         first = (await runs.handle("a").describe()).run_id
         while pending := (await runs.wait("a")).pending:
+            await runs.handle("a").execute_update("settled")
             await runs.approve("a", pending[0].id)
     # .ci/services has the server suggest it after 100 events.
     assert (await runs.handle("a").describe()).run_id != first and paid == list(range(pauses))
@@ -320,6 +456,35 @@ async def test_a_paused_workflow_of_the_first_release_replays(rig):
     replayer = Replayer(workflows=worker.config()["workflows"])
     result = await replayer.replay_workflow(WorkflowHistory.from_json("order", text))
     assert result.replay_failure is None
+
+
+async def test_what_the_first_release_left_paused_goes_on(dsn, tmp_path):
+    """That release's own code writes the workflows and the store, which has format 1."""
+    archive = await anyio.run_process(["git", "archive", FIRST_RELEASE, "runtime"], cwd=ROOT)
+    await anyio.run_process(["tar", "-x", "-C", tmp_path], input=archive.stdout)
+    server = address("FANLOOP_TEST_TEMPORAL")
+    queue = uuid.uuid4().hex
+    script = Path(__file__).with_name("first_release.py")
+    async with Child(script, tmp_path / "runtime", server, dsn, queue) as old:
+        assert await old.line() == "paused"
+
+    agent, model, paid = gated_agent(respond=lambda _: "Both are paid.")
+    client = await Client.connect(server)
+    async with PostgresStore(dsn) as store, Runs(client, store, queue, agent) as runs:
+        for id in ("method", "update"):
+            workflow = await runs.handle(id).describe()
+            [(cursor, snapshot)] = [pair async for pair in runs.watch(id)]
+            [waiting] = snapshot.pending
+            if id == "method":
+                await runs.approve(id, waiting.id)
+            else:
+                await update(runs, id, call_id=waiting.id, kind="approve")
+            events = [event async for _, event in runs.watch(id, cursor)]
+            assert events[-1].outcome == "answered"
+            assert contents(model.requests[-1]) == ["paid 1", "paid 2"]
+            await runs.handle(id).result()
+            assert (await runs.handle(id).describe()).run_id == workflow.run_id
+    assert paid == [2, 2]
 
 
 async def doomed_worker(server, dsn, queue):
@@ -345,7 +510,7 @@ async def doomed_worker(server, dsn, queue):
             await Client.connect(server),
             store,
             queue,
-            lambda id, conversation: agent.run(conversation=conversation),
+            agent,
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
         print("ready", flush=True)
@@ -377,18 +542,26 @@ async def test_workers_are_killed_inside_a_tool_and_during_a_pause(rig):
             f"{survivor.process.pid}: Interrupted: the outcome"
         )
 
-    approval = asyncio.create_task(
-        runs.approve("pause", waiting.id)
-    )  # while there is no worker at all
+    await runs.approve("pause", waiting.id)  # while there is no worker at all
     async with Child(__file__, *rig.where) as one, Child(__file__, *rig.where) as two:
         assert [await one.line(), await two.line()] == ["ready", "ready"]
         with anyio.fail_after(60):
-            await approval
             payer, line = await first_to_speak(one, two)
             assert (line, last_text(await runs.wait("pause"))) == (
                 "paying",
                 f"{payer.process.pid}: paid",
             )
+
+
+async def test_a_turn_that_keeps_losing_its_worker_is_given_up(rig):
+    runs = Runs(rig.client, rig.store, rig.queue, heartbeat_timeout=2, attempts=1)
+    async with Child(__file__, *rig.where) as doomed:
+        assert await doomed.line() == "ready"
+        await runs.start("a", "charge")
+        assert await doomed.line() == "charging"
+    async with rig.worker(scripted()[0]):
+        last = [event async for _, event in runs.watch("a")][-1]
+    assert (last.outcome, last.error) == ("failed", "WorkerLost")
 
 
 async def test_the_example(rig):
@@ -400,6 +573,8 @@ async def test_the_example(rig):
         async with Child(*example, "approve", "order-7") as approver:
             assert await approver.line() == "Done: 1250 cents are on their way."
         assert (await worker.line()).startswith("refunding order 7")
+        worker.process.terminate()
+        assert await worker.process.wait() == 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs on many machines: the same loop, as a Temporal activity on a shared store.
+"""Turns on many machines: the same loop, as a Temporal activity on a shared store.
 
 docs/temporal.md is the guide.
 """
@@ -10,7 +10,7 @@ except ImportError as error:
         "fanloop.temporal needs temporalio: install fanloop with its `temporal` extra."
     ) from error
 
-from ._client import Runs
+from ._runs import Runs
 from ._worker import create_worker
 
 __all__ = ["Runs", "create_worker"]

@@ -1,120 +1,123 @@
-"""The activities. Each opens the conversation, so a retry on any machine goes on from there."""
+"""A Temporal worker for turns, and the chores that it does beside them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import partial
+from logging import WARNING
 from typing import Any
 
-from temporalio import activity
-from temporalio.client import Client
-from temporalio.exceptions import ApplicationError
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 
-from .. import Conversation, Decision, ModelUnavailable, RunError, StoreError
-from .._journal.content import cut
+from .. import Agent, RunError
+from .._log import log
+from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
+from ..runs._pruning import prune
 from ..stores import Store
-from ._workflow import BAD_DECISION, DECIDE_ACTIVITY, RUN_ACTIVITY, AgentWorkflow
+from ..stores._store import holder_of
+from ._activities import GRACE, Activities
+from ._dispatcher import Dispatcher
+from ._workflow import AgentWorkflow
 
-Resume = Callable[[str, Conversation], Awaitable[object]]
-
-_HEARTBEAT_SECONDS = 0.25  # the worker sends fewer
-_MAX_MESSAGE_CHARS = 2000
+_LONGEST_GRACE = 365 * 24 * 3600  # as good as for ever, which a timedelta cannot say
+_SHORTEST_CHORE_INTERVAL = 0.2
+_LONGEST_CHORE_INTERVAL = 15
+_STRAYS_AT_ONCE = 100
 
 
 def create_worker(
-    client: Client, store: Store, task_queue: str, run: Resume, **options: Any
+    client: Client,
+    store: Store,
+    task_queue: str,
+    run: Agent[None, Any] | Resume,
+    *,
+    grace: float | None = None,
+    keep_events: float = KEEP_EVENTS,
+    max_events: int = MAX_EVENTS,
+    **options: Any,
 ) -> Worker:
-    """A Temporal worker for the runs of `task_queue`.
+    """A Temporal worker for the turns of `task_queue`. When it shuts down, it hands them on.
 
     Args:
-        run: `run(id, conversation)` must resume the conversation, as
+        run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. It is called again after each pause and
             each failed attempt.
+        grace: Seconds that running side effects get at a shutdown. The default is the option
+            `graceful_shutdown_timeout`, or else 20.
+        keep_events: As for `Runs`, and `max_events` likewise.
         options: Those of `temporalio.worker.Worker`.
     """
-    if not callable(run):
-        raise TypeError(
-            "run takes a function: `lambda id, conversation: agent.run(conversation=conversation)`."
-        )
-    ours = _Activities(store, run)
-    # Cancellation reaches an activity in the answer to a heartbeat, so these must not be rare.
-    options.setdefault("max_heartbeat_throttle_interval", timedelta(seconds=2))
-    options["workflows"] = [AgentWorkflow, *options.get("workflows", ())]
-    options["activities"] = [ours.run, ours.decide, *options.get("activities", ())]
-    return Worker(client, task_queue=task_queue, **options)
+    if grace is None:
+        grace = options.get("graceful_shutdown_timeout", timedelta(seconds=GRACE)).total_seconds()
+    dispatcher = Dispatcher(client, task_queue)
+    activities = Activities(
+        store=store,
+        queue=dispatcher.queue,
+        run=run,
+        grace=grace,
+        keep_events=keep_events,
+        max_events=max_events,
+    )
+    return TurnWorker(dispatcher, activities, **options)
 
 
-class _Activities:
-    """What a worker does for the workflow. Nothing is kept between two activities."""
+class TurnWorker(Worker):
+    """While it runs, it also prunes old events and looks for stray turns.
 
-    def __init__(self, store: Store, resume: Resume) -> None:
-        self._store = store
-        self._resume = resume
+    A turn is stray if the store has it queued and no workflow is at work on it. That happens when a
+    caller dies between its write and its signal, and when a workflow is terminated.
+    """
 
-    @activity.defn(name=RUN_ACTIVITY)
-    async def run(self, id: str) -> list[str]:
-        """Run until an answer or a pause, and give the ids of the calls that wait."""
-        async with self._attempt(id) as conversation:
-            try:
-                await self._resume(id, conversation)
-            except ApplicationError:
-                raise
-            except Exception as error:
-                # A mistake in the code or a guardrail's verdict would only be repeated, perhaps at
-                # the cost of a request.
-                was_blocked = conversation.stop_reason == "blocked"
-                if isinstance(error, TypeError | ValueError) or was_blocked:
-                    raise _failure(error, retry=False) from None
-                raise
-            return [call.id for call in conversation.pending]
+    def __init__(self, dispatcher: Dispatcher, activities: Activities, **options: Any) -> None:
+        grace = timedelta(seconds=min(activities.grace, _LONGEST_GRACE))
+        options.setdefault("graceful_shutdown_timeout", grace)
+        # Cancellation reaches an activity in the answer to a heartbeat, so these must not be rare.
+        options.setdefault("max_heartbeat_throttle_interval", timedelta(seconds=2))
+        ours = [activities.run, activities.decide, activities.cancel, activities.give_up]
+        options["workflows"] = [AgentWorkflow, *options.get("workflows", ())]
+        options["activities"] = [*ours, *options.get("activities", ())]
+        super().__init__(dispatcher.client, task_queue=dispatcher.task_queue, **options)
+        self._dispatcher = dispatcher
+        self._turns = activities
 
-    @activity.defn(name=DECIDE_ACTIVITY)
-    async def decide(self, id: str, decision: Decision) -> None:
-        """Record a decision."""
-        async with self._attempt(id) as conversation:
-            # An earlier attempt may have stored it, and died before it could say so.
-            if activity.info().attempt > 1 and conversation.has_recorded(decision):
-                return
-            try:
-                await conversation.decide(decision)
-            except ValueError as error:
-                raise ApplicationError(str(error), type=BAD_DECISION, non_retryable=True) from None
-
-    @asynccontextmanager
-    async def _attempt(self, id: str) -> AsyncIterator[Conversation]:
-        """Hold the conversation, heartbeat meanwhile, and say which errors are worth a retry."""
-        heartbeat = asyncio.create_task(_heartbeat())
+    async def run(self) -> None:
+        """Work until `shutdown` or a cancellation. Both hand the turns on first."""
+        chores = asyncio.create_task(self._do_chores(), name="fanloop chores")
         try:
-            async with self._store.open(id) as conversation:
-                if conversation.status == "empty":
-                    raise ApplicationError(
-                        f"{self._store!r} has no conversation {id!r}. "
-                        "Do the workers and the caller share one store?",
-                        type="UnknownConversation",
-                        non_retryable=True,
-                    )
-                yield conversation
-        except RunError as error:
-            raise _failure(error, retry=_may_pass(error)) from None
+            await super().run()
         finally:
-            heartbeat.cancel()
+            chores.cancel()
 
+    async def _do_chores(self) -> None:
+        interval = max(self._turns.keep_events / 2, _SHORTEST_CHORE_INTERVAL)
+        waiting: set[str] = set()
+        while True:
+            await asyncio.sleep(min(interval, _LONGEST_CHORE_INTERVAL))
+            try:
+                await prune(self._turns.store)
+                waited = waiting
+                waiting = await self._waiting_turns()
+                # At first sight, a turn's signal may just be on its way.
+                for id in waiting & waited:
+                    await self._adopt_if_stray(id)
+            except (RunError, RPCError) as error:
+                log(WARNING, "chores_failed", error=str(error))
 
-async def _heartbeat() -> None:
-    while True:
-        activity.heartbeat()
-        await asyncio.sleep(_HEARTBEAT_SECONDS)
+    async def _waiting_turns(self) -> set[str]:
+        holder = holder_of(self._turns.store)
+        find = partial(holder.turns.due, self._dispatcher.queue, _STRAYS_AT_ONCE)
+        due = await holder.read("find stray turns", find)
+        return {key.decode(errors="surrogatepass") for key, _ in due}
 
-
-def _may_pass(error: RunError) -> bool:
-    if isinstance(error, StoreError):
-        is_damaged = isinstance(error.__cause__, ValueError)
-        return not is_damaged
-    return isinstance(error, ModelUnavailable)
-
-
-def _failure(error: Exception, *, retry: bool) -> ApplicationError:
-    """`error` for Temporal's history. Raise it without its causes, which may quote the journal."""
-    message = cut(str(error), _MAX_MESSAGE_CHARS)
-    return ApplicationError(message, type=type(error).__name__, non_retryable=not retry)
+    async def _adopt_if_stray(self, id: str) -> None:
+        workflow = await self._dispatcher.describe(id)
+        if workflow is None:
+            await self._dispatcher.wake(id)
+        elif workflow.status is WorkflowExecutionStatus.TERMINATED:
+            await self._turns.caller.cancel(id)
+        else:
+            state = workflow.raw_description
+            is_busy = state.pending_activities or state.HasField("pending_workflow_task")
+            if not (workflow.status is WorkflowExecutionStatus.RUNNING and is_busy):
+                await self._dispatcher.wake(id)

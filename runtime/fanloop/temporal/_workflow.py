@@ -17,7 +17,12 @@ from .. import Decision
 
 RUN_ACTIVITY = "fanloop.run"
 DECIDE_ACTIVITY = "fanloop.decide"
+CANCEL_ACTIVITY = "fanloop.cancel"
+GIVE_UP_ACTIVITY = "fanloop.give_up"
 BAD_DECISION = "BadDecision"  # the type of the error that refuses one
+
+_ENDS_ITS_TURN = "ends-its-turn"  # a patch: the first release ended without telling the store
+_UNLIMITED = 0  # attempts
 
 
 @dataclass(frozen=True)
@@ -41,25 +46,27 @@ class AgentWorkflow:
         self._pending = job.pending or []
         self._due = job.pending is None  # the journal has changed since it was last run
         self._ended = False
+        self._turn_is_over = False
         self._activity_lock = asyncio.Lock()  # one at a time, since each needs the lease
 
     @workflow.run
     async def run(self, job: Job) -> None:
-        """Run until no call waits. A cancelled workflow ends once its activity has stopped."""
+        """Run until no call waits. A cancelled workflow ends once its turn has stopped."""
         try:
             while self._due or self._pending:
                 await workflow.wait_condition(lambda: self._due or self._should_continue_as_new())
                 if not self._due:
                     workflow.continue_as_new(replace(job, pending=self._pending))
                 async with self._activity_lock:
-                    self._due = False
-                    self._pending = await self._execute(RUN_ACTIVITY)
-                if self._cancelled():  # the activity ended before it heard
+                    await self._run_turn()
+                if self._cancelled():
                     raise asyncio.CancelledError
         except (ActivityError, asyncio.CancelledError) as error:
             await self._end()
             if isinstance(error, ActivityError) and not self._cancelled():
                 raise error.cause or error from None
+            if not self._turn_is_over and workflow.patched(_ENDS_ITS_TURN):
+                await self._execute(CANCEL_ACTIVITY, attempts=_UNLIMITED)
             raise asyncio.CancelledError from None
         await self._end()
 
@@ -82,7 +89,7 @@ class AgentWorkflow:
                 message = f"Call {decision.call_id!r} cannot be decided: the run has ended."
                 raise ApplicationError(message, type=BAD_DECISION)
             try:
-                await self._execute(DECIDE_ACTIVITY, decision)
+                await self._execute(DECIDE_ACTIVITY, decision, attempts=self._job.attempts)
             except ActivityError as error:
                 raise error.cause or error from None
             self._due = True
@@ -102,6 +109,27 @@ class AgentWorkflow:
             )
             raise ApplicationError(message, type=BAD_DECISION)
 
+    async def _run_turn(self) -> None:
+        self._due = False
+        self._turn_is_over = False
+        try:
+            pending = await self._execute(RUN_ACTIVITY, attempts=self._job.attempts)
+        except ActivityError as error:
+            if self._cancelled() or not workflow.patched(_ENDS_ITS_TURN):
+                raise
+            is_recorded = isinstance(error.cause, ApplicationError) and error.cause.non_retryable
+            if not is_recorded:
+                await self._execute(GIVE_UP_ACTIVITY, attempts=_UNLIMITED)
+            # Callers hear of a failure before the workflow does, and may have started another turn.
+            if not self._due:
+                raise
+            return
+        if pending is None:  # it was handed on, which uses up no attempt
+            self._due = True
+        else:
+            self._pending = pending
+            self._turn_is_over = not pending
+
     def _paused(self) -> bool:
         return bool(self._pending) and not (self._due or self._activity_lock.locked())
 
@@ -115,7 +143,7 @@ class AgentWorkflow:
         self._ended = True
         await workflow.wait_condition(workflow.all_handlers_finished)
 
-    async def _execute(self, activity: str, *arguments: object) -> Any:
+    async def _execute(self, activity: str, *arguments: object, attempts: int) -> Any:
         job = self._job
         return await workflow.execute_activity(
             activity,
@@ -124,7 +152,7 @@ class AgentWorkflow:
             start_to_close_timeout=timedelta(days=365),
             heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
             retry_policy=RetryPolicy(
-                maximum_interval=timedelta(minutes=1), maximum_attempts=job.attempts
+                maximum_interval=timedelta(minutes=1), maximum_attempts=attempts
             ),
             # So that a cancelled workflow ends only once the journal says that its tools stopped.
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,

@@ -1,0 +1,198 @@
+"""The activities. Each finds the turn in the store, so a retry anywhere goes on from there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from logging import ERROR
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from .. import Agent, Conversation, ConversationBusy, Decision, StoreError
+from .._log import log
+from .._settings import require_at_least
+from ..runs._caller import Caller
+from ..runs._held import HeldTurn, Resume, hold
+from ..runs._reading import read_turn
+from ..runs._runs import as_resume
+from ..stores import Store
+from ..stores._database import StoredTurn
+from ..stores._store import holder_of
+from ._failures import failure, is_damage, may_pass, unknown_conversation
+from ._workflow import (
+    BAD_DECISION,
+    CANCEL_ACTIVITY,
+    DECIDE_ACTIVITY,
+    GIVE_UP_ACTIVITY,
+    RUN_ACTIVITY,
+)
+
+GRACE = 20
+_HEARTBEAT_SECONDS = 0.25  # the worker sends fewer
+_BUSY_SECONDS = 0.1
+
+
+class Activities:
+    """What a worker does for the workflow. Nothing is kept between two activities.
+
+    Attributes:
+        caller: Acts on turns without waking their workflows.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: Store,
+        queue: str,
+        run: Agent[None, Any] | Resume,
+        grace: float,
+        keep_events: float,
+        max_events: int,
+    ) -> None:
+        require_at_least(0, grace=grace)
+        require_at_least(1, max_events=max_events)
+        self.caller = Caller(store, queue=queue, keep_events=keep_events)
+        self.store = store
+        self.grace = grace
+        self.keep_events = keep_events
+        self._resume = as_resume(run)
+        self._hold = partial(
+            hold,
+            store,
+            queue=queue,
+            keep_events=min(keep_events, 1e10),
+            max_events=int(min(max_events, 2**53)),
+        )
+
+    @activity.defn(name=RUN_ACTIVITY)
+    async def run(self, id: str) -> list[str] | None:
+        """Work until the turn stops, and give the ids of the calls that wait.
+
+        Returns `None` if the turn is handed on. A failure that is not to be retried means that the
+        turn has failed, or that its conversation cannot be read.
+        """
+        async with _attempt():
+            while not activity.is_worker_shutdown():
+                # Most signals bring no work, and a lease would be in the way of other callers.
+                if not _may_be_due(await self._read_turn(id)):
+                    return _pending_ids(await self.store.read(id))
+                with suppress(ConversationBusy):
+                    async with self._hold(id) as turn:
+                        return await self._take(id, turn)
+                # A caller lets go in a moment, and the lease of a dead worker expires.
+                await asyncio.sleep(_BUSY_SECONDS)
+        return None
+
+    @activity.defn(name=DECIDE_ACTIVITY)
+    async def decide(self, id: str, decision: Decision) -> None:
+        """Record a decision that came as a workflow update."""
+        async with _attempt():
+            await self._read_turn(id)
+            # An earlier attempt may have stored it, and died before it could say so.
+            if activity.info().attempt > 1 and (await self.caller.read(id)).has_recorded(decision):
+                return
+            try:
+                await self.caller.decide(id, decision)
+            except (TypeError, ValueError) as error:
+                raise ApplicationError(str(error), type=BAD_DECISION, non_retryable=True) from None
+
+    @activity.defn(name=CANCEL_ACTIVITY)
+    async def cancel(self, id: str) -> None:
+        """End the turn of a workflow that was cancelled while no worker had that turn."""
+        async with _attempt():
+            await self.caller.cancel(id)
+
+    @activity.defn(name=GIVE_UP_ACTIVITY)
+    async def give_up(self, id: str) -> None:
+        """End a turn whose last attempt could not record its own failure."""
+        async with _attempt(), self._hold(id, wait=True) as turn:
+            if turn.stored.is_active:
+                log(ERROR, "turn_given_up", conversation=id)
+                await turn.fail("WorkerLost")
+
+    async def _read_turn(self, id: str) -> StoredTurn:
+        turn = await read_turn(holder_of(self.store), id)
+        if turn is None:
+            raise unknown_conversation(self.store, id)
+        return turn
+
+    async def _take(self, id: str, turn: HeldTurn) -> list[str] | None:
+        if turn.stored.is_active or (_may_be_due(turn.stored) and turn.can_go_on):
+            await self._supervise(turn, self._work(id, turn))
+        return None if turn.stored.is_active else _pending_ids(turn.conversation)
+
+    async def _work(self, id: str, turn: HeldTurn) -> None:
+        attempt = activity.info().attempt
+        policy = activity.info().retry_policy
+        is_last_attempt = policy is not None and attempt == policy.maximum_attempts
+
+        def may_retry(error: Exception) -> bool:
+            return not is_last_attempt and may_pass(error, turn.conversation)
+
+        if attempt > 1 and turn.conversation.status == "answered":
+            # The last attempt failed in what the user's function does with the answer.
+            try:
+                await self._resume(id, turn.conversation)
+            except Exception as raised:
+                if may_retry(raised):
+                    raise
+                log(ERROR, "turn_failed", raised, conversation=id, error=type(raised).__name__)
+        if error := await turn.work(self._resume, may_retry):
+            raise failure(error, retry=False) from None
+
+    async def _supervise(self, turn: HeldTurn, work: Coroutine[Any, Any, None]) -> None:
+        """Do `work` in a task of its own, since to cancel that would be as bad as a crash."""
+
+        async def suspend_at_shutdown() -> None:
+            await activity.wait_for_worker_shutdown()
+            turn.suspend(self.grace)
+
+        working = asyncio.create_task(work, name="fanloop turn")
+        shutdown = asyncio.create_task(suspend_at_shutdown())
+        while not working.done():
+            try:
+                await asyncio.wait([working])
+            except asyncio.CancelledError:
+                # Temporal also cancels an activity that it has taken away from this worker.
+                details = activity.cancellation_details()
+                if details and details.cancel_requested:
+                    turn.cancel()
+                else:
+                    turn.suspend(self.grace)
+        shutdown.cancel()
+        working.result()
+
+
+def _may_be_due(turn: StoredTurn) -> bool:
+    """It is queued, or its journal was written without `Runs`, as through `store.open`."""
+    return turn.is_active or turn.length != turn.entries
+
+
+def _pending_ids(conversation: Conversation) -> list[str]:
+    """What to tell the workflow of a turn that has stopped. Raises if it has failed."""
+    if conversation.status == "failed":
+        raise ApplicationError("The turn has failed.", type=conversation.error, non_retryable=True)
+    return [call.id for call in conversation.pending]
+
+
+@asynccontextmanager
+async def _attempt() -> AsyncIterator[None]:
+    """Heartbeat during the block, and keep the causes of its errors out of Temporal's history."""
+    heartbeat = asyncio.create_task(_heartbeat())
+    try:
+        yield
+    except ApplicationError:
+        raise
+    except Exception as error:
+        is_final = isinstance(error, StoreError) and is_damage(error)
+        raise failure(error, retry=not is_final) from None
+    finally:
+        heartbeat.cancel()
+
+
+async def _heartbeat() -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(_HEARTBEAT_SECONDS)

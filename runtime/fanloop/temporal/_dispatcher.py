@@ -1,0 +1,75 @@
+"""Tells Temporal which turns are due. All that it ever sends is a conversation's id."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import Any
+from urllib.parse import quote
+
+from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHandle
+from temporalio.service import RPCError, RPCStatusCode
+
+from .._settings import require_at_least
+from ._workflow import AgentWorkflow, Job
+
+HEARTBEAT_TIMEOUT = 15
+ATTEMPTS = 100
+
+
+class Dispatcher:
+    """Names, starts and wakes the workflows of one task queue. It keeps no state.
+
+    Attributes:
+        queue: The name that the store files their turns under, so no other worker takes them.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        task_queue: str,
+        *,
+        heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+        attempts: int = ATTEMPTS,
+    ) -> None:
+        require_at_least(1, heartbeat_timeout=heartbeat_timeout, attempts=attempts)
+        self.client = client
+        self.task_queue = task_queue
+        self.queue = "temporal:" + _shorten(task_queue.encode(), within=client.namespace)
+        self._heartbeat_timeout = float(heartbeat_timeout)
+        self._attempts = int(attempts)
+
+    def handle(self, id: str) -> WorkflowHandle[Any, None]:
+        name = _shorten(id.encode(errors="surrogatepass"), within=self.task_queue)
+        return self.client.get_workflow_handle(f"fanloop-{name}")
+
+    async def wake(self, id: str) -> None:
+        """In one request, start a conversation's workflow or wake the one that there is."""
+        await self.client.start_workflow(
+            AgentWorkflow.run,
+            Job(id, self._heartbeat_timeout, self._attempts),
+            id=self.handle(id).id,
+            task_queue=self.task_queue,
+            start_signal="resume",
+        )
+
+    async def describe(self, id: str) -> WorkflowExecutionDescription | None:
+        """The state of a conversation's latest workflow, if Temporal remembers one."""
+        with if_found():
+            return await self.handle(id).describe()
+        return None
+
+
+@contextmanager
+def if_found() -> Iterator[None]:
+    """Leave the block quietly if it addresses a workflow that there is not."""
+    try:
+        yield
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+def _shorten(name: bytes, *, within: str) -> str:
+    """A name of limited length and characters. The hash keeps shortened names apart."""
+    digest = sha256(f"{within}\0".encode() + name).hexdigest()[:32]
+    return f"{quote(name)[:100]}-{digest}"
