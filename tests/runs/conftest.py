@@ -1,9 +1,10 @@
 """The engines that every test of behaviour runs on."""
 
 from contextlib import asynccontextmanager
+from uuid import uuid4
 
 import pytest
-from services import store_maker
+from services import address, store_maker
 
 from fanloop.runs import Runs
 
@@ -23,11 +24,33 @@ class StoreEngine:
         return self.worker(None, **options)
 
 
-def on_a_store(kind):
+class TemporalEngine(StoreEngine):
+    """As `StoreEngine`, on a task queue of its own."""
+
+    def __init__(self, new_store):
+        super().__init__(new_store)
+        self._server = address("FANLOOP_TEST_TEMPORAL")
+        self._task_queue = uuid4().hex
+
+    @asynccontextmanager
+    async def worker(self, run, **options):
+        from temporalio.client import Client
+
+        from fanloop import temporal
+
+        client = await Client.connect(self._server)
+        async with (
+            self.new_store() as store,
+            temporal.Runs(client, store, self._task_queue, run, **options) as runs,
+        ):
+            yield runs
+
+
+def on_a_store(kind, engine=StoreEngine):
     @asynccontextmanager
     async def make(folder):
         with store_maker(kind, folder) as new_store:
-            yield StoreEngine(new_store)
+            yield engine(new_store)
 
     return make
 
@@ -36,7 +59,17 @@ def on_a_store(kind):
 ENGINES = [
     pytest.param(on_a_store("sqlite"), id="sqlite"),
     pytest.param(on_a_store("postgres"), id="postgres", marks=pytest.mark.slow),
+    pytest.param(on_a_store("postgres", TemporalEngine), id="temporal", marks=pytest.mark.slow),
 ]
+
+
+def pytest_collection_modifyitems(items):
+    """Temporal's SDK has no trio."""
+
+    def is_temporal_on_trio(item):
+        return hasattr(item, "callspec") and {"temporal", "trio"} <= {*item.callspec.id.split("-")}
+
+    items[:] = [item for item in items if not is_temporal_on_trio(item)]
 
 
 @pytest.fixture(autouse=True)

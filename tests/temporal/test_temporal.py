@@ -20,6 +20,7 @@ from support import contents, scripted
 from fanloop import Budget, Context, LimitReached, Retry, tool
 from fanloop.stores import ConversationBusy, PostgresStore, SQLiteStore, StoreError
 from fanloop.testing import Failure, Reply, call
+from fanloop.web import SSEResponse
 
 pytest.importorskip("temporalio")
 
@@ -191,7 +192,27 @@ async def test_a_call_of_a_sub_agent_is_approved_on_another_worker(rig):
     assert (waiting.via, paid, len(model.requests)) == (("clerk",), [1], 2)
 
 
-async def test_more_waiters_and_decisions_than_temporal_takes_at_once(rig):
+async def test_the_web_serves_a_turn_and_its_approval(rig):
+    agent, _, paid = gated_agent(call("pay", amount=1), "Paid.")
+
+    async def body(response):
+        chunks = []
+
+        async def send(message):
+            chunks.append(message.get("body", b""))
+
+        await response({"type": "http", "method": "POST", "headers": []}, anyio.sleep_forever, send)
+        return b"".join(chunks).decode()
+
+    async with rig.worker(agent):
+        assert "run_paused" in await body(SSEResponse(rig.runs, "Pay.", conversation="a"))
+        [waiting] = (await rig.runs.read("a")).pending
+        approving = SSEResponse(rig.runs, conversation="a", approvals={waiting.id: True})
+        assert '"answered"' in await body(approving)
+    assert paid == [1]
+
+
+async def test_many_callers_wait_and_decide_at_once(rig):
     (agent, _, paid), runs = (
         gated_agent([call("pay", amount=n) for n in range(15)], "Done."),
         rig.runs,
@@ -429,10 +450,10 @@ async def test_a_damaged_conversation_is_not_retried(rig, dsn):
 
 async def test_a_worker_on_another_store_is_reported(rig, tmp_path):
     await rig.runs.start("a", "Go.")
-    async with SQLiteStore(tmp_path / "other.db") as other:
-        async with Runs(rig.client, other, rig.queue, scripted()[0]):
-            with pytest.raises(WorkflowFailureError) as raised:
-                await rig.runs.wait("a")
+    other = SQLiteStore(tmp_path / "other.db")
+    async with other, Runs(rig.client, other, rig.queue, scripted()[0]):
+        with pytest.raises(WorkflowFailureError) as raised:
+            await rig.runs.wait("a")
     assert raised.value.cause.non_retryable and "share one store" in raised.value.cause.message
 
 

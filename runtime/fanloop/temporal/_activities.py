@@ -1,11 +1,12 @@
 """The activities. Each finds the turn in the store, so a retry anywhere goes on from there."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from logging import ERROR
-from typing import Any
+from typing import Any, cast
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
@@ -27,9 +28,11 @@ from ._workflow import (
     DECIDE_ACTIVITY,
     GIVE_UP_ACTIVITY,
     RUN_ACTIVITY,
+    SentDecision,
 )
 
 GRACE = 20
+FOR_EVER = 10**9  # seconds, since neither JSON nor a timedelta can say infinity
 _HEARTBEAT_SECONDS = 0.25  # the worker sends fewer
 _BUSY_SECONDS = 0.1
 
@@ -62,8 +65,8 @@ class Activities:
             hold,
             store,
             queue=queue,
-            keep_events=min(keep_events, 1e10),
-            max_events=int(min(max_events, 2**53)),
+            keep_events=min(keep_events, FOR_EVER),
+            max_events=int(min(max_events, sys.maxsize)),
         )
 
     @activity.defn(name=RUN_ACTIVITY)
@@ -86,8 +89,9 @@ class Activities:
         return None
 
     @activity.defn(name=DECIDE_ACTIVITY)
-    async def decide(self, id: str, decision: Decision) -> None:
-        """Record a decision that came as a workflow update."""
+    async def decide(self, id: str, sent: SentDecision) -> None:
+        """Record a decision that came as a workflow update, and has passed its validator."""
+        decision = Decision(sent.call_id, cast(Any, sent.kind), sent.value)
         async with _attempt():
             await self._read_turn(id)
             # An earlier attempt may have stored it, and died before it could say so.

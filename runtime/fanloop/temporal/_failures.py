@@ -53,10 +53,5 @@ def unknown_conversation(store: Store, id: str) -> ApplicationError:
     )
 
 
-def is_unreadable(cause: BaseException) -> bool:
-    """Whether a workflow has failed since its conversation is missing or damaged."""
-    return (
-        isinstance(cause, ApplicationError)
-        and cause.non_retryable
-        and cause.type in (_UNKNOWN_CONVERSATION, StoreError.__name__)
-    )
+def is_unknown_conversation(cause: BaseException) -> bool:
+    return isinstance(cause, ApplicationError) and cause.type == _UNKNOWN_CONVERSATION

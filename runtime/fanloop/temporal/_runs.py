@@ -17,10 +17,12 @@ from .._log import log
 from .._settings import require_at_least
 from ..runs._caller import Caller
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
+from ..runs._reading import require_turn
 from ..stores import Store
+from ..stores._store import holder_of
 from ._activities import GRACE, Activities
 from ._dispatcher import ATTEMPTS, HEARTBEAT_TIMEOUT, Dispatcher, if_found
-from ._failures import is_unreadable
+from ._failures import is_unknown_conversation
 from ._worker import TurnWorker
 
 
@@ -109,21 +111,22 @@ class Runs(Caller):
     async def wait(self, id: str) -> Conversation:
         """Wait until the turn is answered, paused, cancelled or failed, and `read` it.
 
-        Raises Temporal's `WorkflowFailureError` if the workers cannot read the conversation, and
-        so cannot record a failure in it. Cancellation does nothing to the turn.
+        Raises Temporal's `WorkflowFailureError` if the workers have another store, and so cannot
+        record a failure in this one. Cancellation does nothing to the turn.
         """
+        await require_turn(holder_of(self._store), id)
         with lone_exception():
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._raise_if_unreadable, id)
+                tasks.start_soon(self._raise_if_workers_lack, id)
                 conversation = await super().wait(id)
                 tasks.cancel_scope.cancel()
         return conversation
 
-    async def _raise_if_unreadable(self, id: str) -> None:
+    async def _raise_if_workers_lack(self, id: str) -> None:
         try:
             await self.handle(id).result()
         except WorkflowFailureError as error:
-            if is_unreadable(error.cause):
+            if is_unknown_conversation(error.cause):
                 raise
         except RPCError:
             pass  # the store alone says how a turn ends

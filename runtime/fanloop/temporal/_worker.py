@@ -10,17 +10,16 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
-from .. import Agent, RunError
+from .. import Agent, StoreError
 from .._log import log
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
 from ..runs._pruning import prune
 from ..stores import Store
 from ..stores._store import holder_of
-from ._activities import GRACE, Activities
+from ._activities import FOR_EVER, GRACE, Activities
 from ._dispatcher import Dispatcher
 from ._workflow import AgentWorkflow
 
-_LONGEST_GRACE = 365 * 24 * 3600  # as good as for ever, which a timedelta cannot say
 _SHORTEST_CHORE_INTERVAL = 0.2
 _LONGEST_CHORE_INTERVAL = 15
 _STRAYS_AT_ONCE = 100
@@ -70,7 +69,7 @@ class TurnWorker(Worker):
     """
 
     def __init__(self, dispatcher: Dispatcher, activities: Activities, **options: Any) -> None:
-        grace = timedelta(seconds=min(activities.grace, _LONGEST_GRACE))
+        grace = timedelta(seconds=min(activities.grace, FOR_EVER))
         options.setdefault("graceful_shutdown_timeout", grace)
         # Cancellation reaches an activity in the answer to a heartbeat, so these must not be rare.
         options.setdefault("max_heartbeat_throttle_interval", timedelta(seconds=2))
@@ -101,7 +100,7 @@ class TurnWorker(Worker):
                 # At first sight, a turn's signal may just be on its way.
                 for id in waiting & waited:
                     await self._adopt_if_stray(id)
-            except (RunError, RPCError) as error:
+            except (StoreError, RPCError) as error:
                 log(WARNING, "chores_failed", error=str(error))
 
     async def _waiting_turns(self) -> set[str]:

@@ -1,7 +1,7 @@
 """The workflow: run the conversation, and while calls wait, wait for decisions.
 
 Running workflows are replayed against this code. So a change to what it schedules needs
-`workflow.patched`, and the fields of `Job` and `Decision` are a wire format.
+`workflow.patched`, and the fields of `Job` and `SentDecision` are a wire format.
 """
 
 import asyncio
@@ -12,8 +12,6 @@ from typing import Any
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
-
-from .. import Decision
 
 RUN_ACTIVITY = "fanloop.run"
 DECIDE_ACTIVITY = "fanloop.decide"
@@ -33,6 +31,15 @@ class Job:
     heartbeat_timeout: float
     attempts: int
     pending: list[str] | None = None  # set where a paused workflow continues as new
+
+
+@dataclass(frozen=True)
+class SentDecision:
+    """A `Decision` as it arrives. Any `kind` decodes, so that a wrong one gets a clear error."""
+
+    call_id: str
+    kind: str
+    value: Any = None
 
 
 # The sandbox would import all of fanloop again for each run, and this touches nothing but Temporal.
@@ -82,7 +89,7 @@ class AgentWorkflow:
         return not self._ended
 
     @workflow.update
-    async def decide(self, decision: Decision) -> None:
+    async def decide(self, decision: SentDecision) -> None:
         """Store a decision, and run again. One that comes during a run waits for the pause."""
         async with self._activity_lock:
             if self._ended or self._cancelled():
@@ -95,7 +102,7 @@ class AgentWorkflow:
             self._due = True
 
     @decide.validator
-    def _validate(self, decision: Decision) -> None:
+    def _validate(self, decision: SentDecision) -> None:
         # What is refused here leaves nothing in the history.
         if decision.kind not in ("approve", "deny", "answer"):
             raise ApplicationError(
