@@ -15,7 +15,7 @@ from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
 from ._model.client import Client
 from ._model.encode import EncodedSettings
 from ._model.middleware import ModelMiddleware
-from ._output import OutputParser, Validator, output_format
+from ._output import AnswerCheck, OutputParser, Validator, output_format
 from ._pricing import price
 from ._settings import Budget, Limits, Retry, require_at_least
 from ._tools.context import ToolMiddleware
@@ -53,7 +53,7 @@ class RunConfig:
     unforced_settings: EncodedSettings | None
     toolbox: Toolbox
     output: OutputParser | None
-    validate: Validator | None
+    answer_check: AnswerCheck | None
     uses_threads: bool
     max_rounds: int
     budget: Budget
@@ -122,8 +122,6 @@ def build_config(
         raise TypeError(
             "An observer is a plain `def`. For an async listener, use run(on_event=...)."
         )
-    if not (validate is None or callable(validate)):
-        raise TypeError(f"validate takes a function of the output and the deps, not {validate!r}.")
     require_at_least(
         1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls
     )
@@ -156,7 +154,7 @@ def build_config(
             has_wait=has_wait,
         ),
         output=parser,
-        validate=validate,
+        answer_check=None if validate is None else AnswerCheck.of(validate),
         uses_threads=thread and not _is_bedrock_or_vertex(client),
         max_rounds=max_rounds,
         budget=budget or _NO_BUDGET,

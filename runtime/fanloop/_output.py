@@ -1,5 +1,6 @@
 """Typed output: the schema that the API holds the model to, and the local check of its answer."""
 
+import inspect
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import lru_cache
@@ -19,6 +20,32 @@ _LOOKS_PER_DOUBLING = 32
 
 _Partial = Literal[False, "trailing-strings"]
 Validator = Callable[[Any], object] | Callable[[Any, Any], object]
+
+
+class AnswerCheck(NamedTuple):
+    """The user's `validate` function, and how to call it."""
+
+    function: Callable[..., object]
+    takes_deps: bool
+
+    @classmethod
+    def of(cls, validate: Validator) -> "AnswerCheck":
+        """Raises `TypeError` for what could not be called with an answer."""
+        try:
+            signature = inspect.signature(validate)
+        except ValueError:  # a builtin, such as `bool`
+            return cls(validate, takes_deps=False)
+        except TypeError:
+            pass
+        else:
+            for arguments in (("output", "deps"), ("output",)):
+                with suppress(TypeError):
+                    signature.bind(*arguments)
+                    return cls(validate, takes_deps="deps" in arguments)
+        raise TypeError(
+            "validate takes a function of the output, or of the output and the deps, "
+            f"not {validate!r}."
+        )
 
 
 class OutputParser(Protocol):

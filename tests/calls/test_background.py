@@ -6,7 +6,17 @@ import anyio
 import pytest
 from support import MODEL, assert_each_extends_the_last, contents, of_type, results, scripted
 
-from fanloop import Agent, Budget, Context, Conversation, Decision, LimitReached, Limits, tool
+from fanloop import (
+    Agent,
+    Budget,
+    Context,
+    Conversation,
+    Decision,
+    LimitReached,
+    Limits,
+    Retry,
+    tool,
+)
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
 
 WAIT = {"type": "wait_20261101", "name": "wait"}
@@ -360,3 +370,64 @@ async def test_a_call_from_code_execution_holds_its_round():
 def test_a_tool_named_wait_is_refused_beside_a_background_tool():
     with pytest.raises(ValueError, match="adds a tool named 'wait'"):
         Agent(MODEL, tools=[tool(quick, background_after=1), tool(quick, name="wait")])
+
+
+async def test_a_wait_ends_on_the_result_of_a_call_of_its_own_reply():
+    first, second = Job("first"), Job("second")
+
+    def finish(request):
+        second.finish.set()
+        return "Done."
+
+    steps = [named("first"), named("second"), named("wait")]
+    agent, model = scripted(steps, respond=finish, tools=[first.tool, second.tool])
+    await agent.run("Go", on_event=first.on("tool_backgrounded", "first"))
+    assert statuses(model.requests[1]) == [("first", None), ("second", "running"), ("wait", None)]
+
+
+async def test_a_result_does_not_cost_the_server_its_paused_call():
+    job, finished = Job(), anyio.Event()
+    search = {"type": "server_tool_use", "id": "srv", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srv", "content": []}
+
+    async def meanwhile():
+        job.finish.set()
+        await finished.wait()
+
+    def observe(event):
+        if event.type == "tool_finished":
+            finished.set()
+
+    steps = named("job"), Reply(meanwhile, search, stop_reason="pause_turn"), [found, "Hm."]
+    agent, model = scripted(*steps, "Done.", tools=[job.tool], observers=[observe])
+    assert (await agent.run("Go")).text == "Done."
+    assert model.requests[2]["messages"][-1]["content"] == [search]
+    assert_each_extends_the_last(model.requests)
+
+
+@pytest.mark.parametrize("between", ["summary", "import"])
+async def test_another_agent_can_go_on_with_late_results_after_a_restart(between):
+    job = Job()
+    steps = "Long. " * 2000, named("job"), named("wait"), "Done.", "The notes."
+    agent, _ = scripted(*steps, tools=[job.tool])
+    conversation = (await agent.run("First")).conversation
+    await agent.run("Go", conversation=conversation, on_event=job.on("tool_started", "wait"))
+    if between == "summary":
+        await agent.compact(conversation)
+    else:
+        conversation = Conversation.from_messages(conversation.messages)
+    other, model = scripted("Fine.")
+    await other.run("And?", conversation=conversation)
+    assert "job is done" in str(model.requests[0]) and not model.rejected
+
+
+async def test_a_server_without_async_tools_costs_a_resumed_turn_no_thinking():
+    job = Job(approval=True)
+    job.finish.set()
+    model = ScriptedModel([thinking("Hm."), named("job")], "Done.", async_tools=False)
+    retry = Retry(fallback_models=["claude-opus-5-5"])  # so the lack is not remembered
+    agent = Agent(MODEL, tools=[job.tool], client=model.client(), retry=retry)
+    conversation = (await agent.run("Go")).conversation
+    await conversation.approve("job")
+    await agent.run(conversation=conversation)
+    assert model.requests[1]["messages"][1]["content"][0]["type"] == "thinking"

@@ -13,7 +13,7 @@ from anthropic.tools.browser import BetaBrowserState
 from support import contents, results, scripted
 
 from fanloop import tool
-from fanloop.testing import call
+from fanloop.testing import Reply, call
 
 HALTED = "Not executed: an earlier computer action in this turn failed."
 
@@ -116,3 +116,21 @@ async def test_misuse_ends_the_run():
 def test_a_toolset_cannot_go_to_the_background():
     with pytest.raises(ValueError, match="only custom tools"):
         tool(Computer(), background_after=1)
+
+
+async def test_a_sub_agent_between_two_actions_can_use_the_same_toolset():
+    computer = Computer()
+    child, _ = scripted(click(2), "Clicked.", tools=[computer])
+    helper = child.as_tool("helper", "Clicks.", exclusive=True)
+    calls = [click(1), call("helper", task="Click"), click(3)]
+    agent, _ = scripted(calls, "Done.", tools=[computer, helper])
+    await agent.run("Go")
+    assert computer.clicks == [1, 2, 3]
+
+
+async def test_a_failure_halts_the_rest_of_a_read_only_toolset_too():
+    computer = Computer()
+    reply = Reply(click(13), click(1), "And", anyio.wait_all_tasks_blocked, " so on.")
+    agent, model = scripted(reply, "Done.", tools=[tool(computer, read_only=True)])
+    await agent.run("Go")
+    assert (computer.clicks, contents(model.requests[1])[1]) == ([], HALTED)

@@ -139,3 +139,17 @@ async def test_a_history_that_differs_from_the_servers_starts_a_new_thread(cause
         await agent.run("More", conversation=conversation)
     assert kinds(model) == ["create", "create"]
     assert histories[-1] == conversation.messages[:-1]
+
+
+async def test_a_prompt_so_long_that_the_count_would_prove_nothing_goes_with_its_history():
+    agent, model, _ = threaded("One.", "Two.")
+    conversation = (await agent.run("Go")).conversation
+    await agent.run(SYSTEM * 2, conversation=conversation)
+    assert kinds(model) == ["create", "create"]
+
+
+async def test_a_system_prompt_may_have_all_the_cache_markers():
+    system = [{**text(SYSTEM), "cache_control": {"type": "ephemeral"}}] * 4
+    agent, model, _ = threaded(call("look"), "Done.", system=system)
+    await agent.run("Go")
+    assert kinds(model) == ["create", "continue"] and not model.rejected

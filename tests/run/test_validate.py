@@ -65,3 +65,26 @@ async def test_an_accepted_answer_is_not_checked_again():
     result = await agent.run("Go")
     assert (await agent.run(conversation=result.conversation)).output == "One."
     assert checked == ["One."]
+
+
+async def test_a_builtin_can_be_the_check():
+    agent, _ = scripted("[]", "[1]", output=list[int], validate=bool)
+    assert (await agent.run("Go")).output == [1]
+
+
+@pytest.mark.parametrize("check", [lambda: None, lambda output, deps, more: None])
+def test_a_check_that_cannot_be_called_is_refused_before_any_request(check):
+    with pytest.raises(TypeError, match="validate takes"):
+        scripted(validate=check)
+
+
+async def test_a_typed_answer_is_taken_back_if_the_user_steers_during_its_check():
+    async def check(order):
+        if order.id == 1:
+            run.send("The other one.")
+
+    agent, _ = scripted('{"id": 1}', '{"id": 2}', output=Order, validate=check)
+    async with agent.stream("Go") as run:
+        events = [event async for event in run]
+    assert run.result.output == Order(id=2)
+    assert [each.round for each in of_type(events, "reply_discarded")] == [1]

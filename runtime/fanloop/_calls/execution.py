@@ -143,12 +143,15 @@ class Execution:
             except BaseException as raised:  # even a SystemExit of its own is only a result
                 error = raised
             self._end_attempt()
-            if self._should_retry(error):
+            will_retry = self._should_retry(error)
+            if will_retry:
                 self.ran_before = True
             else:
                 self._settle(outcome, error)
             if isinstance(scope, NativeScope) and scope.left_cancelling:
                 await absorb_cancellation()
+            if not will_retry:
+                return  # if it has been reopened meanwhile, that is for another task
 
     def stop(self, outcome: CallOutcome) -> None:
         """Cancel the tool, and give its clean-up a grace period."""

@@ -86,6 +86,10 @@ class Plan(Generic[T]):
             self._set_aside.remove(call)
             self._ready.append(call)
 
+    @property
+    def has_parked(self) -> bool:
+        return bool(self._parked)
+
     def is_parked(self, call: T) -> bool:
         return call in self._parked
 

@@ -20,7 +20,7 @@ from .._event_loop import Flag
 from .._journal import recording
 from .._journal.content import Block, calling_code
 from .._journal.decision import pending_calls
-from .._journal.entries import Backgrounded, ServerStarted, Started, Waiting
+from .._journal.entries import Backgrounded, ServerStarted, Started, Waiting, WaitsFor
 from .._journal.journal import CallState, OpenCall
 from .._journal.repair import is_fresh_id
 from .._log import log
@@ -60,7 +60,7 @@ class Scheduler:
         self._round_deadlines: dict[Execution, float] = {}  # when each goes to the background
         self._starting: deque[Execution] = deque()
         self._stuck: list[Execution] = []
-        self._announced: set[str] = set()
+        self._announced: set[tuple[str, WaitsFor | None]] = set()
         self._takes_offers = True
         self._is_attended = False  # the loop is waiting here, and does what becomes due
         self._is_stopping = False
@@ -72,7 +72,8 @@ class Scheduler:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._plan.running)
+        """Whether an open call will get on with no further decision."""
+        return bool(self._plan.running) or self._waits.is_one_due
 
     def end_round(self, began: float) -> tuple[CallTiming, ...]:
         """Give the next round its room for results, and say when this one's calls ran."""
@@ -116,6 +117,8 @@ class Scheduler:
         call_id = block.get("id")
         if not (tool and tool.read_only and isinstance(block["input"], dict)):
             return False
+        if tool.toolset:  # whether an action may run depends on the results before it
+            return False
         if not is_fresh_id(call_id, self._journal.call_ids) or call_id in self:
             return False
         if not (tool.approval or tool.external):
@@ -151,18 +154,11 @@ class Scheduler:
 
     def notice_decisions(self) -> None:
         """Let the calls go on that have been decided while the run was working."""
-        for call_id, execution in list(self._executions.items()):
-            if not self._plan.is_parked(execution):
-                continue
-            call = self._journal.calls.get(call_id)
-            if call is None:  # it was denied, or answered
-                execution.withdraw()
-                self._forget(execution)
-            elif call.state is CallState.STARTED:  # its sub-agent may have something to do now
-                execution.reopen()
-            elif self._must_wait(execution, call):
-                continue
-            self._plan.unpark(execution)
+        for execution in list(self._executions.values()):
+            if self._plan.is_parked(execution):
+                self._reconsider(execution)
+            elif execution.subagents:
+                execution.subagents.notice_decisions()
         self.flush_soon()
         self._wake()
 
@@ -230,15 +226,34 @@ class Scheduler:
                 execution.problem = ToolError(str(error) or "The call was refused.")
         return call.state is CallState.WAITING
 
+    def _reconsider(self, execution: Execution) -> None:
+        """Let a parked call go on, unless it still has to wait."""
+        call = self._journal.calls.get(execution.call.id)
+        if call is None and execution in self._early:
+            return  # nobody can have been asked about it yet
+        if call is None:  # it was denied, or answered
+            execution.withdraw()
+            self._forget(execution)
+        elif execution.phase is Phase.SETTLED:  # its sub-agent may have something to do now
+            execution.reopen()
+        elif self._must_wait(execution, call):
+            return
+        if execution in self._round_deadlines:
+            self._set_round_deadline(execution)
+        self._plan.unpark(execution)
+
     def _schedule(self, block: Block) -> Execution:
         execution = Execution(self._environment, block, self._caller, self._on_settled)
         self._executions[block["id"]] = execution
         self._plan.add(execution, _access(execution))
+        self._set_round_deadline(execution)
+        return execution
+
+    def _set_round_deadline(self, execution: Execution) -> None:
         tool = execution.tool
         # The API lets no call from code execution go to the background.
-        if tool and tool.background_after is not None and not calling_code(block):
+        if tool and tool.background_after is not None and not calling_code(execution.block):
             self._round_deadlines[execution] = self._environment.loop.now() + tool.background_after
-        return execution
 
     def _forget(self, execution: Execution) -> None:
         del self._executions[execution.call.id]
@@ -302,9 +317,6 @@ class Scheduler:
         if self._recorder.unrecorded:
             for execution in self._recorder.record(but=self._early):
                 self._forget(execution)
-        turns = self._environment.toolset_turns
-        if turns.held:
-            turns.give_back(but={each.call.toolset for each in self._executions.values()})
 
     def _begin_ready(self) -> list[Execution]:
         """Take the calls that may start, and note the starts of those with side effects."""
@@ -320,6 +332,9 @@ class Scheduler:
                 execution.problem = execution.problem or self._obstacle(execution)
             if execution.tool and not (execution.tool.read_only or execution.problem):
                 self._journal.add(Started(execution.call.id, time()))
+        turns = self._environment.toolset_turns
+        if turns.held:
+            turns.give_back(but={each.call.toolset for each in self._plan.running})
         return ready
 
     def _obstacle(self, execution: Execution) -> ToolError | None:
@@ -337,20 +352,30 @@ class Scheduler:
             call = execution.call
             if deadline > now:
                 continue
+            if self._plan.is_parked(execution):
+                self._round_deadlines[execution] = math.inf  # its time begins when it goes on
+                continue
             del self._round_deadlines[execution]
-            if call.id in self._journal.awaited and not self._plan.is_parked(execution):
+            if call.id in self._journal.awaited:
                 text = f"Call {call.id} is still running. Its result will come in a later message."
                 self._journal.add(Backgrounded(call.id, text))
                 self._environment.emitter.emit(ToolBackgrounded, call.id, call.name)
 
     def _announce_pending(self) -> None:
         """A run pauses only when nothing runs. Beside a background call, that can take long."""
-        if not self._environment.toolbox.has_wait:
+        if not (self._environment.toolbox.has_wait and self._plan.has_parked):
             return
-        pending = pending_calls(self._journal)
-        if {call.id for call in pending} - self._announced:
-            self._announced = {call.id for call in pending}
-            self._environment.emitter.emit(CallsPending, tuple(pending))
+        waiting = {
+            (each.call.block["id"], each.call.waits_for) for each in self._journal.waiting_calls()
+        }
+        if waiting <= self._announced:
+            return
+        self._announced = waiting
+        # Whoever decides listens to the outermost run.
+        callers = [self._caller, *self._caller.callers()] if self._caller else []
+        for environment in [self._environment, *(each.environment for each in callers)]:
+            if pending := pending_calls(environment.writer.journal):
+                environment.emitter.emit(CallsPending, tuple(pending))
 
     def _spawn(self, executions: list[Execution]) -> None:
         self._starting += executions
@@ -371,6 +396,9 @@ class Scheduler:
             self._stuck.append(execution)
         unsettled = len(self._executions) - len(self._recorder.unrecorded) - 1
         self._recorder.report(execution, still_to_come=max(unsettled, 0))
+        subagents = execution.subagents
+        if subagents and self._plan.is_parked(execution) and not subagents.have_pending_calls:
+            self._reconsider(execution)  # the decision came while its sub-agent was pausing
         self._wake()
 
     def _wake(self) -> None:

@@ -1,6 +1,8 @@
 """The runs that are started inside one call."""
 
 import hashlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.json import encode
 
@@ -8,6 +10,14 @@ from .._emitter import Emitter
 from .._journal.content import Block
 from .._journal.journal import Journal
 from .._ledger import Ledger
+
+
+class Link(NamedTuple):
+    """The parts of a sub-agent's run that are tied to its call."""
+
+    emitter: Emitter
+    ledger: Ledger
+    notice_decisions: Callable[[], None]
 
 
 class Subagents:
@@ -21,7 +31,8 @@ class Subagents:
         self._parent = parent
         self._call_id = call_id
         self._journals: dict[str, Journal] = {}
-        self._linked: list[tuple[Emitter, Ledger]] = []
+        self._links: list[Link] = []
+        self._has_had_decisions = False
 
     def journal_for(self, prompt: list[Block]) -> Journal:
         """The journal of an earlier sub-agent with this prompt, or else an empty one."""
@@ -44,19 +55,31 @@ class Subagents:
                 if journal.location is None:
                     self._parent.adopt(self._call_id, key, journal)
 
-    def link(self, emitter: Emitter, ledger: Ledger) -> None:
-        self._linked.append((emitter, ledger))
+    def link(self, link: Link) -> None:
+        self._links.append(link)
 
     def unlink(self) -> None:
         """A run that outlives its call is on its own."""
-        for emitter, ledger in self._linked:
-            emitter.upstream = None
-            ledger.payer = None
-        self._linked.clear()
+        for link in self._links:
+            link.emitter.upstream = None
+            link.ledger.payer = None
+        self._links.clear()
+
+    def notice_decisions(self) -> None:
+        """A run above has taken decisions, which may be about calls of these."""
+        self._has_had_decisions = True
+        for link in self._links:
+            link.notice_decisions()
+
+    @property
+    def have_pending_calls(self) -> bool:
+        return any(any(journal.waiting_calls()) for journal in self._journals.values())
 
     @property
     def are_paused(self) -> bool:
-        return any(any(journal.waiting_calls()) for journal in self._journals.values())
+        """Also if the decision came just after a sub-agent had paused, and so has not moved it."""
+        statuses = (journal.status for journal in self._journals.values())
+        return self.have_pending_calls or (self._has_had_decisions and "unfinished" in statuses)
 
     @property
     def would_be_found_again(self) -> bool:

@@ -12,7 +12,11 @@ _TURNS = Resource(lambda _: WeakKeyDictionary[object, Slots]())
 
 
 class ToolsetTurns:
-    """Owns the turns that one run holds. A turn lasts for all of one reply's actions."""
+    """Owns the turns that one run holds.
+
+    A turn lasts while a reply's actions follow one another. It ends when they have to wait for
+    something else, since that may be a sub-agent which needs the toolset.
+    """
 
     def __init__(self, loop: EventLoop) -> None:
         self.held: dict[str, Slots] = {}

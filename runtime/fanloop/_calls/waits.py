@@ -27,6 +27,10 @@ class Waits:
     def next_deadline(self) -> float:
         return min((wait.deadline for wait in self.open.values()), default=math.inf)
 
+    @property
+    def is_one_due(self) -> bool:
+        return any(map(self._reason_to_end, self.open.values()))
+
     def begin(self, call: Block) -> None:
         seconds = call["input"].get("timeout_seconds")
         if not isinstance(seconds, int | float):
@@ -48,7 +52,7 @@ class Waits:
 
     def _reason_to_end(self, wait: _Wait) -> str | None:
         journal = self._journal
-        if journal.late:
+        if journal.has_background_result:
             return "A result is ready."
         if journal.held:
             return "The user has sent a message."

@@ -206,10 +206,12 @@ class Journal:
         self.held: list[Block] = []
         self.late: list[Block] = []
         self.streaming_effects: set[str] = set()
+        self.has_used_background = False
         self.location: Location | None = None
         self._answered = False
         self._results: dict[str, Block] = {}  # of the last reply's calls, in their order
-        self._queued: list[Block] = []
+        self._overtaking: set[str] = set()  # those that have taken the place of a `running`
+        self._queued: list[Block] = []  # input for the history, once the API allows it there
         self._queued_results: list[Block] = []
         self._last_request_tokens = 0
         self._rewind_note: list[Block] = []
@@ -222,12 +224,12 @@ class Journal:
 
         Args:
             scheduled: The ids of the open calls that the run has taken as far as it can.
-            is_busy: Some of those are running in the background.
+            is_busy: Some of those are under way: in the background, or since a decision.
         """
         if any(call_id not in scheduled for call_id in self.calls):
             return Step.RUN_CALLS
         if self.awaited:
-            return Step.PAUSE
+            return Step.RUN_CALLS if is_busy else Step.PAUSE
         if not self._answered or self.held or self.late:
             return Step.ASK
         if self.calls:
@@ -238,6 +240,11 @@ class Journal:
     def has_news_to_come(self) -> bool:
         """Whether the model has yet to hear of something, so that its next reply is not final."""
         return bool(self.calls or self.held or self.late)
+
+    @property
+    def has_background_result(self) -> bool:
+        """Whether a call has ended in the background, and the model has not yet been told."""
+        return bool(self.late or self._overtaking)
 
     @property
     def is_answered(self) -> bool:
@@ -357,6 +364,7 @@ class Journal:
                 call.was_approved = entry.approved
                 call.requeue()
             case Backgrounded():
+                self.has_used_background = True
                 running = result_block(self.calls[entry.id].block, entry.content, is_error=False)
                 self._answer(entry.id, {**running, "status": "running"})
             case Suspended():
@@ -489,6 +497,7 @@ class Journal:
             self._answer(result.id, block)
         elif result.id in self._results:  # the model has not yet heard that it runs
             self._results[result.id] = block
+            self._overtaking.add(result.id)
         else:
             self.late.append(as_late(block))
 
@@ -498,6 +507,7 @@ class Journal:
         if not self.awaited:
             self.history.add_results(list(self._results.values()))
             self._results = {}
+            self._overtaking.clear()
 
     def _subagent(self, entry: Nested) -> "Journal":
         call = self.calls[entry.id]

@@ -122,13 +122,19 @@ def prepare_request(journal: Journal, setup: str) -> None:
     if journal.held and stop_for(journal.last_stop).withdraws:
         # New words take the place of what was turned down, as a new prompt would.
         _withdraw_unanswered(journal, str(journal.last_stop))
-    _deliver(journal)
+    is_setup_changed = history.setup not in (None, setup)
+    # A user's words interrupt a call that the server has paused. A late result waits for its end.
+    if journal.held or is_setup_changed or not history.server_calls:
+        _deliver(journal)
     _tell_of_a_crash(journal)
-    if history.setup not in (None, setup):
+    if is_setup_changed:
         _abandon_server_calls(journal)
+    # After a restart too, since it is no longer known which tools those calls were made with.
+    if journal.has_used_background and history.setup != setup:
         revision = as_ordinary_calls(history.messages)
         if revision.messages:
             journal.add(revision)
+    if is_setup_changed:
         journal.add(Restart("setup"))
     # Some models refuse a history that ends with their own words, unless they paused there.
     goes_on = _is_mid_turn(journal) and (history.setup or history.server_calls)

@@ -25,6 +25,7 @@ class EncodedSettings:
 
     Attributes:
         fingerprint: A hash of the system prompt and the tools, to which the API binds thinking.
+        free_markers: How many cache markers are left for the messages.
     """
 
     def __init__(
@@ -44,8 +45,8 @@ class EncodedSettings:
 
         blocks = [text_block(system)] if isinstance(system, str) else list(system or ())
         taken = bool(self._top_level_marker) + _count_markers([*blocks, *tools])
-        self._free_markers = _MAX_MARKERS - taken
-        if self._free_markers < 0:
+        self.free_markers = _MAX_MARKERS - taken
+        if self.free_markers < 0:
             raise ValueError(
                 f"The API allows {_MAX_MARKERS} cache_control markers; "
                 "system, tools and params have more."
@@ -82,7 +83,7 @@ class EncodedSettings:
             is_reused: A later request can read the messages from the cache. Writing them there
                 costs more than plain input.
         """
-        history.limit_markers(self._free_markers)
+        history.limit_markers(self.free_markers)
         parts = history.recent.copy()
         if self._adds_markers and is_reused:
             marker = encode(self._top_level_marker or EPHEMERAL)
@@ -109,7 +110,7 @@ class EncodedSettings:
         places = [index for index in reversed(history.markable) if index >= users_last]
         if self._top_level_marker:
             places = [index for index in places if index != len(history.messages) - 1]
-        return places[: self._free_markers - sum(history.marked.values())]
+        return places[: self.free_markers - sum(history.marked.values())]
 
 
 class EncodedHistory:

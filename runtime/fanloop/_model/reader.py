@@ -238,6 +238,8 @@ class ReplyReader:
         text = "".join(target.pieces)
         if target.field != _INPUT:
             block[target.field] = text
+            target.pieces = [text]  # so that it is not held twice
+            target.reported = 1
         elif text.strip():
             block["input"] = _parse_input(text, self._limits)
             target.pieces.clear()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._errors import RequestRejected
-from .._journal.content import SERVER_CALLS, Message
+from .._journal.content import SERVER_CALLS, Message, is_result
 from .._usage import fallback_model
 from .encode import EPHEMERAL, EncodedHistory, EncodedSettings
 from .model import Exchange
@@ -24,6 +24,7 @@ _MENDED_BY_A_NEW_THREAD = (
 )
 _CACHE_LOOKBACK = 20  # blocks
 _SOME_THINKING_MAY_GO = 0.9
+_LEAST_BYTES_PER_TOKEN = 2
 
 Ask = Callable[[str, Exchange], Awaitable[ModelReply]]
 
@@ -45,6 +46,7 @@ class Thread:
         self._held: _Held | None = None
         self._is_given_up = False
         self._was_just_lost = False
+        self._has_been_continued = False
 
     async def ask(self, ask: Ask, model: str, exchange: Exchange) -> ModelReply:
         """Get a reply, with as little of the history as the server can do with."""
@@ -72,9 +74,11 @@ class Thread:
         self, ask: Ask, held: _Held, exchange: Exchange, messages: list[Message]
     ) -> ModelReply | None:
         """Gives `None` if the whole history has to be sent."""
+        news = EncodedHistory(messages[len(held.messages) :])
+        if not (self._has_been_continued or _would_show_a_lost_history(held, news.messages)):
+            return None
         step = {"type": "continue", "previous_message_id": held.reply_id}
         fields = _threaded(exchange.settings, step, repeats_setup=False)
-        news = EncodedHistory(messages[len(held.messages) :])
         try:
             reply = await ask(
                 held.model, replace(exchange, settings=fields, history=news, is_reused=False)
@@ -93,6 +97,7 @@ class Thread:
             self._is_given_up = True
             await exchange.preview.discard("the server has no thread")
             return None
+        self._has_been_continued = True
         self._remember(reply, held.model, exchange, messages, held.least_input_tokens)
         return reply
 
@@ -129,11 +134,23 @@ def _can_continue(
     return sum(len(message["content"]) for message in since_the_last_request) < _CACHE_LOOKBACK
 
 
+def _would_show_a_lost_history(held: _Held, news: Sequence[Message]) -> bool:
+    """Whether a server that ignores `thread` would refuse the news, or count too few tokens."""
+    blocks = [block for message in news for block in message["content"]]
+    if any(map(is_result, blocks)):
+        return True
+    if any(block["type"] != "text" for block in blocks):
+        return False
+    most_tokens = sum(len(block["text"].encode()) for block in blocks) / _LEAST_BYTES_PER_TOKEN
+    return most_tokens < held.least_input_tokens * _SOME_THINKING_MAY_GO
+
+
 def _threaded(
     settings: EncodedSettings, step: dict[str, str], *, repeats_setup: bool = True
 ) -> EncodedSettings:
     """A marker on a block would stay where it is in the thread, so the top-level one is used."""
-    params = {"cache_control": EPHEMERAL, **settings.params, "thread": step}
+    marker = EPHEMERAL if settings.free_markers else None
+    params = {"cache_control": marker, **settings.params, "thread": step}
     params["betas"] = [*settings.betas, _BETA]
     if repeats_setup:
         return EncodedSettings(settings.system, settings.tools, params)

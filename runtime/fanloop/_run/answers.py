@@ -1,7 +1,6 @@
 """Decides whether a reply is an acceptable answer, and gives its value."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -11,7 +10,7 @@ import pydantic
 from .._errors import ToolError
 from .._event_loop import EventLoop
 from .._journal.content import Block, reply_text
-from .._output import OutputParser, Validator
+from .._output import AnswerCheck, OutputParser
 from .._tools.signature import explain, innermost
 
 
@@ -30,15 +29,15 @@ def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
         raise Rejected(f"The answer does not fit the output type:\n{explain(error)}") from error
 
 
-async def validate_answer(output: Any, validate: Validator, deps: Any, loop: EventLoop) -> None:
+async def validate_answer(output: Any, check: AnswerCheck, deps: Any, loop: EventLoop) -> None:
     """Run the user's check. A sync one may query a database, so it gets a thread."""
-    arguments = (output, deps) if _takes_deps(validate) else (output,)
-    check = partial(validate, *arguments)
+    arguments = (output, deps) if check.takes_deps else (output,)
+    judge = partial(check.function, *arguments)
     try:
-        if inspect.iscoroutinefunction(innermost(validate)):
-            verdict = check()
+        if inspect.iscoroutinefunction(innermost(check.function)):
+            verdict = judge()
         else:
-            [verdict] = await loop.run_in_thread(lambda: [check()])  # trio refuses a bare coroutine
+            [verdict] = await loop.run_in_thread(lambda: [judge()])  # trio refuses a bare coroutine
         if inspect.isawaitable(verdict):
             verdict = await verdict
     except pydantic.ValidationError as error:
@@ -53,11 +52,3 @@ async def validate_answer(output: Any, validate: Validator, deps: Any, loop: Eve
         f"validate returned a {type(verdict).__name__}. It returns nothing to accept an answer, "
         "and raises ValueError(reason) to have the model mend it."
     )
-
-
-def _takes_deps(validate: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(validate).bind("output", "deps")
-    except TypeError:
-        return False
-    return True

@@ -172,11 +172,13 @@ class Loop:
         stop = stop_for(reply.stop_reason)
         has_calls = any(block["type"] == "tool_use" for block in reply.content)
         self._output = _NO_OUTPUT
-        is_final = stop.then in (Then.ANSWER, Then.RUN_CALLS) and not has_calls
-        if is_final and not self._journal.has_news_to_come:
-            if not await self._check_answer(reply):
+        ends_turn = stop.then in (Then.ANSWER, Then.RUN_CALLS) and not has_calls
+        if ends_turn and not self._journal.has_news_to_come:
+            is_accepted = await self._check_answer(reply)
+            if not is_accepted:
                 return
-        elif is_final and self._config.output:
+        # The user may have steered during the check.
+        if ends_turn and self._journal.has_news_to_come and self._config.output:
             self._requester.preview.retract("another answer will follow")
         self._requester.record(reply)
         if stop.then in (Then.RUN_CALLS, Then.ANSWER) and has_calls:
@@ -222,8 +224,8 @@ class Loop:
 
     async def _output_of(self, reply: ModelReply) -> Any:
         output = parse_answer(reply.content, self._config.output)
-        if validate := self._config.validate:
-            await validate_answer(output, validate, self._environment.deps, self._environment.loop)
+        if check := self._config.answer_check:
+            await validate_answer(output, check, self._environment.deps, self._environment.loop)
         return output
 
     def _accept_recorded_answer(self) -> bool:

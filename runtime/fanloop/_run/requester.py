@@ -51,9 +51,7 @@ class Requester:
         self._sender = sender
         self._scheduler = scheduler
         self._setup = config.settings.fingerprint  # of the last request
-        self.uses_wait = config.toolbox.has_wait
-        if self.uses_wait and _platform(config) in environment.loop.get(_LACKING_WAIT):
-            self.uses_wait = False
+        self.uses_wait = config.toolbox.has_wait and not self._is_known_to_lack_wait()
         self.begin_round()
 
     def begin_round(self) -> None:
@@ -148,6 +146,14 @@ class Requester:
             self.record(ModelReply([text_block(text)], OwnStop.INTERRUPTED))
         elif reader:
             recording.add_lost_calls(self._journal, reader.blocks)
+
+    def _is_known_to_lack_wait(self) -> bool:
+        """A turn that began without `wait` stays so, since other tools would cost its thinking."""
+        journal = self._journal
+        is_under_way = bool(journal.turns) and journal.turns[-1].has_reply
+        if is_under_way and journal.history.setup == self._config.settings.without_wait.fingerprint:
+            return True
+        return _platform(self._config) in self._environment.loop.get(_LACKING_WAIT)
 
     def _as_the_server_takes_it(self, question: Question) -> Question:
         if self._config.toolbox.has_wait and not self.uses_wait:

@@ -15,6 +15,7 @@ from .._calls.drain import Drain
 from .._calls.environment import Environment
 from .._calls.execution import Execution, Phase, current_execution
 from .._calls.scheduler import Scheduler
+from .._calls.subagents import Link
 from .._calls.toolset_turns import ToolsetTurns
 from .._config import RunConfig
 from .._conversation import Conversation, writer_of
@@ -95,7 +96,7 @@ class RunTask:
         ledger = Ledger(config.budget, writer.journal, payer, loop.now)
         drain = Drain()
         if caller:
-            caller.open_subagents().link(emitter, ledger)
+            caller.open_subagents().link(Link(emitter, ledger, self._notice_decisions))
             # Otherwise its call is one side effect, which is left to finish as a whole.
             if caller.tool and caller.tool.is_subagent:
                 drain = caller.environment.drain
@@ -134,7 +135,10 @@ class RunTask:
         journal = self._environment.writer.journal
         for entry in entries_for(decisions, journal, time()):
             journal.add(entry)
-        if self._scheduler:
+        self._notice_decisions()
+
+    def _notice_decisions(self) -> None:
+        if self._scheduler and not self._is_closing:
             self._scheduler.notice_decisions()
 
     def cancel(self) -> None:
