@@ -1,0 +1,137 @@
+"""Answers runs from a tape, strictly, and with no client or connection."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from ..._calls.environment import Toolbox
+from ..._config import RunConfig
+from ..._errors import ToolError
+from ..._journal.content import content_text
+from ..._model.failures import status_failure
+from ..._model.transports.protocol import Receiver, WireRequest
+from ..._tools.context import Call, ToolMiddleware, ToolNext
+from .._script import Failure, Json
+from .difference import describe, nearest
+from .tape import Exchange, HttpError, Tape, comparable, enclosing_call_id, fresh_base_url, key_of
+
+RunTools: TypeAlias = Literal["all", "read_only", "none"]
+
+_ADVICE = "If the change is meant, record the cassette again."
+
+
+class CassetteMismatch(AssertionError):
+    """The runs in a cassette's block have not done what was recorded. The message says where."""
+
+
+class Player:
+    """The `Transport` of one block's runs. It owns which exchanges they have used.
+
+    Attributes:
+        mismatch: The first one. A sub-agent's would be lost as a failed call, so each later
+            request raises it again, and so does the end of the block.
+    """
+
+    address = "the cassette"
+
+    def __init__(self, tape: Tape, *, name: str, paced: bool, run_tools: RunTools) -> None:
+        self.account = self
+        self.base_url = fresh_base_url()
+        self.mismatch: CassetteMismatch | None = None
+        self._tape = tape
+        self._name = name
+        self._paced = paced
+        self._run_tools = run_tools
+        self._unused = set(range(len(tape.exchanges)))
+
+    def __call__(self, config: RunConfig) -> RunConfig:
+        """The settings of a run that is replayed."""
+        toolbox = config.toolbox
+        if self._run_tools != "all":
+            # Outermost, since the recorded result has been through the agent's own middleware.
+            outermost: ToolMiddleware = partial(self._run_or_replay, toolbox)
+            toolbox = replace(toolbox, middleware=(outermost, *toolbox.middleware))
+        return replace(config, client=self, toolbox=toolbox)
+
+    def check_complete(self) -> None:
+        """Raise `CassetteMismatch` unless the runs have made exactly the recorded requests."""
+        if self.mismatch:
+            raise self.mismatch
+        exchanges = self._tape.exchanges
+        # A call that is replayed starts none of its sub-agents.
+        missed = [
+            index + 1
+            for index in sorted(self._unused)
+            if self._run_tools == "all" or exchanges[index].call_id is None
+        ]
+        if missed:
+            raise CassetteMismatch(
+                f"{len(missed)} of the {len(exchanges)} requests in {self._name} did not come, "
+                f"from number {missed[0]} on. {_ADVICE}"
+            )
+
+    async def send(self, request: WireRequest, receiver: Receiver) -> None:
+        began = anyio.current_time()
+        exchange = self._take(comparable(request))
+        if exchange.error:
+            raise _as_exception(exchange.error)
+        receiver.begin(exchange.request_id)
+        for seconds, text in exchange.chunks:
+            await (anyio.sleep_until(began + seconds) if self._paced else checkpoint())
+            if receiver.feed(text.encode()):
+                await receiver.room()
+        if exchange.stalls:
+            await anyio.sleep_forever()
+        receiver.feed(b"", is_last=True)
+
+    def _take(self, request: Json) -> Exchange:
+        exchanges = self._tape.exchanges
+        equal = [i for i in self._tape.by_key.get(key_of(request), ()) if i in self._unused]
+        if self.mismatch or not equal:
+            raise self._fail(self._explain(request))
+        # Sub-agents with the same task may come in any order, and each must get its own replies.
+        call_id = enclosing_call_id()
+        index = min(equal, key=lambda index: exchanges[index].call_id != call_id)
+        self._unused.remove(index)
+        return exchanges[index]
+
+    def _explain(self, request: Json) -> str:
+        if not self._unused:
+            count = len(self._tape.exchanges)
+            return f"A request has come after all {count} that {self._name} holds."
+        requests = {index: self._tape.exchanges[index].request for index in sorted(self._unused)}
+        index = nearest(request, requests)
+        return (
+            f"A request is not in {self._name}. It is nearest to number {index + 1}:\n"
+            f"{describe(recorded=requests[index], now=request)}"
+        )
+
+    def _fail(self, explanation: str) -> CassetteMismatch:
+        self.mismatch = self.mismatch or CassetteMismatch(f"{explanation}\n{_ADVICE}")
+        return self.mismatch
+
+    async def _run_or_replay(self, toolbox: Toolbox, call: Call, next: ToolNext) -> Any:
+        tool = toolbox.tools[call.toolset or call.name]
+        if tool.is_subagent or (tool.read_only and self._run_tools == "read_only"):
+            return await next(call)
+        record = self._tape.calls.get(call.id)
+        if record is None:
+            raise self._fail(f"{self._name} has no result for the call {call.id} of {call.name}.")
+        await anyio.sleep(record.seconds if self._paced else 0)
+        if record.is_error:
+            raise ToolError(content_text(record.content))
+        return record.content
+
+
+def _as_exception(error: HttpError) -> Exception:
+    failure = Failure(
+        error.status,
+        message=error.message,
+        error_code=error.error_code,
+        details={"paths": list(error.paths)},
+    )
+    headers = {"x-should-retry": "true" if error.is_transient else "false"}
+    return status_failure(error.status, headers, failure.body)
