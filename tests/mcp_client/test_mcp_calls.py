@@ -141,3 +141,13 @@ async def test_a_call_that_needs_approval_is_sent_only_after_it(log):
         await paused.conversation.approve(paused.pending[0].id)
         await agent.run(conversation=paused.conversation)
     assert contents(model.requests[1]) == ['["a_b", {}]']
+
+
+async def test_a_servers_calls_can_go_to_the_background():
+    with pytest.raises(ValueError, match="background_after"):
+        bare(background_after=-1)
+    async with bare(background_after=0) as server:
+        agent, model = scripted(call("s__pid"), respond=lambda body: "Done.", tools=server.tools)
+        result = await agent.run("Go.")
+    [item] = [item for item in result.conversation.transcript() if item.type == "call"]
+    assert (item.in_background, item.state, model.rejected) == (True, "ok", [])

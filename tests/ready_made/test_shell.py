@@ -6,7 +6,7 @@ from support import contents, scripted
 from tool_support import is_running, until, use
 
 from fanloop.testing import call
-from fanloop_tools import shell_tool
+from fanloop_tools import file_tools, shell_tool
 
 # A job that ignores a polite signal, and holds the output open.
 JOB = "(trap '' TERM; exec sleep 60) & echo $! > pid; "
@@ -92,3 +92,49 @@ async def test_cancelling_the_run_kills_the_whole_group(run, tmp_path):
         await until((tmp_path / "ready").exists)
         group.cancel_scope.cancel()
     await job_ends(tmp_path)
+
+
+async def test_output_is_reported_as_it_comes_and_a_flood_is_not(make, tmp_path):
+    command = r"printf 'a\303'; until [ -e go ]; do sleep 0.01; done; printf '\251'"
+    flood = "head -c 5000000 /dev/zero; printf end"
+    calls = [call("shell", command=each) for each in (command, flood)]
+    agent, _ = scripted(calls, "Done.", tools=[await make(approval=False)])
+    reports = []
+
+    async def on_event(event):
+        if event.type == "tool_progress":
+            reports.append(event.data)
+            await anyio.Path(tmp_path / "go").touch()
+
+    await agent.run("Go.", on_event=on_event)
+    assert reports[:2] == ["a", "é"]
+    assert reports[-1].endswith("end") and max(map(len, reports)) <= 4000
+
+
+async def test_the_model_edits_while_its_tests_run_and_one_reply_keeps_its_order(make, tmp_path):
+    tests = "cat before; until [ -e during ]; do sleep 0.01; done; cat during"
+    files = await anyio.to_thread.run_sync(file_tools, tmp_path)
+    agent, model = scripted(
+        [call("write_file", path="before", content="1"), call("shell", command=tests)],
+        call("write_file", path="during", content="2"),
+        respond=lambda body: "Done.",
+        tools=[*files, await make(approval=False, background_after=0)],
+    )
+    items = (await agent.run("Go.")).conversation.transcript()
+    [ran] = [item for item in items if item.type == "call" and item.name == "shell"]
+    assert (ran.in_background, ran.content, model.rejected) == (True, "12", [])
+
+
+async def test_a_command_of_the_same_reply_waits_for_one_in_the_background(make, tmp_path):
+    commands = ["until [ -e go ]; do sleep 0.01; done; echo 1 > built", "cat built"]
+
+    async def release(body):
+        await anyio.Path(tmp_path / "go").touch()
+        return "Done."
+
+    calls = [call("shell", command=each) for each in commands]
+    agent, _ = scripted(
+        calls, respond=release, tools=[await make(approval=False, background_after=0)]
+    )
+    items = (await agent.run("Go.")).conversation.transcript()
+    assert [item.content for item in items if item.type == "call"] == ["[No output.]", "1\n"]

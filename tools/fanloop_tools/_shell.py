@@ -1,5 +1,6 @@
 """A tool that runs shell commands, and leaves none of their processes behind."""
 
+import codecs
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import anyio
 
-from fanloop import Call, Tool, ToolError
+from fanloop import Call, Context, Tool, ToolError
 from fanloop.lowlevel import lone_exception
 
 from ._common import cause_of, existing_folder
@@ -19,6 +20,8 @@ from ._common import cause_of, existing_folder
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
 _READ_BYTES = 2**16
 _PIPE_BYTES = 2**20  # the most that a pipe holds
+_REPORT_SECONDS = 0.1
+_REPORT_CHARS = 4000
 
 
 def shell_tool(
@@ -29,18 +32,21 @@ def shell_tool(
     max_output: int = 30_000,
     approval: bool | Callable[[Call], bool] = True,
     exclusive: bool = True,
+    background_after: float | None = None,
     name: str = "shell",
 ) -> Tool:
     """A tool that runs a command with bash, or else sh.
 
     It is no sandbox: a command can do all that this process can. When a call ends, times out or is
-    cancelled, the command's whole process group is killed.
+    cancelled, the command's whole process group is killed. Its output is reported as progress.
 
     Args:
         cwd: Where each command starts.
         env: Added to the few harmless variables, such as PATH, that a command inherits.
         timeout: Seconds after which a command is killed.
         max_output: Bytes of output to keep, half from each end.
+        background_after: Seconds after which the model goes on without a command. From its next
+            reply on, it can then read, edit and run other commands beside that one.
         approval: As for `tool`, like `exclusive` and `name`.
     """
     if os.name != "posix":
@@ -55,8 +61,8 @@ def shell_tool(
         timeout=timeout,
     )
 
-    async def shell(command: str) -> str:
-        output = _Output(max_output)
+    async def shell(command: str, *, ctx: Context | None = None) -> str:
+        output = _Output(max_output, ctx.progress if ctx else lambda text: None)
         code = await runner.run(command, output)
         if code == 0:
             return output.text() or "[No output.]"
@@ -73,6 +79,11 @@ def shell_tool(
         f"starts a new shell in the same folder, with no input. It is killed after {timeout:g} s, "
         "and its background jobs end with it."
     )
+    if background_after is not None:
+        description += (
+            f" A command that takes over {background_after:g} s runs on while you do other work. "
+            "Its result may not reflect the changes that you make meanwhile."
+        )
     return Tool(
         shell,
         name=name,
@@ -80,23 +91,47 @@ def shell_tool(
         timeout=timeout + 10,  # the shell's own clock gives the output so far
         approval=approval,
         exclusive=exclusive,
+        background_after=background_after,
+        overlap_in_background=True,
     )
 
 
 class _Output:
-    """Both ends of one command's output, in bounded memory. A log's verdict comes last."""
+    """Both ends of one command's output, in bounded memory. A log's verdict comes last.
 
-    def __init__(self, limit: int) -> None:
+    It also owns the latest text that has not been reported yet.
+    """
+
+    def __init__(self, limit: int, report: Callable[[str], None]) -> None:
+        self._report = report
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unreported = ""
+        self._has_grown = anyio.Event()
         self._half = limit // 2
         self._kept = bytearray()
         self._missing = 0
 
     def add(self, data: bytes) -> None:
+        self._unreported = (self._unreported + self._decoder.decode(data))[-_REPORT_CHARS:]
+        self._has_grown.set()
         self._kept += data
         excess = len(self._kept) - 2 * self._half
         if excess > 0:
             del self._kept[self._half : self._half + excess]
             self._missing += excess
+
+    def report(self) -> None:
+        if self._unreported:
+            self._report(self._unreported)
+        self._unreported = ""
+
+    async def keep_reporting(self) -> None:
+        """Report at a bounded rate, so that a flood of output is no flood of events."""
+        while True:
+            await self._has_grown.wait()
+            self._has_grown = anyio.Event()
+            self.report()
+            await anyio.sleep(_REPORT_SECONDS)
 
     def text(self) -> str:
         gap = f"\n[cut: {self._missing:,} bytes are missing here]\n" if self._missing else ""
@@ -132,11 +167,13 @@ class _Shell:
                     # In a task of its own, a native cancel cannot land between starting the
                     # process and owning it.
                     group.start_soon(supervise)
+                    group.start_soon(output.keep_reporting)
                     while True:
                         await anyio.wait_readable(read_end)
                         output.add(os.read(read_end, _READ_BYTES))
             with suppress(BlockingIOError):
                 output.add(os.read(read_end, _PIPE_BYTES))
+            output.report()
         finally:
             os.close(read_end)
             os.close(write_end)

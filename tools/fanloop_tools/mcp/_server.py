@@ -41,7 +41,8 @@ class Server:
         overlap: Let all its calls overlap. Otherwise they keep the model's order, and only those
             that the server marks read-only overlap each other.
         approval: As for `tool`. "writes" asks for all but the read-only tools of a trusted server.
-        timeout: As for `tool`, like `limit` and `params`. Each holds for every tool by itself.
+        timeout: As for `tool`, like `background_after`, `limit` and `params`. Each holds for every
+            tool by itself.
         connect_timeout: Seconds to start the server and list its tools.
 
     Attributes:
@@ -66,6 +67,7 @@ class Server:
         overlap: bool = False,
         approval: bool | Literal["writes"] | Callable[[Call], bool] = False,
         timeout: float | None = None,
+        background_after: float | None = None,
         limit: int | None = None,
         params: Mapping[str, Any] | None = None,
         connect_timeout: float = 30,
@@ -75,7 +77,13 @@ class Server:
         if isinstance(approval, str) and approval != "writes":
             raise ValueError(f'approval takes a bool, a predicate or "writes", not {approval!r}.')
         # Checked now, or a mistake of the caller's would be blamed on each of the server's tools.
-        Tool(lambda: None, name=legal_name(name), timeout=timeout, limit=limit)
+        Tool(
+            lambda: None,
+            name=legal_name(name),
+            timeout=timeout,
+            background_after=background_after,
+            limit=limit,
+        )
 
         transport: Transport
         if command and not url:
@@ -102,6 +110,7 @@ class Server:
         self._overlap = overlap
         self._approval = approval
         self._timeout = timeout
+        self._background_after = background_after
         self._limit = limit
         self._params = params
         self._tools: list[Tool] | None = None
@@ -198,6 +207,7 @@ class Server:
             group=self,
             approval=not read_only if self._approval == "writes" else self._approval,
             timeout=self._timeout,
+            background_after=self._background_after,
             limit=self._limit,
             params=self._params,
         )
