@@ -57,9 +57,16 @@ async def hang(ctx: Context) -> str:
     finally:
         open("cleaned", "w").close()
 
+@tool(background_after=0)
+async def watch() -> str:
+    while not await anyio.Path("deleted").exists():
+        await anyio.sleep(0.01)
+    return "seen"
+
 def helper(x: int) -> int: ...
 
 researcher = Agent("small", tools=[noisy]).as_tool("researcher", "Researches.")
+cleaner = Agent("small", tools=[delete]).as_tool("cleaner", "Cleans.")
 """
 
 

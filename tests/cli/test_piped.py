@@ -36,7 +36,10 @@ def test_piped_output_is_the_answer_alone_and_all_else_is_defused_on_stderr(serv
         "ask",
         "noisy",
         "hang",
+        "watch",
         "researcher",
+        "cleaner",
+        "wait",
     ]
 
 
@@ -172,3 +175,22 @@ tools = [*file_tools("."), late]
     name, origin = json.loads(late)
     assert (written, name) == ("Wrote 4 bytes.", "local")
     assert Path(origin).parent == Path(os.__file__).parent
+
+
+def test_a_sub_agents_call_is_named_and_can_be_decided_in_advance(serve):
+    serve(call("cleaner", task="Tidy."), call("delete", path="a"), "Tidied.", "Finished.")
+    command = "run", "--tools", "kit:cleaner", *STORE
+    code, _, err = fanloop(*command, "go")
+    assert code == 3 and "Paused on cleaner > delete" in err
+    assert fanloop(*command, "--approve", "delete")[:2] == (0, "Finished.\n")
+    assert Path("deleted").read_text() == "a"
+
+
+def test_an_advance_approval_does_not_wait_for_a_background_call(serve):
+    serve(call("watch"), call("delete", path="a"), respond=lambda body: "Finished.")
+    assert fanloop("run", "go", "--tools", "kit", "--approve", "delete")[:2] == (0, "Finished.\n")
+
+
+def test_a_chat_needs_a_terminal():
+    code, _, err = fanloop("chat")
+    assert code == 2 and "needs a terminal" in err

@@ -32,10 +32,13 @@ def test_the_demo_streams_and_draws_and_leaves_the_environments_endpoint_alone(s
         for text in (
             "model is scripted",
             "running",
+            "to the background",
             "Timed out",
             "Round 1",
             "held up by search",
+            "held up by fares",
             "2 plus 2 is 4.",
+            "The fare is 640 euros.",
         ):
             terminal.expect(text)
         assert terminal.wait() == 0, terminal.text
@@ -201,3 +204,44 @@ server.run()
     assert "heard" in json.dumps(contents(model.requests[1]))
     assert DEFUSED in terminal.text.splitlines()
     assert_inert(terminal.text)
+
+
+def test_a_terminal_shows_a_calls_input_as_it_streams_and_the_servers_calls_and_sources(serve):
+    search = {
+        "type": "server_tool_use",
+        "id": "s",
+        "name": "web_search",
+        "input": {"query": "rain"},
+    }
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    citation = {"type": "web_search_result_location", "title": HOSTILE, "url": "https://a.example"}
+    cited = {"type": "text", "text": "It rains.", "citations": [citation]}
+    serve(
+        Reply(search, found, cited, cited, stop_reason="pause_turn"),
+        within(call("noisy", text="x" * 100), Fault.PINGS, after=2),
+    )
+    with Terminal("run", "go", "--tools", "kit") as terminal:
+        terminal.expect('web_search {"query": "rain"} -> 0 results')
+        terminal.expect("writing")
+        terminal.expect("noisy  32 characters")
+    assert terminal.text.count(f"source: {DEFUSED} https://a.example") == 1
+
+
+def test_a_sub_agents_call_is_asked_about_under_both_names(serve):
+    serve(call("cleaner", task="Tidy."), call("delete", path="a"), "Tidied.", "Finished.")
+    with Terminal("run", "go", "--tools", "kit:cleaner") as terminal:
+        for text in ("paused", "cleaner > delete needs your approval", "[y/N"):
+            terminal.expect(text)
+        terminal.type("y\n")
+        assert terminal.wait() == 0, terminal.text
+    assert Path("deleted").read_text() == "a"
+
+
+def test_a_call_is_asked_about_while_another_runs_in_the_background(serve):
+    serve(call("watch"), call("delete", path="a"), respond=lambda body: "Finished.")
+    with Terminal("run", "go", "--tools", "kit") as terminal:
+        for text in ("to the background", "[y/N"):
+            terminal.expect(text)
+        terminal.type("y\n")
+        terminal.expect("-> seen")
+        assert terminal.wait() == 0, terminal.text

@@ -7,7 +7,14 @@ from xml.etree import ElementTree
 from cli_support import DEFUSED, HOSTILE, assert_inert, fanloop
 
 from fanloop import Usage
-from fanloop.events import CallTiming, RoundFinished, SubagentEvent, TextDelta
+from fanloop.events import (
+    CallTiming,
+    RoundFinished,
+    SubagentEvent,
+    TextDelta,
+    ToolBackgrounded,
+    ToolStarted,
+)
 
 
 def round_of(*calls, run_id="run_a"):
@@ -79,3 +86,26 @@ def test_the_timeline_reads_files_as_they_are_saved_or_says_why_not():
         bad, ["UTF-8", "no round_finished", "line 2", "line 1", "$.duration"], strict=True
     ):
         assert (code, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_a_background_call_is_drawn_in_each_round_that_it_runs_in(monkeypatch):
+    def round_ending(time, *calls):
+        return RoundFinished("run", 0, 1, time, "tool_use", 4, 1, 1, 2, calls, Usage())
+
+    monkeypatch.setenv("COLUMNS", "54")
+    events = lines_of(
+        ToolStarted("run", 0, 1, 102, "id_tests", "tests", {}),
+        ToolBackgrounded("run", 0, 1, 104, "id_tests", "tests"),
+        round_ending(104),
+        round_ending(108, CallTiming("id_edit", "edit", "paused", 2, 0, 2)),
+        round_ending(112, CallTiming("id_tests", "tests", "ok", -6, 0, 10)),
+    )
+    code, out, _ = fanloop("timeline", "-", stdin=events.encode())
+    assert code == 0
+    assert [line for line in out.splitlines() if line.startswith("  tests")] == [
+        "  tests                ■■■■■■■■■>   2.00 s so far",
+        "  tests      <■■■■■■■■■■■■■■■■■■>   6.00 s so far",
+        "  tests      <■■■■■■■■■■■■■■■■■■■  10.00 s",
+    ]
+    assert re.findall(r"held up by (.*): ", out) == ["tests", "edit", "tests"]
+    assert re.search(r"^edit +1 +0 ", out, re.M)

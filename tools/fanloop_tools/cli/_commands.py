@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from signal import SIGINT
@@ -14,13 +15,16 @@ import click
 from fanloop import Conversation
 
 from . import _timeline
-from ._drive import run_turn, run_until_stopped
+from ._drive import run_until_stopped
 from ._exits import BUG, READER_GONE, SIGNALLED, Exit
 from ._pauses import Decider
-from ._run import DEFAULT_MODEL, RunOptions, run_command
+from ._report import draw_tools, tool_figures
+from ._run import run_command
 from ._screen import Screen
+from ._setup import DEFAULT_MODEL, Options
 from ._streams import take_over
 from ._text import safe
+from ._turn import Turn
 from ._views import JsonLines, PipeAwareConsole
 from ._waterfall import draw_legend
 
@@ -58,6 +62,65 @@ _json_option = click.option(
 )
 
 
+_DECISION_OPTIONS = [
+    click.option(
+        "--approve",
+        metavar="TOOL|CALL_ID",
+        multiple=True,
+        help="Answer yes when such a call needs approval.",
+    ),
+    click.option("--deny", metavar="TOOL|CALL_ID", multiple=True, help="Answer no instead."),
+]
+_SHARED_OPTIONS = [
+    click.option(
+        "--agent",
+        "agent_name",
+        metavar="MODULE:ATTRIBUTE",
+        help="Your Agent, in place of the options from --model to --mcp.",
+    ),
+    click.option("--model", metavar="NAME", help=f"By default {DEFAULT_MODEL}."),
+    click.option(
+        "--base-url", metavar="URL", help="Where the Messages API is. It is sent your key."
+    ),
+    click.option("--system", metavar="TEXT", help="The system prompt."),
+    click.option(
+        "--tools",
+        metavar="MODULE[:ATTRIBUTE]",
+        multiple=True,
+        help="A module's tools, or one tool or list.",
+    ),
+    click.option(
+        "--mcp", type=click.Path(exists=True, dir_okay=False), help="A JSON file of mcpServers."
+    ),
+    click.option(
+        "--mcp-approval", is_flag=True, help="Make every call to those servers need approval."
+    ),
+    click.option(
+        "--store",
+        type=click.Path(dir_okay=False),
+        help="An SQLite file of conversations, made if need be.",
+    ),
+    click.option(
+        "--conversation",
+        "conversation_id",
+        metavar="ID",
+        help="The conversation to start or continue in it.",
+    ),
+    *_DECISION_OPTIONS,
+]
+
+
+def _declare(options: list[Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """One decorator for several options."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 @fanloop.command()
 @_json_option
 def demo(as_json: bool) -> None:
@@ -77,53 +140,15 @@ def demo(as_json: bool) -> None:
             view.aside(NOTICE)
         agent = demo_agent()
         run_until_stopped(
-            lambda: run_turn(agent, PROMPT, Conversation(), view=view, decider=Decider())
+            lambda: Turn(agent, Conversation(), view=view, decider=Decider()).run(PROMPT)
         )
 
 
 @fanloop.command()
 @click.argument("words", metavar="[PROMPT]...", nargs=-1)
-@click.option(
-    "--agent",
-    "agent_name",
-    metavar="MODULE:ATTRIBUTE",
-    help="Your Agent, in place of the options from --model to --mcp.",
-)
-@click.option("--model", metavar="NAME", help=f"By default {DEFAULT_MODEL}.")
-@click.option("--base-url", metavar="URL", help="Where the Messages API is. It is sent your key.")
-@click.option("--system", metavar="TEXT", help="The system prompt.")
-@click.option(
-    "--tools",
-    metavar="MODULE[:ATTRIBUTE]",
-    multiple=True,
-    help="A module's tools, or one tool or list.",
-)
-@click.option(
-    "--mcp", type=click.Path(exists=True, dir_okay=False), help="A JSON file of mcpServers."
-)
-@click.option(
-    "--mcp-approval", is_flag=True, help="Make every call to those servers need approval."
-)
-@click.option(
-    "--store",
-    type=click.Path(dir_okay=False),
-    help="An SQLite file of conversations, made if need be.",
-)
-@click.option(
-    "--conversation",
-    "conversation_id",
-    metavar="ID",
-    help="The conversation to start or continue in it.",
-)
-@click.option(
-    "--approve",
-    metavar="TOOL|CALL_ID",
-    multiple=True,
-    help="Answer yes when such a call needs approval.",
-)
-@click.option("--deny", metavar="TOOL|CALL_ID", multiple=True, help="Answer no instead.")
+@_declare(_SHARED_OPTIONS)
 @_json_option
-def run(**options: Any) -> None:
+def run(words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Run an agent on PROMPT.
 
     With no PROMPT it is read from stdin. A - in it stands for stdin, as in:
@@ -133,7 +158,20 @@ def run(**options: Any) -> None:
     On a terminal, text and calls are shown live and you are asked for approvals. Piped, only the
     answer is printed.
     """
-    run_command(RunOptions(**options))
+    run_command(words, Options(**options), as_json=as_json)
+
+
+@fanloop.command()
+@_declare(_SHARED_OPTIONS)
+def chat(**options: Any) -> None:
+    """Talk with an agent in the terminal, over several prompts.
+
+    Type while it works to steer it. Ctrl-C stops the turn, and Ctrl-D leaves. With --store and
+    --conversation you can come back to the chat.
+    """
+    from ._chat import chat_command  # here, as the line editor is slow to import
+
+    chat_command(Options(**options))
 
 
 @fanloop.command()
@@ -155,6 +193,40 @@ def timeline(events: IO[str], summary: bool, svg: Path | None) -> None:
     console = _timeline.recording_console() if svg else PipeAwareConsole()
     if not summary:
         _timeline.draw_rounds(console, rounds)
-    _timeline.draw_summary(console, rounds)
+    draw_tools(console, tool_figures(rounds), earlier={})
     if svg:
         _timeline.save_svg(console, svg)
+
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@fanloop.command()
+@click.argument("agent_name", metavar="MODULE:ATTRIBUTE")
+@click.argument("prompt")
+@click.option("--deps", "deps_name", metavar="MODULE:ATTRIBUTE", help="The deps for its tools.")
+@click.option("--cassette", type=_FILE, help="Replay this file at its pace, with no API.")
+@click.option("--record", is_flag=True, help="First make the cassette, from one live run.")
+@click.option("--conversations", type=click.IntRange(min=1), default=1, help="How many at once.")
+@click.option("--runs", type=click.IntRange(min=1), default=1, help="How many in a row, in each.")
+@click.option(
+    "--run-tools",
+    type=click.Choice(["all", "read_only", "none"]),
+    default="read_only",
+    show_default=True,
+    help="The tools that may run again and again. A cassette stands in for the others.",
+)
+@_declare(_DECISION_OPTIONS)
+@click.option("--json", "json_path", type=_FILE, help="Also write the figures to this file.")
+@click.option("--compare", type=_FILE, help="Show the change from the figures in this file.")
+def bench(**options: Any) -> None:
+    """Time your Agent on PROMPT, live or from a cassette.
+
+    It gives p50 and p99 of the parts of a round and of each tool, and says which tools held rounds
+    up. Live runs use the agent's own client, and so cost real tokens.
+
+    fanloop bench app:agent "Oslo or Lima?" --cassette oslo.json --record --conversations 200
+    """
+    from ._bench import BenchOptions, bench_command  # here, as cassettes are slow to import
+
+    bench_command(BenchOptions(**options))

@@ -12,9 +12,9 @@ from fanloop import Agent, Context, ToolError, tool
 from fanloop.testing import Reply, ScriptedModel, call
 from fanloop_tools import calculator
 
-NOTICE = """The model is scripted, and needs no key or network. Weather and search use
-sample data. The loop, the calculator, the timeout and all times are real."""
-PROMPT = "Calculate 2 plus 2. Is Oslo or Lima warmer? What is there to see?"
+NOTICE = """The model is scripted, and needs no key or network. Weather, search and fares
+use sample data. The loop, the calculator, the timeout and all times are real."""
+PROMPT = "Calculate 2 plus 2. Is Oslo or Lima warmer? What is there to see, and at what fare?"
 
 _Request = dict[str, Any]
 
@@ -39,6 +39,8 @@ _GUIDES = {
     "Cairo": ["the Khan el-Khalili bazaar"],
     "Porto": ["the Ribeira quays"],
 }
+_FARES = {"Oslo": 90, "Lima": 640}
+_AIRLINES = 8
 
 
 @tool(read_only=True)
@@ -63,14 +65,24 @@ async def search(ctx: Context, city: str | None = None) -> list[str]:
     return sights
 
 
+@tool(read_only=True, background_after=0.3)
+async def fares(ctx: Context) -> dict[str, int]:
+    """The cheapest fare to each city in euros, from sample data. It is slow."""
+    for airline in range(1, _AIRLINES + 1):
+        ctx.progress(f"asking airline {airline} of {_AIRLINES}")
+        await anyio.sleep(0.5)
+    return _FARES
+
+
 def demo_agent() -> Agent[Any, str]:
-    """An agent whose script answers `PROMPT` in three rounds, once."""
-    model = ScriptedModel(_fan_out, _follow_up, _answer)
-    return Agent("scripted", client=model.client(), tools=[calculator, weather, search])
+    """An agent whose script answers `PROMPT` once."""
+    model = ScriptedModel(_fan_out, _follow_up, respond=_wait_or_answer)
+    return Agent("scripted", client=model.client(), tools=[calculator, weather, search, fares])
 
 
 def _fan_out(_request: _Request) -> Reply:
     calls = [
+        call("fares"),
         call("search"),
         *(call("weather", city=city) for city in _WEATHER),
         call("calculator", expression="2 + 2"),
@@ -85,15 +97,23 @@ def _follow_up(request: _Request) -> Reply:
     return _paced(plan, call("search", city=warm["city"]), gap)
 
 
+def _wait_or_answer(request: _Request) -> Reply:
+    if _results(request, "fares"):
+        return _answer(request)
+    return _paced("Only the fares are left.", call("wait"))
+
+
 def _answer(request: _Request) -> Reply:
     total, gap = _results(request, "calculator")
     cold, warm = _forecasts(request)
     sights = json.loads(_results(request, "search")[-1])
+    fare = json.loads(_results(request, "fares")[0])[warm["city"]]
     return _paced(
         f"2 plus 2 is {total}.\n"
         f"{warm['city']} ({warm['celsius']} C, {warm['sky']}) is {gap} degrees warmer than "
         f"{cold['city']} ({cold['celsius']} C, {cold['sky']}).\n"
-        f"In {warm['city']}, see {' and '.join(sights)}."
+        f"In {warm['city']}, see {' and '.join(sights)}.\n"
+        f"The fare is {fare} euros."
     )
 
 
@@ -109,7 +129,8 @@ def _forecasts(request: _Request) -> list[dict[str, Any]]:
 
 
 def _results(request: _Request, name: str) -> list[str]:
-    """The results of all calls so far to the tool of this name."""
+    """The final results of all calls so far to the tool of this name."""
     blocks = [block for message in request["messages"] for block in message["content"]]
     ids = {block["id"] for block in blocks if block.get("name") == name}
-    return [block["content"] for block in blocks if block.get("tool_use_id") in ids]
+    results = [block for block in blocks if block.get("tool_use_id") in ids]
+    return [result["content"] for result in results if result.get("status") != "running"]

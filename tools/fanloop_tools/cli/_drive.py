@@ -1,19 +1,13 @@
-"""Runs an agent to its end, through any pauses, and turns that end into an exit code."""
+"""Runs a command's work on an event loop, and turns a signal or an error into an exit code."""
 
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
 from types import FrameType
-from typing import Any
 
 import anyio
-from anyio import to_thread
 
-from fanloop import Agent, Conversation, Event, RunError
-
-from ._exits import ERROR_CODES, PAUSED, SIGNALLED, Exit
-from ._pauses import Decider
-from ._views import View
+from ._exits import ERROR_CODES, SIGNALLED, Exit
 
 
 def run_until_stopped(work: Callable[[], Awaitable[None]]) -> None:
@@ -55,45 +49,3 @@ async def _cancel_on_signal(work: Callable[[], Awaitable[None]]) -> int | None:
 def _handle_signals(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
-
-
-async def run_turn(
-    agent: Agent[Any, Any],
-    prompt: str | None,
-    conversation: Conversation,
-    *,
-    view: View,
-    decider: Decider,
-) -> None:
-    """Run until the model answers, or raise `Exit` at a pause that nobody decides.
-
-    Cancellation cancels the run, whose last events are still shown.
-    """
-
-    async def show(event: Event) -> None:
-        # In a thread, so that a slow reader does not stall running tools. Shielded, so that Ctrl-C
-        # loses no event.
-        with anyio.CancelScope(shield=True):
-            await to_thread.run_sync(view.show, event)
-
-    on_event = show if view.shows_events else None
-    while True:
-        try:
-            result = await agent.run(
-                prompt, conversation=conversation, deps=None, on_event=on_event
-            )
-        except RunError as error:
-            if error.result.last_answer:
-                await to_thread.run_sync(view.answer, error.result.text)
-            raise
-        if not result.pending:
-            await to_thread.run_sync(view.answer, result.text)
-            return
-        if not await decider.decide_pending(conversation):
-            calls = [f"{call.name} ({call.id}, {call.kind})" for call in conversation.pending]
-            raise Exit(
-                f"Paused on {', '.join(calls)}. Decide at a terminal, or with --approve or --deny; "
-                "--store and --conversation let a run resume.",
-                PAUSED,
-            )
-        prompt = None

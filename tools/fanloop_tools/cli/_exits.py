@@ -11,6 +11,8 @@ from ._text import one_line
 BUG = 1
 BAD_INPUT = 2
 PAUSED = 3
+MISMATCH = 14
+SOME_FAILED = 15
 SIGNALLED = 128  # plus the signal's number, as shells report it
 READER_GONE = SIGNALLED + 13  # SIGPIPE, which Windows does not define
 ERROR_CODES: dict[type[Exception], int] = {

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from types import ModuleType
@@ -20,16 +20,23 @@ def load_agent(spec: str) -> Agent[Any, Any]:
     """The agent at `module:attribute`."""
     _, _, attribute = spec.partition(":")
     if not attribute:
-        raise Exit(f"--agent takes module:attribute, such as app:agent, not {spec!r}.")
-    agent = _load(spec)
+        raise Exit(f"An agent is named as module:attribute, such as app:agent, not {spec!r}.")
+    agent = load(spec)
     if not isinstance(agent, Agent):
         raise Exit(f"{spec} is a {type(agent).__name__}, not an Agent.")
     return agent
 
 
+def all_tools(tools: Iterable[Tool[Any]]) -> Iterator[Tool[Any]]:
+    """These tools, and those of the sub-agents among them, at any depth."""
+    for tool in tools:
+        yield tool
+        yield from all_tools(tool.subagent_tools)
+
+
 def load_tools(spec: str) -> list[Any]:
     """The tools of `module`, or the tool or list at `module:attribute`."""
-    found = _load(spec)
+    found = load(spec)
     if isinstance(found, list | tuple):
         return list(found)
     if not isinstance(found, ModuleType):
@@ -77,7 +84,8 @@ def _is_tool(value: object) -> bool:
     return isinstance(value, Tool) or is_sdk_tool
 
 
-def _load(spec: str) -> Any:
+def load(spec: str) -> Any:
+    """The module `module`, or whatever is at `module:attribute`."""
     name, _, attribute = spec.partition(":")
     module = _import(name)
     if not attribute:

@@ -1,123 +1,43 @@
-"""`fanloop run`: checks its options, and opens the agent and the conversation that they name."""
+"""`fanloop run`: one prompt, from the arguments or stdin, taken to its answer."""
 
 import logging
-import os
 import sys
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import dataclass
-from typing import Any
 
 import click
 
-from fanloop import Agent, Client, Conversation, Tool
-from fanloop.stores import SQLiteStore
-
-from ._drive import run_turn, run_until_stopped
+from ._drive import run_until_stopped
 from ._exits import Exit
-from ._load import load_agent, load_servers, load_tools
 from ._pauses import Decider
 from ._screen import Screen
+from ._setup import Options, Setup
 from ._streams import take_over
+from ._turn import Turn
 from ._views import AnswerOnly, JsonLines, View
 
-DEFAULT_MODEL = "claude-sonnet-5-6"
 
-
-@dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """The command's arguments, as `_commands` declares them. They are known to fit together."""
-
-    words: tuple[str, ...]
-    agent_name: str | None
-    model: str | None
-    base_url: str | None
-    system: str | None
-    tools: tuple[str, ...]
-    mcp: str | None
-    mcp_approval: bool
-    store: str | None
-    conversation_id: str | None
-    approve: tuple[str, ...]
-    deny: tuple[str, ...]
-    as_json: bool
-
-    def __post_init__(self) -> None:
-        agent_settings = (self.model, self.base_url, self.system, self.tools, self.mcp)
-        if self.agent_name is not None and any(agent_settings):
-            raise Exit(
-                "--agent brings its own settings: "
-                "leave out --model, --base-url, --system, --tools and --mcp."
-            )
-        if self.mcp_approval and not self.mcp:
-            raise Exit("--mcp-approval applies to the servers of --mcp, and there are none.")
-        wants_store = self.store is not None or self.conversation_id is not None
-        if wants_store and not (self.store and self.conversation_id):
-            raise Exit(
-                "--store and --conversation go together: --store chats.db --conversation my-chat."
-            )
-
-    def client(self) -> Client:
-        """The client for the agent that the options describe."""
-        try:
-            return Client(base_url=self.base_url)
-        except ValueError as error:
-            raise Exit(str(error).replace("base_url", "--base-url")) from error
-
-
-@dataclass(frozen=True, kw_only=True)
-class _UserCode:
-    """What the options name, loaded before the event loop starts: an import may run its own."""
-
-    agent: Agent[Any, Any] | None
-    tools: list[Any]
-    servers: AbstractAsyncContextManager[list[Tool]]
-
-
-def run_command(options: RunOptions) -> None:
+def run_command(words: tuple[str, ...], options: Options, *, as_json: bool) -> None:
     """Run the turn to its answer. Every other ending raises `Exit`."""
-    client = options.client()
-    if options.base_url is not None:
-        # A sub-agent among the tools has the default client, and must not send anywhere else.
-        os.environ["ANTHROPIC_BASE_URL"] = options.base_url
-    prompt = _read_prompt(options.words)
+    prompt = _read_prompt(words)
     if prompt is None and not options.store:
         raise Exit(
             'There is no prompt. Give one, as in: fanloop run "What is 2 plus 2?", or pipe it in.'
         )
-    with take_over(_choose_view(options)) as view:
+    with take_over(_choose_view(as_json=as_json)) as view:
         if isinstance(view, Screen):
             # The screen shows timeouts and retries itself.
             logging.getLogger("fanloop").setLevel(logging.ERROR)
-        code = _UserCode(
-            agent=None if options.agent_name is None else load_agent(options.agent_name),
-            tools=[tool for name in options.tools for tool in load_tools(name)],
-            servers=load_servers(options.mcp, approval=options.mcp_approval),
-        )
-        run_until_stopped(lambda: _open_and_run(options, code, client, prompt, view))
+        setup = Setup(options)
+        run_until_stopped(lambda: _open_and_run(options, setup, prompt, view))
 
 
-def _choose_view(options: RunOptions) -> type[View]:
-    if options.as_json:
+def _choose_view(*, as_json: bool) -> type[View]:
+    if as_json:
         return JsonLines
     return Screen if sys.stdout.isatty() else AnswerOnly
 
 
-async def _open_and_run(
-    options: RunOptions, code: _UserCode, client: Client, prompt: str | None, view: View
-) -> None:
-    async with AsyncExitStack() as stack:
-        try:
-            conversation = await _open_conversation(options, stack)
-            server_tools = await stack.enter_async_context(code.servers)
-            agent = code.agent or Agent(
-                options.model or DEFAULT_MODEL,
-                system=options.system,
-                client=client,
-                tools=[*code.tools, *server_tools],
-            )
-            agent.check_deps(None)  # a command line has none to give
-        except (TypeError, ValueError, ConnectionError) as error:
-            raise Exit(str(error)) from error
+async def _open_and_run(options: Options, setup: Setup, prompt: str | None, view: View) -> None:
+    async with setup.open() as (agent, conversation):
         if prompt is None and not conversation.entries:
             raise Exit(
                 f"{options.store} has no conversation {options.conversation_id!r} to resume. "
@@ -130,14 +50,7 @@ async def _open_and_run(
         )
         # A new prompt closes the calls that wait, so their ids can no longer be decided.
         decider.check_names(agent, conversation.pending if prompt is None else [])
-        await run_turn(agent, prompt, conversation, view=view, decider=decider)
-
-
-async def _open_conversation(options: RunOptions, stack: AsyncExitStack) -> Conversation:
-    if not (options.store and options.conversation_id):
-        return Conversation()
-    store = await stack.enter_async_context(SQLiteStore(options.store))
-    return await stack.enter_async_context(store.open(options.conversation_id))
+        await Turn(agent, conversation, view=view, decider=decider).run(prompt)
 
 
 def _read_prompt(words: tuple[str, ...]) -> str | None:

@@ -1,25 +1,36 @@
 """The live view of a run, for a terminal."""
 
+import enum
 import json
-import os
 import threading
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TextIO
+from typing import Any, TextIO
 
+from anyio import to_thread
 from rich.text import Text
 
 from fanloop import Event
-from fanloop.events import ReplyDiscarded, ToolFinished
+from fanloop.events import ReplyDiscarded, ToolInputDelta
 from fanloop.lowlevel import content_text
 
+from ._keyboard import read_line
+from ._rounds import RoundCollector
 from ._text import duration, one_line, safe
-from ._views import PipeAwareConsole, View
-from ._waterfall import COLOURS, draw_round
+from ._views import PipeAwareConsole, View, fit_to
+from ._waterfall import BACKGROUND_COLOUR, COLOURS, draw_round
 
 _REDRAW_SECONDS = 0.1
 _MAX_STATUS_LINES = 12
 _OUTCOME_WIDTH = 17  # of an outcome and its time together
+
+
+class _Stage(enum.Enum):
+    """How far an activity is. The value is the word in its status line."""
+
+    WRITING = "writing"
+    RUNNING = "running"
+    BACKGROUND = "background"
 
 
 @dataclass
@@ -27,6 +38,8 @@ class _Activity:
     """A request or a call that is in progress, and so has a status line."""
 
     label: str
+    stage: _Stage = _Stage.RUNNING
+    input_length: int = 0
     began: float = field(default_factory=monotonic)
     progress: str = ""
 
@@ -45,7 +58,9 @@ class Screen(View):
     def __init__(self, out: TextIO, err: TextIO, *, timelines: bool = False) -> None:
         super().__init__(out, err)
         self.console = PipeAwareConsole(file=out, markup=False, emoji=False, highlight=False)
-        self._timelines = timelines
+        self._rounds = RoundCollector() if timelines else None
+        self._sources: dict[str, None] = {}  # that the streaming reply has cited, in order
+        self._question: str | None = None
         # By run id and call id. A request has no call id.
         self._activities: dict[tuple[str, str | None], _Activity] = {}
         self._open_line_style: str | None = None
@@ -53,8 +68,7 @@ class Screen(View):
         self._status_height = 0
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        if self.console.is_interactive and out.isatty():
-            threading.Thread(target=self._redraw_until_closed, daemon=True).start()
+        self._start_redrawing()
 
     def show(self, event: Event) -> None:
         """Show the calls of every agent, indented by depth, and the replies of the top one."""
@@ -66,6 +80,8 @@ class Screen(View):
             self._show_call(event, indent="  " * depth)
             if depth == 0:
                 self._show_reply(event)
+            if self._question and self._open_line_style is None:
+                self._flow(self._question, "bold")  # a background call has written over it
 
     def answer(self, text: str) -> None:
         """Write the answer unless it has streamed, as that of a finished conversation has not."""
@@ -85,15 +101,24 @@ class Screen(View):
             self._make_room()
             self.console.out(safe(text), style=style)
 
-    def ask(self, question: str) -> None:
-        """Write a question, and leave the cursor after it."""
-        with self._lock:
-            self._flow(question, "bold")
+    async def ask(self, question: str) -> str | None:
+        """The line that somebody types in answer, or `None` if nobody can.
 
-    def answered(self) -> None:
-        """The terminal has ended the question's line, by echoing Enter."""
-        with self._lock:
-            self._open_line_style = None
+        Cancellation leaves the question unanswered.
+        """
+
+        def put_question() -> None:
+            with self._lock:
+                self._question = question
+                self._flow(question, "bold")
+
+        try:
+            line = await to_thread.run_sync(read_line, put_question, abandon_on_cancel=True)
+        finally:
+            self._question = None
+        if line is not None:
+            await to_thread.run_sync(self._note_echo)
+        return line
 
     def close(self) -> None:
         """Erase the status lines for good."""
@@ -101,19 +126,55 @@ class Screen(View):
             self._closed.set()
             self._make_room()
 
+    def _note_echo(self) -> None:
+        """The terminal has ended the question's line, by echoing Enter. This takes the lock."""
+        with self._lock:
+            self._open_line_style = None
+
     def _show_call(self, event: Event, indent: str) -> None:
-        if event.type == "tool_started":
+        if event.type == "tool_input_delta":
+            self._show_input(event, indent)
+        elif event.type == "request_finished":
+            self._activities = {
+                key: activity
+                for key, activity in self._activities.items()
+                if key[0] != event.run_id or activity.stage is not _Stage.WRITING
+            }
+        elif event.type == "tool_started" or event.type == "server_tool_started":
             label = f"{indent}{one_line(event.name)} {_brief(event.input)}"
             self._activities[event.run_id, event.call_id] = _Activity(label)
             self._make_room()
         elif event.type == "tool_progress":
+            if activity := self._activities.get((event.run_id, event.call_id)):
+                activity.progress = _latest(event.data) or activity.progress
+        elif event.type == "tool_backgrounded":
+            # One that is still queued has no status line yet.
             activity = self._activities.get((event.run_id, event.call_id))
-            if activity:
-                activity.progress = _brief(event.data)
+            activity = activity or _Activity(f"{indent}{one_line(event.name)}")
+            activity.stage = _Stage.BACKGROUND
+            heading = f"  {'to the background':<{_OUTCOME_WIDTH}}  "
+            self._print_cropped(Text.assemble((heading, BACKGROUND_COLOUR), activity.label))
         elif event.type == "tool_finished":
             activity = self._activities.pop((event.run_id, event.call_id), None)
-            label = activity.label if activity else one_line(event.name)
-            self._print_cropped(_finished_line(label, event))
+            label = activity.label if activity else f"{indent}{one_line(event.name)}"
+            result = content_text(event.content)
+            self._print_cropped(_finished_line(label, event.outcome, event.duration, result))
+        elif event.type == "server_tool_finished":
+            activity = self._activities.pop((event.run_id, event.call_id), None)
+            activity = activity or _Activity(f"{indent}{one_line(event.name)}")
+            outcome = "error" if event.is_error else "ok"
+            took = monotonic() - activity.began
+            result = _server_result(event.content)
+            self._print_cropped(_finished_line(activity.label, outcome, took, result))
+
+    def _show_input(self, event: ToolInputDelta, indent: str) -> None:
+        key = (event.run_id, event.call_id)
+        if key not in self._activities:
+            self._activities[key] = _Activity(f"{indent}{one_line(event.name)}", _Stage.WRITING)
+            self._make_room()
+        activity = self._activities[key]
+        activity.input_length += len(event.text)
+        activity.progress = f"{activity.input_length:,} characters"
 
     def _show_reply(self, event: Event) -> None:
         if event.type == "request_started":
@@ -121,6 +182,11 @@ class Screen(View):
             self._reply_has_text = False
         elif event.type == "request_finished":
             self._activities.pop((event.run_id, None), None)
+            for source in self._sources if event.stop_reason else ():
+                self._print_cropped(Text(f"  source: {source}", "dim"))
+            self._sources.clear()
+        elif event.type == "citation":
+            self._sources[_source_of(event.citation)] = None
         elif event.type == "text_delta":
             self._reply_has_text = True
             self._flow(event.text, "")
@@ -133,12 +199,12 @@ class Screen(View):
             self._print_cropped(Text(notice, "dim"))
         elif event.type == "round_finished":
             self._make_room()
-            if self._timelines:
-                self.console.line()
-                draw_round(self.console, event)
         elif event.type == "run_finished":
             self._activities.clear()
             self._make_room()
+        if self._rounds and (round := self._rounds.add(event)):
+            self.console.line()
+            draw_round(self.console, round)
 
     def _show_discarded(self, event: ReplyDiscarded) -> None:
         what = "The reply above is discarded" if self._reply_has_text else "No reply"
@@ -176,11 +242,11 @@ class Screen(View):
         self._out.flush()
         self._open_line_style = None
         self._status_height = 0
-        # rich would ask the standard descriptors for the size, which lead to a pipe during a run.
-        if self._out.isatty():
-            size = os.get_terminal_size(self._out.fileno())
-            if size.columns and size.lines:
-                self.console.size = (size.columns, size.lines)
+        fit_to(self.console, self._out)
+
+    def _start_redrawing(self) -> None:
+        if self.console.is_interactive and self._out.isatty():
+            threading.Thread(target=self._redraw_until_closed, daemon=True).start()
 
     def _redraw_until_closed(self) -> None:
         """The redrawing thread, which takes the lock itself."""
@@ -191,31 +257,61 @@ class Screen(View):
 
     def _draw_status(self) -> None:
         self._make_room()
-        # Lines that have scrolled off the screen could not be erased.
-        room = max(min(self.console.height - 3, _MAX_STATUS_LINES), 1)
-        activities = list(self._activities.values())
-        lines = [_status_line(activity) for activity in activities[:room]]
-        if len(activities) > room:
-            lines.append(Text(f"  and {len(activities) - room} more", "dim"))
+        lines = self._status_lines()
         self._print_cropped(Text("\n").join(lines))
         self._status_height = len(lines)
 
+    def _status_lines(self) -> list[Text]:
+        # Lines that have scrolled off the screen could not be erased.
+        room = max(min(self.console.height - 3, _MAX_STATUS_LINES), 1)
+        activities = list(self._activities.values())
+        lines = [_status_line(activity, self.console.width) for activity in activities[:room]]
+        if len(activities) > room:
+            lines.append(Text(f"  and {len(activities) - room} more", "dim"))
+        return lines
 
-def _status_line(activity: _Activity) -> Text:
+
+def _status_line(activity: _Activity, width: int) -> Text:
+    label = Text(activity.label)
+    if activity.progress:
+        label.truncate(width // 3, overflow="crop")  # or a long input would hide the news
+    colour = BACKGROUND_COLOUR if activity.stage is _Stage.BACKGROUND else "cyan"
     return Text.assemble(
-        (f"  running {monotonic() - activity.began:>7.1f} s  ", "cyan"),
-        activity.label,
+        (_heading(activity.stage.value, f"{monotonic() - activity.began:.1f} s"), colour),
+        label,
         (f"  {activity.progress}", "dim"),
     )
 
 
-def _finished_line(label: str, event: ToolFinished) -> Text:
-    took = duration(event.duration).rjust(_OUTCOME_WIDTH - len(event.outcome) - 1)
+def _finished_line(label: str, outcome: str, seconds: float, result: str) -> Text:
     return Text.assemble(
-        (f"  {event.outcome} {took}  ", COLOURS[event.outcome]),
+        (_heading(outcome, duration(seconds)), COLOURS[outcome]),
         label,
-        (f" -> {_brief(content_text(event.content))}", "dim"),
+        (f" -> {_brief(result)}" if result else "", "dim"),
     )
+
+
+def _heading(word: str, time: str) -> str:
+    return f"  {word} {time.rjust(_OUTCOME_WIDTH - len(word) - 1)}  "
+
+
+def _latest(progress: object) -> str:
+    """Of a report in several lines, such as a command's output, the last one is the news."""
+    if isinstance(progress, str):
+        return _brief("".join(progress.strip().splitlines()[-1:]))
+    return _brief(progress)
+
+
+def _server_result(content: object) -> str:
+    if isinstance(content, list):
+        return f"{len(content)} result{'' if len(content) == 1 else 's'}"
+    return _brief(content) if content else ""
+
+
+def _source_of(citation: dict[str, Any]) -> str:
+    fields = ("title", "document_title", "url", "source")
+    names = [str(citation[field]) for field in fields if citation.get(field)]
+    return one_line(" ".join(names) or str(citation.get("cited_text")))
 
 
 def _brief(value: object) -> str:

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from ._views import View
 
@@ -17,9 +17,11 @@ _STDOUT = 1
 _STDERR = 2
 _MAX_LINE_CHARS = 65_536
 
+V = TypeVar("V", bound=View)
+
 
 @contextmanager
-def take_over(make_view: Callable[[TextIO, TextIO], View]) -> Iterator[View]:
+def take_over(make_view: Callable[[TextIO, TextIO], V]) -> Iterator[V]:
     """Give a view the real stdout and stderr. Inside the block, all else is written through it."""
     out = _duplicate(sys.stdout)
     err = _duplicate(sys.stderr)

@@ -1,23 +1,26 @@
 """Reads a file of events, and reports where its time went."""
 
 import io
-import math
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import defaultdict
 from pathlib import Path
 from typing import IO, Any
 
 import click
 import msgspec
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from fanloop.events import CallTiming, RoundFinished
+from fanloop.events import RoundFinished, ToolBackgrounded, ToolStarted
 
 from ._exits import Exit
-from ._text import duration, one_line
-from ._waterfall import draw_legend, draw_round, held_up_by
+from ._rounds import Round, RoundCollector
+from ._text import one_line
+from ._waterfall import draw_legend, draw_round
+
+_DRAWN_FROM: dict[str, type[RoundFinished | ToolBackgrounded | ToolStarted]] = {
+    "round_finished": RoundFinished,
+    "tool_backgrounded": ToolBackgrounded,
+    "tool_started": ToolStarted,
+}
 
 # rich's own template loads a font from the network.
 _SVG = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">
@@ -30,14 +33,6 @@ text {{ font: {char_height}px Menlo, Consolas, "DejaVu Sans Mono", monospace }}
 <g transform="translate({terminal_x}, {terminal_y})">{backgrounds}{matrix}</g>
 </svg>
 """
-
-
-@dataclass(frozen=True)
-class Round:
-    """A finished round and, for a sub-agent's, the id of the call that it ran inside."""
-
-    event: RoundFinished
-    parent_call_id: str | None
 
 
 def read_rounds(file: IO[str]) -> list[Round]:
@@ -55,9 +50,10 @@ def read_rounds(file: IO[str]) -> list[Round]:
 
 def _parse_lines(file: IO[str]) -> list[Round]:
     rounds: list[Round] = []
+    collector = RoundCollector()
     for number, line in enumerate(file, 1):
         try:
-            round = _parse_line(line)
+            round = _parse_line(line, collector)
         except (ValueError, RecursionError) as error:
             place = f"{file.name}, line {number}"
             if line.endswith("\n") or not rounds:
@@ -73,8 +69,8 @@ def _parse_lines(file: IO[str]) -> list[Round]:
     return rounds
 
 
-def _parse_line(line: str) -> Round | None:
-    """`None` for an empty line, or for another kind of event."""
+def _parse_line(line: str, collector: RoundCollector) -> Round | None:
+    """`None` for an empty line, or for an event that ends no round."""
     if "\0" in line:
         raise ValueError("it has NUL bytes, as UTF-16 does. Save the file as UTF-8")
     if not line.strip():
@@ -87,9 +83,8 @@ def _parse_line(line: str) -> Round | None:
         event = event.get("event")
     if not isinstance(event, dict) or "type" not in event:
         raise ValueError("this is not an object with a `type`")
-    if event["type"] != "round_finished":
-        return None
-    return Round(msgspec.convert(event, RoundFinished), parent_call_id)
+    kind = _DRAWN_FROM.get(str(event["type"]))
+    return collector.add(msgspec.convert(event, kind), parent_call_id) if kind else None
 
 
 def draw_rounds(console: Console, rounds: list[Round]) -> None:
@@ -107,44 +102,7 @@ def draw_rounds(console: Console, rounds: list[Round]) -> None:
                 suffix = f" of {one_line(run_id)}"
             else:
                 suffix = ""
-            draw_round(console, round.event, suffix)
-
-
-def draw_summary(console: Console, rounds: list[Round]) -> None:
-    """Draw a table with a row for each tool. The one that took the most time comes first."""
-    by_tool: dict[str, list[CallTiming]] = defaultdict(list)
-    rounds_held_up: Counter[str] = Counter()
-    for round in rounds:
-        for call in round.event.calls:
-            if call.outcome != "discarded":
-                by_tool[call.name].append(call)
-        slowest = held_up_by(round.event)
-        if slowest:
-            rounds_held_up[slowest.name] += 1
-    if not by_tool:
-        console.print("No tool was called.")
-        return
-
-    def total_time(name: str) -> float:
-        return sum(call.duration for call in by_tool[name])
-
-    table = Table(box=None, pad_edge=False)
-    table.add_column("tool", overflow="fold")
-    for heading in ("calls", "failed", "p50", "p99", "queued p99", "rounds held up"):
-        table.add_column(heading, justify="right", overflow="fold")
-    for name in sorted(by_tool, key=total_time, reverse=True):
-        calls = by_tool[name]
-        durations = [call.duration for call in calls]
-        table.add_row(
-            Text(one_line(name)),
-            str(len(calls)),
-            str(sum(call.outcome != "ok" for call in calls)),
-            duration(_percentile(durations, 50)),
-            duration(_percentile(durations, 99)),
-            duration(_percentile([call.queued for call in calls], 99)),
-            str(rounds_held_up[name]),
-        )
-    console.print(table)
+            draw_round(console, round, suffix)
 
 
 def recording_console() -> Console:
@@ -158,8 +116,3 @@ def save_svg(console: Console, path: Path) -> None:
         console.save_svg(str(path), title="fanloop timeline", code_format=_SVG)
     except OSError as error:
         raise Exit(f"Cannot write {path}: {error.strerror}.") from error
-
-
-def _percentile(values: list[float], percent: int) -> float:
-    """By nearest rank, so that it is a time which some call really took."""
-    return sorted(values)[math.ceil(len(values) * percent / 100) - 1]

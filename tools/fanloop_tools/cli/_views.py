@@ -1,5 +1,6 @@
 """What a view of a run is, and the two views for a pipe. `_screen` has the one for a terminal."""
 
+import os
 from typing import ClassVar, TextIO
 
 from rich.console import Console
@@ -13,16 +14,21 @@ class View:
     """Owns stdout and stderr while a run lasts, and writes only safe text to them.
 
     Its methods may block, as on a full pipe, so the event loop calls them in threads.
+
+    Attributes:
+        may_block: False if `show` never waits, and so needs no thread.
+        may_stall: `show` may wait for any time, as behind a pager.
     """
 
-    shows_events: ClassVar[bool] = True
+    may_block: ClassVar[bool] = True
+    may_stall: ClassVar[bool] = False
 
     def __init__(self, out: TextIO, err: TextIO) -> None:
         self._out = out
         self._err = err
 
     def show(self, event: Event) -> None:
-        """Show an event as it happens. It is called only if `shows_events` is true."""
+        """Show an event as it happens."""
 
     def answer(self, text: str) -> None:
         """Write the answer, once the run has ended."""
@@ -39,11 +45,13 @@ class View:
 class AnswerOnly(View):
     """Writes nothing before the run ends, since text that has gone down a pipe stays there."""
 
-    shows_events = False
+    may_block = False
 
 
 class JsonLines(View):
     """Writes each event as a line of JSON, and nothing else to stdout."""
+
+    may_stall = True
 
     def show(self, event: Event) -> None:
         """Write the event in UTF-8, whatever the locale."""
@@ -60,3 +68,11 @@ class PipeAwareConsole(Console):
     def on_broken_pipe(self) -> None:
         """rich would exit with 1, which here means a bug."""
         raise BrokenPipeError
+
+
+def fit_to(console: Console, stream: TextIO) -> None:
+    """Give a console its terminal's size. rich asks the standard descriptors, which are a pipe."""
+    if stream.isatty():
+        size = os.get_terminal_size(stream.fileno())
+        if size.columns and size.lines:
+            console.size = (size.columns, size.lines)

@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from fanloop.events import CallTiming, RoundFinished
+from fanloop.events import CallTiming
 
+from ._rounds import Ongoing, Round
 from ._text import duration, one_line
 
 COLOURS = {
@@ -17,10 +18,14 @@ COLOURS = {
     "timeout": "red",
     "interrupted": "yellow",
     "discarded": "yellow",
+    "paused": "yellow",
 }
+BACKGROUND_COLOUR = "magenta"
 _WAITING = "·"
 _STREAMING = "═"
 _RUNNING = "■"
+_FROM_EARLIER = "<"
+_TO_LATER = ">"
 _TO_ASCII = str.maketrans({_WAITING: ".", _STREAMING: "=", _RUNNING: "#"})
 _NOTE_WIDTH = len(" 100.00 s interrupted")
 
@@ -40,23 +45,7 @@ class _Bar:
     style: str
     seconds_shown: float
     note: str = ""
-
-
-def held_up_by(round: RoundFinished) -> CallTiming | None:
-    """The call that the round waited for after the reply had ended."""
-    reply_end = _reply_end(round)
-    late = [call for call in round.calls if _end(call) > reply_end and call.outcome != "discarded"]
-    if not late:
-        return None
-
-    def time_after_reply(call: CallTiming) -> float:
-        return _end(call) - max(call.start, reply_end)
-
-    # The last to end may only have queued behind a slow call, which then deserves the blame.
-    longest = max(late, key=time_after_reply)
-    if time_after_reply(longest) >= round.tool_wait / 2:
-        return longest
-    return max(late, key=_end)
+    goes_on: bool = False
 
 
 def draw_legend(console: Console) -> None:
@@ -68,61 +57,73 @@ def draw_legend(console: Console) -> None:
         (_RUNNING, "green", "call running"),
     ):
         line += [(mark * 3, style), (f" {meaning}  ", "dim")]
+    line += [(_FROM_EARLIER + _RUNNING + _TO_LATER, BACKGROUND_COLOUR), (" across rounds", "dim")]
     _print(console, [line])
 
 
-def draw_round(console: Console, round: RoundFinished, suffix: str = "") -> None:
+def draw_round(console: Console, round: Round, suffix: str = "") -> None:
     """Draw a title that ends in `suffix`, the bars at the console's width, and who held it up."""
-    title = [(f"Round {round.round}{suffix}", "bold"), (f"  {duration(round.duration)}", "")]
-    if len(round.calls) > 1:
-        total = duration(sum(call.duration for call in round.calls))
-        title.append((f"  {len(round.calls)} calls, with {total} of work between them", "dim"))
+    event = round.event
+    title = [(f"Round {event.round}{suffix}", "bold"), (f"  {duration(event.duration)}", "")]
+    own_calls = [call for call in event.calls if call.start >= 0]
+    if len(own_calls) > 1 and not round.ongoing:
+        total = duration(sum(call.duration for call in own_calls))
+        title.append((f"  {len(own_calls)} calls, with {total} of work between them", "dim"))
     bars = _bars(round)
     longest_name = max([10, *(cell_len(bar.name) for bar in bars)])
     name_width = min(longest_name, console.width // 3)
     cells = max(console.width - name_width - _NOTE_WIDTH - 3, 4)
     lines = [title]
-    lines += [_row(bar, seconds=round.duration, cells=cells, name_width=name_width) for bar in bars]
-    if round.calls:
+    lines += [_row(bar, seconds=event.duration, cells=cells, name_width=name_width) for bar in bars]
+    if event.calls or round.held_up_by():
         lines.append(_verdict(round))
     _print(console, [*lines, []])
 
 
-def _reply_end(round: RoundFinished) -> float:
-    return round.first_token + round.streaming
+def _bars(round: Round) -> list[_Bar]:
+    event = round.event
+    calls = [_finished_bar(call) for call in event.calls]
+    calls += [_ongoing_bar(call, event.duration) for call in round.ongoing]
+    calls.sort(key=lambda bar: bar.start)
+    if not round.reply_end:  # a round that resumes calls has no reply
+        return calls
+    reply = _Bar(
+        name="model",
+        asked=0,
+        start=event.first_token if event.streaming else 0,
+        end=round.reply_end,
+        mark=_STREAMING if event.streaming else _WAITING,
+        style="blue",
+        seconds_shown=round.reply_end,
+    )
+    return [reply, *calls]
 
 
-def _end(call: CallTiming) -> float:
-    return call.start + call.duration
+def _finished_bar(call: CallTiming) -> _Bar:
+    return _Bar(
+        name=one_line(call.name),
+        asked=call.start - call.queued,
+        start=call.start,
+        end=call.start + call.duration,
+        mark=_RUNNING,
+        style=COLOURS[call.outcome],
+        seconds_shown=call.duration,
+        note="" if call.outcome == "ok" else f" {call.outcome}",
+    )
 
 
-def _bars(round: RoundFinished) -> list[_Bar]:
-    bars = []
-    reply_end = _reply_end(round)
-    if reply_end:  # a round that resumes calls has no reply
-        reply = _Bar(
-            name="model",
-            asked=0,
-            start=round.first_token if round.streaming else 0,
-            end=reply_end,
-            mark=_STREAMING if round.streaming else _WAITING,
-            style="blue",
-            seconds_shown=reply_end,
-        )
-        bars.append(reply)
-    for call in sorted(round.calls, key=lambda call: call.start):
-        bar = _Bar(
-            name=one_line(call.name),
-            asked=call.start - call.queued,
-            start=call.start,
-            end=_end(call),
-            mark=_RUNNING,
-            style=COLOURS[call.outcome],
-            seconds_shown=call.duration,
-            note="" if call.outcome == "ok" else f" {call.outcome}",
-        )
-        bars.append(bar)
-    return bars
+def _ongoing_bar(call: Ongoing, round_end: float) -> _Bar:
+    return _Bar(
+        name=one_line(call.name),
+        asked=call.start,
+        start=call.start,
+        end=round_end,
+        mark=_RUNNING,
+        style=BACKGROUND_COLOUR,
+        seconds_shown=round_end - call.start,
+        note=" so far",
+        goes_on=True,
+    )
 
 
 def _row(bar: _Bar, *, seconds: float, cells: int, name_width: int) -> _Line:
@@ -135,10 +136,15 @@ def _row(bar: _Bar, *, seconds: float, cells: int, name_width: int) -> _Line:
     start = min(cell_at(bar.start), cells - 1)
     end = max(cell_at(bar.end), start + 1)  # even an instant call gets a cell
     asked = min(cell_at(bar.asked), start)
+    marks = [bar.mark] * (end - start)
+    if bar.start < 0:
+        marks[0] = _FROM_EARLIER
+    if bar.goes_on:
+        marks[-1] = _TO_LATER
     return [
         (f"  {_fit_name(bar.name, name_width)} {' ' * asked}", ""),
         (_WAITING * (start - asked), "dim"),
-        (bar.mark * (end - start), bar.style),
+        ("".join(marks), bar.style),
         (f"{' ' * (cells - end)} {duration(bar.seconds_shown):>8}", ""),
         (bar.note, bar.style),
     ]
@@ -153,14 +159,14 @@ def _fit_name(name: str, width: int) -> str:
     return set_cell_size(name, width)
 
 
-def _verdict(round: RoundFinished) -> _Line:
-    call = held_up_by(round)
+def _verdict(round: Round) -> _Line:
+    call = round.held_up_by()
     if call is None:
-        return [("  no call held it up: all had ended before the reply did", "")]
+        return [("  no call held it up after the reply", "")]
     return [
         ("  held up by ", ""),
         (one_line(call.name), "bold"),
-        (f": {duration(round.tool_wait)} of waiting after the reply", ""),
+        (f": {duration(round.event.tool_wait)} of waiting after the reply", ""),
         (f" ({one_line(call.call_id)})", "dim"),
     ]
 

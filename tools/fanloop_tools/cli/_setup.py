@@ -1,0 +1,94 @@
+"""The options that `run` and `chat` share, and the agent and conversation that they name."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from fanloop import Agent, Client, Conversation
+from fanloop.stores import SQLiteStore
+
+from ._exits import Exit
+from ._load import load_agent, load_servers, load_tools
+
+DEFAULT_MODEL = "claude-sonnet-5-6"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The shared options, as `_commands` declares them. They are known to fit together."""
+
+    agent_name: str | None
+    model: str | None
+    base_url: str | None
+    system: str | None
+    tools: tuple[str, ...]
+    mcp: str | None
+    mcp_approval: bool
+    store: str | None
+    conversation_id: str | None
+    approve: tuple[str, ...]
+    deny: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        agent_settings = (self.model, self.base_url, self.system, self.tools, self.mcp)
+        if self.agent_name is not None and any(agent_settings):
+            raise Exit(
+                "--agent brings its own settings: "
+                "leave out --model, --base-url, --system, --tools and --mcp."
+            )
+        if self.mcp_approval and not self.mcp:
+            raise Exit("--mcp-approval applies to the servers of --mcp, and there are none.")
+        wants_store = self.store is not None or self.conversation_id is not None
+        if wants_store and not (self.store and self.conversation_id):
+            raise Exit(
+                "--store and --conversation go together: --store chats.db --conversation my-chat."
+            )
+
+    def client(self) -> Client:
+        """The client for the agent that the options describe."""
+        try:
+            return Client(base_url=self.base_url)
+        except ValueError as error:
+            raise Exit(str(error).replace("base_url", "--base-url")) from error
+
+
+class Setup:
+    """What the options name. Make it before the event loop starts: an import may run its own."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._client = options.client()
+        if options.base_url is not None:
+            # A sub-agent among the tools has the default client, and must not send anywhere else.
+            os.environ["ANTHROPIC_BASE_URL"] = options.base_url
+        self._agent = None if options.agent_name is None else load_agent(options.agent_name)
+        self._tools = [tool for name in options.tools for tool in load_tools(name)]
+        self._servers = load_servers(options.mcp, approval=options.mcp_approval)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[tuple[Agent[Any, Any], Conversation]]:
+        """Open the store and start the servers. Leaving, by cancellation too, closes them."""
+        options = self._options
+        async with AsyncExitStack() as stack:
+            try:
+                conversation = await self._open_conversation(stack)
+                server_tools = await stack.enter_async_context(self._servers)
+                agent = self._agent or Agent(
+                    options.model or DEFAULT_MODEL,
+                    system=options.system,
+                    client=self._client,
+                    tools=[*self._tools, *server_tools],
+                )
+                agent.check_deps(None)  # a command line has none to give
+            except (TypeError, ValueError, ConnectionError) as error:
+                raise Exit(str(error)) from error
+            yield agent, conversation
+
+    async def _open_conversation(self, stack: AsyncExitStack) -> Conversation:
+        options = self._options
+        if not (options.store and options.conversation_id):
+            return Conversation()
+        store = await stack.enter_async_context(SQLiteStore(options.store))
+        return await stack.enter_async_context(store.open(options.conversation_id))

@@ -1,0 +1,130 @@
+"""Takes one prompt to its answer, through any pauses."""
+
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from anyio import to_thread
+
+from fanloop import Agent, Conversation, Decision, Event, Result, Run, RunError
+from fanloop.lowlevel import lone_exception
+
+from ._exits import PAUSED, Exit
+from ._pauses import Decider, full_name
+from ._views import View
+
+
+class Paused(Exit):
+    """The turn waits on calls that nobody decides."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        calls = [f"{full_name(call)} ({call.id}, {call.kind})" for call in conversation.pending]
+        super().__init__(
+            f"Paused on {', '.join(calls)}. Decide at a terminal, or with --approve or --deny; "
+            "--store and --conversation let a run resume.",
+            PAUSED,
+        )
+
+
+class Turn:
+    """Owns the runs of one turn, and the questions that its pending calls raise.
+
+    Calls may wait while a background call keeps the run going. A question about one is put at
+    once, and stays open if the run pauses meanwhile.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Any, Any],
+        conversation: Conversation,
+        *,
+        view: View,
+        decider: Decider,
+        deps: Any = None,
+    ) -> None:
+        self._agent = agent
+        self._conversation = conversation
+        self._view = view
+        self._decider = decider
+        self._deps = deps
+        self._run: Run[Any] | None = None
+        self._running = anyio.Lock()
+        self._deciding = anyio.Lock()
+        self._passed_over: set[str] = set()
+
+    def steer(self, text: str) -> bool:
+        """Send `text` to the run that is working, and say whether there was one to take it."""
+        if self._run is None:
+            return False
+        try:
+            self._run.send(text)
+        except RuntimeError:  # it has just ended
+            return False
+        return True
+
+    async def run(self, prompt: str | None) -> None:
+        """Run until the model answers, or raise `Paused` or the run's error.
+
+        Cancellation cancels the run, whose last events are still shown.
+        """
+        with lone_exception():
+            async with anyio.create_task_group() as self._tasks:
+                result = await self._run_once(prompt)
+                while result.pending:
+                    await self._decide_pending()
+                    if self._conversation.pending == result.pending:
+                        raise Paused(self._conversation)
+                    result = await self._run_once(None)
+                self._tasks.cancel_scope.cancel()
+        await self._show_answer(result.text)
+
+    async def _run_once(self, prompt: str | None) -> Result[Any]:
+        options = {"conversation": self._conversation, "deps": self._deps}
+        try:
+            if self._view.may_stall:
+                # Only `run` waits for its consumer without limit.
+                return await self._agent.run(prompt, on_event=self._on_event, **options)
+            stream = self._agent.stream(prompt, on_event=self._on_event, **options)
+            async with self._running, stream as self._run:
+                async for _ in stream:
+                    pass
+            return stream.result
+        except RunError as error:
+            if error.result.last_answer:
+                await self._show_answer(error.result.text)
+            raise
+        finally:
+            self._run = None
+
+    async def _on_event(self, event: Event) -> None:
+        if self._view.may_block:
+            # In a thread, so that a slow reader does not stall running tools. Shielded, so that
+            # Ctrl-C loses no event.
+            with anyio.CancelScope(shield=True):
+                await to_thread.run_sync(self._view.show, event)
+        else:
+            self._view.show(event)
+        if event.type == "calls_pending" and self._run:
+            self._tasks.start_soon(self._decide_pending)
+
+    async def _show_answer(self, text: str) -> None:
+        await to_thread.run_sync(self._view.answer, text)
+
+    async def _decide_pending(self) -> None:
+        """Each decision is recorded when it is made, so cancellation loses no typed answer."""
+        async with self._deciding:
+            for call in self._conversation.pending:
+                if call.id in self._passed_over:
+                    continue
+                decision = await self._decider.decide(call)
+                if decision is None:
+                    self._passed_over.add(call.id)
+                elif call in self._conversation.pending:
+                    await self._record(decision)
+
+    async def _record(self, decision: Decision) -> None:
+        if self._run:
+            with suppress(RuntimeError):  # it is just ending
+                return self._run.decide(decision)
+        async with self._running:
+            await self._conversation.decide(decision)
