@@ -3,8 +3,9 @@
 import asyncio
 import contextvars
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 import anyio
@@ -22,11 +23,106 @@ class Cancellable(Protocol):
 
 
 class Flag(Protocol):
-    """An event of asyncio or of anyio."""
+    """Something that one task waits for, and that is set once."""
 
     def set(self) -> None: ...
     def is_set(self) -> bool: ...
-    async def wait(self) -> object: ...
+    def wait(self) -> Awaitable[object]: ...
+
+
+class _FutureFlag:
+    """A `Flag` on asyncio. One is made for nearly every event, and `asyncio.Event` costs more."""
+
+    __slots__ = ("_is_set", "_loop", "_waiters")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._is_set = False
+        self._waiters: tuple[asyncio.Future[None], ...] = ()
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self) -> Awaitable[object]:
+        waiter = self._loop.create_future()
+        self._waiters += (waiter,)
+        if self._is_set:
+            waiter.set_result(None)
+        return waiter
+
+
+class TaskGroup(Protocol):
+    """What the task groups of asyncio and of anyio have in common."""
+
+    def create_task(
+        self,
+        coro: Coroutine[Any, Any, None],
+        *,
+        name: str | None = None,
+        context: contextvars.Context | None = None,
+    ) -> object: ...
+
+
+class _TrioTimer:
+    """One call of `call_later` on trio. It is in its `timers` for as long as it is due."""
+
+    __slots__ = ("_timers", "callback", "due")
+
+    def __init__(self, timers: "_TrioTimers", due: float, callback: Callable[[], object]) -> None:
+        self.due = due
+        self.callback = callback
+        self._timers = timers
+
+    def cancel(self) -> None:
+        self._timers.remove(self)
+
+
+class _TrioTimers:
+    """Owns a run's timers on trio, which has none. They share a task, as one each is costly.
+
+    The task ends a turn of the event loop after the last timer has gone, unless another has come.
+    """
+
+    def __init__(self, context: contextvars.Context) -> None:
+        self._context = context
+        self._pending: dict[_TrioTimer, None] = {}
+        self._has_task = False
+        self._sleep = anyio.CancelScope()
+
+    def add(self, due: float, callback: Callable[[], object]) -> _TrioTimer:
+        timer = _TrioTimer(self, due, callback)
+        self._pending[timer] = None
+        if due < self._sleep.deadline:
+            self._sleep.deadline = due
+        if not self._has_task:
+            self._has_task = True
+            spawn_detached(self._run, name="fanloop timers", context=self._context.copy())
+        return timer
+
+    def remove(self, timer: _TrioTimer) -> None:
+        self._pending.pop(timer, None)
+        if not self._pending:
+            self._sleep.cancel()
+
+    async def _run(self) -> None:
+        try:
+            while self._pending:
+                self._sleep = anyio.CancelScope(deadline=min(each.due for each in self._pending))
+                with self._sleep:
+                    await anyio.sleep_forever()
+                now = anyio.current_time()
+                for timer in [each for each in self._pending if each.due <= now]:
+                    if timer in self._pending:  # an earlier callback may have cancelled it
+                        del self._pending[timer]
+                        timer.callback()
+        finally:
+            self._has_task = False
 
 
 class Resource(Generic[T]):
@@ -65,10 +161,13 @@ class EventLoop:
     def __init__(self, shared: _Shared, context: contextvars.Context) -> None:
         self.native = cast(Any, current_token().native_token)
         self.is_asyncio = isinstance(self.native, asyncio.AbstractEventLoop)
-        self.flag: Callable[[], Flag] = asyncio.Event if self.is_asyncio else anyio.Event
+        self.flag: Callable[[], Flag] = (
+            partial(_FutureFlag, self.native) if self.is_asyncio else anyio.Event
+        )
         self.now: Callable[[], float] = self.native.time if self.is_asyncio else anyio.current_time
         self._shared = shared
         self._context = context
+        self._trio_timers = None if self.is_asyncio else _TrioTimers(context)
 
     @classmethod
     async def current(cls) -> Self:
@@ -107,20 +206,15 @@ class EventLoop:
                 self.native.run_sync_soon(callback)
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
-        if self.is_asyncio:
-            delay = min(delay, _LONGEST_DELAY)
-            timer: Cancellable = self.native.call_later(delay, callback, context=self._context)
-            return timer
-        scope = anyio.CancelScope()
+        if self._trio_timers:
+            return self._trio_timers.add(self.now() + delay, callback)
+        delay = min(delay, _LONGEST_DELAY)
+        timer: Cancellable = self.native.call_later(delay, callback, context=self._context)
+        return timer
 
-        async def wait() -> None:
-            with scope:
-                await anyio.sleep(max(delay, 0))
-                if not scope.cancel_called:
-                    callback()
-
-        spawn_detached(wait, name="fanloop timer", context=self._context.copy())
-        return scope
+    def task_group(self) -> AbstractAsyncContextManager[TaskGroup]:
+        """One that is never cancelled as a whole. A task costs a third as much in asyncio's own."""
+        return asyncio.TaskGroup() if self.is_asyncio else anyio.create_task_group()
 
     def tool_scope(self) -> "NativeScope | anyio.CancelScope":
         """A scope that cancels code as its backend's own timeouts do."""

@@ -12,11 +12,10 @@ from logging import WARNING
 from time import time
 
 import anyio
-from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._errors import StoreError, ToolError
-from .._event_loop import Flag
+from .._event_loop import Flag, TaskGroup
 from .._journal import recording
 from .._journal.content import Block, calling_code
 from .._journal.decision import pending_calls
@@ -98,7 +97,7 @@ class Scheduler:
     def flush_soon(self) -> None:
         """Store what is new in the journal, from code that cannot wait for that."""
         if self._environment.writer.is_stored:
-            self._tasks.start_soon(self._spawn_when_durable, [])
+            self._tasks.create_task(self._spawn_when_durable([]))
 
     async def discard(self) -> None:
         """Stop and forget the calls that were offered, since their reply is not kept."""
@@ -303,7 +302,7 @@ class Scheduler:
         if len(self._journal.entries) == entries:
             self._spawn(ready)
         else:
-            self._tasks.start_soon(self._spawn_when_durable, ready)
+            self._tasks.create_task(self._spawn_when_durable(ready))
 
     async def _spawn_when_durable(self, ready: list[Execution]) -> None:
         try:

@@ -164,7 +164,7 @@ class RunTask:
     async def _main(self) -> None:
         try:
             # This group is never cancelled as a whole: each call is stopped with its own grace.
-            async with anyio.create_task_group() as self._tasks:
+            async with self._environment.loop.task_group() as self._tasks:
                 await self._work()
                 patience = self._environment.loop.call_later(_STUCK_TOOL_PATIENCE, self._let_go)
             patience.cancel()
@@ -243,7 +243,7 @@ class RunTask:
                     environment.ledger.record_time()
                     scheduler.flush_soon()
 
-        self._tasks.start_soon(record_now_and_then)
+        self._tasks.create_task(record_now_and_then())
         return scope
 
     async def _record_ending(self, outcome: RunOutcome, error: BaseException | None) -> None:
