@@ -527,13 +527,7 @@ async def doomed_worker(server, dsn, queue):
     )
     agent, _ = scripted(respond=respond, tools=[charge, pay])
     async with PostgresStore(dsn, lease=1) as store:
-        worker = create_worker(
-            await Client.connect(server),
-            store,
-            queue,
-            agent,
-            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-        )
+        worker = create_worker(await Client.connect(server), store, queue, agent)
         print("ready", flush=True)
         await worker.run()
 

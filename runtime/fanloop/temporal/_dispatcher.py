@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,8 @@ from ._workflow import AgentWorkflow, Job
 
 HEARTBEAT_TIMEOUT = 15
 ATTEMPTS = 100
+# A step of the workflow is brief. One that reaches a worker just as it stops is lost for this long.
+_STEP_TIMEOUT = timedelta(seconds=3)
 
 
 class Dispatcher:
@@ -49,6 +52,7 @@ class Dispatcher:
             Job(id, self._heartbeat_timeout, self._attempts),
             id=self.handle(id).id,
             task_queue=self.task_queue,
+            task_timeout=_STEP_TIMEOUT,
             start_signal="resume",
         )
 

@@ -73,6 +73,8 @@ class TurnWorker(Worker):
         options.setdefault("graceful_shutdown_timeout", grace)
         # Cancellation reaches an activity in the answer to a heartbeat, so these must not be rare.
         options.setdefault("max_heartbeat_throttle_interval", timedelta(seconds=2))
+        # A workflow's next step is first offered to its last worker, which may just have stopped.
+        options.setdefault("sticky_queue_schedule_to_start_timeout", timedelta(seconds=1))
         ours = [activities.run, activities.decide, activities.cancel, activities.give_up]
         options["workflows"] = [AgentWorkflow, *options.get("workflows", ())]
         options["activities"] = [*ours, *options.get("activities", ())]
