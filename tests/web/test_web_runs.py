@@ -1,12 +1,14 @@
 """Both responses on a `Runs`, under a real uvicorn."""
 
 import json
+from uuid import uuid4
 
 import anyio
 import pytest
 from ag_ui.core import RunAgentInput
 from agui_support import agui_client, body, decide, outline, user
 from fastapi import FastAPI
+from services import address
 from support import contents, scripted
 from web_support import events_of, only, post, problems, read_events, serving, text_of
 
@@ -258,3 +260,25 @@ async def test_state_that_changes_during_a_pause_comes_with_the_approval(store):
         events = await served(runs, request, accept=["state"])
     assert [each["delta"] for each in only(events, "TEXT_MESSAGE_CONTENT")] == ["After."]
     assert "orders" in str(model.requests[1]["messages"][-1]) and len(model.requests) == 2
+
+
+@pytest.mark.slow
+async def test_the_same_routes_serve_temporals_runs(store):
+    from temporalio.client import Client
+
+    from fanloop import temporal
+
+    agent, model = scripted(["Before.", payment("x")], "After.", "Again.", tools=[pay])
+    client = await Client.connect(address("FANLOOP_TEST_TEMPORAL"))
+    async with (
+        temporal.Runs(client, store, uuid4().hex, agent) as runs,
+        serving(app_for(runs)) as server,
+    ):
+        first = await post(server.http, prompt="Go", until="text_delta")
+        async with server.http.get("/", headers=after(first)) as response:
+            assert (await read_events(response))[-1]["outcome"] == "paused"
+        assert text_of(await post(server.http, approvals={"x": True})) == "After."
+        [history] = only(await post(server.http, "/agui", **body()), "MESSAGES_SNAPSHOT")
+        events = await post(server.http, "/agui", **body(history["messages"][0]))
+    assert only(events, "TEXT_MESSAGE_CONTENT")[0]["delta"] == "Again."
+    assert len(model.requests[-1]["messages"]) == 1
