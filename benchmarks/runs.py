@@ -2,7 +2,7 @@
 
     python -m benchmarks.runs [--postgres DSN]
 
-The turns start within a second, and stream at a real pace from a server in another process. A plain
+The turns are those of the `live` workload: 200 at once, over TLS and at a real pace. A plain
 run opens its conversation and reads its own events. CPU is that of the Python processes named, with
 all their threads, and without PostgreSQL's. A watcher's delay runs from the time in an event until
 the watcher has it. Idle watchers follow turns that a worker in another process holds.
@@ -28,17 +28,7 @@ from fanloop import Agent, Client
 from fanloop.runs import Runs
 
 from .crash import databases, empty_database
-from .workloads import MODEL, Shape
-
-LIVE = Shape(
-    rounds=2,
-    calls=4,
-    text_deltas=60,
-    first_token=0.3,
-    delta_delay=0.025,
-    tool_time=0.2,
-    conversations=200,
-)
+from .workloads import LIVE, MODEL
 
 
 async def work(seconds: float, size: int, note: str) -> str:
@@ -51,7 +41,9 @@ async def work(seconds: float, size: int, note: str) -> str:
 def model_server():
     command = [sys.executable, "-m", "benchmarks.server"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        yield server.stdout.readline().decode().strip()
+        variables = json.loads(server.stdout.readline())
+        os.environ["SSL_CERT_FILE"] = variables["BENCHMARK_AUTHORITY"]
+        yield variables["BENCHMARK_TLS_URL"]
 
 
 async def for_each_turn(shape, converse):
@@ -63,7 +55,7 @@ async def for_each_turn(shape, converse):
         for number in range(shape.conversations):
             prompt = {"trial": trial, "lap": 0, "conversation": number, "shape": asdict(shape)}
             tasks.start_soon(converse, f"{trial}/{number}", json.dumps(prompt))
-            await anyio.sleep(0.005)
+            await anyio.sleep(shape.start_within / shape.conversations)
     return time.process_time() - began
 
 

@@ -1,10 +1,11 @@
 """The real databases and servers that tests use. `source .ci/services` starts them."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -46,15 +47,52 @@ def store_maker(kind, folder):
             yield partial(PostgresStore, dsn)
 
 
+def connect(new_store):
+    """A connection of the test's own to the store's database, and the prefix of its tables."""
+    if new_store.func is SQLiteStore:
+        return closing(
+            sqlite3.connect(new_store.args[0], isolation_level=None, check_same_thread=False)
+        ), ""
+    import psycopg
+
+    return psycopg.connect(new_store.args[0], autocommit=True), "fanloop_"
+
+
+async def sql(new_store, statement):
+    """Run a statement behind the store's back. `@` marks the name of a table."""
+
+    def run():
+        opened, prefix = connect(new_store)
+        with opened as connection:
+            # In SQLite, `entries` is a view of the table that says which slots hold them.
+            entries = f"{prefix or 'slots_of_'}entries"
+            cursor = connection.execute(statement.replace("@entries", entries).replace("@", prefix))
+            return cursor.fetchall() if cursor.description else None
+
+    return await anyio.to_thread.run_sync(run)
+
+
+def released_code(folder):
+    """Unpack the release that wrote format 1. Returns the path from which it can be imported."""
+    command = ["git", "archive", "68b9326", "runtime"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout does not have the project's history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "runtime"
+
+
 class Child:
     """A Python process that is killed, at the latest, when the block ends."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, path=None):
+        self._path = path and str(path)
         self._command = [sys.executable, *map(str, arguments)]
 
     async def __aenter__(self):
         # A test file that runs as a script imports the helpers beside this file.
-        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+        folders = [self._path, str(Path(__file__).parent), os.getenv("PYTHONPATH")]
+        path = os.pathsep.join(filter(None, folders))
         self.process = await anyio.open_process(
             self._command, stdin=subprocess.PIPE, stderr=None, env=os.environ | {"PYTHONPATH": path}
         )

@@ -1,37 +1,17 @@
 """The bounds of `fanloop.runs.Runs`, and what it does when its store misbehaves."""
 
-import sqlite3
 import subprocess
-from contextlib import closing
 
 import anyio
 import pytest
 from runs_support import Gate, outcomes, payer, shown_text, watched, words
+from services import empty_schema, sql
 from support import scripted
 
 from fanloop import Context, ConversationBusy, StoreError, tool
 from fanloop.runs import Runs
-from fanloop.stores import SQLiteStore
+from fanloop.stores import PostgresStore, SQLiteStore
 from fanloop.testing import Reply, call
-
-
-async def sql(new_store, statement):
-    """Run a statement behind the store's back. `@` marks the name of a table."""
-
-    def run():
-        if new_store.func is SQLiteStore:
-            opened = closing(sqlite3.connect(new_store.args[0], isolation_level=None))
-            prefix = ""
-        else:
-            import psycopg
-
-            opened = psycopg.connect(new_store.args[0], autocommit=True)
-            prefix = "fanloop_"
-        with opened as connection:
-            cursor = connection.execute(statement.replace("@", prefix))
-            return cursor.fetchall() if cursor.description else None
-
-    return await anyio.to_thread.run_sync(run)
 
 
 async def test_further_turns_wait_and_go_in_order(new_store):
@@ -250,3 +230,37 @@ def test_an_agent_that_needs_deps_is_refused():
     for run in (scripted(tools=[look])[0], "agent"):
         with pytest.raises(TypeError):
             Runs(SQLiteStore("unused.db"), run)
+
+
+@pytest.mark.slow
+async def test_a_turn_runs_and_is_watched_behind_pgbouncer():
+    from stores.postgres_support import pgbouncer
+
+    gate = Gate()
+    agent, _ = scripted([gate, "One."], "Two.")
+    with empty_schema() as direct, pgbouncer(direct) as dsn:
+        async with PostgresStore(dsn) as one, PostgresStore(dsn) as other, Runs(one, agent):
+            runs = Runs(other, None)
+            await runs.start("a", "Count.")
+            await gate.reached.wait()
+            await runs.send("a", "Go on.")
+            gate.open()
+            assert shown_text((await watched(runs, "a"))[0]) == "One.Two."
+
+
+@pytest.mark.slow
+async def test_a_locked_turn_holds_up_no_other():
+    from stores.postgres_support import transaction
+
+    gate = Gate()
+    agent, _ = scripted([gate, "Locked."], "Free.")
+    with empty_schema() as dsn:
+        async with PostgresStore(dsn) as store, Runs(store, agent) as runs:
+            await runs.start("locked", "Go.")
+            await gate.reached.wait()
+            with transaction(dsn, "SELECT FROM fanloop_turns FOR UPDATE"):
+                gate.open()
+                await runs.start("free", "Go.")
+                assert shown_text((await watched(runs, "free"))[0]) == "Free."
+            events, _ = await watched(runs, "locked")
+    assert shown_text(events) == "Locked." and outcomes(events) == ["answered"]

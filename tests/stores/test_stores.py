@@ -2,15 +2,14 @@
 
 import asyncio
 import json
-import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
 import anyio
 import pytest
-from services import store_maker
+from services import connect, sql, store_maker
 from support import assert_each_extends_the_last, contents, scripted
 
 from fanloop import Conversation, tool
@@ -30,31 +29,6 @@ def new_store(request, tmp_path):
 async def store(new_store):
     async with new_store() as store:
         yield store
-
-
-def connect(new_store):
-    """A connection of the test's own to the store's database, and the prefix of its tables."""
-    if new_store.func is SQLiteStore:
-        return closing(
-            sqlite3.connect(new_store.args[0], isolation_level=None, check_same_thread=False)
-        ), ""
-    import psycopg
-
-    return psycopg.connect(new_store.args[0], autocommit=True), "fanloop_"
-
-
-async def sql(new_store, statement):
-    """Run a statement behind the store's back. `@` marks the name of a table."""
-
-    def run():
-        opened, prefix = connect(new_store)
-        with opened as connection:
-            # In SQLite, `entries` is a view of the table that says which slots hold them.
-            entries = f"{prefix or 'slots_of_'}entries"
-            cursor = connection.execute(statement.replace("@entries", entries).replace("@", prefix))
-            return cursor.fetchall() if cursor.description else None
-
-    return await anyio.to_thread.run_sync(run)
 
 
 @asynccontextmanager

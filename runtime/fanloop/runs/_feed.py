@@ -16,8 +16,10 @@ from ..stores._holder import Holder
 from . import _batches
 from ._batches import Batch
 
-_POLL_SECONDS = 0.04
-_LOOKS_PER_CHECK = 50  # of our own turns, whose lease another process may have taken
+_POLL_SECONDS = 0.02
+_IDLE_FACTOR = 3  # polls are this much rarer while no events come
+_LOOKS_UNTIL_IDLE = 25
+_LOOKS_PER_CHECK = 25  # of our own turns, whose lease another process may have taken
 _RECENT_BATCHES = 32  # a watcher that is further behind reads from the store
 
 
@@ -93,6 +95,7 @@ class Feed:
         self._channels: dict[int, Channel] = {}
         self._own: dict[int, OwnTurn] = {}
         self._looks = 0
+        self._idle_from = 0  # counted in looks
         self._is_polling = False
         self._interest_changed = False
 
@@ -155,7 +158,8 @@ class Feed:
         stamp: object = None
         try:
             while not holder.is_closed:
-                await anyio.sleep(_POLL_SECONDS)
+                is_idle = self._looks >= self._idle_from
+                await anyio.sleep(_POLL_SECONDS * (_IDLE_FACTOR if is_idle else 1))
                 if not (self._channels or self._own):
                     return
                 try:
@@ -190,6 +194,8 @@ class Feed:
         return stamp
 
     def _hand_out(self, news: News, batches: list[Batch]) -> None:
+        if batches:
+            self._idle_from = self._looks + _LOOKS_UNTIL_IDLE
         for batch in batches:
             if batch.key in self._channels:
                 self._channels[batch.key].add(batch)

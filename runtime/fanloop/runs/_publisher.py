@@ -18,7 +18,7 @@ from . import _batches
 from ._batches import Batch
 from ._feed import feed_of
 
-_INTERVAL = 0.06  # seconds between two commits, unless a journal waits for one
+_INTERVAL = 0.04  # seconds between two commits, unless a journal waits for one
 _LOCKED_SECONDS = 0.005
 
 

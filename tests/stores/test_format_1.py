@@ -1,0 +1,211 @@
+"""All that the first release stored opens whole and goes on, and that release then keeps out."""
+
+import json
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import anyio
+import pytest
+from services import Child, connect, released_code, sql, store_maker
+from support import scripted
+
+from fanloop import Conversation, tool
+from fanloop.runs import Runs
+from fanloop.stores import SQLiteStore, StoreError
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_bytes())
+STORIES = sorted(path.stem for path in FIXTURES.glob("*.jsonl"))
+
+
+def restore_dump(new_store):
+    """Into the test's own schema, and without the lines that are meant for psql."""
+    dump = (FIXTURES / "postgres.sql").read_text("utf-8").replace("public.", "")
+    with connect(new_store)[0] as connection:
+        connection.execute(re.sub(r"^(\\|SELECT pg_catalog.set_config).*", "", dump, flags=re.M))
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def new_store(kind, tmp_path):
+    with store_maker(kind, tmp_path) as make:
+        if kind == "sqlite":
+            shutil.copy(FIXTURES / "store.sqlite", make.args[0])
+        else:
+            restore_dump(make)
+        yield make
+
+
+def assert_is_whole(conversation, expected):
+    assert conversation.messages == expected["messages"]
+    assert [call.id for call in conversation.pending] == expected["pending"]
+    assert vars(conversation.usage).items() >= expected["usage"].items()
+    assert len(conversation.entries) == expected["entries"]
+    assert conversation.transcript()[0].type == "user"
+
+
+def new_agent():
+    """An agent with the old one's tools, on a model that checks each request, and what it did."""
+    done = []
+
+    @tool(approval=True)
+    def refund(order: int) -> str:
+        done.append(order)
+        return "refunded"
+
+    @tool(external=True)
+    def ask(question: str) -> str: ...
+
+    def pay(amount: int) -> str:
+        done.append(amount)
+        return "paid"
+
+    agent, model = scripted(respond=lambda _: "Going on.", tools=[refund, ask, pay])
+    return agent, model, done
+
+
+async def assert_goes_on(conversation, story):
+    agent, model, done = new_agent()
+    for call in conversation.pending:
+        if call.kind == "approval":
+            await conversation.approve(call.id)
+        else:
+            await conversation.answer(call.id, "Because.")
+    if story in ("paused", "crashed"):
+        assert (await agent.run(conversation=conversation)).text == "Going on."
+    assert (await agent.run("And now?", conversation=conversation)).text == "Going on."
+    assert done == ([8] if story == "paused" else [])
+    assert not model.rejected and "forbidden" not in json.dumps(model.requests)
+
+
+@pytest.mark.parametrize("story", STORIES)
+async def test_a_document_and_a_list_of_entries_open_whole_and_go_on(story):
+    stored = (FIXTURES / f"{story}.jsonl").read_bytes().split(b"\n")
+
+    async def append(position, entries):
+        assert position == len(stored)
+        stored.extend(entries)
+
+    document = Conversation.from_json((FIXTURES / f"{story}.json").read_bytes())
+    listed = Conversation.from_entries(stored, append=append)
+    for conversation in (document, listed):
+        assert_is_whole(conversation, EXPECTED[f"sqlite {story}"])
+        await assert_goes_on(conversation, story)
+    assert Conversation.from_entries(stored).messages == listed.messages
+    assert json.loads(document.to_json())["version"] == 2
+
+
+async def test_a_store_opens_whole_and_goes_on(new_store, kind):
+    async with new_store() as store:
+        assert sorted(summary.id for summary in await store.list()) == STORIES
+        for story in STORIES:
+            async with store.open(story) as conversation:
+                assert_is_whole(conversation, EXPECTED[f"{kind} {story}"])
+                await assert_goes_on(conversation, story)
+            assert (await store.read(story)).messages == conversation.messages
+        await store.add("new", conversation)
+        assert await store.delete("paused") and len(await store.list()) == len(STORIES)
+
+
+async def test_runs_carries_a_paused_turn_on(new_store):
+    agent, _, done = new_agent()
+    async with new_store() as store, Runs(store, agent) as runs:
+        [(_, snapshot)] = [pair async for pair in runs.watch("paused")]
+        refund, question = snapshot.pending
+        await runs.approve("paused", refund.id)
+        await runs.answer("paused", question.id, "Because.")
+        assert (await runs.wait("paused")).status == "answered" and done == [8]
+
+
+async def test_stores_that_open_together_migrate_once(new_store, kind):
+    async def check(story):
+        async with new_store() as store:
+            assert_is_whole(await store.read(story), EXPECTED[f"{kind} {story}"])
+
+    async with anyio.create_task_group() as tasks:
+        for story in STORIES:
+            tasks.start_soon(check, story)
+
+
+def contents_of(new_store):
+    if new_store.func is SQLiteStore:
+        with closing(sqlite3.connect(new_store.args[0])) as connection:
+            return [*connection.iterdump(), *connection.execute("PRAGMA user_version")]
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema() ORDER BY 1"
+    with connect(new_store)[0] as connection:
+        return {
+            name: connection.execute(f"TABLE {name} ORDER BY 1").fetchall()
+            for (name,) in connection.execute(tables).fetchall()
+        }
+
+
+async def test_a_migration_that_fails_half_way_changes_nothing(new_store, kind):
+    read = partial(anyio.to_thread.run_sync, contents_of, new_store)
+    await sql(new_store, "CREATE TABLE @commands (in_the_way integer)")
+    before = await read()
+    with pytest.raises(StoreError, match="already exists"):
+        await new_store().__aenter__()
+    assert await read() == before
+    await sql(new_store, "DROP TABLE @commands")
+    async with new_store() as store:
+        assert_is_whole(await store.read("paused"), EXPECTED[f"{kind} paused"])
+
+
+OLD_PROCESS = """
+import sys, anyio
+from fanloop import Conversation, stores
+
+def new_store():
+    return getattr(stores, sys.argv[1])(sys.argv[2], lease=0.2)
+
+async def report(attempt):
+    try:
+        await attempt
+        print("it worked", flush=True)
+    except stores.StoreError as error:
+        print(repr(error), flush=True)
+
+async def main():
+    async with new_store() as store, store.open("steered") as held:
+        for _ in range(7):  # so that its statements are prepared
+            await held.add_prompt("Before.")
+        print("connected", flush=True)
+        await anyio.to_thread.run_sync(input)
+        await report(held.add_prompt("After."))
+        await report(store.read("paused"))
+        await report(store.list())
+        await report(store.open("new").__aenter__())
+        await report(store.add("added", held))
+        await report(store.delete("paused"))
+    await report(new_store().__aenter__())
+
+anyio.run(main)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_old_process_refuses_the_new_format_even_if_it_was_connected(
+    new_store, tmp_path, anyio_backend
+):
+    read = partial(anyio.to_thread.run_sync, contents_of, new_store)
+    arguments = (OLD_PROCESS, new_store.func.__name__, new_store.args[0])
+    async with Child("-c", *arguments, path=released_code(tmp_path)) as old:
+        assert await old.line() == "connected"
+        async with new_store() as store, store.open("steered") as conversation:
+            assert conversation.transcript()[-1].text == "Before."
+        before = await read()
+        await old.process.stdin.send(b"\n")
+        for _ in range(6):
+            assert "format version 2, which is newer" in await old.line()
+        assert "format version 2, and this fanloop reads version 1" in await old.line()
+        assert await old.process.wait() == 0
+    assert await read() == before
