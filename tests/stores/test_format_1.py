@@ -161,7 +161,10 @@ async def test_a_migration_that_fails_half_way_changes_nothing(new_store, kind):
 
 OLD_PROCESS = """
 import sys, anyio
-from fanloop import Conversation, stores
+from fanloop import Agent, stores
+from fanloop.testing import ScriptedModel
+
+agent = Agent("claude-sonnet-5-6", client=ScriptedModel(respond=lambda _: "Before.").client())
 
 def new_store():
     return getattr(stores, sys.argv[1])(sys.argv[2], lease=0.2)
@@ -175,11 +178,11 @@ async def report(attempt):
 
 async def main():
     async with new_store() as store, store.open("steered") as held:
-        for _ in range(7):  # so that its statements are prepared
-            await held.add_prompt("Before.")
+        for _ in range(4):  # so that its statements are prepared
+            await agent.run("Go on.", conversation=held)
         print("connected", flush=True)
         await anyio.to_thread.run_sync(input)
-        await report(held.add_prompt("After."))
+        await report(agent.run("After.", conversation=held))
         await report(store.read("paused"))
         await report(store.list())
         await report(store.open("new").__aenter__())
