@@ -16,7 +16,7 @@ from runs_support import (
 )
 from support import contents, of_type, scripted
 
-from fanloop import ConversationBusy, Decision, tool
+from fanloop import Context, ConversationBusy, Decision, tool
 from fanloop.runs import TurnSnapshot
 from fanloop.testing import Failure, Reply, call, thinking
 
@@ -389,3 +389,34 @@ async def test_bad_calls_are_refused_and_store_nothing(engine, runs):
     await runs.start("a", "Hello.")
     with pytest.raises(ValueError, match="cursor"):
         await watched(runs, "a", "1-1\nevent: x")
+
+
+async def test_cancel_closes_the_calls_that_wait_beside_a_running_one(engine, runs):
+    gate = Gate()
+    pay, paid = payer(gate, approval=True)
+    agent, _ = scripted([call("pay", amount=1), call("pay", amount=2)], tools=[pay])
+    async with engine.worker(agent):
+        await runs.start("a", "Pay.")
+        first, second = ids_of(await runs.wait("a"))
+        await runs.approve("a", first)
+        await gate.reached.wait()
+        await runs.cancel("a")
+        with pytest.raises(ValueError, match="already decided"):
+            await runs.approve("a", second)
+    conversation = await runs.read("a")
+    assert conversation.status == "cancelled" and not conversation.pending and not paid
+    assert [item.type for item in conversation.transcript()].count("end") == 1
+
+
+async def test_awkward_values_reach_a_watcher(engine, runs):
+    async def report(ctx: Context[None], number: int) -> object:
+        ctx.progress({"text": "\ud800", "nan": float("nan"), "bytes": b"\xff", 1: object()})
+        await anyio.sleep(0)
+        return "\ud800"
+
+    agent, _ = scripted(call("report", number=10**30), "Done.", tools=[report])
+    async with engine.worker(agent):
+        await runs.start("a\ud800", "Go \ud800.")
+        events, _ = await watched(runs, "a\ud800")
+    assert of_type(events, "tool_started")[0].input == {"number": 10**30}
+    assert of_type(events, "tool_progress") and outcomes(events) == ["answered"]

@@ -1,5 +1,6 @@
 """The bounds of `fanloop.runs.Runs`, and what it does when its store misbehaves."""
 
+import asyncio
 import subprocess
 
 import anyio
@@ -264,3 +265,36 @@ async def test_a_locked_turn_holds_up_no_other():
                 assert shown_text((await watched(runs, "free"))[0]) == "Free."
             events, _ = await watched(runs, "locked")
     assert shown_text(events) == "Locked." and outcomes(events) == ["answered"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_stray_cancellation_fails_its_own_turn_only(new_store, anyio_backend):
+    gate = Gate()
+    agent, _ = scripted([gate, "Done."])
+
+    async def run(id, conversation):
+        if id == "stray":
+            future = asyncio.Future()
+            future.cancel()
+            await future
+        await agent.run(conversation=conversation)
+
+    async with new_store() as store, Runs(store, run) as runs:
+        await runs.start("other", "Go.")
+        await gate.reached.wait()
+        await runs.start("stray", "Go.")
+        assert (await runs.wait("stray")).status == "failed"
+        gate.open()
+        assert (await runs.wait("other")).status == "answered"
+
+
+async def test_events_that_cannot_be_read_give_a_snapshot(new_store):
+    async with new_store() as store, Runs(store, scripted("Hi.")[0]) as runs:
+        await runs.start("a", "Hello.")
+        await runs.wait("a")
+        if new_store.func is SQLiteStore:
+            await sql(new_store, "UPDATE slots_of_events SET size = size - 2")
+        else:
+            await sql(new_store, "UPDATE @events SET lines = substr(lines, 2)")
+        [snapshot], _ = await watched(runs, "a")
+    assert snapshot.status == "answered"

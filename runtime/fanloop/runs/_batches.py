@@ -1,6 +1,7 @@
 """Events as they are stored: in batches, each one line of JSON. docs/format.md describes that."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 
 import msgspec
@@ -71,7 +72,7 @@ _DECODERS: dict[str, Callable[[msgspec.Raw], Event]] = {
     **{kind.__struct_defaults__[-1]: msgspec.json.Decoder(kind).decode for kind in _KINDS},
 }
 _BLANKS = {kind: dict.fromkeys(set(_UNSTORED) & set(kind.__struct_fields__)) for kind in _KINDS}
-_decode_lines = msgspec.json.Decoder(_Line).decode_lines
+_decode_line = msgspec.json.Decoder(_Line).decode
 
 
 def storable(event: Event) -> Event:
@@ -90,9 +91,14 @@ def encode(batch: Batch) -> Events:
 
 
 def decode(lines: bytes) -> list[Batch]:
-    """The batches in `lines`, by their positions."""
-    batches = [
-        Batch(line.key, line.end, line.stops, [_DECODERS[e.type](e.fields) for e in line.events])
-        for line in _decode_lines(lines)
-    ]
+    """The batches in `lines`, by their positions.
+
+    One that cannot be read, as a later release may write it, is left out like one that is pruned.
+    """
+    batches = []
+    for text in lines.splitlines():
+        with suppress(ValueError, KeyError, RecursionError):
+            line = _decode_line(text)
+            events = [_DECODERS[each.type](each.fields) for each in line.events]
+            batches.append(Batch(line.key, line.end, line.stops, events))
     return sorted(batches, key=lambda batch: batch.end)

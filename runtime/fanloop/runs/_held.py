@@ -5,41 +5,40 @@
   of the lease. So no command is lost, and a watcher that has seen the end can start the next turn.
 """
 
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from logging import ERROR
 from time import time
-from typing import Any
 
 import anyio
 from msgspec.structs import replace
 
-from .. import Conversation, Run, RunError, StoreError
+from .. import Conversation, RunError, StoreError
 from .._async import lone_exception
 from .._conversation import writer_of
+from .._journal.decision import entries_to_cancel
 from .._journal.entries import Ended, Resumed
 from .._log import log
-from .._run.handle import supervised
-from ..events import Event, RunFinished, RunOutcome, RunPaused
+from ..events import Event
 from ..stores import Store
 from ..stores._database import Outcome, StoredTurn, TurnChange
 from ..stores._holder import Holder, Lease, LeaseState
 from ..stores._store import holder_of
 from . import _batches, _commands
 from ._batches import Batch
-from ._commands import Cancel, Send
+from ._commands import Cancel
 from ._feed import OwnTurn, feed_of
 from ._publisher import Publication
 from ._reading import read_batches
 from ._reconcile import closing_events, finish_without_a_run
+from ._supervisor import TurnSupervisor
 
 Resume = Callable[[str, Conversation], Awaitable[object]]
+MayRetry = Callable[[Exception], bool]
 
 KEEP_EVENTS = 600
 MAX_EVENTS = 10_000
-_CLEANUP_SECONDS = 10  # for the code around a run that was cancelled
 
 
 @asynccontextmanager
@@ -103,7 +102,7 @@ async def _end_watchers(holder: Holder, turn: StoredTurn, queue: str, keep_event
 
 
 class HeldTurn:
-    """Owns a turn's state, its commands and the supervision of its runs, for one lease.
+    """Owns a turn's state and its commands, for as long as one lease lasts.
 
     Attributes:
         stored: The turn's state, as it was last read or written.
@@ -129,12 +128,7 @@ class HeldTurn:
         self._writer = writer_of(conversation)
         self._handled = stored.posted - stored.commands.count(b"\n")
         self._posted = anyio.Event()
-        # A run's last events are held back until it is known whether the turn stops with them.
-        self._last_events: list[Event] = []
-        self._run: Run[Any] | None = None
-        self._scope = anyio.CancelScope()
-        self._is_cancelled = False
-        self._hand_on_by: float | None = None
+        self._supervisor = TurnSupervisor(conversation, publication)
 
     @property
     def can_go_on(self) -> bool:
@@ -172,9 +166,7 @@ class HeldTurn:
 
     # For workers
 
-    async def work(
-        self, resume: Resume, may_retry: Callable[[Exception], bool] | None = None
-    ) -> Exception | None:
+    async def work(self, resume: Resume, may_retry: MayRetry | None = None) -> Exception | None:
         """Carry the turn on until it stops or is handed on. Returns the error that failed it.
 
         An error for which `may_retry` holds is raised, and leaves the turn active. After a
@@ -187,16 +179,12 @@ class HeldTurn:
         while True:
             has_work = await self._handle_commands() or has_work
             if has_work and self.can_go_on:
-                if self._hand_on_by is not None:
+                if self._supervisor.hand_on_by is not None:
                     await self._hand_on()
                     return None
                 error = await self._attempt(resume)
-                if error and may_retry and may_retry(error) and not self._is_cancelled:
-                    await self._leave_for_a_retry()
-                    raise error
-                if isinstance(error, StoreError) and not self._is_cancelled:
-                    await self._undo_failure()
-                    raise error
+                if error and not self._supervisor.is_cancelled:
+                    await self._raise_if_retried(error, may_retry)
                 has_work = await self._conclude(error)
             elif await self._stop():
                 return error if self.conversation.status == "failed" else None
@@ -212,15 +200,11 @@ class HeldTurn:
 
     def suspend(self, grace: float) -> None:
         """Have `work` hand the turn on. Running side effects get `grace` seconds."""
-        if self._hand_on_by is None:
-            self._hand_on_by = anyio.current_time() + grace
-            self._interrupt()
+        self._supervisor.suspend(grace)
 
     def cancel(self) -> None:
         """Have `work` end the turn as cancelled."""
-        if not self._is_cancelled:
-            self._is_cancelled = True
-            self._interrupt()
+        self._supervisor.cancel()
 
     async def _close_lost_run(self) -> None:
         """If the last worker has died, tell watchers what it could not."""
@@ -229,49 +213,15 @@ class HeldTurn:
         batches = await read_batches(self._holder, self.stored.key, self.stored.first)
         events = [event for batch in batches for event in batch.events]
         for event in closing_events(events, self._writer.journal.entries):
-            self.on_event(event)
-
-    # As the supervisor of the turn's runs
-
-    def on_run(self, run: Run[Any]) -> None:
-        self._publish_last_events()
-        self._run = run
-        self._interrupt()
-        self._deliver_commands()
-
-    def on_event(self, event: Event) -> None:
-        if event.type == "run_paused" or event.type == "run_finished":
-            self._last_events.append(_batches.storable(event))
-            self._run = None
-        else:
-            self._publication.add(event)
-
-    def _interrupt(self) -> None:
-        """Pass a cancel or a suspension on to the run, and bound the time of the code around it."""
-        now = anyio.current_time()
-        deadline = math.inf
-        if self._hand_on_by is not None:
-            deadline = self._hand_on_by
-            if self._run:
-                self._run.suspend(max(self._hand_on_by - now, 0))
-        if self._is_cancelled:
-            deadline = now + _CLEANUP_SECONDS if self._run else now
-            if self._run:
-                self._run.cancel()
-        self._scope.deadline = min(self._scope.deadline, deadline)
+            self._supervisor.on_event(event)
 
     async def _attempt(self, resume: Resume) -> Exception | None:
         """Call the user's function once, while commands reach its runs."""
-        error = None
-        self._scope = anyio.CancelScope()
-        with supervised(self.conversation, self), lone_exception():
+        resume_ours = partial(resume, self._lease.id, self.conversation)
+        with lone_exception():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._follow_commands)
-                try:
-                    with self._scope:
-                        await resume(self._lease.id, self.conversation)
-                except Exception as raised:
-                    error = raised
+                error = await self._supervisor.call(resume_ours)
                 tasks.cancel_scope.cancel()
         if self._publication.error:
             raise self._publication.error
@@ -280,9 +230,7 @@ class HeldTurn:
 
     async def _conclude(self, error: Exception | None) -> bool:
         """Record how the user's function has ended, and say whether work is left."""
-        outcome = self._last_finished.outcome if self._last_finished else None
-        was_cut_short = outcome == "suspended" or self._scope.cancelled_caught
-        if self._is_cancelled or was_cut_short:
+        if self._supervisor.was_cut_short:
             return True
         if error is None and self.conversation.status == "unfinished":
             error = RuntimeError(
@@ -313,24 +261,11 @@ class HeldTurn:
             self._posted = anyio.Event()
             with suppress(StoreError):  # they are read again before the turn stops
                 self.stored = await _read(self._holder, self._lease)
-            self._deliver_commands()
+            self._supervisor.deliver(self._new_commands())
 
     def _new_commands(self) -> list[_commands.Command]:
         commands = _commands.decode(self.stored.commands)
         return commands[len(commands) - (self.stored.posted - self._handled) :]
-
-    def _deliver_commands(self) -> None:
-        """Pass commands on to the run. What it cannot take is handled once it has ended."""
-        for command in self._new_commands():
-            if isinstance(command, Cancel):
-                self.cancel()
-            elif self._run:
-                # The run may be ending, and a decision may have been delivered before.
-                with suppress(RuntimeError, ValueError):
-                    if isinstance(command, Send):
-                        self._run.send(command.content, id=command.id)
-                    else:
-                        self._run.decide(*command.decisions)
 
     async def _handle_commands(self) -> bool:
         """Between runs, move the commands into the journal. Says whether that has changed it."""
@@ -340,55 +275,48 @@ class HeldTurn:
         posted = self.stored.posted
         _commands.record_all(commands, journal)
         await self.save()
-        if self._is_cancelled or any(isinstance(command, Cancel) for command in commands):
-            await self.conversation.cancel()
-            self._is_cancelled = False
+        has_cancel = any(isinstance(command, Cancel) for command in commands)
+        if has_cancel or self._supervisor.is_cancelled:
+            await self._record_cancel()
+        self._supervisor.deliver([])
         self._handled = posted
         return len(journal.entries) > length
 
+    async def _record_cancel(self) -> None:
+        journal = self._writer.journal
+        if journal.status == "cancelled":  # by its run, which leaves the calls that wait
+            for entry in entries_to_cancel(journal, time()):
+                if not isinstance(entry, Ended):
+                    journal.add(entry)
+            await self.save()
+        await self.conversation.cancel()
+        self._supervisor.is_cancelled = False
+
     # Letting go
 
-    @property
-    def _last_finished(self) -> RunFinished | None:
-        last = self._last_events[-1] if self._last_events else None
-        return last if isinstance(last, RunFinished) else None
-
-    def _publish_last_events(self) -> None:
-        for event in self._last_events:
-            self._publication.add(event)
-        self._last_events = []
-
     async def _hand_on(self) -> None:
-        self._publish_last_events()
+        self._supervisor.publish_last_events()
         await self._change(self.stored._replace(tries=0), release=True)
 
-    async def _undo_failure(self) -> None:
+    async def _raise_if_retried(self, error: Exception, may_retry: MayRetry | None) -> None:
+        """Take the failure back. One of the store still counts as a try, so that those end."""
+        is_retried = may_retry is not None and may_retry(error)
+        if not (is_retried or isinstance(error, StoreError)):
+            return
         if self._writer.journal.ending:
             self._writer.journal.add(Resumed())
             await self.save()
-
-    async def _leave_for_a_retry(self) -> None:
-        await self._undo_failure()
-        self._last_events = self._ending("suspended") if self._last_finished else []
-        await self._hand_on()
+        if is_retried:
+            self._supervisor.count_as_suspended()
+            await self._hand_on()
+        raise error
 
     async def _stop(self) -> bool:
         """End the watchers and the lease, unless another command has come."""
         status = self.conversation.status
         outcome = "cancelled" if status == "empty" or status == "unfinished" else status
         stopped = self.stored._replace(is_active=False, tries=0)
-        return await self._change(stopped, self._ending(outcome), release=True)
-
-    def _ending(self, outcome: RunOutcome) -> list[Event]:
-        """The last events: those of the last run, made to agree with the journal."""
-        finished = self._last_finished or finish_without_a_run()
-        seq = self._last_events[0].seq if self._last_events else 0
-        events: list[Event] = []
-        if outcome == "paused":
-            pending = tuple(self.conversation.pending)
-            events.append(RunPaused(finished.run_id, seq, finished.round, finished.time, pending))
-        error = self.conversation.error if outcome == "failed" else None
-        return [*events, replace(finished, seq=seq + len(events), outcome=outcome, error=error)]
+        return await self._change(stopped, self._supervisor.ending(outcome), release=True)
 
     async def _change(
         self, turn: StoredTurn, ending: list[Event] | None = None, *, release: bool = False

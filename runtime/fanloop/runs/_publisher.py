@@ -135,14 +135,19 @@ class _Publisher:
 async def _store(publications: list[Publication]) -> None:
     holder = publications[0].holder
     feed = feed_of(holder)
-    batches = [
-        Batch(each.key, each.head + len(each.pending), stops=False, events=each.pending.copy())
-        for each in publications
-    ]
-    rows = [_batches.encode(batch) for batch in batches]
+    batches = {}
+    rows = []
+    for each in publications:
+        events = each.pending.copy()
+        batch = Batch(each.key, each.head + len(events), stops=False, events=events)
+        try:
+            rows.append(_batches.encode(batch))
+            batches[each] = batch
+        except (TypeError, ValueError, RecursionError) as error:
+            each.error = StoreError(f"A turn's events could not be written as JSON: {error}")
     outcomes = await holder.write("store events", holder.turns.publish, rows)
     prunings = []
-    for publication, batch, outcome in zip(publications, batches, outcomes, strict=True):
+    for (publication, batch), outcome in zip(batches.items(), outcomes, strict=True):
         if outcome is Outcome.DONE:
             publication.head = batch.end
             del publication.pending[: len(batch.events)]

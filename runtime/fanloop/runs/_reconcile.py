@@ -6,6 +6,7 @@ never behind it. A run stamps both from one clock, which tells how far ahead the
 
 import os
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from time import time
 
 from msgspec.structs import replace
@@ -24,13 +25,10 @@ _PARTS_OF_A_REPLY = {
 }
 
 
-def count_recorded(events: Sequence[Event], entries: Sequence[Entry]) -> int:
-    """How many of `events` came before the journal's last reply."""
+def count_unrecorded(events: Sequence[Event], entries: Sequence[Entry]) -> int:
+    """How many of `events` came after the journal's last reply."""
     replied = _last_replies(entries).get((), 0)
-    count = len(events)
-    while count and events[count - 1].time > replied:
-        count -= 1
-    return count
+    return len(list(takewhile(lambda event: event.time > replied, reversed(events))))
 
 
 def closing_events(events: Sequence[Event], entries: Sequence[Entry]) -> list[Event]:

@@ -15,7 +15,7 @@ from ..stores._store import holder_of
 from ._batches import Batch
 from ._feed import Channel, feed_of
 from ._reading import read_batches, read_conversation, require_turn
-from ._reconcile import count_recorded
+from ._reconcile import count_unrecorded
 from ._snapshot import TurnSnapshot
 
 _CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
@@ -75,10 +75,13 @@ async def _next_batches(holder: Holder, key: int, channel: Channel, position: in
         if channel.error:
             raise channel.error
         await channel.changed()
-    batches = channel.batches_after(position) or await read_batches(holder, key, position)
-    if not batches or batches[0].start > position:
-        return []
-    if batches[-1].stops:
+    batches = []
+    for batch in channel.batches_after(position) or await read_batches(holder, key, position):
+        if batch.start > position:
+            break
+        batches.append(batch)
+        position = batch.end
+    if batches and batches[-1].stops:
         await feed_of(holder).released(key)
     return batches
 
@@ -95,10 +98,9 @@ async def _take_snapshot(store: Store, id: str) -> tuple[StoredTurn, int, TurnSn
         if is_same_turn and (turn.is_active or turn == before):
             break
     position = turn.head
-    if turn.is_active and (batches := await read_batches(holder, turn.key, turn.first)):
-        events = [event for batch in batches for event in batch.events]
-        recorded = count_recorded(events, writer_of(conversation).journal.entries)
-        position = min(batches[0].start + recorded, turn.head)
+    if turn.is_active:
+        events = _events_up_to(turn.head, await read_batches(holder, turn.key, turn.first))
+        position -= count_unrecorded(events, writer_of(conversation).journal.entries)
     snapshot = TurnSnapshot(
         status=conversation.status,
         error=conversation.error,
@@ -106,3 +108,13 @@ async def _take_snapshot(store: Store, id: str) -> tuple[StoredTurn, int, TurnSn
         items=tuple(conversation.transcript()),
     )
     return turn, position, snapshot
+
+
+def _events_up_to(position: int, batches: list[Batch]) -> list[Event]:
+    """The events that lead up to `position` without a gap."""
+    unbroken = []
+    for batch in reversed(batches):
+        if batch.end == position:
+            unbroken.append(batch)
+            position = batch.start
+    return [event for batch in reversed(unbroken) for event in batch.events]

@@ -1,0 +1,147 @@
+"""Stands between a held turn and the runs that the user's function starts on its conversation."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from msgspec.structs import replace
+
+from .. import Conversation, Run
+from .._run.handle import supervised
+from ..events import Event, RunFinished, RunOutcome, RunPaused
+from . import _batches
+from ._commands import Cancel, Command, Send
+from ._publisher import Publication
+from ._reconcile import finish_without_a_run
+
+_CLEANUP_SECONDS = 10  # for the code around a run that was cancelled
+
+
+class TurnSupervisor:
+    """Owns the run in progress, the requests to stop it, and its last events.
+
+    Those are held back until it is known whether the turn stops with them, and how.
+
+    Attributes:
+        is_cancelled: A cancel has come, and is not yet recorded.
+        hand_on_by: When the grace of a shutdown ends.
+    """
+
+    def __init__(self, conversation: Conversation, publication: Publication) -> None:
+        self.is_cancelled = False
+        self.hand_on_by: float | None = None
+        self._conversation = conversation
+        self._publication = publication
+        self._run: Run[Any] | None = None
+        self._commands: list[Command] = []
+        self._last_events: list[Event] = []
+        self._scope = anyio.CancelScope()
+
+    async def call(self, function: Callable[[], Awaitable[object]]) -> Exception | None:
+        """Call the user's function, and return what it raised. Cancellation passes through."""
+        self._scope = anyio.CancelScope()
+        try:
+            with supervised(self._conversation, self), self._scope:
+                await function()
+        except Exception as error:
+            return error
+        except asyncio.CancelledError as cancelled:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            # Let through, it would cancel the worker and all its other turns.
+            failure = RuntimeError("run(id, conversation) awaited something that was cancelled.")
+            failure.__cause__ = cancelled
+            return failure
+        return None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the last call ended because of a cancel or a shutdown."""
+        was_suspended = self._finished is not None and self._finished.outcome == "suspended"
+        return self.is_cancelled or was_suspended or self._scope.cancelled_caught
+
+    # To the run
+
+    def suspend(self, grace: float) -> None:
+        if self.hand_on_by is None:
+            self.hand_on_by = anyio.current_time() + grace
+            self._interrupt()
+
+    def cancel(self) -> None:
+        if not self.is_cancelled:
+            self.is_cancelled = True
+            self._interrupt()
+
+    def deliver(self, commands: list[Command]) -> None:
+        """Pass the commands that are not yet handled to this run, and to any that follows it."""
+        self._commands = commands
+        for command in commands:
+            if isinstance(command, Cancel):
+                self.cancel()
+            elif self._run:
+                # The run may be ending, and a decision may have been delivered before.
+                with suppress(RuntimeError, ValueError):
+                    if isinstance(command, Send):
+                        self._run.send(command.content, id=command.id)
+                    else:
+                        self._run.decide(*command.decisions)
+
+    def _interrupt(self) -> None:
+        """Pass a cancel or a suspension on to the run, and bound the time of the code around it."""
+        now = anyio.current_time()
+        deadline = math.inf
+        if self.hand_on_by is not None:
+            deadline = self.hand_on_by
+            if self._run:
+                self._run.suspend(max(self.hand_on_by - now, 0))
+        if self.is_cancelled:
+            deadline = now + _CLEANUP_SECONDS if self._run else now
+            if self._run:
+                self._run.cancel()
+        self._scope.deadline = min(self._scope.deadline, deadline)
+
+    # From the run
+
+    def on_run(self, run: Run[Any]) -> None:
+        self.publish_last_events()
+        self._run = run
+        self._interrupt()
+        self.deliver(self._commands)
+
+    def on_event(self, event: Event) -> None:
+        if event.type == "run_paused" or event.type == "run_finished":
+            self._last_events.append(_batches.storable(event))
+            self._run = None
+        else:
+            self._publication.add(event)
+
+    def publish_last_events(self) -> None:
+        """The turn goes on after them."""
+        for event in self._last_events:
+            self._publication.add(event)
+        self._last_events = []
+
+    def count_as_suspended(self) -> None:
+        """The last run has failed, but its turn will be tried again."""
+        if self._finished:
+            self._last_events = self.ending("suspended")
+
+    def ending(self, outcome: RunOutcome) -> list[Event]:
+        """The last run's last events, made to agree with how the turn has come out."""
+        finished = self._finished or finish_without_a_run()
+        seq = self._last_events[0].seq if self._last_events else 0
+        events: list[Event] = []
+        if outcome == "paused":
+            pending = tuple(self._conversation.pending)
+            events.append(RunPaused(finished.run_id, seq, finished.round, finished.time, pending))
+        error = self._conversation.error if outcome == "failed" else None
+        return [*events, replace(finished, seq=seq + len(events), outcome=outcome, error=error)]
+
+    @property
+    def _finished(self) -> RunFinished | None:
+        last = self._last_events[-1] if self._last_events else None
+        return last if isinstance(last, RunFinished) else None
