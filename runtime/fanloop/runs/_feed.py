@@ -16,7 +16,7 @@ from ..stores._holder import Holder
 from . import _batches
 from ._batches import Batch
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.025
 _IDLE_FACTOR = 3  # polls are this much rarer while no events come
 _LOOKS_UNTIL_IDLE = 25
 _LOOKS_PER_CHECK = 25  # of our own turns, whose lease another process may have taken

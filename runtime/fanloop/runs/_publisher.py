@@ -18,7 +18,10 @@ from . import _batches
 from ._batches import Batch
 from ._feed import feed_of
 
-_INTERVAL = 0.04  # seconds between two commits, unless a journal waits for one
+_INTERVAL = 0.05  # seconds between two commits, unless a journal waits for one
+# Then it waits this long for each turn that has events, so that on a busy worker many share one.
+_DELAY_PER_TURN = 0.0002
+_FEW_TURNS = 5  # for which no wait is worth it
 _LOCKED_SECONDS = 0.005
 
 
@@ -107,6 +110,9 @@ class _Publisher:
                     self._wake = anyio.Event()
                     with anyio.CancelScope(deadline=self._next_commit):
                         await self._wake.wait()
+                if len(self._scheduled) > _FEW_TURNS:
+                    delay = _DELAY_PER_TURN * len(self._scheduled)
+                    await anyio.sleep_until(min(anyio.current_time() + delay, self._next_commit))
                 due = self._hurried
                 self._hurried = set()
                 if anyio.current_time() >= self._next_commit:
