@@ -68,16 +68,20 @@ async def eventually(condition, patience=10):
 def assert_paired(events):
     """Whatever started has finished, once, inside what holds it."""
     opened = []
+    in_background = set()  # these may outlast their round
     for event in events:
         kind, _, edge = event.type.partition("_")
         key = kind, getattr(event, "call_id", None)
-        if edge == "started":
+        if edge == "backgrounded":
+            in_background.add(key)
+        elif edge == "started":
             assert key not in opened
             opened.append(key)
         elif edge in ("finished", "progress"):
             assert key in opened
             if edge == "finished":
-                assert kind in ("tool", "request") or key == opened[-1]
+                if kind not in ("tool", "request"):
+                    assert key == [each for each in opened if each not in in_background][-1]
                 opened.remove(key)
     assert not opened
     assert [event.seq for event in events] == list(range(len(events)))

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rig import BACKENDS, assert_paired, rig
-from support import MODEL, assert_each_extends_the_last, of_type
+from support import MODEL, assert_each_extends_the_last, of_type, unmarked
 
 from fanloop import Agent, Context, Conversation, Limits, Retry, RunError, ToolError, tool
 from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, text, thinking, within
@@ -25,6 +25,7 @@ from fanloop.testing import PING, Failure, Fault, Reply, ScriptedModel, call, te
 EXAMPLES = int(os.getenv("FANLOOP_EXAMPLES", "25"))
 RETRY = Retry(attempts=3, first_delay=0, max_retry_after=0.001)
 WRITERS = ("write", "write_alone", "write_in_thread", "write_if_approved")
+BACKGROUND = ("write_behind", "write_alone_behind", "read_behind", "wait")
 VALUES = {
     "text": "fine",
     "none": None,
@@ -42,7 +43,7 @@ ERRORS = {
 
 words = st.sampled_from(["", " ", "Hello", "Grüße aus 東京 😀, in more than one delta"])
 calls = st.tuples(
-    st.sampled_from([*WRITERS, "read", "read", "unknown"]),
+    st.sampled_from([*WRITERS, *BACKGROUND, "read", "read", "unknown"]),
     st.sampled_from(
         [*VALUES, *ERRORS, "hangs", "lingers", "reports", "bad JSON", "bad argument", "same id"]
     ),
@@ -96,7 +97,7 @@ async def pause(checkpoints):
         await anyio.lowlevel.checkpoint()
 
 
-def make_tools(effects):
+def make_tools(effects, *, with_background):
     def end(behaviour):
         if behaviour in ERRORS:
             raise ERRORS[behaviour]
@@ -123,7 +124,13 @@ def make_tools(effects):
         effects.append(key)
         return end(behaviour)
 
+    behind = [
+        tool(write, name="write_behind", background_after=0),
+        tool(write, name="write_alone_behind", background_after=0.002, exclusive=True),
+        tool(read, name="read_behind", background_after=0, read_only=True),
+    ]
     return [
+        *(behind if with_background else []),
         tool(read, read_only=True, retries=1),
         tool(write, limit=2),
         tool(write, name="write_alone", exclusive=True),
@@ -196,13 +203,13 @@ async def drive(agent, conversation, prompt, action, after, checkpoints):
                     (scope if action == "cancel scope" else run).cancel()
 
 
-async def check_scenario(script, plan, transport, parallel, buffer):
+async def check_scenario(script, plan, transport, parallel, buffer, with_background):
     effects, may_run, keys, events, conversation = [], set(), count(), [], Conversation()
     pending = [make_step(step, keys, may_run) for step in script]
     model = ScriptedModel(respond=lambda request: pending.pop(0) if pending else "done")
     quick = {"idle_timeout": 0.1, "reply_timeout": 0.15, "cleanup_grace": 0.01}
     options = {
-        "tools": make_tools(effects),
+        "tools": make_tools(effects, with_background=with_background),
         "observers": [events.append],
         "transport": transport,
         "model": model,
@@ -231,9 +238,15 @@ async def check_scenario(script, plan, transport, parallel, buffer):
     kinds = {json.loads(entry)["type"] for entry in conversation.entries}
     replies = [step for step in script if isinstance(step, tuple)]
     if "restart" in kinds:
-        assert any("search" in blocks for blocks, _, _ in replies)
+        lost_wait = with_background and "400" in repr(script)  # taken for a lack of async tools
+        assert lost_wait or any("search" in blocks for blocks, _, _ in replies)
     elif kinds & {"rewind", "revision"}:
         assert any(stop == "refusal" for _, stop, _ in replies) or "400" in repr(script)
+    elif "backgrounded" in kinds:
+        # A late result goes before the words of a request that had no reply.
+        for before, after in pairwise(unmarked(each["messages"]) for each in model.requests):
+            replied = max((n for n, m in enumerate(before) if m["role"] == "assistant"), default=0)
+            assert after[: replied + 1] == before[: replied + 1]
     else:
         assert_each_extends_the_last(model.requests)
 
@@ -248,9 +261,10 @@ async def check_scenario(script, plan, transport, parallel, buffer):
     plan=st.lists(runs, min_size=1, max_size=3),
     parallel=st.sampled_from([1, 2, 64]),
     buffer=st.sampled_from([1, 1024]),
+    with_background=st.sampled_from([True, True, False]),
 )
 def test_no_scenario_loses_a_run_repeats_an_effect_or_poisons_a_conversation(
-    backend, transport, script, plan, parallel, buffer
+    backend, transport, script, plan, parallel, buffer, with_background
 ):
     name, options = BACKENDS[backend]
     anyio.run(
@@ -260,6 +274,7 @@ def test_no_scenario_loses_a_run_repeats_an_effect_or_poisons_a_conversation(
         transport,
         parallel,
         buffer,
+        with_background,
         backend=name,
         backend_options=options,
     )
