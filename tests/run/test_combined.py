@@ -5,6 +5,7 @@ FANLOOP_EXAMPLES sets how many examples the test draws.
 
 import os
 import random
+import re
 from collections import Counter
 from contextlib import suppress
 from itertools import count
@@ -28,6 +29,7 @@ OPTIONS = {
     "job_if_approved": {"background_after": 1, "approval": True},
     "read_slowly": {"background_after": 0, "read_only": True},
 }
+MISHAPS = ("pause", "cut", "refusal", "down", "too long", "empty")
 SERVER_CALLS = ("server_tool_use", "web_search_tool_result")
 
 
@@ -60,7 +62,9 @@ class Scenario:
             tools.append(helper.as_tool("helper", "Helps.", background_after=choose([None, 1])))
         names = [each.name for each in tools]
         model = ScriptedModel(
-            respond=lambda request: self.respond(request, names), async_tools=self.async_tools
+            respond=lambda request: self.respond(request, names),
+            async_tools=self.async_tools,
+            context_window=choose([None, None, 4000]),
         )
         self.models.append(model)
 
@@ -100,7 +104,7 @@ class Scenario:
             return Reply(*parts, "Done.")
         parts += choose([[], [thinking("Hm.")]])
         pace = {"first_token": choose([0, 2]), "delta_delay": choose([0, 0.3])}
-        match choose(["calls"] * 10 + ["answer"] * 6 + ["pause", "cut", "refusal", "down"]):
+        match choose(["calls"] * 10 + ["answer"] * 6 + list(MISHAPS)):
             case "answer":
                 return Reply(*parts, choose(["Done.", "Done.", "Wrong."]), **pace)
             case "pause":
@@ -108,6 +112,10 @@ class Scenario:
                 return Reply(*parts, search, stop_reason="pause_turn", **pace)
             case "refusal":
                 return Reply("No.", stop_reason="refusal", **pace)
+            case "too long":
+                return Reply(*parts, self.make_call("job"), stop_reason="max_tokens", **pace)
+            case "empty":
+                return Reply(*parts, **pace)
             case "down":
                 return Failure(529)
             case "cut":
@@ -146,7 +154,7 @@ class Scenario:
                             run.decide(*self.decisions(conversation))
                         if luck < 0.01:
                             run.send("And this.")
-                        elif luck > 0.995:
+                        elif luck > 0.99:
                             self.random.choice([run.cancel, run.suspend])()
         assert run.result.outcome != "paused" or run.result.pending
         assert reloaded(conversation).messages == conversation.messages
@@ -183,14 +191,16 @@ async def test_no_mix_of_features_hangs_repeats_an_effect_or_sends_a_bad_request
     with anyio.fail_after(100_000):
         await scenario.run("Go.", conversation)
         for _ in range(3):
-            step = scenario.random.choice(["resume", "resume", "prompt", "rewind", "compact"])
+            step = scenario.random.choice(["resume", "prompt", "rewind", "compact", "cancel"])
             await conversation.decide(*scenario.decisions(conversation))
             if step == "rewind":
                 await conversation.rewind()
+            if step == "cancel":
+                await conversation.cancel()
             if step == "compact":
                 with suppress(ValueError):  # a call waits
                     await scenario.agent.compact(conversation)
-            resumes = step in ("resume", "compact") and conversation.messages
+            resumes = step in ("resume", "compact", "cancel") and conversation.messages
             await scenario.run(None if resumes else "Go on.", conversation)
         await scenario.finish(conversation)
         assert len(scenario.effects) == len(set(scenario.effects))
@@ -206,4 +216,4 @@ async def test_no_mix_of_features_hangs_repeats_an_effect_or_sends_a_bad_request
     assert "status" not in said(other.requests[0])
     if scenario.async_tools is True:
         refusals = [each for model in scenario.models for each in model.rejected]
-        assert [each for each in refusals if "thread" not in each.lower()] == []
+        assert [each for each in refusals if not re.search("thread|too long", each, re.I)] == []

@@ -1,9 +1,11 @@
 """Runs that outgrow the context window."""
 
+import gc
 import json
 
+import anyio
 import pytest
-from support import MODEL, contents, of_type, scripted, unmarked
+from support import MODEL, Held, contents, of_type, scripted, unmarked
 
 from fanloop import Agent, ContextOverflow, Conversation, Limits, tool
 from fanloop.testing import Reply, ScriptedModel, call, thinking
@@ -121,3 +123,28 @@ async def test_the_apis_compaction_and_tool_search_pass_through():
         model.requests[0]["tools"][1]["defer_loading"]
         and "cache_control" not in model.requests[0]["tools"][1]
     )
+
+
+@pytest.mark.parametrize("thread", [False, True])
+async def test_a_run_that_answers_leaves_nothing_for_the_garbage_collector(thread):
+    job = Held("job", background_after=0)
+
+    def listen(event):
+        if event.type == "tool_backgrounded":
+            job.release.set()
+
+    child, _ = scripted("Helped.")
+    steps = [call("job"), call("helper", task="Help"), call("wait")], "[]", "[1]"
+    tools = [job.tool, child.as_tool("helper", "Helps.")]
+    agent, _ = scripted(*steps, tools=tools, output=list[int], validate=bool, thread=thread)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert (await agent.run("Go", on_event=listen)).output == [1]
+        await anyio.wait_all_tasks_blocked()
+        gc.collect()
+        modules = {type(each).__module__ for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert [name for name in modules if name.startswith("fanloop._")] == []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .content import SERVER_CALLS, Block, Message, user_message
 from .entries import Restart, Revision
-from .late_results import is_announced, with_late_result, without_orphans
+from .late_results import with_late_results, without_orphans
 from .repair import with_system_in_place, without_loose_ends
 
 
@@ -88,14 +88,13 @@ class History:
             self.messages.append(user_message(blocks))
         self._last_was_sent = False
 
-    def add_late_result(self, late: Block) -> None:
-        """It joins the first message after the last reply, as results come before all else."""
+    def add_late_results(self, late: list[Block]) -> None:
+        """They join the first message after the last reply, as results come before all else."""
         index = self.unanswered.start
-        announced = is_announced(self.messages, late["tool_use_id"])
         if index == len(self.messages):
-            self.add_results(with_late_result([], late, is_announced=announced))
+            self.add_results(with_late_results([], late, messages=self.messages))
             return
-        blocks = with_late_result(self.messages[index]["content"], late, is_announced=announced)
+        blocks = with_late_results(self.messages[index]["content"], late, messages=self.messages)
         if index < len(self.messages) - 1:
             self._replace(self.messages.copy())
         self.messages[index] = user_message(blocks)

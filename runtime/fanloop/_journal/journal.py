@@ -581,8 +581,8 @@ class Journal:
 
 
 def _deliver(history: History, late_results: list[Block], words: list[Block]) -> None:
-    for result in late_results:
-        history.add_late_result(result)
+    if late_results:
+        history.add_late_results(late_results)
     if words:
         history.add_input(words)
 

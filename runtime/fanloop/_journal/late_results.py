@@ -39,21 +39,31 @@ def as_text(late: Block) -> list[Block]:
     return [label, text_block(content)] if isinstance(content, str) else [label, *content]
 
 
-def with_late_result(blocks: list[Block], late: Block, *, is_announced: bool) -> list[Block]:
-    """A user's message with one more result. `is_announced`: an earlier message has it running."""
-    for place, block in enumerate(blocks):
-        if is_running(block) and block["tool_use_id"] == late["tool_use_id"]:
-            return [*blocks[:place], as_first(late), *blocks[place + 1 :]]
-    end = sum(map(is_result, blocks))
-    return [*blocks[:end], *([late] if is_announced else as_text(late)), *blocks[end:]]
+def with_late_results(
+    blocks: list[Block], late: list[Block], *, messages: list[Message]
+) -> list[Block]:
+    """The blocks of the user's message that follows the last reply, with more results."""
+    unplaced = {each["tool_use_id"]: each for each in late}
+    results = []
+    for block in filter(is_result, blocks):
+        if is_running(block) and block["tool_use_id"] in unplaced:
+            results.append(as_first(unplaced.pop(block["tool_use_id"])))
+        else:
+            results.append(block)
+    orphans = _never_called_running(set(unplaced), messages)
+    results += [each for call_id, each in unplaced.items() if call_id not in orphans]
+    texts = [
+        part for call_id in unplaced if call_id in orphans for part in as_text(unplaced[call_id])
+    ]
+    return results + texts + [block for block in blocks if not is_result(block)]
 
 
-def is_announced(messages: list[Message], call_id: str) -> bool:
-    return any(
-        is_running(block) and block["tool_use_id"] == call_id
-        for message in reversed(messages)
-        for block in message["content"]
-    )
+def _never_called_running(call_ids: set[str], messages: list[Message]) -> set[str]:
+    for message in reversed(messages):
+        if not call_ids:
+            break
+        call_ids -= {block["tool_use_id"] for block in message["content"] if is_running(block)}
+    return call_ids
 
 
 def without_orphans(messages: list[Message]) -> list[Message]:

@@ -15,7 +15,15 @@ from .._tools.signature import explain, innermost
 
 
 class Rejected(Exception):
-    """An answer is not acceptable. The message says why, for the model."""
+    """An answer is not acceptable. The message says why, for the caller.
+
+    Attributes:
+        note: Asks the model for another.
+    """
+
+    def __init__(self, message: str, *, note: str | None = None) -> None:
+        super().__init__(message)
+        self.note = note or f"{message}\nSend your answer again, mended."
 
 
 def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
@@ -26,7 +34,11 @@ def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
     try:
         return parser.validate_json(reply_text(reversed(last_texts)))
     except pydantic.ValidationError as error:
-        raise Rejected(f"The answer does not fit the output type:\n{explain(error)}") from error
+        problems = explain(error)
+        raise Rejected(
+            f"The answer does not fit the output type:\n{problems}",
+            note=f"Your answer does not fit the schema. Send it again, mended:\n{problems}",
+        ) from error
 
 
 async def validate_answer(output: Any, check: AnswerCheck, deps: Any, loop: EventLoop) -> None:

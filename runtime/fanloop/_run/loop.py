@@ -242,7 +242,7 @@ class Loop:
         if not self._may_repair():
             error = InvalidOutput(str(rejection), request_id=self._requester.request_id)
             raise error from rejection.__cause__
-        recording.add_note(self._journal, f"{rejection}\nSend your answer again, mended.")
+        recording.add_note(self._journal, rejection.note)
 
     def _may_repair(self) -> bool:
         self._repairs += 1
