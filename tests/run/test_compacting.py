@@ -100,3 +100,18 @@ async def test_there_may_be_nothing_to_summarise_or_no_way_to():
     assert await agent.compact(Conversation()) == ""
     with pytest.raises(ValueError, match="Resume it first"):
         await agent.compact((await agent.run("Go")).conversation)
+
+
+@pytest.mark.parametrize("stop_reason", ["max_tokens", "refusal"])
+async def test_a_history_that_fits_goes_on_without_a_summary_that_fails(stop_reason):
+    steps = iter([call("read")] * 6)
+
+    def respond(request):
+        if "tools" not in request or asks_in_place(request):
+            return Reply("Cut of", stop_reason=stop_reason)
+        return next(steps, "Done.")
+
+    limits = Limits(compact_at=10_000, repairs=0)
+    agent, model = scripted(respond=respond, tools=[read], limits=limits)
+    assert (await agent.run("The task")).text == "Done."
+    assert len(model.requests) == 7 + 2  # one try in place, and one from a transcript

@@ -16,7 +16,7 @@ from .._tools.context import Call, ToolMiddleware
 from .._tools.tool import Tool
 from .._writer import Writer
 from .drain import Drain
-from .toolset_turns import ToolsetTurns
+from .toolset_locks import ToolsetLocks
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -57,7 +57,7 @@ class Environment:
     emitter: Emitter
     ledger: Ledger
     writer: Writer
-    toolset_turns: ToolsetTurns
+    toolset_locks: ToolsetLocks
 
     def call(self, block: Block) -> Call:
         return Call(

@@ -17,7 +17,7 @@ from structlog.contextvars import bind_contextvars
 from .._errors import ToolError
 from .._event_loop import Cancellable, NativeScope, Resource, absorb_cancellation
 from .._journal.content import Block, Content
-from .._journal.values import UnreadableValue, drain, is_slow_to_read, read_value
+from .._journal.values import UnreadableValue, is_slow_to_read, read_iterators, read_value
 from .._middleware import through
 from .._tools.context import Call, Context
 from .._tools.tool import Tool
@@ -96,15 +96,15 @@ class Execution:
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
         self._timer: Cancellable | None = None
-        self._held: HeldSlots | None = None
-        self._lent: dict[Hashable, Slots] | None = None
+        self._slots: HeldSlots | None = None
+        self._lent: dict[Hashable, Slots] | None = None  # to the calls of its sub-agents
         self._progress: Progress | None = None
         self._holds_up_drain = False
 
     @property
     def is_still_running(self) -> bool:
         """Whether the tool's code runs, even if the call has settled."""
-        return self._scope is not None or bool(self._held and self._held.threads)
+        return self._scope is not None or bool(self._slots and self._slots.threads)
 
     def callers(self) -> Iterator["Execution"]:
         """The calls that wait for this one, innermost first."""
@@ -187,13 +187,13 @@ class Execution:
         if self.problem:
             raise self.problem
         if tool.toolset:
-            await environment.toolset_turns.take(tool)
+            await environment.toolset_locks.acquire(tool)
         if self.attempts > 1:
             await anyio.sleep(min(0.05 * 2**self.attempts, 5) * random.uniform(0.5, 1))
-        if needed := self._slots(tool):
-            self._held = HeldSlots(environment.loop)
+        if needed := self._slots_needed(tool):
+            self._slots = HeldSlots(environment.loop)
             for slots in needed:
-                await self._held.take(slots, patience=min(self._timeout, 5))
+                await self._slots.take(slots, patience=min(self._timeout, 5))
 
         if not (tool.read_only or tool.is_subagent):
             if environment.drain.has_begun:
@@ -205,8 +205,8 @@ class Execution:
         self._begin()
         self._timer = environment.loop.call_later(self._timeout, self._time_out)
         middleware = environment.toolbox.middleware
-        if self._held and not (tool.is_async or middleware):
-            value = await self._held.run_in_thread(partial(self._call_and_read, tool))
+        if self._slots and not (tool.is_async or middleware):
+            value = await self._slots.run_in_thread(partial(self._call_and_read, tool))
             if isinstance(value, Outcome):
                 return value
             value = await value
@@ -218,10 +218,12 @@ class Execution:
 
     async def _invoke(self, tool: Tool[Any], call: Call) -> Any:
         args, kwargs = tool.bind(call, self._context)
-        if tool.is_async or self._held is None:
+        if tool.is_async or self._slots is None:
             return await tool.function(*args, **kwargs)
         # An iterator may be tied to its thread, as a database's cursor is.
-        value = await self._held.run_in_thread(lambda: drain(tool.function(*args, **kwargs)))
+        value = await self._slots.run_in_thread(
+            lambda: read_iterators(tool.function(*args, **kwargs))
+        )
         return await value if inspect.isawaitable(value) else value
 
     def _call_and_read(self, tool: Tool[Any]) -> Any:
@@ -231,7 +233,7 @@ class Execution:
         return value if inspect.isawaitable(value) else self._read(value)
 
     def _read(self, value: Any) -> Outcome:
-        value = drain(value)
+        value = read_iterators(value)
         return Outcome("ok", read_value(value, self.environment.toolbox.image_chars), value)
 
     def _context(self) -> Context[Any]:
@@ -239,7 +241,7 @@ class Execution:
         self._progress = self._progress or Progress(environment, self.call)
         return Context(environment.deps, self.call.id, self._progress.report, environment.memory)
 
-    def _slots(self, tool: Tool[Any]) -> list[Slots]:
+    def _slots_needed(self, tool: Tool[Any]) -> list[Slots]:
         loop = self.environment.loop
         needed = []
         if tool.limit:
@@ -247,11 +249,11 @@ class Execution:
             borrowed = self._borrow(tool.origin, lambda above: above.origin is tool.origin)
             needed.append(borrowed or loop.get(_TOOL_SLOTS).setdefault(tool.origin, limit))
         if tool.exclusive and tool.group is not None and not tool.toolset:
-            # A plan orders the calls of one run only. Sub-agents take turns by this.
-            *_, top = self, *self.callers()
-            turns = loop.get(_GROUP_SLOTS).setdefault(top.environment.emitter, {})
+            # A plan orders the calls of one run only. This lock keeps sub-agents apart.
+            top = [self, *self.callers()][-1]
+            locks = loop.get(_GROUP_SLOTS).setdefault(top.environment.emitter, {})
             borrowed = self._borrow(tool.group, lambda a: a.exclusive and a.group == tool.group)
-            needed.append(borrowed or turns.setdefault(tool.group, Slots(1, "turns of its group")))
+            needed.append(borrowed or locks.setdefault(tool.group, Slots(1, "turns of its group")))
         if not tool.is_async:
             count = self.environment.limits.threads
             needed.append(loop.get(_THREAD_SLOTS).setdefault(count, Slots(count, "tool threads")))
@@ -265,6 +267,7 @@ class Execution:
         return None
 
     def lend(self, key: Hashable) -> Slots:
+        """The slot that this call holds, for the calls of its sub-agents to share."""
         self._lent = self._lent or {}
         return self._lent.setdefault(key, Slots(1, f"slots of {self.call.name}"))
 
@@ -280,8 +283,9 @@ class Execution:
         self._scope = None
         if self._timer:
             self._timer.cancel()
-        if self._held:
-            self._held.close()
+            self._timer = None  # its callback points back here
+        if self._slots:
+            self._slots.close()
         if self._holds_up_drain:
             self._holds_up_drain = False
             self.environment.drain.call_ended()
@@ -310,8 +314,8 @@ class Execution:
 
     def _give_up(self) -> None:
         """The round goes on without the tool, which is cancelled again until it ends."""
-        if self._held:
-            self._held.mark_stuck()
+        if self._slots:
+            self._slots.mark_stuck()
         if self._scope:
             self._scope.cancel()
         self._give_grace()

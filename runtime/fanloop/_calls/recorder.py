@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._journal import recording
 from .._journal.content import Content
-from .._journal.entries import Failure, Result, Suspended
+from .._journal.entries import CallResult, Failure, Suspended
 from .._journal.journal import CallState
 from .._journal.values import allowed_for
 from ..events import CallOutcome, CallTiming, ToolFinished
@@ -98,7 +98,7 @@ class Recorder:
             failure = _FAILURES.get(kind, "error")
             if isinstance(execution.outcome.exception, NotStarted):
                 failure = "unknown" if execution.ran_before else "not_run"
-            result = Result(
+            result = CallResult(
                 id=execution.call.id,
                 content=content,
                 is_error=kind != "ok",

@@ -58,12 +58,12 @@ class Scheduler:
         self._early: dict[Execution, None] = {}  # offered by a reply that is not yet recorded
         self._round_deadlines: dict[Execution, float] = {}  # when each goes to the background
         self._starting: deque[Execution] = deque()
-        self._stuck: list[Execution] = []
-        self._announced: set[tuple[str, WaitsFor | None]] = set()
-        self._takes_offers = True
+        self._stuck: list[Execution] = []  # given up on, though their tools may still run
+        self._announced: set[tuple[str, WaitsFor | None]] = set()  # in the last `calls_pending`
+        self._takes_offers = True  # every call of this reply so far has started early
         self._is_attended = False  # the loop is waiting here, and does what becomes due
         self._is_stopping = False
-        self._change: Flag | None = None
+        self._change: Flag | None = None  # wakes whoever waits here
 
     def __contains__(self, call_id: object) -> bool:
         """Whether this run has taken an open call on."""
@@ -145,9 +145,10 @@ class Scheduler:
 
     async def wait_for_news(self) -> None:
         """Wait until there is a late result or steering for the model, or no call can go on."""
-        await self._attend(until=lambda: bool(self._journal.late or self._journal.held))
+        await self._attend(until=lambda: bool(self._journal.late_results or self._journal.steering))
 
     def notice_steering(self) -> None:
+        """Store the user's words, and end any wait."""
         self.flush_soon()
         self._wake()
 
@@ -173,7 +174,7 @@ class Scheduler:
     def close(self) -> None:
         """Let go of the calls. They point back here, and a cycle would keep the history alive."""
         self._waits.abandon()
-        self._environment.toolset_turns.give_back()
+        self._environment.toolset_locks.release()
         self._executions.clear()
         self._round_deadlines.clear()
         self._plan = Plan(1)
@@ -189,6 +190,7 @@ class Scheduler:
         self._early.clear()
 
     def _take_on(self, call: OpenCall) -> None:
+        """Schedule an open call of the journal, unless it is a `wait` or must not run again."""
         toolbox = self._environment.toolbox
         block = call.block
         tool = toolbox.tool_for(block)
@@ -299,7 +301,7 @@ class Scheduler:
         entries = len(self._journal.entries)
         self._record()
         ready = self._begin_ready()
-        if len(self._journal.entries) == entries:
+        if len(self._journal.entries) == entries:  # there is nothing to store first
             self._spawn(ready)
         else:
             self._tasks.create_task(self._spawn_when_durable(ready))
@@ -331,12 +333,13 @@ class Scheduler:
                 execution.problem = execution.problem or self._obstacle(execution)
             if execution.tool and not (execution.tool.read_only or execution.problem):
                 self._journal.add(Started(execution.call.id, time()))
-        turns = self._environment.toolset_turns
-        if turns.held:
-            turns.give_back(but={each.call.toolset for each in self._plan.running})
+        locks = self._environment.toolset_locks
+        if locks.held:
+            locks.release(but={each.call.toolset for each in self._plan.running})
         return ready
 
     def _obstacle(self, execution: Execution) -> ToolError | None:
+        """Why a call that the plan allows must fail instead of running, if it must."""
         family = execution.call.toolset
         if family and self._journal.has_failed_before(execution.call.id, toolset=family):
             return ToolError(not_executed(family))
@@ -346,6 +349,7 @@ class Scheduler:
         return None
 
     def _move_to_background(self) -> None:
+        """Answer as running the calls for which the round has waited long enough."""
         now = self._environment.loop.now()
         for execution, deadline in list(self._round_deadlines.items()):
             call = execution.call

@@ -5,14 +5,16 @@ from time import perf_counter, time
 from typing import NamedTuple
 
 from .._journal.content import Block
-from .._journal.entries import Result
+from .._journal.entries import CallResult
 from ..events import ToolFinished, ToolStarted
 from .environment import Environment
 
+_LONGEST_WAIT = 1e12  # seconds; JSON can hold a number that is too large for a float
+
 
 class _Wait(NamedTuple):
-    began: float
-    deadline: float
+    began: float  # by `perf_counter`
+    deadline: float  # by the event loop's clock
 
 
 class Waits:
@@ -35,7 +37,7 @@ class Waits:
         seconds = call["input"].get("timeout_seconds")
         if not isinstance(seconds, int | float):
             seconds = math.inf
-        deadline = self._environment.loop.now() + min(max(seconds, 0), 1e12)
+        deadline = self._environment.loop.now() + min(max(seconds, 0), _LONGEST_WAIT)
         self.open[call["id"]] = _Wait(perf_counter(), deadline)
         self._environment.emitter.emit(ToolStarted, call["id"], call["name"], dict(call["input"]))
 
@@ -43,7 +45,7 @@ class Waits:
         for call_id, wait in list(self.open.items()):
             if text := self._reason_to_end(wait):
                 duration = self._finish(call_id, text, is_answered=True)
-                self._journal.add(Result(call_id, text, duration=round(duration, 6), at=time()))
+                self._journal.add(CallResult(call_id, text, duration=round(duration, 6), at=time()))
 
     def abandon(self) -> None:
         """The run ends. The calls stay open in the journal, so a resume waits again."""
@@ -54,7 +56,7 @@ class Waits:
         journal = self._journal
         if journal.has_background_result:
             return "A result is ready."
-        if journal.held:
+        if journal.steering:
             return "The user has sent a message."
         if journal.calls.keys() <= self.open.keys():
             return "No call is running."

@@ -51,6 +51,11 @@ def is_blank(block: Block) -> bool:
     return block["type"] == "text" and not (block.get("text") or "").strip()
 
 
+def has_calls(blocks: Iterable[Block]) -> bool:
+    """Whether a reply calls a tool of ours. The server's calls do not count."""
+    return any(block["type"] == "tool_use" for block in blocks)
+
+
 def is_result(block: Block) -> bool:
     return bool(block["type"] == "tool_result")
 

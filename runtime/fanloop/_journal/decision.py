@@ -11,7 +11,7 @@ from . import entries
 from .content import Block
 from .journal import Journal, Location
 from .recording import closing_entries
-from .values import Room, allowed_for, drain, fit, read_value
+from .values import Room, allowed_for, fit, read_iterators, read_value
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,11 @@ def is_recorded(decision: Decision, journal: Journal) -> bool:
             entry = entry.entry
         if isinstance(entry, entries.Reply):
             call = next((b for b in entry.content if b.get("id") == decision.call_id), call)
-        elif isinstance(entry, entries.Decision | entries.Result) and entry.id == decision.call_id:
+        elif (
+            isinstance(entry, entries.Verdict | entries.CallResult) and entry.id == decision.call_id
+        ):
             expected = _own_entries(decision, call, at=0)[0]
-            if isinstance(entry, entries.Result) and isinstance(expected, entries.Result):
+            if isinstance(entry, entries.CallResult) and isinstance(expected, entries.CallResult):
                 return entry.content == expected.content
             if entry == expected:
                 return True
@@ -101,12 +103,13 @@ def _own_entries(decision: Decision, call: Block, at: float) -> list[entries.Ent
     call_id = decision.call_id
     room = Room(Limits().result_chars)
     if decision.kind == "approve":
-        return [entries.Decision(call_id, approved=True)]
+        return [entries.Verdict(call_id, approved=True)]
     if decision.kind == "answer":
-        content, _ = fit(allowed_for(call, read_value(drain(decision.value)), is_error=False), room)
-        return [entries.Result(call_id, content, at=at)]
+        content = read_value(read_iterators(decision.value))
+        content, _ = fit(allowed_for(call, content, is_error=False), room)
+        return [entries.CallResult(call_id, content, at=at)]
     content, _ = fit(f"Denied by the user. {decision.value or ''}".strip(), room)
     return [
-        entries.Decision(call_id, approved=False),
-        entries.Result(call_id, content, is_error=True, failure="denied", at=at),
+        entries.Verdict(call_id, approved=False),
+        entries.CallResult(call_id, content, is_error=True, failure="denied", at=at),
     ]

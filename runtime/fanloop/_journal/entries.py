@@ -98,8 +98,8 @@ class Waiting(_Entry, frozen=True):
     kind: WaitsFor
 
 
-class Decision(_Entry, frozen=True):
-    """The call was approved, or denied. A denial is followed by its `Result`."""
+class Verdict(_Entry, frozen=True, tag="decision"):
+    """The call was approved, or denied. A denial is followed by its `CallResult`."""
 
     id: str
     approved: bool
@@ -113,7 +113,7 @@ class Started(_Entry, frozen=True):
 
 
 class Backgrounded(_Entry, frozen=True):
-    """The model is told that the call is still running. Its `Result` joins a later request."""
+    """The model is told that the call is still running. Its `CallResult` joins a later request."""
 
     id: str
     content: str
@@ -132,7 +132,7 @@ class Suspended(_Entry, frozen=True):
     unstarted: bool = False
 
 
-class Result(_Entry, frozen=True):
+class CallResult(_Entry, frozen=True, tag="result"):
     """Closes the call. `failure` is the kind of error, where it is more than that of the tool."""
 
     id: str
@@ -208,11 +208,11 @@ Entry: TypeAlias = (
     | Spent
     | Worked
     | Waiting
-    | Decision
+    | Verdict
     | Started
     | Backgrounded
     | Suspended
-    | Result
+    | CallResult
     | Nested
     | Restart
     | Revision

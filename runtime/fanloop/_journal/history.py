@@ -34,6 +34,7 @@ class History:
 
     Attributes:
         setup: The hash of the system prompt and tools that the thinking in it is bound to.
+        measured: The size of the last request and its reply, until the list is rewritten.
         server_calls: Calls that the server has begun and not finished, by id. While there are any,
             the API takes nothing from the user but results.
     """

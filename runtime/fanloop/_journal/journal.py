@@ -1,6 +1,6 @@
 """An append-only list of entries, and the state that derives from it.
 
-- The history is sendable whenever no call is open.
+- The history is sendable whenever each call has a first result, if only `running`.
 - An approval, an external tool, a stop and a crash are one case: an open call.
 - Input waits until the API allows it: after a round's results, and not inside a server call.
 - A sub-agent has a journal of its own, whose entries also stand in its parent's.
@@ -18,7 +18,7 @@ from .._usage import Usage
 from .content import SERVER_CALLS, Block, Message, is_result
 from .entries import (
     Backgrounded,
-    Decision,
+    CallResult,
     Delivery,
     Ended,
     Entry,
@@ -27,7 +27,6 @@ from .entries import (
     Nested,
     Reply,
     Restart,
-    Result,
     Resumed,
     Revision,
     Rewind,
@@ -36,6 +35,7 @@ from .entries import (
     Started,
     Steering,
     Suspended,
+    Verdict,
     Waiting,
     WaitsFor,
     Worked,
@@ -59,6 +59,8 @@ class Step(enum.Enum):
 
 
 class CallState(enum.Enum):
+    """How far a call has come. It may be in the background in any of these states."""
+
     NEW = enum.auto()
     WAITING = enum.auto()  # for an approval, or for an external answer
     APPROVED = enum.auto()
@@ -183,7 +185,10 @@ class Journal:
         last_stop: The stop reason of the last reply, until more input comes.
         ending: How the last run ended, if it left the turn unfinished by a cancel or an error.
         failures: The names of the errors that ended runs since the model last replied.
-        held, late: Steering, and the results of background calls, that wait for a `Delivery`.
+        steering, late_results: The user's words, and the results of background calls, that wait
+            for a `Delivery`.
+        has_used_background: The history may hold results that need the `wait` tool.
+        location: Where this journal nests, while it is that of a sub-agent whose call is open.
         streaming_effects: The tools that the server has begun for a reply that is not recorded.
     """
 
@@ -203,18 +208,18 @@ class Journal:
         self.last_reply: list[Block] = []
         self.ending: Ended | None = None
         self.failures: list[str] = []
-        self.held: list[Block] = []
-        self.late: list[Block] = []
+        self.steering: list[Block] = []
+        self.late_results: list[Block] = []
         self.streaming_effects: set[str] = set()
         self.has_used_background = False
         self.location: Location | None = None
-        self._answered = False
+        self._answered = False  # the last reply ended the turn, and no input has followed
         self._results: dict[str, Block] = {}  # of the last reply's calls, in their order
         self._overtaking: set[str] = set()  # those that have taken the place of a `running`
         self._queued: list[Block] = []  # input for the history, once the API allows it there
         self._queued_results: list[Block] = []
         self._last_request_tokens = 0
-        self._rewind_note: list[Block] = []
+        self._rewind_note: list[Block] = []  # goes ahead of the next prompt
         self._effects: list[Effect] = []
 
     # What follows from the entries
@@ -230,7 +235,7 @@ class Journal:
             return Step.RUN_CALLS
         if self.awaited:
             return Step.RUN_CALLS if is_busy else Step.PAUSE
-        if not self._answered or self.held or self.late:
+        if not self._answered or self.steering or self.late_results:
             return Step.ASK
         if self.calls:
             return Step.WAIT if is_busy else Step.PAUSE
@@ -239,12 +244,12 @@ class Journal:
     @property
     def has_news_to_come(self) -> bool:
         """Whether the model has yet to hear of something, so that its next reply is not final."""
-        return bool(self.calls or self.held or self.late)
+        return bool(self.calls or self.steering or self.late_results)
 
     @property
     def has_background_result(self) -> bool:
         """Whether a call has ended in the background, and the model has not yet been told."""
-        return bool(self.late or self._overtaking)
+        return bool(self.late_results or self._overtaking)
 
     @property
     def is_answered(self) -> bool:
@@ -309,7 +314,9 @@ class Journal:
         if results:
             history.add_results(results)
         if not history.server_calls:
-            _deliver(history, self._queued_results + self.late, self._queued + self.held)
+            _add_to_history(
+                history, self._queued_results + self.late_results, self._queued + self.steering
+            )
         return history.messages
 
     # Adding entries
@@ -338,7 +345,7 @@ class Journal:
     def apply(self, entry: Entry) -> None:
         """Append an entry that the journals above have already."""
         match entry:
-            case Result():
+            case CallResult():
                 self._close_call(entry)
             case Started():
                 call = self.calls[entry.id]
@@ -359,7 +366,7 @@ class Journal:
                 call = self.calls[entry.id]
                 call.move_to(CallState.WAITING)
                 call.waits_for = entry.kind
-            case Decision():
+            case Verdict():
                 call = self.calls[entry.id]
                 call.was_approved = entry.approved
                 call.requeue()
@@ -373,13 +380,13 @@ class Journal:
                 if entry.unstarted:
                     call.requeue()
             case Steering():
-                self.held += entry.content
+                self.steering += entry.content
                 self._note_id(entry.id)
             case Delivery():
-                self._take_input(Input(self.held, "steering"))
-                self._queued_results += self.late
-                self.held = []
-                self.late = []
+                self._take_input(Input(self.steering, "steering"))
+                self._queued_results += self.late_results
+                self.steering = []
+                self.late_results = []
             case ServerStarted():
                 self.streaming_effects.add(entry.tool)
             case Lost():
@@ -405,7 +412,7 @@ class Journal:
         self.entries.append(entry)
         is_queued = self._queued or self._queued_results
         if is_queued and not self.awaited and not self.history.server_calls:
-            _deliver(self.history, self._queued_results, self._queued)
+            _add_to_history(self.history, self._queued_results, self._queued)
             self._queued = []
             self._queued_results = []
 
@@ -484,7 +491,7 @@ class Journal:
             elif (call := begun.get(block.get("tool_use_id", ""))) and has_side_effects(call):
                 self._effects.append(Effect(call, not block.get("is_error")))
 
-    def _close_call(self, result: Result) -> None:
+    def _close_call(self, result: CallResult) -> None:
         call = self.calls.pop(result.id)
         is_unknown = result.failure in ("unknown", "timeout")
         if result.failure not in ("denied", "not_run"):
@@ -499,7 +506,7 @@ class Journal:
             self._results[result.id] = block
             self._overtaking.add(result.id)
         else:
-            self.late.append(as_late(block))
+            self.late_results.append(as_late(block))
 
     def _answer(self, call_id: str, result: Block) -> None:
         self.awaited.remove(call_id)
@@ -573,14 +580,14 @@ class Journal:
         self.ending = turn.ending_before
         self.allowance = turn.allowance_before
         self.streaming_effects.clear()
-        self.held = []
-        self.late = []
+        self.steering = []
+        self.late_results = []
         self._queued = []
         self._queued_results = []
         self._rewind_note = turn.note_before + entry.note
 
 
-def _deliver(history: History, late_results: list[Block], words: list[Block]) -> None:
+def _add_to_history(history: History, late_results: list[Block], words: list[Block]) -> None:
     if late_results:
         history.add_late_results(late_results)
     if words:

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.json import encode
 
-from .content import Block, Message, cut, text_block
+from .content import Block, Message, cut, has_calls, text_block
 from .entries import (
-    Decision,
+    CallResult,
     Delivery,
     Entry,
     Failure,
@@ -15,8 +15,8 @@ from .entries import (
     Lost,
     Reply,
     Restart,
-    Result,
     Rewind,
+    Verdict,
 )
 from .importing import UNKNOWN_OUTCOME
 from .journal import CallState, Effect, Journal, OpenCall
@@ -52,7 +52,7 @@ def add_note(journal: Journal, text: str) -> None:
 
 def _deliver(journal: Journal) -> None:
     """Let what was held back join the history. No request may be in flight."""
-    if journal.held or journal.late:
+    if journal.steering or journal.late_results:
         journal.add(Delivery())
 
 
@@ -71,7 +71,7 @@ def add_reply(
     `streamed` are the blocks that the server sent, which middleware may have changed since.
     """
     stop = stop_for(stop_reason)
-    if stop.then is Then.ANSWER and any(block["type"] == "tool_use" for block in content):
+    if stop.then is Then.ANSWER and has_calls(content):
         stop_reason = "tool_use"  # some gateways never give this reason
         stop = stop_for(stop_reason)
     kept = content if stop.keep else []
@@ -89,7 +89,7 @@ def add_reply(
     if stop.then is not Then.RUN_CALLS:
         text = f"Not run: {stop.why}. Call it again if needed, with less input."
         for call_id in [each for each in journal.calls if each in journal.awaited]:
-            journal.add(Result(call_id, text, is_error=True, failure="not_run", at=at))
+            journal.add(CallResult(call_id, text, is_error=True, failure="not_run", at=at))
     if not _is_mid_turn(journal):
         _abandon_server_calls(journal)
     if calls := list(filter(has_side_effects, streamed)):
@@ -119,12 +119,12 @@ def _add_lost(journal: Journal, names: set[str]) -> None:
 def prepare_request(journal: Journal, setup: str) -> None:
     """Add what the history needs before it can be sent with this system prompt and these tools."""
     history = journal.history
-    if journal.held and stop_for(journal.last_stop).withdraws:
+    if journal.steering and stop_for(journal.last_stop).withdraws:
         # New words take the place of what was turned down, as a new prompt would.
         _withdraw_unanswered(journal, str(journal.last_stop))
     is_setup_changed = history.setup not in (None, setup)
     # A user's words interrupt a call that the server has paused. A late result waits for its end.
-    if journal.held or is_setup_changed or not history.server_calls:
+    if journal.steering or is_setup_changed or not history.server_calls:
         _deliver(journal)
     _tell_of_a_crash(journal)
     if is_setup_changed:
@@ -171,14 +171,14 @@ def close_calls(journal: Journal, why: str, at: float) -> None:
 def closing_entries(call: OpenCall, why: str, at: float) -> list[Entry]:
     call_id = call.block["id"]
     text, failure = _closing(call, why)
-    result = Result(call_id, text, is_error=True, failure=failure, at=at)
-    return [Decision(call_id, approved=False), result] if call.waits_for == "approval" else [result]
+    result = CallResult(call_id, text, is_error=True, failure=failure, at=at)
+    return [Verdict(call_id, approved=False), result] if call.waits_for == "approval" else [result]
 
 
 def close_as_unknown(journal: Journal, call_id: str, at: float) -> None:
     """Close a call that had started when its process died, and must not run again."""
     text = with_inner_effects(UNKNOWN_OUTCOME, journal.calls[call_id])
-    journal.add(Result(call_id, text, is_error=True, failure="unknown", at=at))
+    journal.add(CallResult(call_id, text, is_error=True, failure="unknown", at=at))
 
 
 def sendable_messages(journal: Journal) -> list[Message]:
@@ -222,8 +222,7 @@ def _closing(call: OpenCall, why: str) -> tuple[str, Failure]:
 
 def _is_mid_turn(journal: Journal) -> bool:
     then = stop_for(journal.last_stop).then
-    has_calls = any(block["type"] == "tool_use" for block in journal.last_reply)
-    return then is Then.CONTINUE or (then is Then.RUN_CALLS and has_calls)
+    return then is Then.CONTINUE or (then is Then.RUN_CALLS and has_calls(journal.last_reply))
 
 
 def _abandon_server_calls(journal: Journal) -> None:

@@ -71,7 +71,7 @@ class _Reader:
                 self._add_reply(entry.content, entry.stop_reason, entry.at)
             case entries.Waiting():
                 self._update(entry.id, state="waiting", waits_for=entry.kind)
-            case entries.Decision():
+            case entries.Verdict():
                 self._update(entry.id, state="requested" if entry.approved else "denied")
             case entries.Started():
                 self._update(entry.id, state="started", time=entry.at or None)
@@ -80,7 +80,7 @@ class _Reader:
                 self._update(entry.id, in_background=True, waits_for=waits_for)
             case entries.Suspended():
                 self._update(entry.id, state="interrupted")
-            case entries.Result():
+            case entries.CallResult():
                 self._close(entry)
             case entries.Restart(reason="import"):
                 for message in entry.messages:
@@ -146,12 +146,12 @@ class _Reader:
                 self._turn_starts.append(len(self._items))
             for block in filter(is_result, content):
                 is_error = bool(block.get("is_error"))
-                self._close(entries.Result(block["tool_use_id"], block["content"], is_error))
+                self._close(entries.CallResult(block["tool_use_id"], block["content"], is_error))
             words = [block for block in content if not (is_result(block) or _is_note(block))]
             if words:
                 self._add_words(words, "prompt" if begins_turn else "steering", None, at=0)
 
-    def _close(self, result: entries.Result) -> None:
+    def _close(self, result: entries.CallResult) -> None:
         call = self._call(result.id)
         state: CallState = result.failure if result.is_error else "ok"
         if call.state == "denied":

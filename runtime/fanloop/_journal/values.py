@@ -57,12 +57,12 @@ class Room(NamedTuple):
     media: int = ROUND_MEDIA_CHARS
 
 
-def drain(value: Any) -> Any:
+def read_iterators(value: Any) -> Any:
     """`value` with lists in place of its iterators, which can be read only once, and may raise."""
     if not _holds_iterator(value):
         return value
     try:
-        return _drained(value)
+        return _with_lists(value)
     except RecursionError:
         raise UnreadableValue("It holds itself, or is nested too deeply.") from None
 
@@ -97,7 +97,7 @@ def _holds_iterator(value: Any) -> bool:
     return False
 
 
-def _drained(value: Any) -> Any:
+def _with_lists(value: Any) -> Any:
     if isinstance(value, Iterator):
         value = list(islice(value, _MAX_ITEMS + 1))
         if len(value) > _MAX_ITEMS:
@@ -107,14 +107,14 @@ def _drained(value: Any) -> Any:
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, dict):
-        return {key: _drained(item) for key, item in value.items()}
-    return [_drained(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _with_lists(item) for key, item in value.items()}
+    return [_with_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def read_value(value: Any, image_chars: int = IMAGE_CHARS) -> Content:
     """All of a value, as text or as blocks that the API accepts. Raises `UnreadableValue`.
 
-    Its iterators must have been read by `drain`.
+    Its iterators must have been read by `read_iterators`.
     """
     if isinstance(value, bytes | bytearray):
         value = _from_bytes(bytes(value))
@@ -184,7 +184,7 @@ def fit(content: Content, room: Room) -> tuple[Content, Room]:
 def json_data(value: Any) -> Any:
     """Any value as JSON data, for an event."""
     try:
-        return plain(json.loads(_to_json(drain(value)), parse_constant=str))
+        return plain(json.loads(_to_json(read_iterators(value)), parse_constant=str))
     except Exception:
         return f"<{type(value).__name__}>"
 

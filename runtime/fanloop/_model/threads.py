@@ -23,14 +23,18 @@ _MENDED_BY_A_NEW_THREAD = (
     "thread_fingerprint_mismatch",
 )
 _CACHE_LOOKBACK = 20  # blocks
-_SOME_THINKING_MAY_GO = 0.9
+_LEAST_SHARE = 0.9  # of the last request's tokens, since the server may drop some thinking
 _LEAST_BYTES_PER_TOKEN = 2
 
 Ask = Callable[[str, Exchange], Awaitable[ModelReply]]
 
 
-class _Held(NamedTuple):
-    """What the server holds, and the id of the reply from which it can go on, once."""
+class _ServerCopy(NamedTuple):
+    """What the server holds, and the id of the reply from which it can go on, once.
+
+    Attributes:
+        least_input_tokens: A request that goes on from here counts about this many, or more.
+    """
 
     reply_id: str
     model: str
@@ -43,20 +47,21 @@ class Thread:
     """Owns what is known of one conversation's thread on the server. It is not stored."""
 
     def __init__(self) -> None:
-        self._held: _Held | None = None
+        self._copy: _ServerCopy | None = None
         self._is_given_up = False
-        self._was_just_lost = False
-        self._has_been_continued = False
+        self._was_just_lost = False  # the last `continue` found no thread
+        self._has_been_continued = False  # so the server does keep threads
 
     async def ask(self, ask: Ask, model: str, exchange: Exchange) -> ModelReply:
         """Get a reply, with as little of the history as the server can do with."""
-        held = self._held
-        self._held = None
+        copy = self._copy
+        self._copy = None
         messages = list(exchange.history.messages)
         try:
-            goes_on = held is not None and _can_continue(held, model, exchange.settings, messages)
-            if held and goes_on and (reply := await self._continue(ask, held, exchange, messages)):
-                return reply
+            if copy and _can_continue(copy, model, exchange.settings, messages):
+                reply = await self._continue(ask, copy, exchange, messages)
+                if reply:
+                    return reply
             if not self._is_given_up:
                 settings = _threaded(exchange.settings, {"type": "create"})
                 reply = await ask(model, replace(exchange, settings=settings))
@@ -71,17 +76,17 @@ class Thread:
         return reply
 
     async def _continue(
-        self, ask: Ask, held: _Held, exchange: Exchange, messages: list[Message]
+        self, ask: Ask, copy: _ServerCopy, exchange: Exchange, messages: list[Message]
     ) -> ModelReply | None:
         """Gives `None` if the whole history has to be sent."""
-        news = EncodedHistory(messages[len(held.messages) :])
-        if not (self._has_been_continued or _would_show_a_lost_history(held, news.messages)):
+        news = EncodedHistory(messages[len(copy.messages) :])
+        if not (self._has_been_continued or _would_show_a_lost_history(copy, news.messages)):
             return None
-        step = {"type": "continue", "previous_message_id": held.reply_id}
+        step = {"type": "continue", "previous_message_id": copy.reply_id}
         fields = _threaded(exchange.settings, step, repeats_setup=False)
         try:
             reply = await ask(
-                held.model, replace(exchange, settings=fields, history=news, is_reused=False)
+                copy.model, replace(exchange, settings=fields, history=news, is_reused=False)
             )
         except RequestRejected as error:
             if error.error_code not in _MENDED_BY_A_NEW_THREAD:
@@ -93,12 +98,12 @@ class Thread:
             return None
         self._was_just_lost = False
         # A gateway that ignores `thread` answers the news alone. Only the count shows it.
-        if _input_tokens(reply) < held.least_input_tokens * _SOME_THINKING_MAY_GO:
+        if _input_tokens(reply) < copy.least_input_tokens * _LEAST_SHARE:
             self._is_given_up = True
             await exchange.preview.discard("the server has no thread")
             return None
         self._has_been_continued = True
-        self._remember(reply, held.model, exchange, messages, held.least_input_tokens)
+        self._remember(reply, copy.model, exchange, messages, copy.least_input_tokens)
         return reply
 
     def _remember(
@@ -116,25 +121,30 @@ class Thread:
         # The server's tools make it read the input several times.
         if not any(block["type"] in SERVER_CALLS for block in reply.content):
             least_input_tokens = _input_tokens(reply)
-        held = [*messages, {"role": "assistant", "content": reply.content}]
-        self._held = _Held(reply_id, model, exchange.settings, held, least_input_tokens)
+        self._copy = _ServerCopy(
+            reply_id=reply_id,
+            model=model,
+            settings=exchange.settings,
+            messages=[*messages, {"role": "assistant", "content": reply.content}],
+            least_input_tokens=least_input_tokens,
+        )
 
 
 def _can_continue(
-    held: _Held, model: str, settings: EncodedSettings, messages: Sequence[Message]
+    copy: _ServerCopy, model: str, settings: EncodedSettings, messages: Sequence[Message]
 ) -> bool:
     """A reply that was refused, repaired or replaced is not in `messages` as the server has it."""
-    if model != held.model or messages[: len(held.messages)] != held.messages:
+    if model != copy.model or messages[: len(copy.messages)] != copy.messages:
         return False
-    before = held.settings
+    before = copy.settings
     if (settings.fingerprint, settings.params) != (before.fingerprint, before.params):
         return False
     # Past this, only a marker where the last request ended finds the cache, and it needs a create.
-    since_the_last_request = messages[len(held.messages) - 1 :]
+    since_the_last_request = messages[len(copy.messages) - 1 :]
     return sum(len(message["content"]) for message in since_the_last_request) < _CACHE_LOOKBACK
 
 
-def _would_show_a_lost_history(held: _Held, news: Sequence[Message]) -> bool:
+def _would_show_a_lost_history(copy: _ServerCopy, news: Sequence[Message]) -> bool:
     """Whether a server that ignores `thread` would refuse the news, or count too few tokens."""
     blocks = [block for message in news for block in message["content"]]
     if any(map(is_result, blocks)):
@@ -142,7 +152,7 @@ def _would_show_a_lost_history(held: _Held, news: Sequence[Message]) -> bool:
     if any(block["type"] != "text" for block in blocks):
         return False
     most_tokens = sum(len(block["text"].encode()) for block in blocks) / _LEAST_BYTES_PER_TOKEN
-    return most_tokens < held.least_input_tokens * _SOME_THINKING_MAY_GO
+    return most_tokens < copy.least_input_tokens * _LEAST_SHARE
 
 
 def _threaded(

@@ -14,7 +14,7 @@ from .._output import AnswerCheck, OutputParser
 from .._tools.signature import explain, innermost
 
 
-class Rejected(Exception):
+class InvalidAnswer(Exception):
     """An answer is not acceptable. The message says why, for the caller.
 
     Attributes:
@@ -35,7 +35,7 @@ def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
         return parser.validate_json(reply_text(reversed(last_texts)))
     except pydantic.ValidationError as error:
         problems = explain(error)
-        raise Rejected(
+        raise InvalidAnswer(
             f"The answer does not fit the output type:\n{problems}",
             note=f"Your answer does not fit the schema. Send it again, mended:\n{problems}",
         ) from error
@@ -53,13 +53,13 @@ async def validate_answer(output: Any, check: AnswerCheck, deps: Any, loop: Even
         if inspect.isawaitable(verdict):
             verdict = await verdict
     except pydantic.ValidationError as error:
-        raise Rejected(f"The answer was rejected:\n{explain(error)}") from error
+        raise InvalidAnswer(f"The answer was rejected:\n{explain(error)}") from error
     except (ValueError, ToolError) as error:
-        raise Rejected(f"The answer was rejected: {error}") from error
+        raise InvalidAnswer(f"The answer was rejected: {error}") from error
     if verdict is None or verdict is True or verdict is output:
         return
     if verdict is False:
-        raise Rejected("The answer was rejected.")
+        raise InvalidAnswer("The answer was rejected.")
     raise TypeError(
         f"validate returned a {type(verdict).__name__}. It returns nothing to accept an answer, "
         "and raises ValueError(reason) to have the model mend it."

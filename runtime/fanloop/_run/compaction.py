@@ -46,7 +46,7 @@ class NoSummary(ContextOverflow):
     """The model gave no usable summary, and a smaller transcript would not change that."""
 
 
-class Cut:
+class Split:
     """Where a history is parted: older messages give way, and the latest rounds stay.
 
     The rounds that stay may take up a quarter of the history.
@@ -89,6 +89,7 @@ class Cut:
 
 
 def check_can_compact(journal: Journal) -> None:
+    """Raises `ValueError` if a summary on demand would be unsound now."""
     if journal.awaited:
         raise ValueError("The conversation has a call without a result. Resume it first.")
     if journal.last_stop in (OwnStop.BLOCKED, "refusal"):

@@ -14,12 +14,12 @@ from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import InvalidOutput, LimitReached, RunError
 from .._journal import recording
-from .._journal.content import citations_of, reply_text
+from .._journal.content import citations_of, has_calls, reply_text
 from .._journal.journal import Step
 from .._journal.stops import OwnStop, Then, stop_for
 from .._model.reply import ModelReply
 from ..events import RoundFinished, RoundStarted
-from .answers import Rejected, parse_answer, validate_answer
+from .answers import InvalidAnswer, parse_answer, validate_answer
 from .recovery import Question
 from .requester import Requester
 
@@ -35,6 +35,9 @@ class Loop:
 
     Args:
         continues: The caller holds the conversation, and so may go on with it later.
+
+    Attributes:
+        gave_last_answer: A limit has ended the run, and the model has then said what it could.
     """
 
     def __init__(
@@ -170,9 +173,9 @@ class Loop:
     async def _judge(self, reply: ModelReply) -> None:
         """Record a reply, and raise if the run cannot go on after it."""
         stop = stop_for(reply.stop_reason)
-        has_calls = any(block["type"] == "tool_use" for block in reply.content)
+        makes_calls = has_calls(reply.content)
         self._output = _NO_OUTPUT
-        ends_turn = stop.then in (Then.ANSWER, Then.RUN_CALLS) and not has_calls
+        ends_turn = stop.then in (Then.ANSWER, Then.RUN_CALLS) and not makes_calls
         if ends_turn and not self._journal.has_news_to_come:
             is_accepted = await self._check_answer(reply)
             if not is_accepted:
@@ -181,10 +184,10 @@ class Loop:
         if ends_turn and self._journal.has_news_to_come and self._config.output:
             self._requester.preview.retract("another answer will follow")
         self._requester.record(reply)
-        if stop.then in (Then.RUN_CALLS, Then.ANSWER) and has_calls:
+        if stop.then in (Then.RUN_CALLS, Then.ANSWER) and makes_calls:
             self._repairs = 0
         elif stop.then in (Then.ASK_AGAIN, Then.FAIL):
-            may_differ = has_calls or not stop.keep
+            may_differ = makes_calls or not stop.keep
             if not (stop.then is Then.ASK_AGAIN and may_differ and self._may_repair()):
                 details = reply.stop_details or reply.stop_reason
                 message = f"No answer: {stop.why} ({details}).{stop.advice}"
@@ -202,7 +205,7 @@ class Loop:
         stop = stop_for(reply.stop_reason)
         self._requester.record(reply, OwnStop.LAST_ANSWER if stop.keep else None)
         self.gave_last_answer = stop.then is Then.ANSWER
-        with suppress(Rejected):
+        with suppress(InvalidAnswer):
             self._output = await self._output_of(reply)
 
     # Answers
@@ -212,9 +215,9 @@ class Loop:
         requester = self._requester
         try:
             self._output = await self._output_of(reply)
-        except Rejected as rejection:
+        except InvalidAnswer as problem:
             requester.record(reply, OwnStop.INVALID)
-            self._ask_for_a_repair(rejection)
+            self._ask_for_a_repair(problem)
             requester.preview.retract("the answer was invalid")
             return False
         except BaseException:
@@ -233,16 +236,16 @@ class Loop:
         try:
             if self._output is _NO_OUTPUT:
                 self._output = parse_answer(self._journal.last_reply, self._config.output)
-        except Rejected as rejection:
-            self._ask_for_a_repair(rejection)
+        except InvalidAnswer as problem:
+            self._ask_for_a_repair(problem)
             return False
         return True
 
-    def _ask_for_a_repair(self, rejection: Rejected) -> None:
+    def _ask_for_a_repair(self, problem: InvalidAnswer) -> None:
         if not self._may_repair():
-            error = InvalidOutput(str(rejection), request_id=self._requester.request_id)
-            raise error from rejection.__cause__
-        recording.add_note(self._journal, rejection.note)
+            error = InvalidOutput(str(problem), request_id=self._requester.request_id)
+            raise error from problem.__cause__
+        recording.add_note(self._journal, problem.note)
 
     def _may_repair(self) -> bool:
         self._repairs += 1

@@ -80,10 +80,8 @@ class Recovery:
     # A history that is too large
 
     async def ask(self) -> ModelReply:
-        limits = self._config.limits
-        if limits.compact_at is not None:
-            await self._summarise_ahead(limits.compact_at)
-        for _ in range(limits.compactions):
+        """The reply. Each time that the history overflows the window, a summary comes first."""
+        for _ in range(self._config.limits.compactions):
             if len(self.draft.history.messages) < 2:
                 break
             try:
@@ -94,29 +92,30 @@ class Recovery:
                 pass
             await self._preview.discard("model_context_window_exceeded")
             self._begin_changes()
-            cut = compaction.Cut(self.draft.history.messages, self._journal.turns)
-            await self.summarise(cut, fits=False)
+            split = compaction.Split(self.draft.history.messages, self._journal.turns)
+            await self.summarise(split, fits=False)
         return await self._ask_with_or_without_wait()
 
-    async def summarise(self, cut: compaction.Cut, *, fits: bool) -> None:
+    async def summarise(self, split: compaction.Split, *, fits: bool) -> None:
         """`fits`: the history is not yet too large, so the request can read it from the cache."""
         summariser = Summariser(
             self._config, self._environment, self._sender, is_budgeted=self._question.is_budgeted
         )
         summary = await summariser.in_place(self.draft.history, self.settings) if fits else None
-        summary = summary or await cut.summarise_transcript(summariser.of_transcript)
-        self.draft = self.draft.then(cut.restart(summary))
-        self._environment.emitter.emit(HistoryCompacted, len(cut.older), summary)
+        summary = summary or await split.summarise_transcript(summariser.of_transcript)
+        self.draft = self.draft.then(split.restart(summary))
+        self._environment.emitter.emit(HistoryCompacted, len(split.older), summary)
 
-    async def _summarise_ahead(self, limit: int) -> None:
+    async def summarise_ahead(self, limit: int) -> None:
+        """Summarise if the request would have more than `limit` tokens."""
         history = self._journal.history
         is_mid_reply = history.server_calls or history.messages[-1]["role"] == "assistant"
         if is_mid_reply or compaction.next_request_tokens(history) <= limit:
             return
-        cut = compaction.Cut(history.messages, self._journal.turns)
+        split = compaction.Split(history.messages, self._journal.turns)
         # Otherwise a large system prompt or task would bring a summary in every round.
-        if cut.tokens_freed >= limit // 4:
-            await self.summarise(cut, fits=True)
+        if split.tokens_freed >= limit // 4:
+            await self.summarise(split, fits=True)
 
     # A server without async tools
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
+from logging import WARNING
 from time import perf_counter, time
 
 import anyio
@@ -10,12 +11,13 @@ import anyio
 from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
 from .._config import RunConfig
-from .._errors import ContextOverflow, RequestRejected, RunError
+from .._errors import ContextOverflow, Refused, RequestRejected, RunError
 from .._event_loop import Resource
 from .._journal import recording
 from .._journal.content import Block, Message, text_block
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
+from .._log import log
 from .._model.client import Client
 from .._model.middleware import judges_replies
 from .._model.preview import Preview
@@ -51,6 +53,7 @@ class Requester:
         self._sender = sender
         self._scheduler = scheduler
         self._setup = config.settings.fingerprint  # of the last request
+        self._compact_at = config.limits.compact_at
         self.uses_wait = config.toolbox.has_wait and not self._is_known_to_lack_wait()
         self.begin_round()
 
@@ -79,6 +82,8 @@ class Requester:
         )
         recovery = Recovery(self._config, self._environment, self._sender, question, self.preview)
         try:
+            if self._compact_at is not None:
+                await self._summarise_ahead(recovery, self._compact_at)
             reply = await recovery.ask()
         except BaseException as error:
             self._record_failure(error, recovery)
@@ -114,13 +119,22 @@ class Requester:
         if history.server_calls:
             recording.prepare_change(self._journal)
         ends_in_reply = history.messages[-1]["role"] == "assistant"
-        cut = compaction.Cut(history.messages, self._journal.turns, keeps_answer=ends_in_reply)
+        split = compaction.Split(history.messages, self._journal.turns, keeps_answer=ends_in_reply)
         settings = self._config.unforced_settings or self._config.settings
         question = Question(settings=settings, is_reused=False, is_budgeted=False)
         question = self._as_the_server_takes_it(question)
         recovery = Recovery(self._config, self._environment, self._sender, question, self.preview)
-        await recovery.summarise(cut, fits=True)
+        await recovery.summarise(split, fits=True)
         recovery.keep_changes()
+
+    async def _summarise_ahead(self, recovery: Recovery, limit: int) -> None:
+        """Such a summary only saves money, so the run goes on without it, and tries no other."""
+        try:
+            await recovery.summarise_ahead(limit)
+        except (ContextOverflow, Refused) as error:
+            self._compact_at = None
+            run_id = self._environment.emitter.run_id
+            log(WARNING, "summary_failed", run_id=run_id, error=type(error).__name__)
 
     def _record_failure(self, error: BaseException, recovery: Recovery) -> None:
         """A summary is kept unless the request was turned down, as it may quote what was."""
@@ -153,7 +167,7 @@ class Requester:
         is_under_way = bool(journal.turns) and journal.turns[-1].has_reply
         if is_under_way and journal.history.setup == self._config.settings.without_wait.fingerprint:
             return True
-        return _platform(self._config) in self._environment.loop.get(_LACKING_WAIT)
+        return _address_and_model(self._config) in self._environment.loop.get(_LACKING_WAIT)
 
     def _as_the_server_takes_it(self, question: Question) -> Question:
         if self._config.toolbox.has_wait and not self.uses_wait:
@@ -164,7 +178,7 @@ class Requester:
         self.uses_wait = False
         self._setup = setup
         if not self._config.retry.fallback_models:  # or it may be one of those that lacks it
-            self._environment.loop.get(_LACKING_WAIT).add(_platform(self._config))
+            self._environment.loop.get(_LACKING_WAIT).add(_address_and_model(self._config))
 
 
 def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None:
@@ -175,7 +189,7 @@ def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None
     return messages[-1] if len(messages) > count else None
 
 
-def _platform(config: RunConfig) -> tuple[str, str]:
+def _address_and_model(config: RunConfig) -> tuple[str, str]:
     client = config.client.settings if isinstance(config.client, Client) else config.client
     address = getattr(client, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
     return str(address), config.model

@@ -4,7 +4,7 @@ from .._calls.environment import Environment
 from .._config import RunConfig
 from .._errors import ContextOverflow, RequestRejected
 from .._journal import recording
-from .._journal.content import Message, text_block, user_message
+from .._journal.content import Message, has_calls, text_block, user_message
 from .._journal.history import History
 from .._journal.stops import Then, stop_for
 from .._model.encode import EncodedHistory, EncodedSettings
@@ -49,8 +49,7 @@ class Summariser:
         except (ContextOverflow, RequestRejected):
             return None
         recording.add_lost_calls(self._journal, reply.content)
-        has_calls = any(block["type"] == "tool_use" for block in reply.content)
-        return None if has_calls else _summary_in(reply)
+        return None if has_calls(reply.content) else _summary_in(reply)
 
     async def of_transcript(self, transcript: str) -> str:
         given = self._config.settings.params

@@ -16,7 +16,7 @@ from .._calls.environment import Environment
 from .._calls.execution import Execution, Phase, current_execution
 from .._calls.scheduler import Scheduler
 from .._calls.subagents import Link
-from .._calls.toolset_turns import ToolsetTurns
+from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
 from .._conversation import Conversation, writer_of
 from .._emitter import Emitter, Observer, Upstream
@@ -111,7 +111,7 @@ class RunTask:
             emitter=emitter,
             ledger=ledger,
             writer=writer,
-            toolset_turns=ToolsetTurns(loop),
+            toolset_locks=ToolsetLocks(loop),
         )
 
     def start(self) -> None:
@@ -181,7 +181,7 @@ class RunTask:
         environment.emitter.emit(RunStarted, self._config.model)
         scheduler = Scheduler(environment, self._tasks, self._caller)
         self._scheduler = scheduler
-        loop = self._make_loop(scheduler)
+        run_loop = self._make_loop(scheduler)
 
         outcome: RunOutcome | None = None
         error: BaseException | None = None
@@ -189,7 +189,7 @@ class RunTask:
         try:
             with environment.abort.scope:
                 self._check_depth()
-                outcome = await (loop.compact() if self._only_compacts else loop.run())
+                outcome = await (run_loop.compact() if self._only_compacts else run_loop.run())
         except BaseException as raised:
             error = raised
         self._is_closing = True
@@ -206,7 +206,7 @@ class RunTask:
         except StoreError as raised:
             error = error if isinstance(error, StoreError) else raised
         environment.writer.release()
-        self._report(loop, "failed" if error else outcome, error, perf_counter() - began)
+        self._report(run_loop, "failed" if error else outcome, error, perf_counter() - began)
 
     def _make_loop(self, scheduler: Scheduler) -> Loop:
         config = self._config
@@ -257,7 +257,7 @@ class RunTask:
         await environment.writer.flush()
 
     def _report(
-        self, loop: Loop, outcome: RunOutcome, error: BaseException | None, duration: float
+        self, run_loop: Loop, outcome: RunOutcome, error: BaseException | None, duration: float
     ) -> None:
         environment = self._environment
         emitter = environment.emitter
@@ -269,10 +269,10 @@ class RunTask:
             usd=None if self._config.budget.usd is None else ledger.usd,
             rounds=emitter.round,
             pending=self._conversation.pending,
-            last_answer=loop.gave_last_answer,
-            citations=loop.citations,
-            _text=loop.text,
-            _output=loop.output,
+            last_answer=run_loop.gave_last_answer,
+            citations=run_loop.citations,
+            _text=run_loop.text,
+            _output=run_loop.output,
         )
         if isinstance(error, RunError):
             error.result = self.result
