@@ -298,3 +298,18 @@ async def test_events_that_cannot_be_read_give_a_snapshot(new_store):
             await sql(new_store, "UPDATE @events SET lines = substr(lines, 2)")
         [snapshot], _ = await watched(runs, "a")
     assert snapshot.status == "answered"
+
+
+async def test_no_retry_gives_a_turn_a_fresh_allowance(new_store):
+    pay, paid = payer()
+    agent, _ = scripted(respond=lambda _: call("pay", amount=1), tools=[pay], max_rounds=1)
+
+    async def run(id, conversation):
+        try:
+            await agent.run(conversation=conversation)
+        finally:
+            raise StoreError("The ledger could not be saved.")
+
+    async with new_store() as store, Runs(store, run) as runs:
+        await runs.start("a", "Pay.")
+        assert (await runs.wait("a")).error == "LimitReached" and paid == [1]

@@ -122,7 +122,7 @@ async def test_a_locked_row_holds_up_only_its_own_conversation(dsn, lock):
                 await assert_is_held(dsn, "other")
             await assert_is_held(dsn, "locked")
             assert [each.id for each in await store.list()] == ["other"]
-    assert execute(dsn, "SELECT length FROM fanloop_journals ORDER BY id") == [(1,), (2,)]
+    assert execute(dsn, "SELECT length FROM fanloop_journals ORDER BY id") == [(1,), (3,)]
 
 
 async def test_a_lock_that_stays_fails_only_its_own_operations(dsn):
@@ -176,7 +176,7 @@ async def test_the_store_follows_a_failover_with_its_leases():
             assert (await store.read("a")).entries == conversation.entries
             await assert_is_held(new.dsn, "a")
         lengths = "SELECT length FROM fanloop_journals"
-        assert (execute(old.dsn, lengths), execute(new.dsn, lengths)) == ([(2,)], [(4,)])
+        assert (execute(old.dsn, lengths), execute(new.dsn, lengths)) == ([(3,)], [(6,)])
 
 
 async def test_it_works_behind_pgbouncer_in_transaction_mode(dsn):
@@ -192,7 +192,7 @@ async def test_it_works_behind_pgbouncer_in_transaction_mode(dsn):
         async with anyio.create_task_group() as tasks:
             for id in "abcd":
                 tasks.start_soon(converse, id)
-    assert execute(dsn, "SELECT length FROM fanloop_journals") == [(20,)] * 4
+    assert execute(dsn, "SELECT length FROM fanloop_journals") == [(30,)] * 4
 
 
 async def test_a_queue_that_moves_is_no_timeout(dsn):

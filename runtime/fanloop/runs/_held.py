@@ -14,7 +14,7 @@ from time import time
 import anyio
 from msgspec.structs import replace
 
-from .. import Conversation, RunError, StoreError
+from .. import Conversation, LimitReached, RunError, StoreError
 from .._async import lone_exception
 from .._conversation import writer_of
 from .._journal.decision import entries_to_cancel
@@ -303,6 +303,8 @@ class HeldTurn:
         is_retried = may_retry is not None and may_retry(error)
         if not (is_retried or isinstance(error, StoreError)):
             return
+        if self.conversation.error == LimitReached.__name__:
+            return  # a resume would begin a fresh allowance
         if self._writer.journal.ending:
             self._writer.journal.add(Resumed())
             await self.save()
