@@ -18,6 +18,7 @@ from fanloop import Agent, Budget, Decision, Limits, Retry, RunError, tool
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
 
 EXAMPLES = int(os.getenv("FANLOOP_EXAMPLES", "25"))
+CRASHES = 4 if EXAMPLES < 100 else 1000  # in a long search, after every write
 OPTIONS = {
     "write": {},
     "read": {"read_only": True},
@@ -120,7 +121,8 @@ class Scenario:
                 return Failure(529)
             case "cut":
                 return Reply(self.make_call("read_slowly"), "And", Fault.CUT, **pace)
-        calls = [self.make_call(choose([*names, "wait", "job"])) for _ in range(choose([1, 2, 4]))]
+        likely = [*names, "wait", "job", "pay", names[-1], names[-1]]
+        calls = [self.make_call(choose(likely)) for _ in range(choose([1, 2, 4]))]
         return Reply(*parts, *calls, **pace)
 
     def make_call(self, name):
@@ -143,14 +145,21 @@ class Scenario:
 
     async def run(self, prompt, conversation):
         """One run, with a user who meddles."""
-        async with self.agent.stream(prompt, conversation=conversation) as run:
+
+        def decide_at_the_last_moment(event):
+            if event.type.endswith(("finished", "paused")) and self.random.random() < 0.3:
+                with suppress(RuntimeError):
+                    run.decide(*self.decisions(conversation))
+
+        agent = self.agent.replace(observers=[decide_at_the_last_moment])
+        async with agent.stream(prompt, conversation=conversation) as run:
             with suppress(RunError):
                 async for event in run:
                     luck = self.random.random()
                     if luck < 0.1:
                         await anyio.sleep(self.random.choice([0, 1]))
                     with suppress(RuntimeError):  # it may have ended meanwhile
-                        if event.type == "calls_pending" or luck < 0.2:
+                        if luck < (0.5 if event.type == "calls_pending" else 0.02):
                             run.decide(*self.decisions(conversation))
                         if luck < 0.01:
                             run.send("And this.")
@@ -158,10 +167,9 @@ class Scenario:
                             self.random.choice([run.cancel, run.suspend])()
         assert run.result.outcome != "paused" or run.result.pending
         assert reloaded(conversation).messages == conversation.messages
-        assert ("helper", "None") not in [
-            (getattr(item, "name", None), getattr(item, "content", None))
-            for item in conversation.transcript()
-        ]
+        for item in conversation.transcript():
+            if getattr(item, "name", None) == "helper" and item.state == "ok":
+                assert item.content in ("Done.", "Wrong.", '""')
 
     async def finish(self, conversation):
         """Resume until there is an answer, or give a new prompt if the turn cannot go on."""
@@ -206,7 +214,9 @@ async def test_no_mix_of_features_hangs_repeats_an_effect_or_sends_a_bad_request
         assert len(scenario.effects) == len(set(scenario.effects))
 
         effects = scenario.effects
-        for writes in scenario.random.sample(range(len(disk.writes)), min(4, len(disk.writes))):
+        for writes in scenario.random.sample(
+            range(len(disk.writes)), min(CRASHES, len(disk.writes))
+        ):
             scenario.effects = effects[: effects_before_write[writes]]
             await scenario.finish(disk.open(after=writes))
             assert len(scenario.effects) == len(set(scenario.effects))
