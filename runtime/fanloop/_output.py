@@ -16,7 +16,10 @@ from ._schema.strict import inline_definitions, strict_schema
 # Inlining copies a model for each use, which can grow exponentially with the depth of nesting.
 _MAX_INLINED_PARTS = 2_000
 _ENVELOPE_KEY = "final_answer"
-_LOOKS_PER_DOUBLING = 32
+_LEAST_GROWTH = 1 / 32
+_LARGE = 16_000  # characters
+_LEAST_GROWTH_IN_A_BURST = 1 / 4
+_BURST = 0.5  # seconds
 
 _Partial = Literal[False, "trailing-strings"]
 Validator = Callable[[Any], object] | Callable[[Any, Any], object]
@@ -66,22 +69,28 @@ class PartialParser:
     """Owns the text of a typed answer while it streams.
 
     Each look parses all of it, so a long answer is looked at only when it has grown by a share.
+    That share is greater for a large answer that comes faster than anybody could read it.
     """
 
     def __init__(self, parser: OutputParser) -> None:
         self._parser = parser
         self._pieces: list[str] = []
         self._length = 0
-        self._next_look = 0
+        self._length_at_last_look = 0
+        self._time_of_last_look = 0.0
         self._last: Any = None
 
-    def feed(self, piece: str) -> PartialAnswer | None:
-        """The answer so far, if there is something new in it."""
+    def feed(self, piece: str, now: float) -> PartialAnswer | None:
+        """The answer so far, if there is something new in it. `now` is in seconds."""
         self._pieces.append(piece)
         self._length += len(piece)
-        if self._length < self._next_look:
+        seen = self._length_at_last_look
+        is_burst = seen > _LARGE and now - self._time_of_last_look < _BURST
+        growth = _LEAST_GROWTH_IN_A_BURST if is_burst else _LEAST_GROWTH
+        if self._length < seen + int(seen * growth):
             return None
-        self._next_look = self._length + self._length // _LOOKS_PER_DOUBLING
+        self._length_at_last_look = self._length
+        self._time_of_last_look = now
         text = "".join(self._pieces)
         try:
             data = pydantic_core.from_json(

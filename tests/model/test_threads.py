@@ -153,3 +153,9 @@ async def test_a_system_prompt_may_have_all_the_cache_markers():
     agent, model, _ = threaded(call("look"), "Done.", system=system)
     await agent.run("Go")
     assert kinds(model) == ["create", "continue"] and not model.rejected
+
+
+async def test_a_wide_round_stays_on_its_thread_when_there_is_no_cache_to_lose():
+    agent, model, _ = threaded([call("look")] * 12, "Done.", params={"cache_control": None})
+    await agent.run("Go")
+    assert kinds(model) == ["create", "continue"]

@@ -1,5 +1,6 @@
 """Events for all that streams: input, the server's calls, citations, and a typed answer."""
 
+import itertools
 import json
 
 import pytest
@@ -95,3 +96,14 @@ async def test_a_long_answer_is_parsed_a_bounded_number_of_times():
     _, events = await events_of(reply, output=list[int])
     assert len(of_type(events, "text_delta")) > 1500
     assert 50 < len(of_type(events, "partial_output")) < 250
+
+
+@pytest.mark.parametrize(("pause", "looks"), [(0, range(5, 12)), (1, range(50, 70))])
+async def test_a_large_answer_is_parsed_less_often_if_it_comes_in_a_burst(
+    monkeypatch, pause, looks
+):
+    clock = itertools.count(step=pause)
+    monkeypatch.setattr("fanloop._model.preview.perf_counter", lambda: next(clock))
+    reply = Reply(json.dumps(["x" * 96] * 1200), delta_size=200)
+    _, events = await events_of(reply, output=list[str])
+    assert len([e for e in of_type(events, "partial_output") if len(e.data) > 170]) in looks

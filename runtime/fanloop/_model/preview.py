@@ -128,7 +128,7 @@ class Preview:
 
     def _show_partial(self, text: str, output: OutputParser) -> None:
         self._partial = self._partial or PartialParser(output)
-        if answer := self._partial.feed(text):
+        if answer := self._partial.feed(text, perf_counter()):
             self._emitter.emit(PartialOutput, answer.data, answer.value)
 
     def retract(self, reason: str, retry_in: float | None = None) -> None:

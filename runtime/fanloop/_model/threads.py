@@ -139,6 +139,8 @@ def _can_continue(
     before = copy.settings
     if (settings.fingerprint, settings.params) != (before.fingerprint, before.params):
         return False
+    if not _cache_marker(settings):
+        return True
     # Past this, only a marker where the last request ended finds the cache, and it needs a create.
     since_the_last_request = messages[len(copy.messages) - 1 :]
     return sum(len(message["content"]) for message in since_the_last_request) < _CACHE_LOOKBACK
@@ -155,12 +157,15 @@ def _would_show_a_lost_history(copy: _ServerCopy, news: Sequence[Message]) -> bo
     return most_tokens < copy.least_input_tokens * _LEAST_SHARE
 
 
+def _cache_marker(settings: EncodedSettings) -> object:
+    """A marker on a block would stay where it is in the thread, so the top-level one is used."""
+    return settings.params.get("cache_control", EPHEMERAL if settings.free_markers else None)
+
+
 def _threaded(
     settings: EncodedSettings, step: dict[str, str], *, repeats_setup: bool = True
 ) -> EncodedSettings:
-    """A marker on a block would stay where it is in the thread, so the top-level one is used."""
-    marker = EPHEMERAL if settings.free_markers else None
-    params = {"cache_control": marker, **settings.params, "thread": step}
+    params = {**settings.params, "cache_control": _cache_marker(settings), "thread": step}
     params["betas"] = [*settings.betas, _BETA]
     if repeats_setup:
         return EncodedSettings(settings.system, settings.tools, params)
