@@ -1,8 +1,8 @@
 """Measure fanloop beside its peers, against a scripted model in a process of its own.
 
-With no parts named, every part runs, and the tables in docs/benchmarks.md are rewritten. Any other run
-writes to a temporary folder, or to --out.
-To time your own agent at its own endpoint, see `python -m benchmarks.own --help`.
+With no parts named, every part runs, and its tables in docs/benchmarks.md are rewritten as soon as
+it is done. Any other run writes to a temporary folder, or to --out. `python -m benchmarks.all` runs
+the other benchmarks too. To time your own agent, see `fanloop bench --help`.
 """
 
 import argparse
@@ -20,13 +20,15 @@ from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 
+import fanloop
+
 from . import report
 from .contenders import CONTENDERS, HEADLINE
 from .rig import ON_DEMAND, ROOT, Rig, peers_python
 from .suite import Suite
 from .workloads import WIRES, WORKLOADS, Shape
 
-PARTS = [*WORKLOADS, "width", "growth", "startup", "profile", "capacity"]
+PARTS = [*WORKLOADS, "capacity", "threads", "width", "growth", "startup", "profile"]
 
 
 def at_least(least, kind):
@@ -78,16 +80,15 @@ def parse_arguments():
         f.name: value for f in fields(Shape) if (value := getattr(options, f.name)) is not None
     }
     if options.changes and (
-        not options.parts or {"width", "growth", "startup"} & set(options.parts)
+        not options.parts or {"threads", "width", "growth", "startup"} & set(options.parts)
     ):
         parser.error("to change a shape, name what to start from: a workload, profile or capacity")
     return options
 
 
-def describe_machine(with_peers):
-    versions = {
-        name: version(name)
-        for name in ("fanloop", "anthropic", "aiohttp", "anyio", "pycurl", "pydantic")
+def describe_machine(command, with_peers):
+    versions = {"fanloop": fanloop.__version__} | {
+        name: version(name) for name in ("anthropic", "aiohttp", "anyio", "pycurl", "pydantic")
     }
     if with_peers:
         listing = [
@@ -104,7 +105,7 @@ def describe_machine(with_peers):
     cpus = Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
     return {
-        "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
+        "command": command,
         "date": datetime.date.today().isoformat(),
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": os.cpu_count(),
@@ -116,23 +117,40 @@ def describe_machine(with_peers):
 
 
 def measure(suite, parts, changes):
-    data = {}
+    """Yields the name and the figures of each section, as it is done."""
+    workloads = {}
     if shapes := {name: replace(WORKLOADS[name], **changes) for name in parts if name in WORKLOADS}:
-        data["workloads"] = suite.workloads(shapes)
+        workloads = suite.workloads(shapes)
+        yield "workloads", workloads
+    if "capacity" in parts:
+        yield "capacity", suite.capacity(replace(WORKLOADS["live"], **{"rounds": 1, **changes}))
+    if "threads" in parts:
+        yield "threads", suite.threads()
     if "width" in parts:
-        data["width"] = suite.width()
+        yield "width", suite.width()
     if "growth" in parts:
-        data["growth"] = suite.growth(data.get("workloads", {}))
+        yield "growth", suite.growth(workloads)
     if "startup" in parts:
-        data["startup"] = suite.startup()
+        yield "startup", suite.startup()
     if "profile" in parts:
         shapes = {"round": WORKLOADS["round"], "live": replace(WORKLOADS["live"], rounds=2)}
-        data["profile"] = {
-            name: suite.profile(replace(shape, **changes)) for name, shape in shapes.items()
-        }
-    if "capacity" in parts:
-        data["capacity"] = suite.capacity(replace(WORKLOADS["live"], **{"rounds": 1, **changes}))
-    return data
+        shares = {name: suite.profile(replace(shape, **changes)) for name, shape in shapes.items()}
+        yield "profile", shares
+
+
+def publish(out, data, name):
+    """Save all figures so far, and write and print the section that has just been added."""
+    (out / "benchmarks.json").write_text(json.dumps(data) + "\n")
+    section = getattr(report, name)(data[name])
+    report.publish(
+        out / "benchmarks.md", {"machine": report.machine(data["machine"]), name: section}
+    )
+    print(f"\n{section}\n", flush=True)
+
+
+def draw_plots(out):
+    command = [peers_python(), "-m", f"{__package__}.plots", out / "benchmarks.json", out / "img"]
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 def main():
@@ -143,12 +161,14 @@ def main():
     names = [name for name in CONTENDERS if name in chosen or "all" in chosen]
     with_peers = any(CONTENDERS[name].on_demand for name in names)
     standard = whole and not (options.tiny or options.changes or options.contenders)
+    command = shlex.join(["python", "-m", "benchmarks", *([] if standard else sys.argv[1:])])
     out = (
         options.out or (ROOT / "docs" if standard else Path(tempfile.mkdtemp(prefix="benchmarks-")))
     ).resolve()
     out.mkdir(parents=True, exist_ok=True)
 
-    machine = describe_machine(with_peers)
+    data = {"machine": describe_machine(command, with_peers)}
+    print(report.machine(data["machine"]), flush=True)
     with Rig(strict=options.tiny) as rig:
         suite = Suite(
             rig,
@@ -157,28 +177,17 @@ def main():
             options.limit,
             options.tiny,
         )
-        data = measure(suite, parts, options.changes)
-    source = out / "benchmarks.json"
-    source.write_text(json.dumps({"machine": machine, **data}) + "\n")
+        for name, figures in measure(suite, parts, options.changes):
+            data[name] = figures
+            publish(out, data, name)
+            if name == "workloads" and whole and with_peers:
+                draw_plots(out)
 
-    sections = {"machine": report.machine(machine)}
-    sections |= {name: getattr(report, name)(figures) for name, figures in data.items()}
-    if (
-        "workloads" in data
-        and not (options.changes or options.tiny)
-        and set(HEADLINE) <= set(names)
-    ):
-        sections["targets"] = report.targets(data)
-    report.publish(out / "benchmarks.md", sections)
-    print("", *sections.values(), sep="\n\n")
+    has_usual_sizes = not (options.changes or options.tiny)
+    if "workloads" in data and has_usual_sizes and set(HEADLINE) <= set(names):
+        print(report.targets(data))
     if "profile" in options.parts:
         print("\n" + report.functions(data["profile"]))
-    if whole and with_peers:
-        subprocess.run(
-            [peers_python(), "-m", f"{__package__}.plots", source, out / "img"],
-            cwd=ROOT,
-            check=True,
-        )
     print(f"\nWritten to {out}")
     if rig.failures:
         sys.exit(f"{rig.failures} runs failed; their errors are above")

@@ -1,10 +1,12 @@
-"""Times each feature through `agent.run`, on a small and a large input: `python -m benchmarks.features`.
+"""Times each feature on a small and a large input: `python -m benchmarks.features`.
 
-The scripted model answers at once and in process, so its work is in the times, as is that of an MCP server's process.
-A time is the median of several runs after one to warm up. Every run's outcome is checked.
+The scripted model answers at once and in process, so its work is in the times, as is that of an MCP
+server's process. A time is the median of several runs after one to warm up. Every run's outcome is
+checked.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import subprocess
@@ -17,25 +19,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anyio
-from pydantic import BaseModel
+import numpy
 
-from fanloop import Agent, Budget, tool
-from fanloop.testing import Reply, ScriptedModel, call
+from fanloop import Agent, Budget, Client, Conversation, Limits, ModelReply, Tool, tool
+from fanloop.stores import SQLiteStore
+from fanloop.testing import Cassette, Reply, ScriptedModel, call
 from fanloop_tools import calculator, file_tools, shell_tool
 from fanloop_tools.mcp import Server
 
-MODEL = "claude-sonnet-5-6"
+from .scenarios import Table
+from .workloads import MODEL
+
 MCP_SERVER = Path(__file__).parents[1] / "tests" / "mcp_servers" / "official.py"
 LINE = "The quick brown fox jumps over the lazy dog again.\n"
-
-
-class Row(BaseModel):
-    id: int
-    name: str
-
-
-class Table(BaseModel):
-    rows: list[Row]
 
 
 @tool(read_only=True)
@@ -70,12 +66,13 @@ async def subagents(size):
     await one_round([child], [call("child", task="Find it.")] * size, "Found.")
 
 
+def table_json(size):
+    return json.dumps({"rows": [{"id": n, "name": f"row {n}"} for n in range(size)]})
+
+
 async def typed_output(size):
-    text = json.dumps({"rows": [{"id": n, "name": f"row {n}"} for n in range(size)]})
-    assert (
-        len((await agent_for(Reply(text, delta_size=256), output=Table).run("Go.")).output.rows)
-        == size
-    )
+    result = await agent_for(Reply(table_json(size), delta_size=256), output=Table).run("Go.")
+    assert len(result.output.rows) == size
 
 
 async def rounds(size, **settings):
@@ -87,8 +84,9 @@ async def pass_on(subject, next):
     return await next(subject)
 
 
-async def compaction(size):
-    asked, summaries = count(), []
+async def compaction(size, **settings):
+    asked = count()
+    summaries = []
 
     def respond(request):
         if not request.get("tools"):
@@ -96,7 +94,8 @@ async def compaction(size):
             return "The notes so far."
         return call("fetch") if next(asked) < size else "Done."
 
-    assert (await agent_for(respond=respond, window=1000, tools=[fetch]).run("Go.")).text == "Done."
+    result = await agent_for(respond=respond, tools=[fetch], **settings).run("Go.")
+    assert result.text == "Done."
     assert summaries
 
 
@@ -104,6 +103,61 @@ async def calculate(size):
     await one_round(
         [calculator], [call("calculator", expression="(17.5 + 4) * 2 ** 10")] * size, "22016"
     )
+
+
+async def mended_output(size):
+    def needs_rows(table):
+        if len(table.rows) <= size:
+            raise ValueError("A row is missing.")
+
+    replies = [Reply(table_json(rows), delta_size=256) for rows in (size, size + 1)]
+    result = await agent_for(*replies, output=Table, validate=needs_rows).run("Go.")
+    assert len(result.output.rows) == size + 1
+
+
+async def partial_output(size):
+    agent = agent_for(Reply(table_json(size), delta_size=256), output=Table)
+    async with agent.stream("Go.") as run:
+        partials = sum([event.type == "partial_output" async for event in run])
+    assert partials
+    assert len(run.result.output.rows) == size
+
+
+async def background_calls(size):
+    """All of the calls go to the background, and end while the model waits."""
+    released = anyio.Event()
+
+    @tool(background_after=0.001)
+    async def build() -> str:
+        await released.wait()
+        return "Built."
+
+    def release(request):
+        released.set()
+        return call("wait")
+
+    agent = agent_for([call("build")] * size, release, respond=lambda _: "Done.", tools=[build])
+    items = (await agent.run("Go.")).conversation.transcript()
+    assert sum(item.type == "call" and item.content == "Built." for item in items) == size
+
+
+async def numpy_result(size):
+    def measure():
+        return {"values": numpy.arange(size) / 4}
+
+    await one_round([measure], [call("measure")], "0.25")
+
+
+async def strict_schema(size):
+    """Define a strict tool, and check one call against it."""
+    fields = {f"field_{n}": {"type": "integer", "minimum": 0} for n in range(size)}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+
+    async def save(**values):
+        return f"Saved {len(values)}."
+
+    strict = Tool(save, schema=schema, params={"strict": True})
+    await one_round([strict], [call("save", **dict.fromkeys(fields, 1))], f"Saved {size}.")
 
 
 def plain(run, **settings):
@@ -117,9 +171,104 @@ def plain(run, **settings):
 
 
 @asynccontextmanager
-async def mcp_calls(size, **where):
+async def after_turns(action, size):
+    """Middleware answers in place of a model, so that a long conversation is quick to make."""
+    ids = count()
+
+    async def answer(request, next_):
+        if request.round > 1:
+            return ModelReply([{"type": "text", "text": LINE * 4}], "end_turn")
+        return ModelReply([call("fetch") | {"id": f"toolu_{next(ids)}"}], "tool_use")
+
+    agent = Agent(MODEL, tools=[fetch], model_middleware=[answer])
+    conversation = Conversation()
+    for _ in range(size):
+        await agent.run(LINE, conversation=conversation)
+    yield partial(action, agent, conversation, size)
+
+
+async def one_more_turn(agent, conversation, size):
+    assert (await agent.run(LINE, conversation=conversation)).outcome == "answered"
+
+
+async def read_transcript(agent, conversation, size):
+    assert sum(item.type == "user" for item in conversation.transcript()) == size
+
+
+async def regenerate(agent, conversation, size):
+    await agent.run(await conversation.rewind(), conversation=conversation)
+    assert conversation.status == "answered"
+
+
+@asynccontextmanager
+async def charges(size):
+    agent = agent_for(respond=lambda _: "Hello.")
+    conversation = Conversation()
+    for _ in range(size):
+        await agent.run("Hello.", conversation=conversation)
+
+    async def run():
+        assert len(conversation.charges()) == size
+
+    yield run
+
+
+@asynccontextmanager
+async def stored_subagents(size):
+    """Each of the sub-agents has one of its own, which calls a tool. Then the tree is read back."""
+
+    def delegating_to(helper, **input):
+        def respond(request):
+            return call(helper.name, **input) if len(request["messages"]) == 1 else "Found."
+
+        return agent_for(respond=respond, tools=[helper]).as_tool("child", "Finds things.")
+
+    child = delegating_to(delegating_to(fetch), task="Find it.")
+    ids = map(str, count())
+
+    async def run():
+        id = next(ids)
+        agent = agent_for([call("child", task="Find it.")] * size, "Done.", tools=[child])
+        async with store.open(id) as conversation:
+            await agent.run("Go.", conversation=conversation)
+        assert (await store.read(id)).usage.requests == 4 * size + 2
+
+    with TemporaryDirectory() as folder:
+        async with SQLiteStore(Path(folder, "store.db")) as store:
+            yield run
+
+
+@asynccontextmanager
+async def for_tenants(size):
+    agent = Agent(MODEL, tools=[Tool(fetch.function, name=f"fetch_{n}") for n in range(size)])
+
+    async def run():
+        for number in range(100):
+            client = Client(api_key=f"key-{number}", base_url="http://127.0.0.1")
+            copy = agent.replace(client=client, system=f"You serve tenant {number}.")
+        assert len(copy.tools) == size
+
+    yield run
+
+
+@asynccontextmanager
+async def replayed(run, size):
+    """The run that warms up makes the recording. Each later one reads the file, and replays it."""
+
+    async def in_cassette():
+        async with Cassette(Path(folder, "run.json")):
+            await run(size)
+
+    with TemporaryDirectory() as folder:
+        yield in_cassette
+
+
+@asynccontextmanager
+async def mcp_calls(size, *, ordered=False, **where):
+    """Calls keep their order unless the server marks their tool as read-only, as it does `text`."""
+    step, expected = (call("s__plants"), "fern") if ordered else (call("s__text", size=9), "x" * 9)
     async with Server("s", **where) as server:
-        yield partial(one_round, server.tools, [call("s__text", size=100)] * size, "x" * 100)
+        yield partial(one_round, server.tools, [step] * size, expected)
 
 
 @asynccontextmanager
@@ -174,8 +323,21 @@ def edit(_):
 # The feature, its unit, the small and the large size, and the case.
 CASES = [
     ("Sub-agents at once, two requests each", "sub-agents", 1, 100, plain(subagents)),
-    ("Typed output", "rows", 1, 10_000, plain(typed_output)),
-    ("Plain run, to compare with the next four", "rounds", 10, 200, plain(rounds)),
+    ("Sub-agents at once, two deep, in SQLite", "sub-agents", 10, 100, stored_subagents),
+    ("Background calls at once", "calls", 20, 200, plain(background_calls)),
+    ("Typed output", "rows", 100, 10_000, plain(typed_output)),
+    ("Typed output, with its partial values", "rows", 100, 10_000, plain(partial_output)),
+    ("Typed output, mended once by `validate`", "rows", 100, 10_000, plain(mended_output)),
+    ("A strict tool, defined and called", "fields", 10, 1000, plain(strict_schema)),
+    ("A numpy array as a result", "numbers", 10_000, 1_000_000, plain(numpy_result)),
+    ("100 times `agent.replace` with a new `Client`", "tools", 2, 200, for_tenants),
+    ("One more turn", "earlier turns", 200, 2000, partial(after_turns, one_more_turn)),
+    ("`rewind`, and the turn again", "turns", 200, 2000, partial(after_turns, regenerate)),
+    ("`transcript`", "turns", 200, 2000, partial(after_turns, read_transcript)),
+    ("`charges`", "requests", 100, 1000, charges),
+    ("Cassette replay, one conversation", "rounds", 20, 200, partial(replayed, rounds)),
+    ("Cassette replay, sub-agents at once", "sub-agents", 20, 200, partial(replayed, subagents)),
+    ("Plain run, to compare with the next five", "rounds", 10, 200, plain(rounds)),
     (
         "Budget of tokens and seconds",
         "rounds",
@@ -185,19 +347,33 @@ CASES = [
     ),
     ("Budget of money", "rounds", 10, 200, plain(rounds, budget=Budget(usd=1000))),
     (
-        "Five model and five tool middleware",
+        "Five guardrails and five tool middleware",
         "rounds",
         10,
         200,
         plain(rounds, model_middleware=[pass_on] * 5, tool_middleware=[pass_on] * 5),
     ),
-    ("Compaction, window of 1,000 tokens", "rounds", 10, 500, plain(compaction)),
+    ("Compaction, window of 1,000 tokens", "rounds", 20, 200, plain(compaction, window=1000)),
+    (
+        "Compaction, `compact_at` of 1,000 tokens",
+        "rounds",
+        20,
+        200,
+        plain(compaction, limits=Limits(compact_at=1000)),
+    ),
     (
         "MCP over stdio, one round",
         "calls",
         1,
         200,
         partial(mcp_calls, command=sys.executable, args=[MCP_SERVER]),
+    ),
+    (
+        "MCP over stdio, one round in order",
+        "calls",
+        1,
+        200,
+        partial(mcp_calls, ordered=True, command=sys.executable, args=[MCP_SERVER]),
     ),
     ("MCP over HTTP, one round", "calls", 1, 200, mcp_over_http),
     (
@@ -219,6 +395,7 @@ CASES = [
 async def milliseconds(case, size, repeats):
     times = []
     async with case(size) as run:
+        gc.collect()
         for _ in range(repeats + 1):
             start = time.perf_counter()
             await run()
@@ -230,9 +407,9 @@ async def main(options):
     print("| Feature | Unit | Small | ms | Large | ms |\n|---|---|--:|--:|--:|--:|")
     for name, unit, small, large, case in CASES:
         if options.only.lower() in name.lower():
-            sizes = (small, small * 2 if options.tiny else large)
+            sizes = [min(small, 20)] * 2 if options.tiny else [small, large * options.scale]
             repeats = 1 if options.tiny else options.repeats
-            cells = [f"{size:,} | {await milliseconds(case, size, repeats):,.1f}" for size in sizes]
+            cells = [f"{size:,} | {await milliseconds(case, size, repeats):,.2f}" for size in sizes]
             print(f"| {name} | {unit} | {' | '.join(cells)} |", flush=True)
 
 
@@ -242,5 +419,6 @@ if __name__ == "__main__":
         "only", nargs="?", default="", help="run only the features whose names hold this text"
     )
     parser.add_argument("--tiny", action="store_true", help="small sizes, to check that it works")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the large sizes")
     parser.add_argument("--repeats", type=int, default=3)
     anyio.run(main, parser.parse_args())

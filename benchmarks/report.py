@@ -1,4 +1,4 @@
-"""Figures as Markdown tables, with a verdict on each target."""
+"""Figures as Markdown tables. Only the table of targets, which is not published, gives verdicts."""
 
 import math
 import re
@@ -161,10 +161,20 @@ def workloads(data):
     return "\n\n".join(sections)
 
 
-def _faster(runs):
-    """Whether fanloop finished, and either used less CPU than the SDK runner or was alone in finishing."""
-    ours, theirs = median(runs.get("fanloop"), "cpu_ms"), runs.get("sdk-fastest")
-    return ours < (math.inf if theirs and "over" in theirs[-1] else median(theirs, "cpu_ms"))
+def threads(data):
+    rows = [
+        [
+            str(figures["shape"]["calls"]),
+            CONTENDERS[name].label,
+            "on" if figures["thread"] else "off",
+            *(cell(runs, key) for key in ("p50_ms", "total_s", "cpu_ms")),
+            number(median(runs, "sent_mb")),
+        ]
+        for figures in data
+        for name, runs in figures["runs"].items()
+    ]
+    header = ["Calls a round", "Contender", "Threads", "p50, ms", "Whole time, s"]
+    return table([*header, "CPU a round, ms", "MB sent"], rows)
 
 
 def width(data):
@@ -172,12 +182,8 @@ def width(data):
     for label, figures in data.items():
         ours, theirs = (figures["runs"].get(name) for name in ("fanloop", "sdk-fastest"))
         gain = median(theirs, "cpu_ms") / median(ours, "cpu_ms")
-        rows.append(
-            [label, cell(ours, "cpu_ms"), cell(theirs, "cpu_ms"), times(gain), verdict(gain > 1)]
-        )
-    return table(
-        ["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest", "Ratio", "Faster"], rows
-    )
+        rows.append([label, cell(ours, "cpu_ms"), cell(theirs, "cpu_ms"), times(gain)])
+    return table(["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest", "Ratio"], rows)
 
 
 def growth(data):
@@ -200,10 +206,9 @@ def growth(data):
             cell(runs.get("fanloop"), "cpu_ms"),
             times(ours),
         ]
-        row += [verdict(ours <= 12), cell(runs.get("sdk-fastest"), "cpu_ms"), times(theirs)]
-        rows.append([*row, verdict(_faster(runs)) if "sdk-fastest" in runs else "-"])
-    header = ["Workload", "Ten times the", "fanloop, ms a round", "Total CPU grew", "At most 12x"]
-    return table([*header, "SDK runner, ms a round", "Total CPU grew", "Faster"], rows)
+        rows.append([*row, cell(runs.get("sdk-fastest"), "cpu_ms"), times(theirs)])
+    header = ["Workload", "Ten times the", "fanloop, ms a round", "Total CPU grew"]
+    return table([*header, "SDK runner, ms a round", "Total CPU grew"], rows)
 
 
 def startup(data):
@@ -217,12 +222,8 @@ def startup(data):
     for key, label in labels.items():
         # The SDK's runner has no agent to build.
         names = [name for name in data if (name, key) != ("sdk-fastest", "build_ms")]
-        peers = [median(data[name], key) for name in names if name in PEERS]
-        faster = verdict(median(data.get("fanloop"), key) <= min(peers)) if peers else "-"
-        rows.append(
-            [label, *(cell(data[name], key) if name in names else "-" for name in data), faster]
-        )
-    return table(["CPU, ms", *(CONTENDERS[name].label for name in data), "Fastest"], rows)
+        rows.append([label, *(cell(data[name], key) if name in names else "-" for name in data)])
+    return table(["CPU, ms", *(CONTENDERS[name].label for name in data)], rows)
 
 
 def profile(data):
@@ -284,7 +285,7 @@ def publish(page, sections):
     text = page.read_text(encoding="utf-8") if page.exists() else ""
     for name, body in sections.items():
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-        block = f"{start}\n{body}\n{end}"
+        block = f"{start}\n\n{body}\n\n{end}"
         found = re.search(f"{start}.*?{end}", text, re.DOTALL)
         text = (
             text[: found.start()] + block + text[found.end() :] if found else f"{text}\n{block}\n"

@@ -19,6 +19,7 @@ class Conversation:
     number: int
     arrivals: list = field(default_factory=list)
     requests: int = 0
+    bytes_received: int = 0  # Only the TLS server counts them.
     results_due: int = 0
     awaits_straggler: bool = False
 
@@ -93,5 +94,6 @@ def report(name):
     conversations = trial.conversations.values()
     return {
         "latencies": [b - a for each in conversations for a, b in pairwise(each.arrivals)],
+        "bytes_received": sum(each.bytes_received for each in conversations),
         "server_load": (time.process_time() - trial.cpu) / (time.perf_counter() - trial.start),
     }

@@ -11,13 +11,17 @@ import anyio
 
 from fanloop.testing import Reply, ScriptedModel, call
 
-from . import script, tls_server
-from .workloads import DELTA_SIZE, filler
+from . import link, scenarios, script, tls_server
+from .workloads import DELTA_SIZE, LINK_MBIT, filler
 
 
 def respond(body):
     messages = body["messages"]
-    prompt = json.loads(script.prompt_text(messages))
+    text = script.prompt_text(messages)
+    # A summary repeats the prompt, inside words of the runtime's own.
+    prompt, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+    if "scenario" in prompt:
+        return scenarios.respond(body, prompt)
     if "report" in prompt:
         return Reply(json.dumps(script.report(prompt["report"])), delta_size=sys.maxsize)
     conversation = script.conversation_for(prompt)
@@ -39,11 +43,16 @@ def respond(body):
 
 async def main():
     model = ScriptedModel(respond=respond, record=False, strict="--strict" in sys.argv)
-    async with model.serve() as url, tls_server.serve() as (tls_url, authority):
+    async with (
+        model.serve() as url,
+        tls_server.serve() as (tls_url, authority),
+        link.serve(tls_url, mbit=LINK_MBIT) as link_url,
+    ):
         variables = {
             "ANTHROPIC_BASE_URL": url,
             "BENCHMARK_PLAIN_URL": url,
             "BENCHMARK_TLS_URL": tls_url,
+            "BENCHMARK_LINK_URL": link_url,
             "BENCHMARK_AUTHORITY": authority,
         }
         print(json.dumps(variables), flush=True)

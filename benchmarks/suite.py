@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from .contenders import CONTENDERS, HEADLINE
-from .workloads import TENFOLD, WIDTH, WORKLOADS, percentile
+from .workloads import TENFOLD, UPLOADS, WIDTH, WORKLOADS, Setup, percentile
 
 CLOSEST = ("fanloop", "handwritten")
 """The pair whose ratio on `live` is the headline. They get more of the time."""
@@ -67,6 +67,20 @@ class Suite:
             label: self.compare(label, pair, shape, setup=setup, repeats=repeats)
             for label, setup in WIDTH.items()
         }
+
+    def threads(self):
+        figures = []
+        for shape in UPLOADS:
+            for thread in (True, False):
+                measured = self.compare(
+                    f"{shape.calls} calls, thread={thread}",
+                    ["fanloop", "sdk-fastest"],
+                    shape,
+                    setup=Setup(thread=thread),
+                    repeats=self.repeats or 2,
+                )
+                figures.append({"thread": thread, **measured})
+        return figures
 
     def growth(self, base):
         """Each workload at ten times its size. `base` has those already measured at their own."""

@@ -22,7 +22,7 @@ from .workloads import DELTA_SIZE, MODEL, filler
 
 _ids = itertools.count()
 _paddings = itertools.cycle([b" " * (7 * n % 16) for n in range(16)])
-_threads = {}  # the conversation that each reply's id continues, for the SDK's runner
+_threads = {}  # the conversation that each reply's id continues, in a message thread
 
 
 @asynccontextmanager
@@ -62,7 +62,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self):
         self.began = time.perf_counter()
-        request = decode(b"".join(self.body))
+        request = b"".join(self.body)
         self.body.clear()
         try:
             shape, self.events = plan_reply(request)
@@ -95,8 +95,9 @@ class Connection(asyncio.Protocol):
             self.loop.call_later(self.events[0][0] - elapsed + 0.0005, self.write_due)
 
 
-def plan_reply(request):
+def plan_reply(body):
     """The shape, and the reply's events, each after the seconds from the request to it."""
+    request = decode(body)
     messages = request["messages"]
     if previous := request.get("thread", {}).get("previous_message_id"):
         conversation = _threads.pop(previous)
@@ -104,6 +105,7 @@ def plan_reply(request):
         conversation = script.conversation_for(decode(script.prompt_text(messages)))
         if len(messages) != 2 * conversation.requests + 1:
             raise ValueError(f"request {conversation.requests + 1} has {len(messages)} messages")
+    conversation.bytes_received += len(body)
     shape = conversation.shape
     calls = conversation.reply_to(messages[-1])
     reply_id = f"msg_{next(_ids)}"

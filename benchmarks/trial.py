@@ -70,9 +70,8 @@ async def laps(converse, shape, seconds=0.0):
     async def one(conversation):
         if shape.start_within:
             await anyio.sleep(shape.start_within * conversation / shape.conversations)
-        answer = await converse(
-            json.dumps({"trial": trial, "lap": lap, "conversation": conversation, "shape": fields})
-        )
+        prompt = {"trial": trial, "lap": lap, "conversation": conversation, "shape": fields}
+        answer = await converse(json.dumps({**prompt, "document": filler(shape.prompt_bytes)}))
         if answer.strip() != expected.strip():
             raise RuntimeError(f"The final text is wrong: {answer[:200]!r}")
 
@@ -91,7 +90,8 @@ async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextli
     ran = iter(range(sys.maxsize))  # `next` is atomic, so threads can count with it.
     tools = functions(setup, ran) + ([straggler(shape)] if shape.straggler else [])
     if shape.wire != "plain":
-        os.environ["ANTHROPIC_BASE_URL"] = os.environ["BENCHMARK_TLS_URL"]
+        variable = "BENCHMARK_LINK_URL" if shape.wire == "link" else "BENCHMARK_TLS_URL"
+        os.environ["ANTHROPIC_BASE_URL"] = os.environ[variable]
         os.environ["SSL_CERT_FILE"] = os.environ["BENCHMARK_AUTHORITY"]
     async with module.connect(setup) as client:
         converse = module.build(client, [module.define(each, setup) for each in tools], setup)
@@ -120,6 +120,7 @@ async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextli
         "peak_mb": peak / 1e6,
         "conversation_kb": (peak - memory) / 1e3 / shape.conversations,
         "server_load": served["server_load"],
+        "sent_mb": served["bytes_received"] / 1e6 / conversations,
     }
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 MODEL = "claude-sonnet-5-6"
 MAX_TOKENS = 8192
 DELTA_SIZE = 16
-WIRES = ("plain", "tls", "gzip")
+WIRES = ("plain", "tls", "gzip", "link")
+LINK_MBIT = 50
 STRAGGLER_RESULT = "The straggler is done."
 
 
@@ -23,6 +24,7 @@ class Shape:
     rounds: int = _option(1, "replies with calls in a conversation")
     calls: int = _option(1, "calls in a reply")
     text_deltas: int = _option(10, "text deltas in a reply")
+    prompt_bytes: int = _option(1, "size of a document in the prompt")
     input_bytes: int = _option(120, "size of a call's input")
     result_bytes: int = _option(500, "size of a call's result")
     first_token: float = _option(0.0, "seconds to a reply's first token")
@@ -32,7 +34,9 @@ class Shape:
     conversations: int = _option(1, "conversations at once")
     start_within: float = _option(0.0, "seconds over which the conversations' starts are spread")
     straggler: float = _option(0.0, "seconds that one more call, in the first reply, takes")
-    wire: str = _option("plain", "plain HTTP; TLS with one padded event a write; or that gzipped")
+    wire: str = _option(
+        "plain", "plain HTTP; TLS, one event a write; that gzipped; or over a slow link"
+    )
 
     @property
     def instant(self):
@@ -84,6 +88,7 @@ class Shape:
             rounds=min(self.rounds, 2),
             calls=min(self.calls, 3),
             input_bytes=min(self.input_bytes, 1000),
+            prompt_bytes=min(self.prompt_bytes, 50_000),
             conversations=min(self.conversations, 3),
             first_token=self.first_token / 100,
             delta_delay=self.delta_delay / 100,
@@ -105,6 +110,7 @@ class Setup:
     sync: bool = False
     tools: int = 1
     logs: bool = False
+    thread: bool | None = None  # None leaves each contender to its default.
 
 
 LIVE = Shape(
@@ -138,6 +144,9 @@ WORKLOADS = {
     ),
     "straggler": Shape(rounds=10, first_token=0.5, tool_time=0.5, tool_sigma=0, straggler=10),
 }
+
+UPLOADS = [Shape(rounds=10, calls=calls, prompt_bytes=1_000_000, wire="link") for calls in (4, 12)]
+"""A long history on a slow link. Rounds of many calls make fanloop begin a new thread."""
 
 TENFOLD = {
     "small": "rounds",

@@ -37,7 +37,14 @@ def define(function, setup):
 
 
 def build(client, tools, setup):
-    shared = Agent(MODEL, tools=tools, client=client, max_tokens=MAX_TOKENS, max_rounds=100_000)
+    shared = Agent(
+        MODEL,
+        tools=tools,
+        client=client,
+        max_tokens=MAX_TOKENS,
+        max_rounds=100_000,
+        thread=bool(setup.thread),
+    )
 
     async def converse(prompt):
         agent = shared

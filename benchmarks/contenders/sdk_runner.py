@@ -33,6 +33,8 @@ def define(function, setup):
 
 
 def build(client, tools, setup):
+    threading = {"thread": False} if setup.thread is False else {}
+
     async def converse(prompt):
         runner = client.beta.messages.tool_runner(
             model=MODEL,
@@ -41,6 +43,7 @@ def build(client, tools, setup):
             tools=tools,
             stream=True,
             run_tools_eagerly=setup.early,
+            **threading,
         )
         async for stream in runner:
             if setup.events:

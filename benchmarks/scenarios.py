@@ -1,0 +1,111 @@
+"""Conversations that each lean on one feature: the agents, and what the model says to them.
+
+A prompt names its scenario, a size in deltas, and the seconds before each delta.
+"""
+
+import json
+
+import anyio
+from pydantic import BaseModel
+
+from fanloop import Agent, Context, Limits, tool
+from fanloop.testing import Reply, call
+
+from .workloads import DELTA_SIZE, MODEL, filler
+
+_DELTAS_A_ROUND = 20
+
+
+class Row(BaseModel):
+    id: int
+    name: str
+
+
+class Table(BaseModel):
+    rows: list[Row]
+
+
+async def save(text: str) -> str:
+    """Save a text."""
+    return filler(500)
+
+
+@tool(background_after=0.001)
+async def build(ctx: Context[None], steps: int, pace: float) -> str:
+    """Report each step of a long job."""
+    for step in range(steps):
+        await anyio.sleep(pace)
+        ctx.progress(f"Step {step} is done.\n")
+    return "Built."
+
+
+async def guardrail(request, next):
+    reply = await next(request)
+    assert "guarantee" not in reply.text
+    return reply
+
+
+def has_rows(table):
+    if not table.rows:
+        raise ValueError("There are no rows.")
+
+
+text = Agent(MODEL, tools=[save], max_rounds=100_000)
+tool_input = text
+rounds = text
+compacted = text.replace(limits=Limits(compact_at=1000))
+guarded = text.replace(model_middleware=[guardrail])
+typed = text.replace(output=Table, validate=has_rows)
+background = text.replace(tools=[build])
+nested = text.replace(
+    tools=[text.replace(tools=[text.as_tool("helper", "Helps.")]).as_tool("helper", "Helps.")]
+)
+
+SCENARIOS = {
+    "text": "Text",
+    "guarded": "Text behind a guardrail",
+    "tool_input": "A tool's input",
+    "typed": "Partial output and `validate`",
+    "rounds": "Rounds of two calls",
+    "compacted": "The same with `compact_at`",
+    "nested": "The same, two sub-agents deep",
+    "background": "Progress of a background call",
+}
+"""The title of each, by the name of its agent."""
+
+_rounds_done = {}  # by trial, since a summary hides the earlier rounds
+
+
+def respond(request, prompt):
+    """The reply to a request whose decoded prompt names a scenario."""
+    parts = _parts(request, prompt)
+    return Reply(*parts, delta_delay=prompt["pace"], delta_size=DELTA_SIZE)
+
+
+def _parts(request, prompt):
+    size = prompt["size"]
+    replies = len(request["messages"]) // 2
+    match prompt["scenario"]:
+        case "text" | "guarded":
+            return [filler(size * DELTA_SIZE)]
+        case "typed":
+            rows = [{"id": n, "name": f"row {n}"} for n in range(size // 2)]
+            return [json.dumps({"rows": rows})]
+        case "tool_input" if not replies:
+            return [call("save", text=filler(size * DELTA_SIZE))]
+        case "background" if not replies:
+            return [call("build", steps=size, pace=prompt["pace"])]
+        case "nested" if request["tools"][0]["name"] == "helper":
+            return ["Done."] if replies else [call("helper", task=json.dumps(prompt))]
+        case "compacted" if _asks_for_a_summary(request):
+            return [json.dumps(prompt)]
+        case "rounds" | "compacted" | "nested":
+            done = _rounds_done.get(prompt["trial"], 0)
+            if done < size // _DELTAS_A_ROUND:
+                _rounds_done[prompt["trial"]] = done + 1
+                return [filler(10 * DELTA_SIZE), *[call("save", text=filler(4 * DELTA_SIZE))] * 2]
+    return ["Done."]
+
+
+def _asks_for_a_summary(request):
+    return not request.get("tools") or request.get("tool_choice") == {"type": "none"}
