@@ -177,6 +177,16 @@ def instant_agent(rounds, asked):
     return Agent(MODEL, tools=[work], model_middleware=[reply], max_rounds=rounds + 1)
 
 
+async def seconds_to_open(store, id):
+    times = []
+    for _ in range(5):
+        gc.collect()
+        began = time.perf_counter()
+        async with store.open(id):
+            times.append(time.perf_counter() - began)
+    return median(times)
+
+
 async def scale(new_store, rounds, conversations):
     async def converse(agent, id):
         async with store.open(id) as conversation:
@@ -185,18 +195,16 @@ async def scale(new_store, rounds, conversations):
     async with new_store() as store:
         await converse(instant_agent(rounds, asked := []), "long")
         times, tenth = [b - a for a, b in pairwise(asked)], rounds // 10
-        opens = []
-        for _ in range(7):
-            gc.collect()
-            began = time.perf_counter()
-            async with store.open("long"):
-                opens.append(time.perf_counter() - began)
+        longer = await instant_agent(10 * rounds, []).run("Go.")
+        await store.add("longer", longer.conversation)
+        del longer  # or every garbage collection while opening would walk it too
+        opens = [await seconds_to_open(store, id) for id in ("long", "longer")]
         agent, began = instant_agent(3, []), time.perf_counter()
         async with anyio.create_task_group() as tasks:
             for number in range(conversations):
                 tasks.start_soon(converse, agent, str(number))
         batch = (time.perf_counter() - began) / conversations
-    return median(times[:tenth]), median(times[-tenth:]), median(opens), batch
+    return median(times[:tenth]), median(times[-tenth:]), *opens, batch
 
 
 def main():
@@ -224,9 +232,10 @@ def main():
     rounds, conversations = (20, 10) if options.tiny else (1000, 2000)
     print(
         f"\n| store | a round among the first {rounds // 10}, ms | among the last of {rounds:,}, ms "
-        f"| opening those {rounds:,} rounds, ms | {conversations:,} at once, 3 rounds each: total ms a conversation |"
+        f"| opening those {rounds:,} rounds, ms | opening {10 * rounds:,}, ms "
+        f"| {conversations:,} at once, 3 rounds each: total ms a conversation |"
     )
-    print("|---|--:|--:|--:|--:|")
+    print("|---|--:|--:|--:|--:|--:|")
     for name, dsn in chosen.items():
         with empty_database(dsn) as new_store:
             figures = anyio.run(scale, new_store, rounds, conversations)
