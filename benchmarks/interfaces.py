@@ -1,8 +1,9 @@
 """What each feature costs through each interface: `python -m benchmarks.interfaces`.
 
 The model streams from another process, one delta at a time. A figure is the CPU of a whole turn, in
-a fork that has been warmed up. The forks of one row run side by side, since they mostly wait. The
-web responses are called as ASGI applications; `benchmarks.service` times them under a real server.
+a process that has been warmed up. Each interface has its own, and they run side by side, since they
+mostly wait. The web responses are called as ASGI applications; `benchmarks.service` times them
+under a real server.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -93,6 +94,8 @@ def by_command(scenario, prompt, *options):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     subprocess.Popen(["cat"], stdin=screen, **quiet)  # it ends when the terminal is closed
     os.dup2(terminal, 1)
+    os.close(terminal)
+    os.close(screen)
     os.environ["TERM"] = "xterm"
     sys.argv = ["fanloop", "run", prompt, "--agent", f"{scenarios.__name__}:{scenario}", *options]
     try:
@@ -117,35 +120,39 @@ def prompt_for(scenario, size, pace):
     return json.dumps({"scenario": scenario, "size": size, "pace": pace, "trial": uuid.uuid4().hex})
 
 
-def measure(interface, scenario, sizes, pace, pipe):
-    """Sends the milliseconds of CPU for each size."""
-    interface(scenario, prompt_for(scenario, size=20, pace=0))
-    figures = []
-    for size in sizes:
-        gc.collect()
-        began = time.process_time()
-        interface(scenario, prompt_for(scenario, size, pace))
-        figures.append(1e3 * (time.process_time() - began))
-    pipe.send(figures)
+def measure(interface, names, sizes, pace, pipe):
+    """Sends, for each scenario, the milliseconds of CPU at each size."""
+    for scenario in names:
+        interface(scenario, prompt_for(scenario, size=20, pace=0))
+        figures = []
+        for size in sizes:
+            gc.collect()
+            began = time.process_time()
+            interface(scenario, prompt_for(scenario, size, pace))
+            figures.append(1e3 * (time.process_time() - began))
+        pipe.send(figures)
 
 
-def row(scenario, sizes, pace):
-    forks = []
-    for interface in INTERFACES.values():
-        ours, theirs = multiprocessing.Pipe()
-        fork = multiprocessing.get_context("fork").Process(
-            target=measure, args=(interface, scenario, sizes, pace, theirs)
-        )
-        fork.start()
-        theirs.close()
-        forks.append((fork, ours))
-    cells = []
-    for title, (fork, pipe) in zip(INTERFACES, forks, strict=True):
+@contextmanager
+def started(interface, names, sizes, pace):
+    """Gives the pipe from which the interface's figures come."""
+    ours, theirs = multiprocessing.Pipe()
+    arguments = (interface, names, sizes, pace, theirs)
+    fork = multiprocessing.get_context("fork").Process(target=measure, args=arguments)
+    fork.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        fork.kill()  # it shares the server's input, which must close for the server to end
         fork.join()
-        if fork.exitcode:
-            sys.exit(f"{scenario} failed through {title}; its error is above")
-        cells.append(" / ".join(f"{figure:,.0f}" for figure in pipe.recv()))
-    return cells
+
+
+def next_cell(title, pipe):
+    try:
+        return " / ".join(f"{figure:,.0f}" for figure in pipe.recv())
+    except EOFError:
+        sys.exit(f"{title} has failed; its error is above")
 
 
 def main():
@@ -164,11 +171,16 @@ def main():
         f"CPU in ms for {' / '.join(f'{size:,}' for size in sizes)} deltas, {1e3 * pace:g} ms apart"
     )
     print(f"| {title} | {' | '.join(INTERFACES)} |\n|---|{'--:|' * len(INTERFACES)}", flush=True)
-    with Rig(strict=False) as rig:
+    with Rig(strict=False) as rig, ExitStack() as forks:
         os.environ.clear()
         os.environ.update(rig.env)
-        for scenario in options.scenarios or scenarios.SCENARIOS:
-            cells = " | ".join(row(scenario, sizes, pace))
+        names = options.scenarios or list(scenarios.SCENARIOS)
+        pipes = {
+            title: forks.enter_context(started(each, names, sizes, pace))
+            for title, each in INTERFACES.items()
+        }
+        for scenario in names:
+            cells = " | ".join(next_cell(title, pipe) for title, pipe in pipes.items())
             print(f"| {scenarios.SCENARIOS[scenario]} | {cells} |", flush=True)
 
 

@@ -120,8 +120,30 @@ def _straggler(name, figures):
     return table([name, "Whole time, s", "Over the critical path"], rows)
 
 
+def shapes(data):
+    """What each workload does."""
+    rows = []
+    for name, figures in data.items():
+        shape = Shape(**figures["shape"])
+        times = (shape.first_token, shape.delta_delay, shape.tool_time)
+        counts = (shape.conversations, shape.rounds, shape.calls, shape.text_deltas)
+        sizes = (shape.input_bytes, shape.result_bytes)
+        cells = [f"{value:,.0f}" for value in (*counts, *sizes, *(1e3 * each for each in times))]
+        rows.append([name, *cells, shape.wire])
+    header = [
+        "Workload",
+        "Conversations",
+        "Rounds",
+        "Calls",
+        "Text deltas",
+        "Input, B",
+        "Result, B",
+    ]
+    return table([*header, "First token, ms", "A delta, ms", "Median call, ms", "Wire"], rows)
+
+
 def workloads(data):
-    sections = []
+    sections = [shapes(data)]
     for name, figures in data.items():
         shape, ours = Shape(**figures["shape"]), median(figures["runs"].get("fanloop"), "cpu_ms")
         if shape.straggler:

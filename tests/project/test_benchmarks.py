@@ -2,26 +2,18 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import anyio
 import pytest
 
-from fanloop.testing import Failure, ScriptedModel, call
+from fanloop.testing import ScriptedModel
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-AGENT = '''
-from fanloop import Agent
-
-async def double(n: int) -> int:
-    """Double a number."""
-    return 2 * n
-
-agent = Agent("claude-sonnet-5-6", tools=[double])
-'''
 
 
 @pytest.fixture
@@ -49,6 +41,7 @@ async def test_every_part_runs_and_only_its_tables_are_rewritten(tmp_path):
     assert set(data) == {
         "machine",
         "workloads",
+        "threads",
         "width",
         "growth",
         "startup",
@@ -69,6 +62,12 @@ async def test_every_part_runs_and_only_its_tables_are_rewritten(tmp_path):
     ]
     for figures in [*data["workloads"].values(), *data["width"].values()]:
         assert all("cpu_ms" in run for runs in figures["runs"].values() for run in runs)
+    assert len(data["threads"]) == 4
+    for figures in data["threads"]:
+        shape = figures["shape"]
+        uploads = 1 if figures["thread"] else shape["rounds"] + 1
+        for name in ("fanloop", "sdk-fastest"):
+            assert 1e6 * figures["runs"][name][0]["sent_mb"] // shape["prompt_bytes"] == uploads
     before, width, after = page.read_text().split("width -->")
     assert before.startswith("Before") and after.startswith("\nAfter")
     assert "trio" in width and "stale" not in width
@@ -117,17 +116,26 @@ async def test_bad_arguments_are_explained(arguments, message):
     assert code == 2 and message in output
 
 
-async def test_a_users_own_agent_is_reported(tmp_path):
-    (tmp_path / "mine.py").write_text(AGENT)
-    model = ScriptedModel([call("double", n=1), call("double", n=2)], "Done.", Failure(400))
-    async with model.serve() as url:
-        options = ["mine:agent", "Go", "--runs", "2", "--json", tmp_path / "own.json"]
-        variables = {
-            "ANTHROPIC_BASE_URL": url,
-            "ANTHROPIC_API_KEY": "dummy",
-            "PYTHONPATH": str(tmp_path),
-        }
-        code, output = await python("-m", "benchmarks.own", *options, **variables)
-    assert code == 1 and "1 answered, 1 RequestRejected" in output
-    seconds = json.loads((tmp_path / "own.json").read_text())["seconds"]
-    assert (len(seconds["round"]), len(seconds["call of 'double'"])) == (3, 2)
+async def test_one_part_rewrites_its_own_table_only(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    others = "<!-- soak -->\nkept\n<!-- /soak -->\n"
+    page.write_text(f"{others}<!-- service -->\nstale\n<!-- /service -->\n")
+    code, output = await python("-m", "benchmarks.all", "service", "--tiny", "--out", tmp_path)
+    assert code == 0, output
+    text = page.read_text()
+    assert text.startswith(others)
+    assert "| `SSEResponse` |" in text and "stale" not in text
+
+
+async def test_a_part_that_fails_is_not_published(tmp_path):
+    nowhere = f"host={tmp_path}"  # a folder with no server's socket in it
+    arguments = ["-m", "benchmarks.all", "crash", "--tiny", "--out", tmp_path]
+    code, output = await python(*arguments, FANLOOP_TEST_POSTGRES=nowhere)
+    assert code == 1 and "Failed: crash" in output
+    assert not (tmp_path / "benchmarks.md").exists()
+
+
+def test_every_table_of_the_page_belongs_to_a_script():
+    page = (ROOT / "docs" / "benchmarks.md").read_text()
+    section = re.compile(r"<!-- (\w+) -->.*?<!-- /\1 -->", re.DOTALL)
+    assert not re.search(r"^\|", section.sub("", page), re.MULTILINE)
