@@ -1,6 +1,7 @@
-"""A lead agent fans out to three sub-agents over files and an MCP server, under a budget, and returns a typed report.
+"""A lead agent has three sub-agents read files and an MCP server, and returns a typed report.
 
-Needs the `mcp` extra. The model is scripted, and the tools are real. To ask Claude, call `research(client=None)`.
+It needs the `mcp` extra. The model is scripted, and the tools are real. To ask Claude, call
+`research(client=None)`.
 """
 
 import json
@@ -38,7 +39,7 @@ async def research(client):
     ) as shop:
         analyst = Agent(
             MODEL,
-            system="Study one tea. Its sales and delivery time are in the files, and its stock is in the shop.",
+            system="Study one tea. The files have its sales and delivery, and the shop its stock.",
             tools=[*file_tools(SHOP / "notes", read_only=True), *shop.tools],
             output=Finding,
             client=client,

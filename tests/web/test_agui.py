@@ -652,3 +652,23 @@ async def test_an_edit_that_is_refused_rewinds_nothing():
         with pytest.raises(HTTPException, match="422"):
             await served(agent, conversation, body(user(content, id="u1")))
     assert conversation.entries == before
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"state": {"tab": "cart"}}, ["state"]),
+        ({"context": [{"description": "Page", "value": "Orders"}]}, ["context"]),
+        ({"state": {"tab": "home"}}, []),
+        ({}, []),
+    ],
+    ids=["new state", "new context", "the same state", "a client that has just connected"],
+)
+async def test_context_or_state_that_comes_by_itself_is_reported(fields, named):
+    agent, model = counting()
+    conversation = Conversation()
+    options = {"accept": ["context", "state"]}
+    await served(agent, conversation, body(ONE, state={"tab": "home"}), **options)
+    report = reported(await served(agent, conversation, body(**fields), **options))
+    assert [field for field in ("context", "state") if field in report] == named
+    assert shared_state(conversation) == {"tab": "home"} and len(model.requests) == 1

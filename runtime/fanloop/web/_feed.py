@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from .. import Conversation, Decision, Event, Tool
 from ..runs import TurnSnapshot
 
-Entry: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
+FeedItem: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Feed(Protocol):
     async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
         """Check the whole submission, and only then record it."""
 
-    def __aiter__(self) -> AsyncIterator[Entry]: ...
+    def __aiter__(self) -> AsyncIterator[FeedItem]: ...
 
     @property
     def buffered(self) -> int:

@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from .. import Agent, Conversation, Event, InvalidOutput, Refused, Run
 from ..lowlevel import log
 from ._errors import unprocessable
-from ._feed import Entry, Submission
+from ._feed import FeedItem, Submission
 
 ConversationSource = Conversation | AbstractAsyncContextManager[Conversation]
 
@@ -59,7 +59,7 @@ class OwnedRun:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Entry:
+    async def __anext__(self) -> FeedItem:
         # The run's error comes after its last event, and is for `finish` to log.
         if self._run is None or self._last_type == "run_finished":
             raise StopAsyncIteration

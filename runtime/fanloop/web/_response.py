@@ -21,7 +21,7 @@ from .. import Agent, Conversation
 from .._settings import require_at_least
 from ..lowlevel import lone_exception
 from ..runs import RunsLike
-from ._client import Client
+from ._connection import Connection
 from ._errors import store_errors, unprocessable
 from ._feed import Feed, Submission
 from ._owned import ConversationSource, OwnedRun
@@ -34,7 +34,7 @@ _WRITE_BYTES = 2**16
 
 
 class Options(TypedDict, Generic[Deps], total=False):
-    """The keywords that both kinds of response take. docs/web.md describes them."""
+    """The keywords that both kinds of response take. `SSEResponse` describes them."""
 
     deps: Deps
     show: Show
@@ -49,7 +49,7 @@ class RunResponse(EventSourceResponse):
     A subclass is a protocol: it says what its request submits, and how an event looks on the wire.
     """
 
-    _client: Client
+    _connection: Connection
     _has_events: bool
 
     def __init__(
@@ -109,12 +109,12 @@ class RunResponse(EventSourceResponse):
         """Serve the request. Cancellation cancels an agent's run, and only detaches from `Runs`."""
         if scope.get("method") == "HEAD":
             return await super().__call__(scope, receive, send)
-        self._client = Client(scope, send, self._patience)
+        self._connection = Connection(scope, send, self._patience)
         # The application's exception handlers do not look inside a group.
         with lone_exception():
             async with anyio.create_task_group() as tasks:
                 await self._serve(tasks, scope, receive)
-        await self._client.drain()
+        await self._connection.drain()
 
     async def _serve(self, tasks: TaskGroup, scope: Scope, receive: Receive) -> None:
         async with AsyncExitStack() as stack:
@@ -126,7 +126,7 @@ class RunResponse(EventSourceResponse):
                     _check(submission)
                     await self._feed.start(submission, stack, tasks)
             if self._has_no_content():
-                await Response(status_code=204)(scope, receive, self._client.send)
+                await Response(status_code=204)(scope, receive, self._connection.send)
                 return
             tasks.start_soon(self._relay, scope, receive)
             await self._relay_ended.wait()
@@ -136,7 +136,7 @@ class RunResponse(EventSourceResponse):
     async def _relay(self, scope: Scope, receive: Receive) -> None:
         # An OSError is a client that has gone, or that was dropped for not reading.
         with suppress(OSError):
-            await super().__call__(scope, receive, self._client.send)
+            await super().__call__(scope, receive, self._connection.send)
         self._feed.stop()
         self._relay_ended.set()
 
@@ -163,7 +163,7 @@ class RunResponse(EventSourceResponse):
         await self._shutting_down.wait()
         await anyio.sleep(self._shutdown_grace)
         self._feed.stop()
-        self._client.hurry()
+        self._connection.hurry()
 
 
 def _feed_for(agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any) -> Feed:

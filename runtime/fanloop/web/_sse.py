@@ -33,7 +33,13 @@ class SSEResponse(RunResponse):
             that gives one, such as `store.open(id)`, which is held for as long as the run lasts.
         approvals: Decisions on pending calls, by call id. Approved calls finish even if the client
             leaves.
-        options: `deps`, `show`, `ping`, `send_timeout` and `shutdown_grace`: see docs/web.md.
+
+    Keyword Args:
+        show: What the browser may see. The default is `Show()`.
+        ping: Seconds between keep-alive comments, by default 15.
+        send_timeout: Seconds after which a client that reads nothing is dropped, by default 60.
+        deps: What an agent's run is given.
+        shutdown_grace: Seconds that an agent's run may go on at a shutdown, by default 5.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from .. import Conversation
 from ..lowlevel import log
 from ..runs import RunsLike
 from ._errors import http_errors
-from ._feed import Entry, Submission
+from ._feed import FeedItem, Submission
 
 _BUFFERED_EVENTS = 256
 _HEADER_DELAY = 1  # seconds for which the status code waits for a first event, an end or an error
@@ -35,7 +35,7 @@ class WatchedTurn:
     async def open(self, stack: AsyncExitStack) -> None:
         self._watching = anyio.CancelScope()
         self._has_news = anyio.Event()
-        self._sender, self._receiver = anyio.create_memory_object_stream[Entry](_BUFFERED_EVENTS)
+        self._sender, self._receiver = anyio.create_memory_object_stream[FeedItem](_BUFFERED_EVENTS)
         stack.enter_context(self._sender)
         stack.enter_context(self._receiver)
         stack.callback(self.stop)
@@ -57,7 +57,7 @@ class WatchedTurn:
             if self._refusal:
                 raise self._refusal
 
-    def __aiter__(self) -> AsyncIterator[Entry]:
+    def __aiter__(self) -> AsyncIterator[FeedItem]:
         return self._receiver
 
     @property
@@ -73,8 +73,8 @@ class WatchedTurn:
     async def _cursor_of_the_pause(self) -> str | None:
         """Who decides has seen the turn so far. If it is still running, they get all of it."""
         with anyio.move_on_after(_REPLAY_PATIENCE):
-            async with aclosing(self._runs.watch(self._id)) as entries:
-                cursors = [cursor async for cursor, _ in entries]
+            async with aclosing(self._runs.watch(self._id)) as items:
+                cursors = [cursor async for cursor, _ in items]
             return cursors[-1] if cursors else None
         return None
 
@@ -99,9 +99,9 @@ class WatchedTurn:
     async def _watch(self, after: str | None) -> None:
         with self._watching, self._sender:
             try:
-                async with aclosing(self._runs.watch(self._id, after)) as entries:
-                    async for entry in entries:
-                        await self._sender.send(entry)
+                async with aclosing(self._runs.watch(self._id, after)) as items:
+                    async for item in items:
+                        await self._sender.send(item)
                         self._has_news.set()
                 self.is_spent = not self._has_news.is_set()
             except (KeyError, TypeError, ValueError) as error:

@@ -78,7 +78,7 @@ class Reading:
             if not any(block["type"] != "text" or block["text"].strip() for block in words):
                 raise unprocessable(" ".join(["The message is empty.", *self.ignored]))
             self.submission = Submission(
-                prompt=[*self._attachments(only_changed=False), *words],
+                prompt=[*self._attachments(only_changed=False).values(), *words],
                 prompt_id=prompts.prompt_id(request.run_id, change.messages),
                 rewind=change.rewind,
                 decisions=decisions if change.rewind is None else (),
@@ -86,8 +86,14 @@ class Reading:
             )
         else:
             changed = self._attachments(only_changed=True)
-            steering = changed if decisions else []
+            steering = list(changed.values()) if decisions else []
             self.submission = Submission(decisions=decisions, steering=steering, tools=tools)
+            # A client that has only just connected has neither, which is no change.
+            self.ignored += [
+                f"The {field}: the model gets it only with a new message or a decision."
+                for field in changed
+                if getattr(request, field) and not decisions
+            ]
 
     def _accepts(self, field: Acceptable) -> bool:
         is_accepted = field in self._policy.accept
@@ -111,9 +117,9 @@ class Reading:
                 tools.append(_external_tool(tool))
         return tools
 
-    def _attachments(self, *, only_changed: bool) -> list[Block]:
+    def _attachments(self, *, only_changed: bool) -> dict[Acceptable, Block]:
         """Each prompt has them anew, since a summary or a rewind may have taken the last."""
-        blocks = []
+        blocks: dict[Acceptable, Block] = {}
         if self._accepts("context"):
             context = [
                 {"description": entry.description, "value": entry.value}
@@ -121,12 +127,12 @@ class Reading:
             ]
             before = latest(self._items, CONTEXT) or []
             if context != before or (context and not only_changed):
-                blocks.append(attachment(CONTEXT, context))
+                blocks["context"] = attachment(CONTEXT, context)
         if self._accepts("state"):
             state = {} if self._request.state is None else self._request.state
             before = latest(self._items, STATE, self._policy.state_tools)
             if state != ({} if before is None else before) or (state != {} and not only_changed):
-                blocks.append(attachment(STATE, state))
+                blocks["state"] = attachment(STATE, state)
         return blocks
 
     def _decisions(self) -> list[Decision]:

@@ -41,7 +41,7 @@ class AGUIResponse(RunResponse):
         browser_tools: The `external` tools whose calls the browser sees and answers.
         state_tools: The tools whose result is the new shared state.
         accept: Which of the client's `tools`, `context` and `state` reach the model.
-        options: `deps`, `show`, `ping`, `send_timeout` and `shutdown_grace`: see docs/web.md.
+        options: `deps`, `show`, `ping`, `send_timeout` and `shutdown_grace`, as for `SSEResponse`.
     """
 
     _reading: Reading
@@ -188,6 +188,7 @@ def _check_policy(policy: Policy, agent: Agent[Any, Any] | RunsLike) -> None:
     if isinstance(policy.browser_tools, str) or isinstance(policy.state_tools, str):
         raise ValueError("browser_tools and state_tools take a list of names.")
     if not isinstance(agent, Agent):
+        # Not knowing the agent's names, we would show a browser the calls of any tool it claimed.
         if "tools" in policy.accept:
             raise ValueError(
                 "A Runs chooses its agent in the worker, which has no request to take tools from. "

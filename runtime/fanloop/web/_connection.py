@@ -18,7 +18,7 @@ _SHUTDOWN_PATIENCE = 1  # seconds
 _DRAIN_POLL = 0.05  # seconds; a transport does not announce that its buffer is empty
 
 
-class Client:
+class Connection:
     """Owns the sending to one client, who is dropped after `patience` seconds of not reading."""
 
     def __init__(self, scope: Scope, send: Send, patience: float) -> None:
