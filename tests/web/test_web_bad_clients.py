@@ -104,6 +104,7 @@ def odd_requests():
     deep = json.loads('{"a":' * 600 + "1" + "}" * 600)
     yield "/sse", {"prompt": [{"type": "text", "text": "Hi.", "extra": deep}]}
     yield "/agui", agui_body(metadata=deep)
+    yield "/agui", agui_body(a_field_of_the_clients_own=deep)
     yield "/agui", agui_body([{"type": "text", "text": "Hi.", "metadata": deep}])
     yield "/sse", {"prompt": "Hi.", "id": 7}
     yield "/sse", {"prompt": None, "approvals": {"\ud800": True}}

@@ -234,8 +234,11 @@ def _check_depth(request: ag.RunAgentInput) -> None:
 
 
 def _members(value: object) -> Iterable[object]:
-    if isinstance(value, pydantic.BaseModel):
-        value = dict(value)
+    # Each request brings the whole history, so the commonest values are tried first.
+    if value is None or isinstance(value, str):
+        return ()
     if isinstance(value, dict):
         return value.values()
+    if isinstance(value, pydantic.BaseModel):
+        return [*vars(value).values(), *(value.model_extra or {}).values()]
     return value if isinstance(value, list) else ()
