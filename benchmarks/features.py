@@ -27,7 +27,7 @@ from fanloop.testing import Cassette, Reply, ScriptedModel, call
 from fanloop_tools import calculator, file_tools, shell_tool
 from fanloop_tools.mcp import Server
 
-from .scenarios import Table
+from .scenarios import Table, asks_for_a_summary
 from .workloads import MODEL
 
 MCP_SERVER = Path(__file__).parents[1] / "tests" / "mcp_servers" / "official.py"
@@ -89,7 +89,7 @@ async def compaction(size, **settings):
     summaries = []
 
     def respond(request):
-        if not request.get("tools"):
+        if asks_for_a_summary(request):
             summaries.append(None)
             return "The notes so far."
         return call("fetch") if next(asked) < size else "Done."

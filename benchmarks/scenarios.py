@@ -97,7 +97,7 @@ def _parts(request, prompt):
             return [call("build", steps=size, pace=prompt["pace"])]
         case "nested" if request["tools"][0]["name"] == "helper":
             return ["Done."] if replies else [call("helper", task=json.dumps(prompt))]
-        case "compacted" if _asks_for_a_summary(request):
+        case "compacted" if asks_for_a_summary(request):
             return [json.dumps(prompt)]
         case "rounds" | "compacted" | "nested":
             done = _rounds_done.get(prompt["trial"], 0)
@@ -107,5 +107,7 @@ def _parts(request, prompt):
     return ["Done."]
 
 
-def _asks_for_a_summary(request):
-    return not request.get("tools") or request.get("tool_choice") == {"type": "none"}
+def asks_for_a_summary(request):
+    """The runtime asks within the conversation, or else in a request that has no tools."""
+    last_block = request["messages"][-1]["content"][-1]
+    return "write notes" in last_block.get("text", "") or not request.get("tools")
