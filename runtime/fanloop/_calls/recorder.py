@@ -1,6 +1,5 @@
 """From the outcome of a call to its event, and to its entry in the journal."""
 
-from collections.abc import Container
 from time import perf_counter, time
 from typing import NamedTuple
 
@@ -28,11 +27,13 @@ class _Finished(NamedTuple):
 class Recorder:
     """Owns the outcomes that are not yet in the journal, and the round's room for results.
 
-    An event goes out as soon as its call settles. The entry has to wait for the call's reply.
+    An event goes out as soon as its call settles. The entry has to wait for the call's reply, so
+    the outcome of a call that started early is held until that reply is kept or discarded.
     """
 
     def __init__(self, environment: Environment) -> None:
-        self.unrecorded: list[_Finished] = []
+        self.due: list[_Finished] = []
+        self._held: list[_Finished] = []
         self._environment = environment
         self._journal = environment.writer.journal
         self._untimed: list[_Finished] = []
@@ -57,15 +58,17 @@ class Recorder:
         self._untimed = []
         return tuple(timings)
 
-    def report(self, execution: Execution, *, still_to_come: int) -> None:
-        """A call has settled."""
+    def report(self, execution: Execution, *, is_early: bool, open_calls: int) -> None:
+        """A call has settled. It is one of the `open_calls`, which have no entry yet."""
         outcome = execution.outcome
+        still_to_come = max(open_calls - len(self.due) - len(self._held) - 1, 0)
         content = self._content_for_model(execution, still_to_come)
         now = perf_counter()
         began = execution.began or now
         finished = _Finished(execution, content, began, now - began)
         if outcome.kind != "paused":
-            self.unrecorded.append(finished)
+            waiting = self._held if is_early else self.due
+            waiting.append(finished)
         if execution.began is None:
             return
         self._untimed.append(finished)
@@ -83,13 +86,17 @@ class Recorder:
             exception=outcome.exception,
         )
 
-    def forget(self, executions: Container[Execution]) -> None:
-        self.unrecorded = [each for each in self.unrecorded if each.execution not in executions]
+    def keep_early(self) -> None:
+        self.due += self._held
+        self._held.clear()
 
-    def record(self, *, but: Container[Execution]) -> list[Execution]:
-        """Add the outcomes to the journal, and say which calls that has closed."""
-        due = [each for each in self.unrecorded if each.execution not in but]
-        self.unrecorded = [each for each in self.unrecorded if each.execution in but]
+    def forget_early(self) -> None:
+        self._held.clear()
+
+    def record(self) -> list[Execution]:
+        """Add the outcomes that are due to the journal, and say which calls that has closed."""
+        due = self.due
+        self.due = []
         closed = []
         for execution, content, _, duration in due:
             kind = execution.outcome.kind

@@ -102,7 +102,7 @@ class Scheduler:
     async def discard(self) -> None:
         """Stop and forget the calls that were offered, since their reply is not kept."""
         await self._stop(self._early, "discarded")
-        self._recorder.forget(self._early)
+        self._recorder.forget_early()
         for execution in self._early:
             self._forget(execution)
             if self._plan.is_parked(execution):  # its sub-agent had paused
@@ -187,6 +187,7 @@ class Scheduler:
         for execution in self._early:
             if execution.subagents:
                 execution.subagents.nest()
+        self._recorder.keep_early()
         self._early.clear()
 
     def _take_on(self, call: OpenCall) -> None:
@@ -315,8 +316,8 @@ class Scheduler:
             self._spawn(ready)
 
     def _record(self) -> None:
-        if self._recorder.unrecorded:
-            for execution in self._recorder.record(but=self._early):
+        if self._recorder.due:
+            for execution in self._recorder.record():
                 self._forget(execution)
 
     def _begin_ready(self) -> list[Execution]:
@@ -397,8 +398,8 @@ class Scheduler:
             self._plan.finish(execution)
         if tool and execution.is_still_running and (tool.exclusive or not tool.read_only):
             self._stuck.append(execution)
-        unsettled = len(self._executions) - len(self._recorder.unrecorded) - 1
-        self._recorder.report(execution, still_to_come=max(unsettled, 0))
+        is_early = execution in self._early
+        self._recorder.report(execution, is_early=is_early, open_calls=len(self._executions))
         subagents = execution.subagents
         if subagents and self._plan.is_parked(execution) and not subagents.have_pending_calls:
             self._reconsider(execution)  # the decision came while its sub-agent was pausing
