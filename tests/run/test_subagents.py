@@ -6,8 +6,8 @@ import anyio
 import pytest
 from support import MODEL, contents, of_type, on_a_virtual_clock, results, scripted
 
-from fanloop import Agent, Budget, Context, LimitReached, Limits, tool
-from fanloop.testing import Reply, call
+from fanloop import Agent, Budget, Client, Context, LimitReached, Limits, tool
+from fanloop.testing import Reply, ScriptedModel, call
 
 
 def once(name, **input):
@@ -167,3 +167,24 @@ async def test_a_run_that_outlives_the_call_that_started_it_is_on_its_own():
         await parent.run("Go")
         parent_ended.set()
     assert answers == ["Late."]
+
+
+async def test_a_tenants_client_reaches_the_sub_agents_that_have_none(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "operator")
+    model = ScriptedModel(
+        call("middle", task="a"),
+        call("inner", task="b"),
+        "deep",
+        call("own", task="c"),
+        "apart",
+        "between",
+        "done",
+    )
+    async with model.serve() as url:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        inner = Agent(MODEL).as_tool("inner", "Has no client.")
+        own = Agent(MODEL, client=Client()).as_tool("own", "Has its own client.")
+        middle = Agent(MODEL, tools=[inner, own]).as_tool("middle", "Has no client.")
+        await Agent(MODEL, tools=[middle], client=Client(api_key="tenant")).run("go")
+    keys = [headers["authorization"].removeprefix("Bearer ") for headers in model.headers]
+    assert keys == ["tenant"] * 4 + ["operator"] + ["tenant"] * 2

@@ -48,6 +48,7 @@ class Environment:
     """One run, as its calls and their sub-agents need it. It owns none of these parts."""
 
     toolbox: Toolbox
+    client: Any
     limits: Limits
     deps: Any
     memory: dict[Hashable, Any]

@@ -161,13 +161,20 @@ class Requester:
         elif reader:
             recording.add_lost_calls(self._journal, reader.blocks)
 
+    @property
+    def _address_and_model(self) -> tuple[str, str]:
+        client = self._environment.client
+        settings = client.settings if isinstance(client, Client) else client
+        address = getattr(settings, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
+        return str(address), self._config.model
+
     def _is_known_to_lack_wait(self) -> bool:
         """A turn that began without `wait` stays so, since other tools would cost its thinking."""
         journal = self._journal
         is_under_way = bool(journal.turns) and journal.turns[-1].has_reply
         if is_under_way and journal.history.setup == self._config.settings.without_wait.fingerprint:
             return True
-        return _address_and_model(self._config) in self._environment.loop.get(_LACKING_WAIT)
+        return self._address_and_model in self._environment.loop.get(_LACKING_WAIT)
 
     def _as_the_server_takes_it(self, question: Question) -> Question:
         if self._config.toolbox.has_wait and not self.uses_wait:
@@ -178,7 +185,7 @@ class Requester:
         self.uses_wait = False
         self._setup = setup
         if not self._config.retry.fallback_models:  # or it may be one of those that lacks it
-            self._environment.loop.get(_LACKING_WAIT).add(_address_and_model(self._config))
+            self._environment.loop.get(_LACKING_WAIT).add(self._address_and_model)
 
 
 def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None:
@@ -187,9 +194,3 @@ def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None
     count = len(messages)
     recording.add_lost_calls(journal, blocks)
     return messages[-1] if len(messages) > count else None
-
-
-def _address_and_model(config: RunConfig) -> tuple[str, str]:
-    client = config.client.settings if isinstance(config.client, Client) else config.client
-    address = getattr(client, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
-    return str(address), config.model

@@ -26,6 +26,7 @@ from .._journal.content import Block
 from .._journal.decision import Decision, entries_for
 from .._journal.entries import Ended, Steering
 from .._ledger import Ledger, Payer
+from .._model.client import Client
 from .._model.model import Model
 from .._outbox import Outbox
 from ..events import RunFinished, RunOutcome, RunPaused, RunStarted
@@ -45,6 +46,15 @@ def enclosing_call(loop: EventLoop) -> Execution | None:
     if call is None or call.phase is Phase.SETTLED:
         return None
     return call if call.environment.loop.native is loop.native else None
+
+
+def _client_handed_down(caller: Execution | None) -> Client | None:
+    """A tenant's key must pay for its sub-agents too.
+
+    An SDK client is not handed down, since it may be for a cloud whose models have other names.
+    """
+    client = caller.environment.client if caller else None
+    return client if isinstance(client, Client) else None
 
 
 class RunTask:
@@ -102,6 +112,7 @@ class RunTask:
                 drain = caller.environment.drain
         self._environment = Environment(
             toolbox=config.toolbox,
+            client=config.client or _client_handed_down(caller),
             limits=config.limits,
             deps=deps,
             memory=conversation.memory,
@@ -212,7 +223,7 @@ class RunTask:
         config = self._config
         environment = self._environment
         model = Model(
-            client=config.client,
+            client=environment.client,
             retry=config.retry,
             limits=config.limits,
             loop=environment.loop,
