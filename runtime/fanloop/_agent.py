@@ -111,6 +111,11 @@ class Agent(Generic[Deps, Out]):
         return self._config.model
 
     @property
+    def limits(self) -> Limits:
+        """Its bounds on a run's memory and time. Use them to change one with `replace`."""
+        return self._config.limits
+
+    @property
     def tools(self) -> Sequence[Tool[Deps]]:
         """The tools that run in this process, so not those of the server."""
         return tuple(self._config.toolbox.tools.values())

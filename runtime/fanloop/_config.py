@@ -82,6 +82,8 @@ class RunConfig:
     def check_deps(self, deps: object) -> None:
         if deps is not None:
             return
+        if self.answer_check and self.answer_check.needs_deps:
+            raise TypeError("validate takes deps. Pass deps=... to every run, a resume included.")
         for each in self.toolbox.tools.values():
             if each.needs_deps:
                 raise TypeError(

@@ -10,6 +10,7 @@ import msgspec
 import pydantic
 import pydantic_core
 
+from ._deps import admits_none
 from ._schema.references import Schema
 from ._schema.strict import inline_definitions, strict_schema
 
@@ -30,6 +31,7 @@ class AnswerCheck(NamedTuple):
 
     function: Callable[..., object]
     takes_deps: bool
+    needs_deps: bool = False
 
     @classmethod
     def of(cls, validate: Validator) -> "AnswerCheck":
@@ -44,11 +46,19 @@ class AnswerCheck(NamedTuple):
             for arguments in (("output", "deps"), ("output",)):
                 with suppress(TypeError):
                     signature.bind(*arguments)
-                    return cls(validate, takes_deps="deps" in arguments)
+                    return cls(validate, "deps" in arguments, _needs_deps(signature))
         raise TypeError(
             "validate takes a function of the output, or of the output and the deps, "
             f"not {validate!r}."
         )
+
+
+def _needs_deps(signature: inspect.Signature) -> bool:
+    """Whether the second parameter has a type that `None` does not fit, and no default."""
+    for deps in list(signature.parameters.values())[1:2]:
+        if deps.annotation is not deps.empty and deps.default is deps.empty:
+            return not admits_none(inspect.formatannotation(deps.annotation).strip("'"))
+    return False
 
 
 class OutputParser(Protocol):

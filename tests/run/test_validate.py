@@ -88,3 +88,29 @@ async def test_a_typed_answer_is_taken_back_if_the_user_steers_during_its_check(
         events = [event async for event in run]
     assert run.result.output == Order(id=2)
     assert [each.round for each in of_type(events, "reply_discarded")] == [1]
+
+
+def checks_in(output, database: sqlite3.Connection):
+    database.execute("SELECT 1")
+
+
+def checks_in_quoted(output, database: "sqlite3.Connection"):
+    database.execute("SELECT 1")
+
+
+def can_do_without(output, database: sqlite3.Connection | None):
+    assert database is None
+
+
+@pytest.mark.parametrize("check", [checks_in, checks_in_quoted])
+async def test_a_check_that_needs_deps_stops_a_run_without_them_before_its_request(check):
+    agent, model = scripted("done", validate=check)
+    with pytest.raises(TypeError, match="validate takes deps"):
+        await agent.run("Go")
+    assert model.requests == []
+
+
+@pytest.mark.parametrize("check", [can_do_without, lambda output, deps: None])
+async def test_a_check_that_may_get_none_runs_without_deps(check):
+    agent, _ = scripted("done", validate=check)
+    assert (await agent.run("Go")).text == "done"

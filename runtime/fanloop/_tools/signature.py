@@ -20,6 +20,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from .._deps import admits_none
 from .._errors import ToolError
 from .._schema.tool_input import Problem
 from .context import Context
@@ -29,9 +30,6 @@ _MAX_PROBLEMS_SHOWN = 20
 # These read annotations as text, since the deps type may be imported only under TYPE_CHECKING.
 _CONTEXT = re.compile(r"['\"]?(\w+\.)?Context\b")
 _DEPS = re.compile(r"Context\[(.*)\]")
-_ADMITS_NONE = re.compile(
-    r"^([\w.]*\.)?(None|NoneType|object|Any|[+~-]\w+)$|^(typing\.)?Optional\[|\| None$|^None \|"
-)
 
 
 class Signature(ABC):
@@ -65,7 +63,7 @@ class Signature(ABC):
             if _is_context(parameter.annotation, source):
                 self._context_name = parameter.name
                 deps = _DEPS.search(str(parameter.annotation))
-                self.needs_deps = deps is not None and not _ADMITS_NONE.search(deps[1])
+                self.needs_deps = deps is not None and not admits_none(deps[1])
             else:
                 self._for_the_model.append(parameter)
 
