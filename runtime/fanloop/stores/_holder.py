@@ -17,6 +17,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled, current_token
 
 from .. import Conversation, ConversationBusy, StoreError
+from .._event_loop import EventLoop
 from ._database import Append, Database, Deletion, Head, Held, Listed, Outcome
 from ._threads import Reader, Ticker, Writer
 
@@ -67,21 +68,23 @@ class Holder:
     of the database is raised as a `StoreError`.
     """
 
-    def __init__(self, name: str, database: Database, *, lease: float, timeout: float) -> None:
+    def __init__(
+        self, name: str, database: Database, loop: EventLoop, *, lease: float, timeout: float
+    ) -> None:
         self._name = name
         self._database = database
         self.turns = database.turns
         self.lease_seconds = lease
         self.timeout = timeout
-        self._loop = current_token().native_token
+        self._loop = loop
         self.is_closed = False
         self._reserved: set[bytes] = set()
         # Renewal covers all our leases, so one whose release failed must be released again.
         self._unreleased: set[bytes] = set()
         self._releasing_again = False
         self._replays = anyio.CapacityLimiter(_REPLAY_THREADS)
-        self._reader = Reader(timeout)
-        self._writer = Writer(timeout, close=self._disconnect)
+        self._reader = Reader(loop, timeout)
+        self._writer = Writer(loop, timeout, close=self._disconnect)
         self._ticker = Ticker(lease / _RENEWALS, self._keep_leases)
 
     async def connect(self) -> None:
@@ -256,7 +259,7 @@ class Holder:
     def _check_usable(self) -> None:
         if self.is_closed:
             raise StoreError(f"The store {self._name} is not open any more.")
-        if current_token().native_token is not self._loop:
+        if current_token().native_token is not self._loop.native:
             raise StoreError(
                 f"The store {self._name} was opened on another event loop. "
                 "Open one store for each loop."

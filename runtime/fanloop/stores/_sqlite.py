@@ -19,6 +19,11 @@ _TAKE = """
     ON CONFLICT (id) DO UPDATE SET holder = excluded.holder
 """
 _OURS = "id = ? AND holder = ?"
+_MOVE_HEAD = f"""
+    UPDATE journals SET length = ?, checksum = ?, updated = ?
+    WHERE {_OURS} AND length = ? AND checksum = ?
+"""
+_INSERT = "INSERT INTO entries SELECT key, ?, ? FROM journals WHERE id = ?"
 _READ = """
     SELECT length, checksum, (
         SELECT CAST(group_concat(lines, '') AS BLOB)
@@ -132,20 +137,13 @@ class _SQLite:
         return key, Head(length, checksum)
 
     def _append(self, append: Append) -> Outcome:
-        key, head = self._find_ours(append.id)
-        if head == append.after:
-            return Outcome.DONE
-        if head != append.before:
-            return Outcome.REFUSED
-        self._file.run(
-            "INSERT INTO entries VALUES (?, ?, ?)", key, append.before.length, append.lines
+        moved = self._file.run(
+            _MOVE_HEAD, *append.after, time.time(), append.id, self._holder, *append.before
         )
-        self._file.run(
-            "UPDATE journals SET length = ?, checksum = ?, updated = ? WHERE key = ?",
-            *append.after,
-            time.time(),
-            key,
-        )
+        if not moved.rowcount:
+            _, head = self._find_ours(append.id)
+            return Outcome.DONE if head == append.after else Outcome.REFUSED
+        self._file.run(_INSERT, append.before.length, append.lines, append.id)
         return Outcome.DONE
 
     def _delete(self, deletion: Deletion) -> Outcome:

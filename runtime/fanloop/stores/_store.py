@@ -9,6 +9,7 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from .. import Conversation, StoreError
+from .._event_loop import EventLoop
 from .._settings import require_at_least
 from ._database import Database
 from ._holder import Holder, Lease
@@ -52,10 +53,13 @@ class Store:
         return f"<{type(self).__name__} {self._name}>"
 
     async def __aenter__(self) -> Self:
+        loop = (await EventLoop.current()).without_context()
         if self in _holders:
             raise RuntimeError(f"{self!r} is already open. Enter it once, and share it.")
         database = self._new_database()
-        _holders[self] = Holder(self._name, database, lease=self._lease, timeout=self._timeout)
+        _holders[self] = Holder(
+            self._name, database, loop, lease=self._lease, timeout=self._timeout
+        )
         try:
             await _holders[self].connect()
         except BaseException:

@@ -3,20 +3,19 @@
 They are daemons, so that a database that hangs cannot keep the process from ending.
 """
 
-import asyncio
 import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar, cast
 
 import anyio
-from anyio.lowlevel import current_token
 
+from .._event_loop import EventLoop, Flag, wait_through_cancellation
 from ._database import Outcome
 
 T = TypeVar("T")
@@ -32,8 +31,8 @@ class _Job:
     """One call. It is `over` once it has an outcome, or once its caller has given up."""
 
     function: Callable[..., Any]
+    finished: Flag | None
     item: Any = None
-    finished: anyio.Event = field(default_factory=anyio.Event)
     value: Any = None
     error: Exception | None = None
     over: bool = False
@@ -47,32 +46,25 @@ class _Job:
         return self.value
 
 
-class _Waker:
-    """Wakes, from any thread, the tasks of the event loop on which it was made."""
+def _finish(jobs: list[_Job], loop: EventLoop) -> None:
+    """From a thread, wake the tasks that wait for these jobs."""
 
-    def __init__(self) -> None:
-        loop: Any = current_token().native_token
-        is_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
-        self._call_soon = loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon
-
-    def finish(self, jobs: list[_Job]) -> None:
-        def wake() -> None:
-            for job in jobs:
+    def wake() -> None:
+        for job in jobs:
+            if job.finished:
                 job.finished.set()
 
-        for job in jobs:
-            job.over = True
-        # A stuck thread may outlive the event loop, and then has nobody to tell.
-        with suppress(RuntimeError):
-            self._call_soon(wake)
+    for job in jobs:
+        job.over = True
+    loop.call_from_thread(wake)
 
 
 class Reader:
     """A thread that calls functions one after the other."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, loop: EventLoop, timeout: float) -> None:
         self._timeout = timeout
-        self._waker = _Waker()
+        self._loop = loop
         self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
         self._last_success = -math.inf
         self._thread = _start_thread(self._work, "reader")
@@ -82,13 +74,14 @@ class Reader:
 
         A long queue is no failure, so the timeout runs from the last call that worked.
         """
-        job = _Job(function)
+        finished = self._loop.flag()
+        job = _Job(function, finished)
         self._inbox.put(job)
         try:
             seconds = self._timeout
             while seconds > 0:
                 with anyio.move_on_after(seconds):
-                    await job.finished.wait()
+                    await finished.wait()
                 if job.over:
                     break
                 seconds = self._last_success + self._timeout - monotonic()
@@ -122,7 +115,7 @@ class Reader:
             if self._inbox.empty() or monotonic() > until:
                 break
             job = self._inbox.get()
-        self._waker.finish(done)
+        _finish(done, self._loop)
         return job is not None
 
 
@@ -133,11 +126,12 @@ class Writer:
     up, so it holds up nobody else. The thread's last act is to call `close`.
     """
 
-    def __init__(self, timeout: float, close: Callable[[], None]) -> None:
+    def __init__(self, loop: EventLoop, timeout: float, close: Callable[[], None]) -> None:
         self._timeout = timeout
-        self._waker = _Waker()
+        self._loop = loop
         self._inbox: SimpleQueue[_Job] = SimpleQueue()
-        self._closing = _Job(close)
+        self._stopped = loop.flag()
+        self._closing = _Job(close, self._stopped)
         self._locked: list[_Job] = []
         self._retry_at = 0.0
         _start_thread(self._work, "writer")
@@ -147,17 +141,18 @@ class Writer:
 
         Cancellation waits for the answer or the timeout, so that the caller knows what was written.
         """
-        job = _Job(function, item)
+        finished = self._loop.flag()
+        job = _Job(function, finished, item)
         self._inbox.put(job)
         try:
-            await _wait_through_cancellation(job.finished, self._timeout)
+            await self._wait(finished)
             return cast(T, job.outcome(self._timeout))
         finally:
             job.over = True
 
     def post(self, function: Callable[[list[Item]], Sequence[object]], item: Item) -> None:
         """As `call`, from any thread, without waiting for the answer."""
-        self._inbox.put(_Job(function, item, finished=cast(anyio.Event, threading.Event())))
+        self._inbox.put(_Job(function, None, item))
 
     def stop(self) -> None:
         """End the thread after the work that it has."""
@@ -165,14 +160,21 @@ class Writer:
 
     async def wait_stopped(self) -> None:
         """Wait, also when cancelled, until the thread has ended or the timeout has passed."""
-        await _wait_through_cancellation(self._closing.finished, self._timeout)
+        await self._wait(self._stopped)
+
+    async def _wait(self, flag: Flag) -> None:
+        timer = self._loop.call_later(self._timeout, flag.set)
+        try:
+            await wait_through_cancellation(flag)
+        finally:
+            timer.cancel()
 
     def _work(self) -> None:
         while self._write_what_waits():
             pass
         with suppress(Exception):  # leases that cannot be given up expire
             self._closing.function()
-        self._waker.finish([self._closing])
+        _finish([self._closing], self._loop)
 
     def _write_what_waits(self) -> bool:
         """Wait for work, and say whether to go on."""
@@ -207,7 +209,7 @@ class Writer:
         except Exception as error:
             for job in jobs:
                 job.error = error
-            self._waker.finish(jobs)
+            _finish(jobs, self._loop)
             return
         done = []
         for job, value in zip(jobs, values, strict=True):
@@ -216,7 +218,7 @@ class Writer:
                 self._set_aside(job)
             else:
                 done.append(job)
-        self._waker.finish(done)
+        _finish(done, self._loop)
 
     def _set_aside(self, job: _Job) -> None:
         if not self._locked:
@@ -249,18 +251,3 @@ def _start_thread(work: Callable[[], None], role: str) -> threading.Thread:
     thread = threading.Thread(target=work, name=f"fanloop store {role}", daemon=True)
     thread.start()
     return thread
-
-
-async def _wait_through_cancellation(event: anyio.Event, seconds: float) -> None:
-    """Wait at most `seconds` for `event`. `task.cancel()` would cut through a plain shield."""
-    deadline = anyio.current_time() + seconds
-    cancelled = None
-    while True:
-        try:
-            with anyio.CancelScope(shield=True, deadline=deadline):
-                await event.wait()
-            break
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        raise cancelled
