@@ -1,4 +1,4 @@
-"""CPU-bound work that must stop when its call does: run it in a process, since a thread cannot be killed.
+"""Work that must stop when its call does runs in a process, since a thread cannot be killed.
 
     python examples/killable.py
 
@@ -15,7 +15,7 @@ from fanloop.testing import ScriptedModel, call
 
 
 def find_all(pattern: str, text: str) -> list[str]:
-    """Runs in a worker process, so it stands at the top of its module, and takes and returns what pickle can carry."""
+    """For another process, this must be at the top level, and use values that pickle can carry."""
     return re.findall(pattern, text)
 
 
