@@ -16,7 +16,7 @@ from runs_support import (
 )
 from support import contents, of_type, scripted
 
-from fanloop import Context, ConversationBusy, Decision, tool
+from fanloop import Budget, Context, ConversationBusy, Decision, tool
 from fanloop.runs import TurnSnapshot
 from fanloop.testing import Failure, Reply, call, thinking
 
@@ -126,6 +126,38 @@ async def test_steering_reaches_a_running_turn_and_one_that_has_just_answered(en
         more, _ = await watched(runs, "a", cursor)
     assert shown_text(events) == "Tides.Currents." and shown_text(more) == "Waves."
     assert json.dumps(model.requests[-1]).count("Also currents.") == 1
+
+
+async def test_steering_with_an_id_can_be_repeated(engine, runs):
+    gate = Gate()
+    agent, model = scripted([gate, "Tides."], "Currents.")
+    async with engine.worker(agent):
+        await runs.start("a", "Research.")
+        await gate.reached.wait()
+        for _ in range(2):
+            await runs.send("a", "Also currents.", prompt_id="m1")
+        gate.open()
+        await runs.wait("a")
+        await runs.send("a", "Also currents.", prompt_id="m1")
+        conversation = await runs.wait("a")
+    assert words(conversation) == ["Research.", "Also currents."]
+    assert conversation.status == "answered" and len(model.requests) == 2
+
+
+async def test_a_prompt_id_that_cannot_be_stored_is_refused(runs):
+    for method in runs.start, runs.send:
+        with pytest.raises(ValueError, match="prompt_id"):
+            await method("a", "Research.", prompt_id="half an emoji \ud83d")
+    with pytest.raises(KeyError):
+        await runs.read("a")
+
+
+async def test_the_log_says_which_limit_has_failed_a_turn(engine, runs, caplog):
+    agent, _ = scripted(budget=Budget(tokens=0))
+    async with engine.worker(agent):
+        await runs.start("a", "Research.")
+        assert (await runs.wait("a")).error == "LimitReached"
+    assert "turn_failed" in caplog.text and "limit='tokens'" in caplog.text
 
 
 async def test_no_steering_is_lost_while_turns_end(engine, runs):

@@ -282,3 +282,18 @@ async def test_the_same_routes_serve_temporals_runs(store):
         events = await post(server.http, "/agui", **body(history["messages"][0]))
     assert only(events, "TEXT_MESSAGE_CONTENT")[0]["delta"] == "Again."
     assert len(model.requests[-1]["messages"]) == 1
+
+
+async def test_a_message_that_comes_twice_with_an_answer_is_said_once(store):
+    @tool(external=True)
+    async def pick() -> str: ...
+
+    agent, model = scripted({**call("pick"), "id": "x"}, "Teal.", "Again.", tools=[pick])
+    asked = user("Pick", id="u")
+    request = body(asked, {"role": "tool", "toolCallId": "x", "content": "teal"}, user("And then?"))
+    async with Runs(store, agent) as runs:
+        await served(runs, body(asked), browser_tools=["pick"])
+        for _ in range(2):
+            events = await served(runs, request, browser_tools=["pick"])
+            assert events[-1]["outcome"] == {"type": "success"}
+    assert json.dumps(model.requests[-1]).count("And then?") == 1 and len(model.requests) == 2

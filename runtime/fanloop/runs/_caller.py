@@ -69,8 +69,7 @@ class Caller:
             KeyError: There is no conversation to resume or rewind.
         """
         content = None if prompt is None else prompt_blocks(prompt)
-        if not isinstance(prompt_id, str | None):
-            raise TypeError(f"prompt_id takes a str, not {type(prompt_id).__name__}.")
+        _check_prompt_id(prompt_id)
         if not isinstance(rewind, int | None):
             raise TypeError(f"rewind takes a prompt's index, not {type(rewind).__name__}.")
         is_new = content is not None or rewind is not None
@@ -117,13 +116,20 @@ class Caller:
         """
         return watch(self._store, id, after)
 
-    async def send(self, id: str, text: Prompt) -> None:
+    async def send(self, id: str, text: Prompt, *, prompt_id: str | None = None) -> None:
         """Steer the last turn. The text is stored when this returns.
 
         A turn that has just been answered goes on. One that is paused, cancelled or failed keeps
-        the text for when it is resumed. Raises `KeyError` if there is no such conversation.
+        the text for when it is resumed.
+
+        Args:
+            prompt_id: A text whose id the conversation has already is ignored.
+
+        Raises:
+            KeyError: There is no such conversation.
         """
-        command = Send(uuid4().hex, prompt_blocks(text))
+        _check_prompt_id(prompt_id)
+        command = Send(uuid4().hex if prompt_id is None else prompt_id, prompt_blocks(text))
 
         async def when_stopped(turn: HeldTurn) -> None:
             journal = writer_of(turn.conversation).journal
@@ -257,6 +263,13 @@ class Caller:
         if prompt_id is None:
             return False
         return prompt_id in writer_of(await self._store.read(id)).journal.input_ids
+
+
+def _check_prompt_id(prompt_id: object) -> None:
+    if not isinstance(prompt_id, str | None):
+        raise TypeError(f"prompt_id takes a str, not {type(prompt_id).__name__}.")
+    if prompt_id and not prompt_id.isprintable():
+        raise ValueError(f"prompt_id takes printable text, not {prompt_id[:50]!r}.")
 
 
 def _is_waiting(command: Command, turn: StoredTurn) -> bool:

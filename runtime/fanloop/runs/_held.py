@@ -240,7 +240,8 @@ class HeldTurn:
         if error:
             cause = None if isinstance(error, RunError) else error
             name = type(error).__name__
-            log(ERROR, "turn_failed", cause, conversation=self._lease.id, error=name)
+            details = {"limit": error.limit} if isinstance(error, LimitReached) else {}
+            log(ERROR, "turn_failed", cause, conversation=self._lease.id, error=name, **details)
             await self._record_failure(name)
         return False
 

@@ -27,7 +27,7 @@ class RunsLike(Protocol):
     ) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
         """Each event of the turn with its cursor, until the turn stops."""
 
-    async def send(self, id: str, text: Prompt) -> None:
+    async def send(self, id: str, text: Prompt, *, prompt_id: str | None = None) -> None:
         """Steer the turn."""
 
     async def approve(self, id: str, call_id: str) -> None:

@@ -92,7 +92,7 @@ class WatchedTurn:
             )
             return
         if text := submission.prompt or submission.steering:
-            await runs.send(self._id, text)
+            await runs.send(self._id, text, prompt_id=submission.prompt_id)
         if submission.decisions:
             await runs.decide(self._id, *submission.decisions)
 
