@@ -59,8 +59,35 @@ async def test_it_decorates_a_test(path):
         return (await forecaster()[0].run(prompt)).text
 
     assert await test("How warm is it?") == await test("How warm is it?") == "It is cold. ❄"
-    with pytest.raises(TypeError, match="async def"):
-        Cassette(path)(lambda: None)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_it_decorates_a_sync_test_and_keeps_the_file_beside_it(backend, tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "__file__", str(tmp_path / "tests" / "test_it.py"))
+
+    @Cassette("tape.json")
+    def test(agent, prompt):
+        return anyio.run(agent.run, prompt, backend=backend).text
+
+    assert test(forecaster("Cold.")[0], "How warm is it?") == "Cold."
+    assert (tmp_path / "tests" / "tape.json").exists()
+    monkeypatch.chdir(tmp_path)
+    assert test(forecaster()[0], "How warm is it?") == "Cold."
+    with pytest.raises(CassetteMismatch):
+        test(forecaster()[0], "How cold is it?")
+
+
+def test_a_block_that_covers_no_run_records_nothing(path):
+    with pytest.raises(RuntimeError, match="No request was made"), Cassette(path):
+        pass
+    assert not path.exists()
+
+
+async def test_an_error_says_that_the_cassette_was_missing(path):
+    with pytest.raises(RequestRejected) as raised:
+        async with Cassette(path):
+            await forecaster(Failure(401))[0].run("How warm is it?")
+    assert raised.value.__notes__ == [f"There is no cassette {path}, so these runs were live."]
 
 
 @pytest.mark.parametrize(

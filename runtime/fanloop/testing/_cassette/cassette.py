@@ -3,10 +3,10 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextvars import ContextVar, Token
 from pathlib import Path
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, get_args
+from typing import Any, NamedTuple, Self, TypeVar, cast, get_args
 
 from anyio import to_thread
 
@@ -15,8 +15,7 @@ from .player import Player, RunTools
 from .recorder import Recorder
 from .tape import Tape
 
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Block(NamedTuple):
@@ -30,15 +29,16 @@ _block: ContextVar[_Block | None] = ContextVar("fanloop_cassette", default=None)
 class Cassette:
     """Records the runs in a block to a file, and from then on replays them, offline and strictly.
 
-    Use it as `async with Cassette(path):`, or as a decorator of an async test. It covers every run
-    that begins in the block, in whichever task, and with whatever client, sub-agents included.
+    Use it as the decorator of a test, or with `with` or `async with`. It covers every run that
+    begins in the block, in whichever task, and with whatever client, sub-agents included.
 
     A replay raises `CassetteMismatch` for a request that was not recorded, and at the end of the
     block for one that did not come. Each block replays from the start, so one cassette can serve
     many tasks at once. A recording is saved only if its block ends with no exception.
 
     Args:
-        path: The file. It holds requests, replies and results, but no header or key.
+        path: The file. It holds requests, replies and results, but no header or key. In a
+            decorator, a relative path starts at the folder of the function's file.
         record: True always records, and False always replays. By default it records if there is no
             such file.
         paced: Replay each reply, and each call that is not run, in the time that it took.
@@ -62,22 +62,27 @@ class Cassette:
         self._run_tools = run_tools
         self._tape: Tape | None = None
 
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]]
-    ) -> Callable[P, Coroutine[Any, Any, R]]:
-        """Make each call of an async function a block of this cassette."""
-        if not inspect.iscoroutinefunction(function):
-            raise TypeError(
-                "A Cassette decorates an `async def`. In other code, put `async with "
-                "Cassette(...):` around the runs."
-            )
+    def __call__(self, function: F) -> F:
+        """Make each call of `function`, which is sync or async, a block of this cassette."""
+        # From the working folder, a test that is run elsewhere would record afresh, and pass.
+        cassette = Cassette(
+            _folder_of(function) / self.path,
+            record=self._record,
+            paced=self._paced,
+            run_tools=self._run_tools,
+        )
 
         @functools.wraps(function)
-        async def inside(*args: P.args, **kwargs: P.kwargs) -> R:
-            async with self:
+        def in_block(*args: Any, **kwargs: Any) -> Any:
+            with cassette:
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        async def in_async_block(*args: Any, **kwargs: Any) -> Any:
+            async with cassette:
                 return await function(*args, **kwargs)
 
-        return inside
+        return cast(F, in_async_block if inspect.iscoroutinefunction(function) else in_block)
 
     async def load(self) -> None:
         """Read the file, which the first replay does otherwise. Cancellation waits for the read.
@@ -88,14 +93,41 @@ class Cassette:
         """
         self._tape = await to_thread.run_sync(Tape.load, self.path)
 
+    def __enter__(self) -> Self:
+        self._begin(self._tape or self._find_tape())
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        if recorder := self._end(error):
+            self._save(recorder)
+
     async def __aenter__(self) -> Self:
-        if _block.get():
-            raise RuntimeError("Another cassette's block is open, and covers these runs already.")
-        deck = await self._open_deck()
-        _block.set(_Block(deck, amendment.set(deck)))
+        self._begin(self._tape or await to_thread.run_sync(self._find_tape))
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        if recorder := self._end(error):
+            await to_thread.run_sync(self._save, recorder)
+
+    def _find_tape(self) -> Tape | None:
+        """The tape to replay, or `None` if the block is to be recorded."""
+        if self._record or (self._record is None and not self.path.exists()):
+            return None
+        self._tape = Tape.load(self.path)
+        return self._tape
+
+    def _begin(self, tape: Tape | None) -> None:
+        if _block.get():
+            raise RuntimeError("Another cassette's block is open, and covers these runs already.")
+        deck: Recorder | Player
+        if tape is None or self._record:
+            deck = Recorder()
+        else:
+            deck = Player(tape, name=str(self.path), paced=self._paced, run_tools=self._run_tools)
+        _block.set(_Block(deck, amendment.set(deck)))
+
+    def _end(self, error: BaseException | None) -> Recorder | None:
+        """Check a replay, or give the recorder whose tape is to be saved."""
         block = _block.get()
         assert block is not None
         deck = block.deck
@@ -103,22 +135,28 @@ class Cassette:
         _block.set(None)
         if isinstance(deck, Recorder):
             if error is None:
-                await to_thread.run_sync(lambda: deck.tape().save(self.path))
-                self._tape = None
+                return deck
+            if self._record is None and isinstance(error, Exception):
+                error.add_note(f"There is no cassette {self.path}, so these runs were live.")
         elif error is None:
             deck.check_complete()
         elif isinstance(error, Exception) and deck.mismatch and deck.mismatch is not error:
             raise deck.mismatch  # it is the cause of whatever has gone wrong since
+        return None
 
-    async def _open_deck(self) -> Recorder | Player:
-        if self._record:
-            return Recorder()
-        if self._tape is None:
-            try:
-                await self.load()
-            except FileNotFoundError:
-                if self._record is None:
-                    return Recorder()
-                raise
-        assert self._tape is not None
-        return Player(self._tape, name=str(self.path), paced=self._paced, run_tools=self._run_tools)
+    def _save(self, recorder: Recorder) -> None:
+        tape = recorder.tape()
+        if not tape.exchanges:
+            # An empty cassette would pass for ever, while the runs that it misses stay live.
+            raise RuntimeError(
+                f"No request was made in the block of {self.path}, so nothing is recorded. A run "
+                "must begin in the block, or in a task or an event loop that is started there."
+            )
+        tape.save(self.path)
+        self._tape = None
+
+
+def _folder_of(function: Callable[..., Any]) -> Path:
+    """That of the function's file, or the working folder if it has none, as in a notebook."""
+    file = getattr(inspect.unwrap(function), "__globals__", {}).get("__file__")
+    return Path(file).parent if file else Path()
