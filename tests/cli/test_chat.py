@@ -74,11 +74,36 @@ def test_approvals_are_asked_and_a_paused_chat_can_be_come_back_to(serve):
         say(terminal, "keep it", then='"path": "b"')
         leave(terminal)
     with chat(*STORE) as terminal:
-        assert "> tidy up" in terminal.text
+        assert "> tidy up" in terminal.text and 'delete {"path": "a"}' in terminal.text
         terminal.expect("[y/N")
         say(terminal, "y", then="Finished.\r\n")
         leave(terminal)
     assert contents(model.requests[1]) == ["Denied by the user. keep it", "gone"]
+
+
+def test_always_approves_only_the_same_input_again(serve):
+    serve(*(call("delete", path=path) for path in ("a", "a", "b\n\nc ")), "Finished.")
+    with chat() as terminal:
+        say(terminal, "go", then="[y/N")
+        say(terminal, "always", then='"path":\r\n    "b\\n\\n"\r\n    "c "\r\n')
+        terminal.expect("[y/N")
+        say(terminal, "n", then="Finished.\r\n")
+        leave(terminal)
+    assert Path("deleted").read_text() == "aa"
+
+
+def test_tools_get_deps_and_a_long_input_does_not_hide_an_error(serve):
+    Path("app.py").write_text("""
+from fanloop import Context, ToolError
+reason = "The disk is full."
+def save(ctx: Context[str], text: str) -> None:
+    raise ToolError(ctx.deps)
+""")
+    serve(call("save", text="x" * 500), "Finished.")
+    with chat("--tools", "app", "--deps", "app:reason") as terminal:
+        say(terminal, "go", then="x -> The disk is full.")
+        terminal.expect("Finished.\r\n")
+        leave(terminal)
 
 
 def test_ctrl_c_at_a_question_runs_nothing(serve):

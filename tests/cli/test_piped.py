@@ -191,6 +191,27 @@ def test_an_advance_approval_does_not_wait_for_a_background_call(serve):
     assert fanloop("run", "go", "--tools", "kit", "--approve", "delete")[:2] == (0, "Finished.\n")
 
 
+@pytest.mark.skip(reason="Needs Agent.limits")
+def test_nor_does_it_with_json(serve):
+    serve(call("watch"), call("delete", path="a"), respond=lambda body: "Finished.")
+    code, out, _ = fanloop("run", "go", "--json", "--tools", "kit", "--approve", "delete")
+    assert code == 0 and "run_paused" not in out
+    assert Path("deleted").read_text() == "a"
+
+
+def test_a_typed_answer_is_checked_with_deps_and_its_parts_are_in_the_events(serve):
+    Path("app.py").write_text("""
+from fanloop import Agent
+known = {1, 2}
+agent = Agent("m", output=list[int], validate=lambda ids, known: known.issuperset(ids))
+""")
+    serve("[3]", Reply("[1, 2]", delta_size=3))
+    code, out, _ = fanloop("run", "go", "--json", "--agent", "app:agent", "--deps", "app:known")
+    events = [json.loads(line) for line in out.splitlines()]
+    parts = [event["data"] for event in events if event["type"] == "partial_output"]
+    assert (code, parts[0], parts[-1]) == (0, [3], [1, 2])
+
+
 def test_a_chat_needs_a_terminal():
     code, _, err = fanloop("chat")
     assert code == 2 and "needs a terminal" in err

@@ -18,7 +18,7 @@ from fanloop.testing import Cassette, CassetteMismatch
 
 from ._drive import run_until_stopped
 from ._exits import MISMATCH, SOME_FAILED, Exit
-from ._load import all_tools, load, load_agent
+from ._load import all_tools, check_deps, load, load_agent
 from ._pauses import Decider
 from ._report import Report, Samples, draw_report, read_report, write_report
 from ._rounds import RoundCollector
@@ -126,10 +126,7 @@ class _Bench:
         self._wall_seconds = 0.0
         self._cpu_seconds = 0.0
         self._decider.check_names(self._agent, [])
-        try:
-            self._agent.check_deps(self._deps)
-        except TypeError:
-            raise Exit("A tool of the agent takes deps. Name them: --deps module:name.") from None
+        check_deps(self._agent, self._deps)
         if options.cassette is None:
             self._refuse_repeated_side_effects()
 

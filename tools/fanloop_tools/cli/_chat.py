@@ -38,7 +38,7 @@ async def _open_and_chat(options: Options, setup: Setup, screen: ChatScreen) -> 
     async with setup.open() as (agent, conversation):
         decider = Decider(approve=options.approve, deny=options.deny, screen=screen)
         decider.check_names(agent, conversation.pending)
-        await _Chat(agent, conversation, screen=screen, decider=decider).run()
+        await _Chat(agent, conversation, screen=screen, decider=decider, deps=setup.deps).run()
 
 
 class _Chat:
@@ -51,11 +51,13 @@ class _Chat:
         *,
         screen: ChatScreen,
         decider: Decider,
+        deps: Any,
     ) -> None:
         self._agent = agent
         self._conversation = conversation
         self._screen = screen
         self._decider = decider
+        self._deps = deps
         self._turn: Turn | None = None
         self._turn_scope = anyio.CancelScope()
         self._entered, self._prompts = anyio.create_memory_object_stream[str](math.inf)
@@ -97,7 +99,13 @@ class _Chat:
                 self._screen.say("")
 
     async def _take_turn(self, prompt: str | None) -> None:
-        self._turn = Turn(self._agent, self._conversation, view=self._screen, decider=self._decider)
+        self._turn = Turn(
+            self._agent,
+            self._conversation,
+            view=self._screen,
+            decider=self._decider,
+            deps=self._deps,
+        )
         try:
             with anyio.CancelScope() as self._turn_scope:
                 await self._turn.run(prompt)
@@ -129,4 +137,4 @@ class _Chat:
             elif item.type == "reply" and item.text:
                 self._screen.say(item.text)
             elif item.type == "call":
-                self._screen.say(f"  {item.state}  {one_line(item.name)}", "dim")
+                self._screen.show_earlier_call(item)

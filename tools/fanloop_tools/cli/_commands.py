@@ -60,8 +60,9 @@ def fanloop() -> None:
 _json_option = click.option(
     "--json", "as_json", is_flag=True, help="Write the events as JSON Lines instead."
 )
-
-
+_deps_option = click.option(
+    "--deps", "deps_name", metavar="MODULE:ATTRIBUTE", help="The deps for the agent's tools."
+)
 _DECISION_OPTIONS = [
     click.option(
         "--approve",
@@ -95,6 +96,7 @@ _SHARED_OPTIONS = [
     click.option(
         "--mcp-approval", is_flag=True, help="Make every call to those servers need approval."
     ),
+    _deps_option,
     click.option(
         "--store",
         type=click.Path(dir_okay=False),
@@ -204,7 +206,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @fanloop.command()
 @click.argument("agent_name", metavar="MODULE:ATTRIBUTE")
 @click.argument("prompt")
-@click.option("--deps", "deps_name", metavar="MODULE:ATTRIBUTE", help="The deps for its tools.")
+@_deps_option
 @click.option("--cassette", type=_FILE, help="Replay this file at its pace, with no API.")
 @click.option("--record", is_flag=True, help="First make the cassette, from one live run.")
 @click.option("--conversations", type=click.IntRange(min=1), default=1, help="How many at once.")

@@ -27,6 +27,14 @@ def load_agent(spec: str) -> Agent[Any, Any]:
     return agent
 
 
+def check_deps(agent: Agent[Any, Any], deps: object) -> None:
+    """Refuse to start an agent that needs deps without any."""
+    try:
+        agent.check_deps(deps)
+    except TypeError:
+        raise Exit("A tool of the agent takes deps. Name them: --deps module:name.") from None
+
+
 def all_tools(tools: Iterable[Tool[Any]]) -> Iterator[Tool[Any]]:
     """These tools, and those of the sub-agents among them, at any depth."""
     for tool in tools:

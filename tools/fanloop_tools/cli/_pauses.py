@@ -1,5 +1,7 @@
 """Decides the calls that a paused run waits on: from the options, or by asking at the terminal."""
 
+import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -12,9 +14,15 @@ from ._load import all_tools
 from ._screen import Screen
 from ._text import exact, one_line
 
+_ALWAYS = "always"
+# Blank lines stay with the line before, so that they cannot push it off the screen.
+_LINE = re.compile(r"[^\n]*\n+|[^\n]+")
+
 
 class Decider:
     """Decides for one command: by its options, or by asking.
+
+    It owns the calls that were approved with "always", which holds until the command ends.
 
     Args:
         approve: Tool names and call ids to approve without asking, those of sub-agents included.
@@ -32,6 +40,7 @@ class Decider:
         self._approve = approve
         self._deny = deny
         self._screen = screen
+        self._always_approved: set[str] = set()
 
     def check_names(self, agent: Agent[Any, Any], pending: list[PendingCall]) -> None:
         """Refuse a name that would do nothing: whoever denies a tool expects it not to run."""
@@ -48,9 +57,17 @@ class Decider:
     async def decide(self, call: PendingCall) -> Decision | None:
         """`None` if nobody decides. Cancellation takes the question back."""
         decision = self._from_options(call)
-        if decision is None and self._screen:
-            return await _ask(self._screen, call)
-        return decision
+        if decision or self._screen is None:
+            return decision
+        identity = json.dumps([call.via, call.name, call.input], sort_keys=True)
+        if identity in self._always_approved:
+            return Decision(call.id, "approve")
+        typed = await _ask(self._screen, call)
+        if typed is None:
+            return None
+        if call.kind == "approval" and typed.lower() == _ALWAYS:
+            self._always_approved.add(identity)
+        return _decision_for(call, typed)
 
     def _from_options(self, call: PendingCall) -> Decision | None:
         if call.id in self._deny or call.name in self._deny:
@@ -65,12 +82,12 @@ def full_name(call: PendingCall) -> str:
     return one_line(" > ".join([*call.via, call.name]))
 
 
-async def _ask(screen: Screen, call: PendingCall) -> Decision | None:
+async def _ask(screen: Screen, call: PendingCall) -> str | None:
     """Show all of the call, and wait until somebody answers. `None` if nobody does."""
     name = one_line(call.name)
     if call.kind == "approval":
         heading = f"{full_name(call)} needs your approval:"
-        question = f"Run {name}? [y/N, or a reason to refuse] "
+        question = f"Run {name}? [y/N, {_ALWAYS} for this input, or a reason to refuse] "
     else:
         heading = f"{full_name(call)} needs a result from you:"
         question = f"Result of {name} (empty to refuse): "
@@ -78,11 +95,18 @@ async def _ask(screen: Screen, call: PendingCall) -> Decision | None:
     def show_call() -> None:
         screen.say(heading, "bold yellow")
         for key, value in call.input.items():
-            screen.say(f"  {exact(key)}: {exact(value)}")
+            screen.say(_argument(key, value))
 
     await to_thread.run_sync(show_call)
-    typed = await screen.ask(question)
-    return None if typed is None else _decision_for(call, typed)
+    return await screen.ask(question)
+
+
+def _argument(name: str, value: object) -> str:
+    """Text of several lines, such as a script, is shown as one quoted string for each."""
+    lines = _LINE.findall(value) if isinstance(value, str) else []
+    if len(lines) < 2:
+        return f"  {exact(name)}: {exact(value)}"
+    return "\n    ".join([f"  {exact(name)}:", *map(exact, lines)])
 
 
 def _decision_for(call: PendingCall, typed: str) -> Decision:
@@ -90,7 +114,7 @@ def _decision_for(call: PendingCall, typed: str) -> Decision:
         return Decision(call.id, "deny")
     if call.kind == "external":
         return Decision(call.id, "answer", typed)
-    if typed.lower() in ("y", "yes"):
+    if typed.lower() in ("y", "yes", _ALWAYS):
         return Decision(call.id, "approve")
     if typed.lower() in ("n", "no"):
         return Decision(call.id, "deny")

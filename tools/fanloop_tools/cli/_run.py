@@ -50,7 +50,7 @@ async def _open_and_run(options: Options, setup: Setup, prompt: str | None, view
         )
         # A new prompt closes the calls that wait, so their ids can no longer be decided.
         decider.check_names(agent, conversation.pending if prompt is None else [])
-        await Turn(agent, conversation, view=view, decider=decider).run(prompt)
+        await Turn(agent, conversation, view=view, decider=decider, deps=setup.deps).run(prompt)
 
 
 def _read_prompt(words: tuple[str, ...]) -> str | None:

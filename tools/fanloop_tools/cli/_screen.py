@@ -13,6 +13,7 @@ from rich.text import Text
 from fanloop import Event
 from fanloop.events import ReplyDiscarded, ToolInputDelta
 from fanloop.lowlevel import content_text
+from fanloop.transcript import CallItem
 
 from ._keyboard import read_line
 from ._rounds import RoundCollector
@@ -101,6 +102,12 @@ class Screen(View):
             self._make_room()
             self.console.out(safe(text), style=style)
 
+    def show_earlier_call(self, call: CallItem) -> None:
+        """Write one line for a call from a conversation's transcript."""
+        line = f"  {call.state:<{_OUTCOME_WIDTH}}  {one_line(call.name)} {_brief(call.input)}"
+        with self._lock:
+            self._print_cropped(Text(line, "dim"))
+
     async def ask(self, question: str) -> str | None:
         """The line that somebody types in answer, or `None` if nobody can.
 
@@ -158,14 +165,24 @@ class Screen(View):
             activity = self._activities.pop((event.run_id, event.call_id), None)
             label = activity.label if activity else f"{indent}{one_line(event.name)}"
             result = content_text(event.content)
-            self._print_cropped(_finished_line(label, event.outcome, event.duration, result))
+            self._show_finished(label, event.outcome, event.duration, result)
         elif event.type == "server_tool_finished":
             activity = self._activities.pop((event.run_id, event.call_id), None)
             activity = activity or _Activity(f"{indent}{one_line(event.name)}")
             outcome = "error" if event.is_error else "ok"
             took = monotonic() - activity.began
             result = _server_result(event.content)
-            self._print_cropped(_finished_line(activity.label, outcome, took, result))
+            self._show_finished(activity.label, outcome, took, result)
+
+    def _show_finished(self, label: str, outcome: str, seconds: float, result: str) -> None:
+        heading = _heading(outcome, duration(seconds))
+        ending = f" -> {_brief(result)}" if result else ""
+        call = Text(label)
+        if outcome != "ok":
+            # A long input must not hide what went wrong.
+            room = self.console.width - len(heading)
+            call.truncate(max(room - len(ending), room // 3), overflow="crop")
+        self._print_cropped(Text.assemble((heading, COLOURS[outcome]), call, (ending, "dim")))
 
     def _show_input(self, event: ToolInputDelta, indent: str) -> None:
         key = (event.run_id, event.call_id)
@@ -280,14 +297,6 @@ def _status_line(activity: _Activity, width: int) -> Text:
         (_heading(activity.stage.value, f"{monotonic() - activity.began:.1f} s"), colour),
         label,
         (f"  {activity.progress}", "dim"),
-    )
-
-
-def _finished_line(label: str, outcome: str, seconds: float, result: str) -> Text:
-    return Text.assemble(
-        (_heading(outcome, duration(seconds)), COLOURS[outcome]),
-        label,
-        (f" -> {_brief(result)}" if result else "", "dim"),
     )
 
 

@@ -10,7 +10,7 @@ from fanloop import Agent, Client, Conversation
 from fanloop.stores import SQLiteStore
 
 from ._exits import Exit
-from ._load import load_agent, load_servers, load_tools
+from ._load import check_deps, load, load_agent, load_servers, load_tools
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
 
@@ -26,6 +26,7 @@ class Options:
     tools: tuple[str, ...]
     mcp: str | None
     mcp_approval: bool
+    deps_name: str | None
     store: str | None
     conversation_id: str | None
     approve: tuple[str, ...]
@@ -55,7 +56,11 @@ class Options:
 
 
 class Setup:
-    """What the options name. Make it before the event loop starts: an import may run its own."""
+    """What the options name. Make it before the event loop starts: an import may run its own.
+
+    Attributes:
+        deps: For each run of the agent.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -65,6 +70,7 @@ class Setup:
             os.environ["ANTHROPIC_BASE_URL"] = options.base_url
         self._agent = None if options.agent_name is None else load_agent(options.agent_name)
         self._tools = [tool for name in options.tools for tool in load_tools(name)]
+        self.deps = load(options.deps_name) if options.deps_name else None
         self._servers = load_servers(options.mcp, approval=options.mcp_approval)
 
     @asynccontextmanager
@@ -81,9 +87,9 @@ class Setup:
                     client=self._client,
                     tools=[*self._tools, *server_tools],
                 )
-                agent.check_deps(None)  # a command line has none to give
             except (TypeError, ValueError, ConnectionError) as error:
                 raise Exit(str(error)) from error
+            check_deps(agent, self.deps)
             yield agent, conversation
 
     async def _open_conversation(self, stack: AsyncExitStack) -> Conversation:
