@@ -191,8 +191,7 @@ def test_an_advance_approval_does_not_wait_for_a_background_call(serve):
     assert fanloop("run", "go", "--tools", "kit", "--approve", "delete")[:2] == (0, "Finished.\n")
 
 
-@pytest.mark.skip(reason="Needs Agent.limits")
-def test_nor_does_it_with_json(serve):
+def test_an_advance_approval_does_not_wait_with_json_either(serve):
     serve(call("watch"), call("delete", path="a"), respond=lambda body: "Finished.")
     code, out, _ = fanloop("run", "go", "--json", "--tools", "kit", "--approve", "delete")
     assert code == 0 and "run_paused" not in out

@@ -100,7 +100,8 @@ def test_a_terminal_asks_about_each_call_though_the_prompt_came_from_a_pipe(serv
         terminal.type("y\ny\ny\n")  # too early to count
         terminal.process.stdin.write(b"tidy up")
         terminal.process.stdin.close()
-        terminal.expect(r'"path": "a\u202e\u009b\u200b\ufe0f\n' + "x" * 500 + 'end"')
+        terminal.expect('"path":\r\n    ' + r'"a\u202e\u009b\u200b\ufe0f\n"')
+        terminal.expect('\r\n    "' + "x" * 500 + 'end"')
         for question, answer in [
             ("[y/N", ""),
             ("[y/N", "y"),
@@ -128,6 +129,18 @@ def test_leaving_an_approval_prompt_runs_nothing(serve, key, code):
         terminal.type(key)
         assert terminal.wait() == code, terminal.text
     assert not Path("deleted").exists()
+
+
+def test_a_signal_wakes_an_event_loop_whose_wait_it_did_not_interrupt(serve):
+    Path("app.py").write_text("""
+import signal, threading, anyio
+async def hang() -> None:
+    # Raised in another thread, it is like one that comes just before the loop begins to wait.
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    await anyio.sleep_forever()
+""")
+    serve(call("hang"))
+    assert spawn(FANLOOP, "run", "go", "--tools", "app")[0] == 130
 
 
 def test_a_piped_run_approves_nothing_unasked_and_can_be_resumed(serve, monkeypatch):
@@ -245,3 +258,18 @@ def test_a_call_is_asked_about_while_another_runs_in_the_background(serve):
         terminal.type("y\n")
         terminal.expect("-> seen")
         assert terminal.wait() == 0, terminal.text
+
+
+def test_json_waits_for_a_reader_beyond_the_agents_consumer_timeout(serve):
+    Path("app.py").write_text("""
+from fanloop import Agent, Limits
+agent = Agent("m", limits=Limits(event_buffer=1, consumer_timeout=0.05))
+""")
+    serve(Reply("x" * 200_000, delta_size=1000))  # more than a pipe holds
+    command = [FANLOOP, "run", "go", "--json", "--agent", "app:agent"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(1)
+        assert b'"answered"' in process.stdout.readlines()[-1]
+    assert process.returncode == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 from collections.abc import Awaitable, Callable
 from types import FrameType
 
@@ -36,6 +37,11 @@ async def _cancel_on_signal(work: Callable[[], Awaitable[None]]) -> int | None:
         stopped_by = number
         _handle_signals(signal.SIG_DFL)
         loop.call_soon_threadsafe(scope.cancel)
+
+    if sys.platform != "win32":
+        # This makes every signal wake the loop. Otherwise one that came just before the loop began
+        # to wait would go unheard until something else happened.
+        loop.add_signal_handler(signal.SIGINT, lambda: None)
 
     with anyio.CancelScope() as scope:
         _handle_signals(stop)

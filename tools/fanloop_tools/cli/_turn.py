@@ -1,6 +1,8 @@
 """Takes one prompt to its answer, through any pauses."""
 
+import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -42,6 +44,9 @@ class Turn:
         decider: Decider,
         deps: Any = None,
     ) -> None:
+        if view.may_block:
+            # A pager, or a terminal that is held with Ctrl-S, may take any time to read on.
+            agent = agent.replace(limits=replace(agent.limits, consumer_timeout=math.inf))
         self._agent = agent
         self._conversation = conversation
         self._view = view
@@ -79,12 +84,10 @@ class Turn:
         await self._show_answer(result.text)
 
     async def _run_once(self, prompt: str | None) -> Result[Any]:
-        options = {"conversation": self._conversation, "deps": self._deps}
+        stream = self._agent.stream(
+            prompt, conversation=self._conversation, deps=self._deps, on_event=self._on_event
+        )
         try:
-            if self._view.may_stall:
-                # Only `run` waits for its consumer without limit.
-                return await self._agent.run(prompt, on_event=self._on_event, **options)
-            stream = self._agent.stream(prompt, on_event=self._on_event, **options)
             async with self._running, stream as self._run:
                 async for _ in stream:
                     pass

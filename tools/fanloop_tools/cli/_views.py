@@ -17,11 +17,9 @@ class View:
 
     Attributes:
         may_block: False if `show` never waits, and so needs no thread.
-        may_stall: `show` may wait for any time, as behind a pager.
     """
 
     may_block: ClassVar[bool] = True
-    may_stall: ClassVar[bool] = False
 
     def __init__(self, out: TextIO, err: TextIO) -> None:
         self._out = out
@@ -50,8 +48,6 @@ class AnswerOnly(View):
 
 class JsonLines(View):
     """Writes each event as a line of JSON, and nothing else to stdout."""
-
-    may_stall = True
 
     def show(self, event: Event) -> None:
         """Write the event in UTF-8, whatever the locale."""
