@@ -137,4 +137,4 @@ class _Chat:
             elif item.type == "reply" and item.text:
                 self._screen.say(item.text)
             elif item.type == "call":
-                self._screen.show_earlier_call(item)
+                self._screen.show_earlier_call(item.name, item.input, state=item.state)

@@ -13,7 +13,6 @@ from rich.text import Text
 from fanloop import Event
 from fanloop.events import ReplyDiscarded, ToolInputDelta
 from fanloop.lowlevel import content_text
-from fanloop.transcript import CallItem
 
 from ._keyboard import read_line
 from ._rounds import RoundCollector
@@ -102,9 +101,9 @@ class Screen(View):
             self._make_room()
             self.console.out(safe(text), style=style)
 
-    def show_earlier_call(self, call: CallItem) -> None:
+    def show_earlier_call(self, name: str, input: dict[str, Any], *, state: str) -> None:
         """Write one line for a call from a conversation's transcript."""
-        line = f"  {call.state:<{_OUTCOME_WIDTH}}  {one_line(call.name)} {_brief(call.input)}"
+        line = f"  {state:<{_OUTCOME_WIDTH}}  {one_line(name)} {_brief(input)}"
         with self._lock:
             self._print_cropped(Text(line, "dim"))
 
