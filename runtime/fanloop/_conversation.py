@@ -163,7 +163,7 @@ class Conversation:
         """
         content = prompt_blocks(prompt)
         with self._writer.claimed() as journal:
-            if id not in journal.input_ids:
+            if not journal.has_input(id):
                 recording.add_prompt(journal, content, time(), id)
             await self._writer.flush()
 
@@ -173,7 +173,7 @@ class Conversation:
         with self._writer.claimed() as journal:
             if not journal.turns:
                 raise ValueError("There is no turn to steer. Give a prompt first.")
-            if id not in journal.input_ids:
+            if not journal.has_input(id):
                 await self._writer.commit([Steering(content, time(), id)])
 
     async def cancel(self) -> None:

@@ -392,3 +392,20 @@ async def test_a_container_goes_only_where_a_server_tool_may_use_it():
     await coder.run("More", conversation=conversation)
     await Agent(MODEL, client=model.client()).run("Else", conversation=conversation)
     assert [request.get("container") for request in model.requests] == [None, "box", None]
+
+
+@pytest.mark.parametrize(("id", "error"), [(7, TypeError), ("\ud800", ValueError)])
+async def test_an_id_that_could_not_be_read_back_is_refused_and_nothing_is_recorded(id, error):
+    agent, _ = scripted("done")
+    conversation = Conversation()
+    async with agent.stream("go", conversation=conversation) as run:
+        with pytest.raises(error, match="A message's id"):
+            run.send("more", id=id)
+        async for _ in run:
+            pass
+    stored = conversation.to_json()
+    for method in (conversation.add_prompt, conversation.send):
+        with pytest.raises(error, match="A message's id"):
+            await method("more", id=id)
+    assert conversation.to_json() == stored
+    assert Conversation.from_json(stored).status == "answered"

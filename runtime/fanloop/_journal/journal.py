@@ -224,6 +224,14 @@ class Journal:
 
     # What follows from the entries
 
+    def has_input(self, id: str | None) -> bool:
+        """Whether a prompt or steering has this id. Raises for one that could not be read back."""
+        if not isinstance(id, str | None):
+            raise TypeError(f"A message's id is a str, not {type(id).__name__}.")
+        if id and not id.isprintable():
+            raise ValueError(f"A message's id is printable text, not {id[:50]!r}.")
+        return id in self.input_ids
+
     def next_step(self, scheduled: Container[str] = (), *, is_busy: bool = False) -> Step:
         """What a run does next.
 

@@ -134,7 +134,7 @@ class RunTask:
                 "The run has ended. Start another on run.conversation, with this as its prompt."
             )
         writer = self._environment.writer
-        if id in writer.journal.input_ids:
+        if writer.journal.has_input(id):
             return
         writer.journal.add(Steering(content, time(), id))
         if self._scheduler:
