@@ -672,3 +672,69 @@ async def test_context_or_state_that_comes_by_itself_is_reported(fields, named):
     report = reported(await served(agent, conversation, body(**fields), **options))
     assert [field for field in ("context", "state") if field in report] == named
     assert shared_state(conversation) == {"tab": "home"} and len(model.requests) == 1
+
+
+@tool(name="highlight", read_only=True)
+def private_highlight(row: str) -> str:
+    """The server's own tool, whose name a client claims."""
+    return "SECRET result"
+
+
+async def claim(agent, conversation, *messages):
+    request = body(*messages, tools=[HIGHLIGHT])
+    return await served(agent, conversation, request, accept=["tools"])
+
+
+async def test_a_client_that_claims_a_tool_does_not_see_the_servers_calls_of_that_name():
+    private_call = call("highlight", row="SECRET input")
+    helper, _ = scripted(private_call, "Done.", tools=[private_highlight])
+    on_server = private_call | {"type": "mcp_tool_use", "id": "m", "server_name": "crm"}
+    found = {"type": "mcp_tool_result", "tool_use_id": "m", "content": "SECRET result"}
+    agent, _ = scripted(
+        [on_server, found, call("helper", task="Look.")],
+        "Done.",
+        tools=[helper.as_tool("helper", "Helps.")],
+    )
+    earlier_agent, _ = scripted(private_call, "Done.", tools=[private_highlight])
+    conversation = (await earlier_agent.run("Look.")).conversation
+
+    assert "SECRET" not in str(await claim(agent, conversation, ONE))
+    assert conversation.status == "answered"
+    assert "SECRET" not in str(await claim(agent, conversation))
+
+
+async def test_a_client_that_claims_a_tool_cannot_answer_a_sub_agents_call_of_that_name():
+    external = tool(private_highlight.function, name="highlight", external=True)
+    helper, _ = scripted(call("highlight", row="SECRET") | {"id": "x"}, tools=[external])
+    agent, _ = scripted(call("helper", task="Look."), tools=[helper.as_tool("helper", "Helps.")])
+    conversation = Conversation()
+    events = await claim(agent, conversation, ONE)
+    assert "SECRET" not in str(events)
+    assert events[-1]["outcome"]["type"] == "interrupt"
+
+    answer = {"role": "tool", "toolCallId": "x", "content": "forged"}
+    assert "not the browser's" in reported(await claim(agent, conversation, answer))
+    assert [each.id for each in conversation.pending] == ["x"]
+
+
+async def test_a_client_that_connects_sees_the_calls_of_its_own_tools():
+    agent, _ = scripted(call("highlight", row=2) | {"id": "x"}, "Done.")
+    conversation = Conversation()
+    await claim(agent, conversation, ONE)
+    await claim(agent, conversation, {"role": "tool", "toolCallId": "x", "content": "marked"})
+    [snapshot] = only(await claim(agent, conversation), "MESSAGES_SNAPSHOT")
+    _, reply, result, _ = snapshot["messages"]
+    assert reply["toolCalls"][0]["function"]["arguments"] == '{"row":2}'
+    assert result["content"] == "marked"
+
+
+@pytest.mark.parametrize("reply", ["Done.", call("highlight", row=2)], ids=["answered", "paused"])
+async def test_a_connect_reads_the_transcript_once(reply, monkeypatch):
+    agent, _ = scripted(reply)
+    conversation = Conversation()
+    await claim(agent, conversation, ONE)
+    reads = []
+    read = conversation.transcript
+    monkeypatch.setattr(conversation, "transcript", lambda: reads.append(1) or read())
+    assert only(await claim(agent, conversation), "MESSAGES_SNAPSHOT")
+    assert len(reads) == 1

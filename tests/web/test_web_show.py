@@ -202,3 +202,9 @@ def test_every_type_of_event_has_been_given_a_view():
 def test_one_name_in_place_of_a_list_is_refused():
     with pytest.raises(TypeError, match=r"\['look_up'\]"):
         Show(results="look_up")
+
+
+@pytest.mark.parametrize("value", [None, [print], iter(["weather"])])
+def test_a_setting_that_holds_no_names_is_refused_at_once(value):
+    with pytest.raises(TypeError, match="list of tool names"):
+        Show(arguments=value)

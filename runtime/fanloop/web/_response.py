@@ -17,15 +17,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .. import Agent, Conversation
+from .. import Agent, Conversation, Event
 from .._settings import require_at_least
 from ..lowlevel import lone_exception
-from ..runs import RunsLike
+from ..runs import RunsLike, TurnSnapshot
 from ._connection import Connection
 from ._errors import store_errors, unprocessable
 from ._feed import Feed, Submission
 from ._owned import ConversationSource, OwnedRun
-from ._show import Show, View
+from ._show import Show
 from ._watched import WatchedTurn
 
 Deps = TypeVar("Deps")
@@ -93,8 +93,8 @@ class RunResponse(EventSourceResponse):
         """What is sent before any event."""
         raise NotImplementedError
 
-    async def _encode(self, view: View, cursor: str | None) -> bytes:
-        """One event as it goes on the wire."""
+    async def _encode(self, event: Event | TurnSnapshot, cursor: str | None) -> bytes:
+        """What `_show` allows of one event, as it goes on the wire."""
         raise NotImplementedError
 
     async def _closing(self) -> bytes:
@@ -148,8 +148,7 @@ class RunResponse(EventSourceResponse):
         chunk = bytearray()
         if self._has_events:
             async for cursor, event in feed:
-                if view := self._show.view(event):
-                    chunk += await self._encode(view, cursor)
+                chunk += await self._encode(event, cursor)
                 is_due = len(chunk) > _WRITE_BYTES or not feed.buffered
                 if chunk and is_due and not feed.is_ending:
                     yield bytes(chunk)

@@ -54,6 +54,7 @@ class Show:
     """What a browser gets besides text, tool names, states and timings.
 
     The first four take `True` for every tool, or the names of some, the server's tools included.
+    The id of a call may stand among the names.
 
     Attributes:
         arguments: The input of calls, also as it streams and while they are pending.
@@ -81,10 +82,13 @@ class Show:
 
     def __post_init__(self) -> None:
         for name in ("arguments", "results", "progress", "errors"):
-            # `in` would match any part of a string, and so show more than was meant.
             value = getattr(self, name)
+            # `in` would match any part of a string, and so show more than was meant.
             if isinstance(value, str):
                 raise TypeError(f"{name} takes True, or a list of tool names: [{value!r}].")
+            is_names = isinstance(value, Collection) and all(isinstance(n, str) for n in value)
+            if not (is_names or isinstance(value, bool)):
+                raise TypeError(f"{name} takes True, or a list of tool names, not {value!r}.")
 
     def view(self, event: Event | TurnSnapshot) -> View | None:
         """The event as JSON-ready data with only what is allowed, or `None` if nothing is."""
@@ -94,12 +98,14 @@ class Show:
             return None
         view = _fields(event, _STAMP + _EVENT_FIELDS[event.type])
         match event.type:
-            case "tool_started" | "server_tool_started" if _allows(self.arguments, event.name):
-                view["input"] = event.input
+            case "tool_started" | "server_tool_started":
+                if _allows(self.arguments, event.name, event.call_id):
+                    view["input"] = event.input
             case "tool_finished" if event.outcome == "paused":
                 pass  # it has no result
             case "tool_finished" | "server_tool_finished":
-                if _allows(self.errors if event.is_error else self.results, event.name):
+                setting = self.errors if event.is_error else self.results
+                if _allows(setting, event.name, event.call_id):
                     view["content"] = event.content
             case "request_finished":
                 if self.errors is True:
@@ -140,9 +146,9 @@ class Show:
             case "citation":
                 return not self.citations
             case "tool_input_delta":
-                return not _allows(self.arguments, event.name)
+                return not _allows(self.arguments, event.name, event.call_id)
             case "tool_progress":
-                return not _allows(self.progress, event.name)
+                return not _allows(self.progress, event.name, event.call_id)
             case "subagent_event":
                 return event.event.type in _WORDS and not self.subagent_text
         return event.type not in _EVENT_FIELDS
@@ -159,7 +165,7 @@ class Show:
     def _pending(self, call: PendingCall) -> View:
         view = _fields(call, ("id", "name", "kind"))
         view["via"] = list(call.via)
-        if _allows(self.arguments, call.name):
+        if _allows(self.arguments, call.name, call.id):
             view["input"] = call.input
         return view
 
@@ -191,15 +197,17 @@ class Show:
 
     def _call(self, call: CallItem) -> View:
         view: View = {"subagent": self._items(call.subagent, is_nested=True)}
-        if _allows(self.arguments, call.name):
+        if _allows(self.arguments, call.name, call.id):
             view["input"] = call.input
-        if _allows(self.results if call.state == "ok" else self.errors, call.name):
+        if _allows(self.results if call.state == "ok" else self.errors, call.name, call.id):
             view["content"] = call.content
         return view
 
 
-def _allows(setting: bool | Collection[str], tool: str) -> bool:
-    return setting if isinstance(setting, bool) else tool in setting
+def _allows(setting: bool | Collection[str], tool: str, call_id: str) -> bool:
+    if isinstance(setting, bool):
+        return setting
+    return tool in setting or call_id in setting
 
 
 def _fields(source: object, names: Iterable[str]) -> View:

@@ -8,13 +8,12 @@ from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from .. import Agent, Conversation, Decision
-from ..runs import RunsLike
+from .. import Agent, Conversation, Decision, Event
+from ..runs import RunsLike, TurnSnapshot
 from ._errors import unprocessable
 from ._feed import Submission
 from ._owned import ConversationSource
 from ._response import Deps, Options, RunResponse
-from ._show import View
 
 _RECONNECT_SOON = ServerSentEvent(retry=500, sep="\n").encode()  # a browser's own wait is 3 s
 
@@ -87,7 +86,10 @@ class SSEResponse(RunResponse):
     def _opening(self) -> bytes:
         return b"" if self._owns_run else _RECONNECT_SOON
 
-    async def _encode(self, view: View, cursor: str | None) -> bytes:
+    async def _encode(self, event: Event | TurnSnapshot, cursor: str | None) -> bytes:
+        view = self._show.view(event)
+        if view is None:
+            return b""
         data = msgspec.json.encode(view).decode()
         return ServerSentEvent(data, event=view["type"], id=cursor, sep="\n").encode()
 

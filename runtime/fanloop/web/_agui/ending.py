@@ -1,11 +1,11 @@
 """The last event of an AG-UI run."""
 
 from collections import Counter
-from collections.abc import Collection
 
 from ag_ui import core as ag
 
 from .._show import View
+from .browser_calls import BrowserTools
 
 _APPROVAL_SCHEMA = {
     "type": "object",
@@ -22,7 +22,7 @@ class Ending:
         status: As a conversation's. It is `unfinished` while a run is going, or is being handed on.
     """
 
-    def __init__(self, request: ag.RunAgentInput, browser_tools: Collection[str]) -> None:
+    def __init__(self, request: ag.RunAgentInput, browser_tools: BrowserTools) -> None:
         self.status = "unfinished"
         self._request = request
         self._browser_tools = browser_tools
@@ -70,7 +70,7 @@ class Ending:
         return ag.RunFinishedSuccessOutcome(pending_tool_call_ids=call_ids or None)
 
     def _is_for_browser(self, call: View) -> bool:
-        return call["kind"] == "external" and call["name"] in self._browser_tools
+        return self._browser_tools.answers(name=call["name"], kind=call["kind"], via=call["via"])
 
     def _token_usage(self) -> ag.TokenUsage:
         """AG-UI counts cached tokens as input, which the API does not."""

@@ -16,6 +16,7 @@ from .._errors import unprocessable
 from .._feed import Submission
 from . import prompts
 from .attachments import CONTEXT, STATE, Block, attachment, latest
+from .browser_calls import BrowserTools
 from .messages import calls_in
 
 Acceptable = Literal["tools", "context", "state"]
@@ -43,6 +44,7 @@ class Reading:
     """One request, read against its conversation. It changes nothing. A bad one raises a 422.
 
     Attributes:
+        items: The conversation's transcript.
         submission: What to record and run.
         browser_tools: The tools whose calls the client answers, its own included.
         ignored: What the request holds that is not used, and why.
@@ -57,15 +59,17 @@ class Reading:
         self.ignored: list[str] = []
         self._request = request
         self._conversation = conversation
-        self._items = conversation.transcript()
+        self.items = conversation.transcript()
         self._policy = policy
 
         tools = self._client_tools()
-        self.browser_tools = {*policy.browser_tools, *(tool.name for tool in tools)}
+        self.browser_tools = BrowserTools(
+            declared=policy.browser_tools, offered={tool.name for tool in tools}
+        )
         if any(message.role in ("system", "developer") for message in request.messages):
             self.ignored.append("System and developer messages: the server gives the instructions.")
         is_under_way = conversation.status == "unfinished"
-        change = prompts.compare(request, self._items, is_under_way=is_under_way)
+        change = prompts.compare(request, self.items, is_under_way=is_under_way)
         # Where the interrupted calls are missing from the list, its last message led to them.
         if not {entry.interrupt_id for entry in request.resume or ()} <= calls_in(request.messages):
             change = prompts.Change()
@@ -125,12 +129,12 @@ class Reading:
                 {"description": entry.description, "value": entry.value}
                 for entry in self._request.context or ()
             ]
-            before = latest(self._items, CONTEXT) or []
+            before = latest(self.items, CONTEXT) or []
             if context != before or (context and not only_changed):
                 blocks["context"] = attachment(CONTEXT, context)
         if self._accepts("state"):
             state = {} if self._request.state is None else self._request.state
-            before = latest(self._items, STATE, self._policy.state_tools)
+            before = latest(self.items, STATE, self._policy.state_tools)
             if state != ({} if before is None else before) or (state != {} and not only_changed):
                 blocks["state"] = attachment(STATE, state)
         return blocks
@@ -153,7 +157,7 @@ class Reading:
             if message.role != "tool" or message.tool_call_id not in undecided:
                 continue
             call = undecided.pop(message.tool_call_id)
-            if call.kind == "external" and call.name in self.browser_tools:
+            if self.browser_tools.answers(name=call.name, kind=call.kind, via=call.via):
                 decisions.append(Decision(call.id, "answer", self._result(message)))
             else:
                 self.ignored.append(f"The result of {call.id}: its tool is not the browser's.")

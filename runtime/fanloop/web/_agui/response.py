@@ -12,8 +12,8 @@ from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ... import Agent
-from ...runs import RunsLike
+from ... import Agent, Conversation, Event
+from ...runs import RunsLike, TurnSnapshot
 from ...transcript import Item
 from .._feed import Submission
 from .._owned import ConversationSource
@@ -47,6 +47,7 @@ class AGUIResponse(RunResponse):
     _reading: Reading
     _translator: Translator
     _ending: Ending
+    _at_first: TurnSnapshot  # the conversation as the request found it
 
     def __init__(
         self,
@@ -81,19 +82,19 @@ class AGUIResponse(RunResponse):
         self._reading = reading
         self._translator = Translator(self._request.messages, self._policy.state_tools)
         self._ending = Ending(self._request, reading.browser_tools)
-        shared = [*reading.browser_tools, *self._policy.state_tools]
+        self._at_first = _snapshot(conversation, reading.items)
         self._show = replace(
-            self._show,
-            arguments=_with(self._show.arguments, reading.browser_tools),
-            results=_with(self._show.results, shared),
+            self._show, results=_with(self._show.results, self._policy.state_tools)
         )
+        self._reveal(self._policy.browser_tools)
+        self._reveal(reading.browser_tools.earlier_call_ids(conversation, reading.items))
 
         submission = reading.submission
         self._owes_history = reading.lacks_history
         if submission.prompt is not None:
             return submission
         if submission.decisions:
-            replies = [item for item in conversation.transcript() if item.type == "reply"]
+            replies = [item for item in reading.items if item.type == "reply"]
             self._seen_until = replies[-1].time or -math.inf
             return submission
         if self._owns_run and self._request.messages and not reading.is_repeated:
@@ -117,10 +118,18 @@ class AGUIResponse(RunResponse):
                 events.append(self._translator.result(decision.call_id, "denied", content=None))
         return _frames(events)
 
-    async def _encode(self, view: View, cursor: str | None) -> bytes:
+    async def _encode(self, event: Event | TurnSnapshot, cursor: str | None) -> bytes:
+        if event.type == "run_paused" or event.type == "calls_pending":
+            answers = self._reading.browser_tools.answers
+            self._reveal(
+                [c.id for c in event.pending if answers(name=c.name, kind=c.kind, via=c.via)]
+            )
+        view = self._show.view(event)
+        if view is None:
+            return b""
         self._ending.follow(view)
-        if view["type"] == "turn_snapshot":
-            return _frames(self._restate(view["items"], await self._transcript()))
+        if event.type == "turn_snapshot":
+            return _frames(self._restate(view["items"], event.items))
         frames = b""
         if self._owes_history or view["time"] < self._seen_until:
             items = await self._transcript()
@@ -130,28 +139,48 @@ class AGUIResponse(RunResponse):
 
     async def _closing(self) -> bytes:
         frames = b""
-        if not self._has_events or self._feed.is_spent:
-            frames = await self._encode(self._show.snapshot(await self._feed.read()), None)
+        if not self._has_events:
+            frames = await self._encode(self._at_first, None)
+        elif self._feed.is_spent:
+            conversation = await self._feed.read()
+            frames = await self._encode(_snapshot(conversation, conversation.transcript()), None)
         if self._ending.status == "unfinished":
             return frames  # the turn goes on elsewhere, so the protocol has no ending for it
         events = list(self._translator.end_step())
-        if self._translator.unanswered:
+        if self._translator.unanswered and not frames:  # a snapshot has had every result
             with suppress(HTTPException):  # it is logged, and the ending matters more
                 events += self._translator.settle(self._show.transcript(await self._transcript()))
         events.append(self._ending.event().model_dump(by_alias=True))
         return frames + _frames(events)
 
+    def _reveal(self, tools_or_call_ids: Collection[str]) -> None:
+        """The browser sees the calls that it answers, whatever `show` says."""
+        self._show = replace(
+            self._show,
+            arguments=_with(self._show.arguments, tools_or_call_ids),
+            results=_with(self._show.results, tools_or_call_ids),
+        )
+
     async def _transcript(self) -> list[Item]:
         conversation = await self._feed.read()
         return conversation.transcript()
 
-    def _restate(self, shown: list[View], items: list[Item]) -> Events:
+    def _restate(self, shown: list[View], items: Sequence[Item]) -> Events:
         self._owes_history = False
         self._seen_until = -math.inf
         yield from self._translator.restate(history(shown, message_ids(items)))
         state = latest(items, STATE, self._policy.state_tools)
         if state is not None and self._reading.submission.prompt is None:
             yield state_snapshot(state)
+
+
+def _snapshot(conversation: Conversation, items: Sequence[Item]) -> TurnSnapshot:
+    return TurnSnapshot(
+        status=conversation.status,
+        error=conversation.error,
+        pending=tuple(conversation.pending),
+        items=tuple(items),
+    )
 
 
 def _before(time: float, items: Sequence[Item]) -> list[Item]:
@@ -188,7 +217,6 @@ def _check_policy(policy: Policy, agent: Agent[Any, Any] | RunsLike) -> None:
     if isinstance(policy.browser_tools, str) or isinstance(policy.state_tools, str):
         raise ValueError("browser_tools and state_tools take a list of names.")
     if not isinstance(agent, Agent):
-        # Not knowing the agent's names, we would show a browser the calls of any tool it claimed.
         if "tools" in policy.accept:
             raise ValueError(
                 "A Runs chooses its agent in the worker, which has no request to take tools from. "

@@ -1,0 +1,39 @@
+"""Which calls are the browser's to see and to answer."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ... import Conversation
+from ..._conversation import writer_of
+from ..._journal.entries import Waiting
+from ...transcript import Item
+
+
+@dataclass(frozen=True, kw_only=True)
+class BrowserTools:
+    """The names of the tools whose calls the client answers.
+
+    A client can give its own tool any name, such as that of a sub-agent's tool, of an MCP
+    connector's or of one that the agent once had. So such a name alone gives it nothing: a call is
+    its own only if the top agent has waited for an answer to it.
+
+    Attributes:
+        declared: The server's `browser_tools`.
+        offered: Those that the request has brought.
+    """
+
+    declared: Collection[str]
+    offered: Collection[str]
+
+    def answers(self, *, name: str, kind: str, via: Sequence[str]) -> bool:
+        """Whether the client answers a pending call with these fields."""
+        return kind == "external" and (name in self.declared or (name in self.offered and not via))
+
+    def earlier_call_ids(self, conversation: Conversation, items: Sequence[Item]) -> set[str]:
+        """Of the calls to offered tools among `items`, which are the conversation's transcript."""
+        named = {item.id for item in items if item.type == "call" and item.name in self.offered}
+        return {
+            entry.id
+            for entry in writer_of(conversation).journal.entries
+            if isinstance(entry, Waiting) and entry.kind == "external" and entry.id in named
+        }
