@@ -144,6 +144,14 @@ async def test_a_mistake_in_the_script_is_named():
         await ask(ScriptedModel(lambda body: body["nope"]).client())
 
 
+@pytest.mark.parametrize(
+    ("block", "cause"), [(call("f", when=object()), "unsupported"), ({"type": "text"}, "KeyError")]
+)
+async def test_a_block_that_cannot_be_sent_is_named_and_not_retried(block, cause):
+    with pytest.raises(anthropic.BadRequestError, match=f"The script raised .*{cause}"):
+        await ask(ScriptedModel(block, "The next step.").client())
+
+
 async def test_recorded_bytes_are_sent_in_their_pieces():
     pieces = [b"event: pi", b'ng\ndata: {"type": "ping"}', b"\n\n"]
     client = ScriptedModel(pieces).client()

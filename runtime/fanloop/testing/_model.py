@@ -6,7 +6,8 @@ import inspect
 import itertools
 import secrets
 from collections import deque
-from contextlib import AbstractAsyncContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from urllib.parse import unquote
@@ -190,9 +191,10 @@ class ScriptedModel:
             encoding = _wire.Encoding.AWS_EVENTS
         else:
             encoding = _wire.Encoding.SSE
-        if isinstance(step, Reply):
+        if not isinstance(step, Reply):
+            return _wire.raw_response(step, encoding)
+        with _blaming_the_script():
             return self._reply(step, request, encoding)
-        return _wire.raw_response(step, encoding)
 
     def _admit(self, request: Request) -> None:
         """Raises `Refused` for a request that must use no step."""
@@ -219,15 +221,12 @@ class ScriptedModel:
 
     async def _next_step(self, body: Json) -> Reply | Failure | _RawBody:
         step: Any = self._steps.popleft() if self._steps else self._respond
-        try:
+        with _blaming_the_script():
             while callable(step):
                 step = step(body)
                 if inspect.isawaitable(step):
                     step = await step
             return _normalize(step)
-        except Exception as error:
-            # Raised through the transport, it would look like a broken connection and be retried.
-            raise Refused(Failure(400, message=f"The script raised {error!r}")) from error
 
     def _reply(self, reply: Reply, request: Request, encoding: _wire.Encoding) -> Response:
         content = self._content(reply, request.body)
@@ -274,6 +273,15 @@ class ScriptedModel:
             elif block["type"] == "thinking" and "signature" not in block:
                 block["signature"] = sign(body, content, block["thinking"])
         return content
+
+
+@contextmanager
+def _blaming_the_script() -> Iterator[None]:
+    """Raised through the transport, an error would look like a broken connection and be retried."""
+    try:
+        yield
+    except Exception as error:
+        raise Refused(Failure(400, message=f"The script raised {error!r}")) from error
 
 
 def _normalize(step: Any) -> Reply | Failure | _RawBody:

@@ -164,10 +164,8 @@ def _unsupported(feature: str) -> Refused:
 
 
 def _keeps_all_thinking(edit: Json) -> bool:
-    return edit.get("type") == "clear_thinking_20251015" and edit.get("keep") in (
-        "all",
-        {"type": "all"},
-    )
+    keeps_all = edit.get("keep") in ("all", {"type": "all"})
+    return keeps_all and edit.get("type") == "clear_thinking_20251015"
 
 
 def _fingerprint(request: Request) -> Json:

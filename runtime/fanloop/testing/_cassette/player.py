@@ -1,5 +1,6 @@
 """Answers runs from a tape, strictly, and with no client or connection."""
 
+from collections import defaultdict, deque
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -46,6 +47,12 @@ class Player:
         self._paced = paced
         self._run_tools = run_tools
         self._unused = set(range(len(tape.exchanges)))
+        # The indexes of equal requests, in order. Used ones are dropped when they reach the front.
+        self._by_key: dict[bytes, deque[int]] = defaultdict(deque)
+        self._by_key_and_call: dict[tuple[bytes, str | None], deque[int]] = defaultdict(deque)
+        for index, key in enumerate(tape.keys):
+            self._by_key[key].append(index)
+            self._by_key_and_call[key, tape.exchanges[index].call_id].append(index)
 
     def __call__(self, config: RunConfig) -> RunConfig:
         """The settings of a run that is replayed."""
@@ -88,15 +95,17 @@ class Player:
         receiver.feed(b"", is_last=True)
 
     def _take(self, request: Json) -> Exchange:
-        exchanges = self._tape.exchanges
-        equal = [i for i in self._tape.by_key.get(key_of(request), ()) if i in self._unused]
-        if self.mismatch or not equal:
-            raise self._fail(self._explain(request))
+        if self.mismatch:
+            raise self.mismatch
+        key = key_of(request)
         # Sub-agents with the same task may come in any order, and each must get its own replies.
-        call_id = enclosing_call_id()
-        index = min(equal, key=lambda index: exchanges[index].call_id != call_id)
-        self._unused.remove(index)
-        return exchanges[index]
+        for equal in (self._by_key_and_call[key, enclosing_call_id()], self._by_key[key]):
+            while equal:
+                index = equal.popleft()
+                if index in self._unused:
+                    self._unused.remove(index)
+                    return self._tape.exchanges[index]
+        raise self._fail(self._explain(request))
 
     def _explain(self, request: Json) -> str:
         if not self._unused:

@@ -71,15 +71,13 @@ class Tape:
     Attributes:
         exchanges: In the order of their requests, each with all of its request.
         calls: By the call's id.
-        by_key: The indexes of the exchanges that have each request, by its `key_of`.
+        keys: The `key_of` each exchange's request.
     """
 
     def __init__(self, exchanges: list[Exchange], calls: dict[str, CallRecord]) -> None:
         self.exchanges = exchanges
         self.calls = calls
-        self.by_key: dict[bytes, list[int]] = {}
-        for index, exchange in enumerate(exchanges):
-            self.by_key.setdefault(key_of(exchange.request), []).append(index)
+        self.keys = [key_of(exchange.request) for exchange in exchanges]
 
     @classmethod
     def load(cls, path: Path) -> "Tape":
