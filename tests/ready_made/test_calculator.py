@@ -25,6 +25,13 @@ from fanloop_tools import calculator
         ("sqrt(2) ** 2 + log(8, 2) + cos(pi)", "4"),
         ("factorial(20) / max(1, abs(-2))", "1216451004088320000"),
         ("round(1.0001 ** 10000, 4)", "2.7181"),
+        ("floor(log(1000, 10))", "3"),
+        ("ceil(sqrt(2) ** 2)", "2"),
+        ("round(sqrt(2.675 ** 2), 2)", "2.68"),
+        ("floor(pi * 1e20)", "3.14159265358979e+20"),
+        ("floor(log10(factorial(400)))", "868"),
+        ("log10(1e-400)", "-400"),
+        ("0 * pi + sin(0) + log(1)", "0"),
         ("+".join(["1"] * 300), "300"),
     ],
 )
@@ -43,6 +50,9 @@ def test_results(expression, expected):
             (text, "too small")
             for text in ["1e-999999999", "0.1**5000 * 10**999", "1e-900 * 1e-900"]
         ],
+        *[(text, "too small") for text in ["sqrt(1e-400)", "exp(-1000)", "pi * 1e-200 * 1e-200"]],
+        *[(text, "too large") for text in ["sin(10 ** 30)", "(10 ** 20 + 1) % sqrt(4)"]],
+        *[(text, "no real result") for text in ["log(0)", "log(-2)"]],
         *[(text, "no real result") for text in ["sqrt(-1)", "(-8) ** 0.5", "factorial(2.5)"]],
         *[
             (text, "not an arithmetic")

@@ -11,6 +11,7 @@ import operator
 import sys
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from fanloop import ToolError, tool
@@ -21,6 +22,7 @@ Number = Fraction | float
 _MAX_CHARS = 2000
 _MAX_DIGITS = 1000
 _TOO_LARGE = 10**_MAX_DIGITS
+_FLOAT_DIGITS = 15  # that can be trusted
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -48,11 +50,35 @@ def _integer(value: Number) -> int:
     return int(value)
 
 
+def _round_by(rule: Callable[[Fraction], Fraction | int], value: Number, /) -> Number:
+    """A float counts as it would be shown, or the floor of `log(1000, 10)` would be 2."""
+    if isinstance(value, Fraction):
+        return Fraction(rule(value))
+    if abs(value) >= 10**_FLOAT_DIGITS:
+        return value  # its last digits are unknown, and must not pass for exact
+    return Fraction(rule(Fraction(_format(value))))
+
+
 def _round(value: Number, places: Number = 0) -> Number:
     """Halves go away from zero, as on paper. Python's own `round` takes them to the even side."""
     scale = Fraction(10) ** _integer(places)
-    rounded = math.floor(abs(Fraction(value)) * scale + Fraction(1, 2)) / scale
-    return -rounded if value < 0 else rounded
+
+    def half_away_from_zero(exact: Fraction) -> Fraction:
+        rounded = math.floor(abs(exact) * scale + Fraction(1, 2)) / scale
+        return -rounded if exact < 0 else rounded
+
+    return _round_by(half_away_from_zero, value)
+
+
+def _log(value: Number, base: Number = math.e) -> float:
+    return _natural_log(value) / _natural_log(base)
+
+
+def _natural_log(value: Number) -> float:
+    """`math.log` takes an integer of any size, but makes a float of a fraction."""
+    if isinstance(value, float) or sys.float_info.min < value < sys.float_info.max:
+        return math.log(value)
+    return math.log(value.numerator) - math.log(value.denominator)
 
 
 def _factorial(value: Number) -> int:
@@ -72,15 +98,23 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.UAdd: operator.pos,
     ast.USub: operator.neg,
 }
-_FROM_MATH = "sqrt exp log log2 log10 sin cos tan asin acos atan radians degrees floor ceil"
+_FROM_MATH = "sqrt exp sin cos tan asin acos atan radians degrees"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in _FROM_MATH.split()},
+    "log": _log,
+    "log2": lambda value: _log(value, 2),
+    "log10": lambda value: _log(value, 10),
+    "floor": partial(_round_by, math.floor),
+    "ceil": partial(_round_by, math.ceil),
     "abs": abs,
     "min": min,
     "max": max,
     "round": _round,
     "factorial": _factorial,
 }
+_PERIODIC = (math.sin, math.cos, math.tan, operator.mod)
+# These give zero only for a zero.
+_NEVER_ZERO = (operator.mul, operator.truediv, math.sqrt, math.exp, math.sin, math.tan)
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 _SYNTAX = (
     "Use numbers without commas or units, + - * / // % **, brackets, pi, e, and "
@@ -125,7 +159,7 @@ def calculator(expression: str) -> str:
 
 def _format(value: Number) -> str:
     if isinstance(value, float):
-        return f"{value + 0:.15g}"  # adding zero turns -0.0 into 0.0
+        return f"{value + 0:.{_FLOAT_DIGITS}g}"  # adding zero turns -0.0 into 0.0
     if value.denominator == 1:
         return str(value)
     return f"{decimal.Context(prec=28).divide(value.numerator, value.denominator):g}"
@@ -154,7 +188,18 @@ def _evaluate(node: ast.expr, source: bytes) -> Number:
     values = []
     for argument in arguments:  # on Python 3.11 a comprehension would halve the possible depth
         values.append(_evaluate(argument, source))
-    return _bounded(function(*values))
+    return _bounded(_apply(function, values))
+
+
+def _apply(function: Callable[..., Number], values: list[Number]) -> Number:
+    """Refuse a float that has lost all of its digits."""
+    result = function(*values)
+    if isinstance(result, float):
+        if function in _PERIODIC and abs(values[0]) >= 10**_FLOAT_DIGITS:
+            raise OverflowError
+        if function in _NEVER_ZERO and all(values):
+            return _nonzero_float(result)
+    return result
 
 
 def _parse_decimal(digits: str) -> Number:
