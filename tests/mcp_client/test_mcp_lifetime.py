@@ -59,6 +59,13 @@ async def test_a_death_fails_the_calls_under_way_and_none_is_replayed(log):
     assert not is_running(int(second))
 
 
+async def test_a_line_with_no_end_costs_one_call_and_bounded_memory():
+    async with listing("pid", "babble") as server:
+        first = await pid_of(server)
+        assert "was lost" in (await use(server.tools, call("s__babble")))[0]
+        assert await pid_of(server) != first
+
+
 async def test_a_death_between_calls_costs_no_call():
     async with bare() as server:
         os.kill(first := await pid_of(server), signal.SIGKILL)

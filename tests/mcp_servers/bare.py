@@ -63,6 +63,10 @@ def call(name, arguments):
         return None
     if name == "freeze":
         time.sleep(arguments["seconds"])
+    if name == "babble":
+        for _ in range(50):
+            print("x" * 10**6, end="", flush=True)
+        return None
     if name == "crash":
         return {"error": {"code": -32603, "message": "internal error"}}
     if name == "refuse":

@@ -32,7 +32,7 @@ def check_deps(agent: Agent[Any, Any], deps: object) -> None:
     try:
         agent.check_deps(deps)
     except TypeError:
-        raise Exit("A tool of the agent takes deps. Name them: --deps module:name.") from None
+        raise Exit("The agent takes deps. Name them: --deps module:name.") from None
 
 
 def all_tools(tools: Iterable[Tool[Any]]) -> Iterator[Tool[Any]]:

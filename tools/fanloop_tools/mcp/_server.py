@@ -14,6 +14,7 @@ import mcp
 from fanloop import Call, Context, Tool
 from fanloop.lowlevel import log, lone_exception
 
+from ._lines import BOUNDED_UTF8
 from ._link import Link
 from ._listing import ListedTool, Listing, read_entry
 from ._names import legal_arguments, legal_name
@@ -92,6 +93,7 @@ class Server:
                 args=[os.fspath(arg) for arg in args],
                 env=dict(env or {}),
                 cwd=os.fspath(cwd) if cwd else None,
+                encoding=BOUNDED_UTF8,
             )
             transport = Stdio(process, stderr)
         elif url and not command:

@@ -13,12 +13,12 @@ import mcp
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from ._lines import MAX_MESSAGE_BYTES
+
 Streams: TypeAlias = tuple[Any, Any]
 """The incoming and the outgoing messages of an open transport."""
 
 OnResponse: TypeAlias = Callable[[httpx2.Response], None]
-
-_MAX_EVENT_BYTES = 48_000_000  # the default, 1 MB, is less than a screenshot
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +71,7 @@ class Http:
             async with sse_client(
                 self.url,
                 httpx_client_factory=lambda *_, **__: client,  # and `sse_client` closes it
-                max_sse_event_size=_MAX_EVENT_BYTES,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
             ) as streams:
                 yield streams
         else:
@@ -80,7 +80,7 @@ class Http:
                 streamable_http_client(
                     self.url,
                     http_client=client,
-                    max_sse_event_size=_MAX_EVENT_BYTES,
+                    max_sse_event_size=MAX_MESSAGE_BYTES,
                     keep_open_on_network_error=True,
                 ) as streams,
             ):
