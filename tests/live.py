@@ -329,6 +329,48 @@ async def test_the_models_endpoint_says_who_has_async_tools(client, model, suppo
     assert (await client.models.retrieve(model)).capabilities.async_tools.supported == supported
 
 
+@tool(background_after=0.1)
+async def warmest() -> Warmest:
+    """Find the warmest city. It takes some seconds."""
+    await anyio.sleep(2)
+    return Warmest(city="Quito", celsius=31)
+
+
+@pytest.mark.parametrize("thread", [False, True])
+@pytest.mark.parametrize("output", [str, Warmest])
+async def test_the_runtimes_own_wait_and_late_result_are_taken(output, thread):
+    events = []
+    agent = Agent(MODEL, tools=[warmest], output=output, thread=thread)
+    answer = await agent.run("Which city is warmest?", on_event=events.append)
+    assert "Quito" in answer.text
+    assert "tool_backgrounded" in [event.type for event in events]
+    assert not [event for event in events if event.type == "request_finished" and event.error]
+
+
+async def test_a_model_without_async_tools_waits_for_the_call_instead():
+    assert "Quito" in (await Agent(OLD_MODEL, tools=[warmest]).run("Which city is warmest?")).text
+
+
+@pytest.mark.parametrize(("model", "tools"), [(OLD_MODEL, [warmest]), (MODEL, [temperature])])
+async def test_late_results_outlast_a_change_of_model_or_tools(model, tools):
+    first = await Agent(MODEL, tools=[warmest]).run("Which city is warmest?")
+    second = await Agent(model, tools=tools).run("Name it again.", conversation=first.conversation)
+    assert "Quito" in second.text
+
+
+async def test_a_summary_reads_the_cache_and_goes_with_late_results_and_a_thread():
+    system = secrets.token_hex() + SYSTEM
+    agent = Agent(MODEL, system=system, tools=[warmest], thread=True)
+    conversation = (await agent.run("Which city is warmest?")).conversation
+    for prompt in ("Describe it in 200 words.", "Thank you."):
+        await agent.run(prompt, conversation=conversation)
+    events = []
+    assert await agent.compact(conversation, on_event=events.append)
+    summary_request = next(event for event in events if event.type == "request_finished")
+    assert summary_request.usage.cache_read_input_tokens > 0
+    assert "Quito" in (await agent.run("Name the city again.", conversation=conversation)).text
+
+
 # Toolsets. What the API refuses of them is in REFUSED.
 
 
