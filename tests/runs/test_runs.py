@@ -17,7 +17,7 @@ from runs_support import (
 from support import contents, of_type, scripted
 
 from fanloop import Budget, Context, ConversationBusy, Decision, tool
-from fanloop.runs import TurnSnapshot
+from fanloop.runs import Runs, TurnSnapshot
 from fanloop.testing import Failure, Reply, call, thinking
 
 
@@ -452,3 +452,50 @@ async def test_awkward_values_reach_a_watcher(engine, runs):
         events, _ = await watched(runs, "a\ud800")
     assert of_type(events, "tool_started")[0].input == {"number": 10**30}
     assert of_type(events, "tool_progress") and outcomes(events) == ["answered"]
+
+
+async def test_a_decision_that_a_pause_and_a_rival_have_overtaken_is_refused(engine, runs):
+    gates = [Gate(), Gate()]
+    waiting = iter(gates)
+    pay, paid = payer(lambda: next(waiting)(), approval=True)
+    agent, _ = scripted([call("pay", amount=1), call("pay", amount=2)], "Done.", tools=[pay])
+    has_read = Gate()
+
+    async def deny_slowly():
+        async def read(id):
+            conversation = await type(store).read(store, id)
+            await has_read()
+            return conversation
+
+        async with engine.new_store() as store:
+            store.read = read
+            with pytest.raises(ValueError):
+                await Runs(store, None).deny("a", second)
+
+    async with engine.worker(agent):
+        await runs.start("a", "Pay.")
+        first, second = ids_of(await runs.wait("a"))
+        await runs.approve("a", first)
+        await gates[0].reached.wait()
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(deny_slowly)
+                await has_read.reached.wait()
+                gates[0].open()
+                await runs.wait("a")
+                await runs.approve("a", second)
+                has_read.open()
+        finally:
+            gates[1].open()
+        await runs.wait("a")
+    assert paid == [1, 2]
+
+
+async def test_a_watcher_begins_at_a_prompt_that_was_added_through_the_store(engine, runs):
+    async with engine.worker(scripted("One.", "Two.")[0]), engine.new_store() as store:
+        await runs.start("a", "First.")
+        await runs.wait("a")
+        async with store.open("a") as conversation:
+            await conversation.add_prompt("Second.")
+        await runs.start("a")
+        assert shown_text((await watched(runs, "a"))[0]) == "Two."

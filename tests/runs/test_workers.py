@@ -313,3 +313,47 @@ async def test_no_retry_gives_a_turn_a_fresh_allowance(new_store):
     async with new_store() as store, Runs(store, run) as runs:
         await runs.start("a", "Pay.")
         assert (await runs.wait("a")).error == "LimitReached" and paid == [1]
+
+
+@pytest.mark.parametrize("error", [LookupError, None])
+async def test_after_a_crash_a_function_that_runs_nothing_fails_its_turn(new_store, error):
+    gate = Gate()
+    calls = []
+
+    async def run(id, conversation):
+        calls.append(id)
+        if len(calls) > 1:  # without this, a worker that repeated it would never end
+            await scripted("Done.")[0].run(conversation=conversation)
+        elif error:
+            raise error
+
+    async with (
+        new_store(lease=600) as first,
+        new_store() as second,
+        Runs(first, scripted(["Lost ", gate])[0], max_turns=1) as runs,
+    ):
+        await runs.start("a", "Go.")
+        await watched(runs, "a", until="text_delta")
+        await sql(new_store, "UPDATE @leases SET expires = 0")
+        async with Runs(second, run) as heir:
+            events, _ = await watched(heir, "a")
+    assert outcomes(events) == ["failed"] and calls == ["a"]
+
+
+@pytest.mark.parametrize("action", ["approve", "send"])
+async def test_a_turn_stays_in_its_queue_whoever_has_it_go_on(new_store, action):
+    pay, _ = payer(approval=True)
+    first = call("pay", amount=1) if action == "approve" else "Sales."
+    sales_agent, _ = scripted(first, "Sales.", tools=[pay])
+    other_agent, _ = scripted("Other.", tools=[pay])
+    async with (
+        new_store() as store,
+        Runs(store, sales_agent, queue="sales") as sales,
+        Runs(store, other_agent) as other,
+    ):
+        await sales.start("a", "Sell.")
+        pending = (await sales.wait("a")).pending
+        await (other.approve("a", pending[0].id) if pending else other.send("a", "More."))
+        assert words(await other.wait("a"))[-1] == "Sales."
+        await other.start("a", "And you?")
+        assert words(await other.wait("a"))[-1] == "Other."

@@ -28,6 +28,7 @@ from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
 from ._snapshot import TurnSnapshot
 from ._watch import cursor_at, watch
 
+TEMPORAL_PREFIX = "temporal:"  # of the queues whose turns Temporal finds a worker for
 _LONGEST_KEEP = 1e10  # seconds, as good as for ever, which JSON cannot say
 
 
@@ -93,7 +94,7 @@ class Caller:
             elif journal.ending and not journal.is_answered:
                 journal.add(Resumed())
             if turn.can_go_on:
-                await turn.enqueue(is_new=is_new)
+                await turn.enqueue(self._queue)
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)
@@ -136,7 +137,10 @@ class Caller:
             if not journal.turns:
                 raise KeyError(id)
             _commands.record(command, journal)
-            await (turn.enqueue() if journal.status == "unfinished" else turn.note_change())
+            if journal.status == "unfinished":
+                await turn.enqueue(self._queue_of(turn.stored))
+            else:
+                await turn.note_change()
 
         if await self._act(id, lambda turn: self._post(turn, command), when_stopped):
             await self._wake(id)
@@ -168,11 +172,14 @@ class Caller:
                 return True  # the store has repeated a write whose answer was lost
             conversation = await read_conversation(self._store, id, turn)
             _commands.record(command, writer_of(conversation).journal)
-            return await self._post(turn, command, after=turn.posted)
+            return await self._post(turn, command, if_unchanged=True)
 
         async def when_stopped(turn: HeldTurn) -> None:
             _commands.record(command, writer_of(turn.conversation).journal)
-            await (turn.enqueue() if turn.can_go_on else turn.note_change())
+            if turn.can_go_on:
+                await turn.enqueue(self._queue_of(turn.stored))
+            else:
+                await turn.note_change()
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)
@@ -219,6 +226,10 @@ class Caller:
     async def _wake(self, id: str) -> None:
         """The turn is active, so see to it that a worker has it or takes it."""
 
+    def _queue_of(self, turn: StoredTurn) -> str:
+        """The queue in which a turn goes on after steering or a decision."""
+        return self._queue
+
     def _hold(self, id: str) -> AbstractAsyncContextManager[HeldTurn]:
         return hold(self._store, id, queue=self._queue, keep_events=self._keep_events)
 
@@ -251,9 +262,14 @@ class Caller:
                     raise
                 await anyio.sleep(RETRY_SECONDS)
 
-    async def _post(self, turn: StoredTurn, command: Command, after: int | None = None) -> bool:
+    async def _post(
+        self, turn: StoredTurn, command: Command, *, if_unchanged: bool = False
+    ) -> bool:
+        """Store a command for an active turn, and say whether the store has taken it."""
         holder = holder_of(self._store)
-        posting = Posting(turn.key, _commands.encode(command), after)
+        posting = Posting(turn.key, _commands.encode(command))
+        if if_unchanged:
+            posting = posting._replace(posted=turn.posted, length=turn.length)
         if await holder.write("store a command", holder.turns.post, posting) is Outcome.REFUSED:
             return False
         feed_of(holder).report_posted(turn.key, turn.posted + 1)

@@ -18,12 +18,12 @@ from .. import Conversation, LimitReached, RunError, StoreError
 from .._async import lone_exception
 from .._conversation import writer_of
 from .._journal.decision import entries_to_cancel
-from .._journal.entries import Ended, Resumed
+from .._journal.entries import Ended, Input, Resumed
 from .._log import log
 from ..events import Event
 from ..stores import Store
 from ..stores._database import Outcome, StoredTurn, TurnChange
-from ..stores._holder import Holder, Lease, LeaseState
+from ..stores._holder import Holder, Lease, LeaseState, is_damage
 from ..stores._store import holder_of
 from . import _batches, _commands
 from ._batches import Batch
@@ -63,9 +63,8 @@ async def hold(
             try:
                 conversation = await holder.load(lease)
             except StoreError as error:
-                is_damaged = isinstance(error.__cause__, ValueError)
-                if is_damaged and stored.is_active:
-                    await _end_watchers(holder, stored, queue, keep_events)
+                if is_damage(error) and stored.is_active:
+                    await _end_watchers(holder, stored, keep_events)
                 raise
             publication = Publication(holder, stored.key, stored.head, max_events)
             turn = HeldTurn(lease, conversation, stored, publication, queue, keep_events)
@@ -84,12 +83,12 @@ async def _read(holder: Holder, lease: Lease) -> StoredTurn:
     return stored
 
 
-async def _end_watchers(holder: Holder, turn: StoredTurn, queue: str, keep_events: float) -> None:
+async def _end_watchers(holder: Holder, turn: StoredTurn, keep_events: float) -> None:
     """Stop a turn whose journal is damaged, and so cannot record that."""
     finished = replace(finish_without_a_run(), outcome="failed", error=StoreError.__name__)
     change = TurnChange(
         events=_batches.encode(Batch(turn.key, turn.head + 1, stops=True, events=[finished])),
-        queue=queue,
+        queue=turn.queue,
         is_active=False,
         first=turn.first,
         tries=0,
@@ -137,10 +136,9 @@ class HeldTurn:
 
     # For callers
 
-    async def enqueue(self, *, is_new: bool = False) -> None:
+    async def enqueue(self, queue: str) -> None:
         """Make the turn due, and then store what was added to the journal."""
-        first = self._publication.head if is_new else self.stored.first
-        await self._change(self.stored._replace(is_active=True, first=first, tries=0))
+        await self._change(self.stored._replace(is_active=True, queue=queue, tries=0))
         await self.save()
 
     async def save(self) -> None:
@@ -173,7 +171,8 @@ class HeldTurn:
         `StoreError` or a cancellation the turn is as after a crash.
         """
         await self._close_lost_run()
-        await self._change(self.stored._replace(is_active=True, tries=self.stored.tries + 1))
+        tries = self.stored.tries + 1
+        await self._change(self.stored._replace(is_active=True, queue=self._queue, tries=tries))
         error = None
         has_work = True
         while True:
@@ -326,12 +325,14 @@ class HeldTurn:
     ) -> bool:
         """Store a new state. Returns `False`, having read them, if commands stand in its way."""
         await self._publication.flush()
+        if not self.stored.is_active and self._has_new_prompt():
+            turn = turn._replace(first=self._publication.head)
         events = ending or []
         batch = Batch(turn.key, self._publication.head + len(events), stops=True, events=events)
         length = len(self._writer.journal.entries)
         change = TurnChange(
             events=_batches.encode(batch),
-            queue=self._queue,
+            queue=turn.queue,
             is_active=turn.is_active,
             first=turn.first,
             tries=turn.tries,
@@ -357,3 +358,8 @@ class HeldTurn:
         if events:
             feed_of(self._holder).announce(batch)
         return True
+
+    def _has_new_prompt(self) -> bool:
+        """Whether one has come since the state was stored, from `start` or through `store.open`."""
+        unseen = self._writer.journal.entries[self.stored.length :]
+        return any(isinstance(entry, Input) and entry.source == "prompt" for entry in unseen)

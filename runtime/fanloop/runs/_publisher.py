@@ -121,6 +121,7 @@ class _Publisher:
                 await self._commit(list(due))
         finally:
             self._is_running = False
+            self._hurried.clear()  # or their holder, our key in `_publishers`, would never go
 
     async def _commit(self, due: list[Publication]) -> None:
         ready = [each for each in due if each.pending and not each.error]

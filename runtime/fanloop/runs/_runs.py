@@ -6,7 +6,8 @@ from typing import Any, Self
 from .. import Agent
 from .._settings import require_at_least
 from ..stores import Store
-from ._caller import Caller
+from ..stores._database import StoredTurn
+from ._caller import TEMPORAL_PREFIX, Caller
 from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
 from ._worker import Worker
 
@@ -82,6 +83,12 @@ class Runs(Caller):
     async def _wake(self, id: str) -> None:
         if self._worker:
             self._worker.wake()
+
+    def _queue_of(self, turn: StoredTurn) -> str:
+        """Its own, whose agent began it. One that is left from Temporal has no worker there."""
+        if turn.queue and not turn.queue.startswith(TEMPORAL_PREFIX):
+            return turn.queue
+        return self._queue
 
 
 def as_resume(run: Agent[None, Any] | Resume) -> Resume:

@@ -39,10 +39,12 @@ class TurnSupervisor:
         self._commands: list[Command] = []
         self._last_events: list[Event] = []
         self._scope = anyio.CancelScope()
+        self._has_run = False  # in this call; if not, the last events are those of an earlier run
 
     async def call(self, function: Callable[[], Awaitable[object]]) -> Exception | None:
         """Call the user's function, and return what it raised. Cancellation passes through."""
         self._scope = anyio.CancelScope()
+        self._has_run = False
         try:
             with supervised(self._conversation, self), self._scope:
                 await function()
@@ -61,17 +63,20 @@ class TurnSupervisor:
     @property
     def was_cut_short(self) -> bool:
         """Whether the last call ended because of a cancel or a shutdown."""
-        was_suspended = self._finished is not None and self._finished.outcome == "suspended"
+        finished = self._finished if self._has_run else None
+        was_suspended = finished is not None and finished.outcome == "suspended"
         return self.is_cancelled or was_suspended or self._scope.cancelled_caught
 
     # To the run
 
     def suspend(self, grace: float) -> None:
+        """Suspend this run, and any that follows it. The first call sets the time."""
         if self.hand_on_by is None:
             self.hand_on_by = anyio.current_time() + grace
             self._interrupt()
 
     def cancel(self) -> None:
+        """Cancel this run, and any that follows it."""
         if not self.is_cancelled:
             self.is_cancelled = True
             self._interrupt()
@@ -109,6 +114,7 @@ class TurnSupervisor:
     def on_run(self, run: Run[Any]) -> None:
         self.publish_last_events()
         self._run = run
+        self._has_run = True
         self._interrupt()
         self.deliver(self._commands)
 

@@ -62,6 +62,7 @@ class StoredTurn(NamedTuple):
         entries: The length of the journal.
         is_held: Somebody has the conversation's lease.
         is_active: The turn is queued or running.
+        queue: Whose workers take it. It is empty until `Runs` has worked on the conversation.
         first: The position at which the turn began.
         head: The position after the last event.
         tries: How many workers have taken the turn since one last let go of it in good order.
@@ -74,6 +75,7 @@ class StoredTurn(NamedTuple):
     entries: int
     is_held: bool
     is_active: bool
+    queue: str
     first: int
     head: int
     tries: int
@@ -113,11 +115,15 @@ class TurnChange(NamedTuple):
 
 
 class Posting(NamedTuple):
-    """A command for an active turn. If `after` is given, it must directly follow that number."""
+    """A command for an active turn, whose `posted` and `length` must be these if they are given.
+
+    A decision changes one of the two: `posted` if it is a command, and otherwise `length`.
+    """
 
     key: int
     line: bytes
-    after: int | None
+    posted: int | None = None
+    length: int | None = None
 
 
 class Pruning(NamedTuple):

@@ -275,6 +275,11 @@ class Holder:
             raise StoreError(f"The store {self._name} could not {action}: {error}") from error
 
 
+def is_damage(error: StoreError) -> bool:
+    """Whether what is stored is at fault, so that another try cannot help."""
+    return isinstance(error.__cause__, ValueError)
+
+
 def _entries(lines: bytes) -> Iterator[bytes]:
     """A journal's entries, for a replay that leaves other threads their turn."""
     for number, line in enumerate(io.BytesIO(lines), start=1):

@@ -86,7 +86,8 @@ _CHANGE = f"""
 """
 _POSTABLE = """
     SELECT conversation FROM fanloop_turns
-    WHERE conversation = %(key)s AND queued IS NOT NULL AND posted = coalesce(%(after)s, posted)
+    WHERE conversation = %(key)s AND queued IS NOT NULL
+    AND posted = coalesce(%(posted)s, posted) AND length = coalesce(%(length)s, length)
 """
 _POST = f"""
     WITH counted AS (
@@ -116,8 +117,9 @@ _PRUNE = f"""
     ))
 """
 _READ = f"""
-    SELECT key, j.length, coalesce(expires > {NOW}, false), queued IS NOT NULL, coalesce(first, 0),
-        coalesce(head, 0), coalesce(tries, 0), coalesce(t.length, 0), coalesce(posted, 0),
+    SELECT key, j.length, coalesce(expires > {NOW}, false), queued IS NOT NULL, coalesce(queue, ''),
+        coalesce(first, 0), coalesce(head, 0), coalesce(tries, 0), coalesce(t.length, 0),
+        coalesce(posted, 0),
         (
             SELECT coalesce(string_agg(lines, '' ORDER BY position), '') FROM fanloop_commands
             WHERE conversation = key

@@ -23,7 +23,8 @@ _MOVE_HEAD = f"""
     UPDATE journals SET length = ?, checksum = ?, updated = ?
     WHERE {_OURS} AND length = ? AND checksum = ?
 """
-_INSERT = "INSERT INTO entries SELECT key, ?, ? FROM journals WHERE id = ?"
+# With SELECT in place of VALUES, the view's trigger would cost a temporary table each time.
+_INSERT = "INSERT INTO entries VALUES ((SELECT key FROM journals WHERE id = ?), ?, ?)"
 _READ = """
     SELECT length, checksum, (
         SELECT CAST(group_concat(lines, '') AS BLOB)
@@ -143,7 +144,7 @@ class _SQLite:
         if not moved.rowcount:
             _, head = self._find_ours(append.id)
             return Outcome.DONE if head == append.after else Outcome.REFUSED
-        self._file.run(_INSERT, append.before.length, append.lines, append.id)
+        self._file.run(_INSERT, append.id, append.before.length, append.lines)
         return Outcome.DONE
 
     def _delete(self, deletion: Deletion) -> Outcome:

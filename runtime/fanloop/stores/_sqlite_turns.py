@@ -34,7 +34,8 @@ _CHANGE = """
 """
 _POST = """
     UPDATE turns SET posted = posted + 1
-    WHERE conversation = ? AND queued IS NOT NULL AND posted = coalesce(?, posted)
+    WHERE conversation = ? AND queued IS NOT NULL
+    AND posted = coalesce(?, posted) AND length = coalesce(?, length)
 """
 _ADD_COMMAND = """
     INSERT INTO commands SELECT conversation, posted, ? FROM turns WHERE conversation = ?
@@ -50,8 +51,9 @@ _NOTE_PRUNED = f"""
     UPDATE turns SET prune_at = NULL WHERE (conversation, head) IN ({_PRUNED} FROM json_each(?))
 """
 _READ = """
-    SELECT key, j.length, coalesce(expires > ?, 0), queued IS NOT NULL, coalesce(first, 0),
-        coalesce(head, 0), coalesce(tries, 0), coalesce(t.length, 0), coalesce(posted, 0),
+    SELECT key, j.length, coalesce(expires > ?, 0), queued IS NOT NULL, coalesce(queue, ''),
+        coalesce(first, 0), coalesce(head, 0), coalesce(tries, 0), coalesce(t.length, 0),
+        coalesce(posted, 0),
         (
             SELECT CAST(coalesce(group_concat(lines, ''), '') AS BLOB)
             FROM (SELECT lines FROM commands WHERE conversation = key ORDER BY position)
@@ -191,7 +193,7 @@ class SQLiteTurns:
         self._file.run(_PUBLISH, b"".join(events.line for events in rows), _json(places))
 
     def _post(self, posting: Posting) -> Outcome:
-        if not self._file.run(_POST, posting.key, posting.after).rowcount:
+        if not self._file.run(_POST, posting.key, posting.posted, posting.length).rowcount:
             return Outcome.REFUSED
         self._file.run(_ADD_COMMAND, posting.line, posting.key)
         return Outcome.DONE

@@ -20,8 +20,9 @@ from ..runs._reading import read_turn
 from ..runs._runs import as_resume
 from ..stores import Store
 from ..stores._database import StoredTurn
+from ..stores._holder import is_damage
 from ..stores._store import holder_of
-from ._failures import failure, is_damage, may_pass, unknown_conversation
+from ._failures import failure, may_pass, unknown_conversation
 from ._workflow import (
     BAD_DECISION,
     CANCEL_ACTIVITY,

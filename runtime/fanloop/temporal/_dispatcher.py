@@ -11,6 +11,7 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHand
 from temporalio.service import RPCError, RPCStatusCode
 
 from .._settings import require_at_least
+from ..runs._caller import TEMPORAL_PREFIX
 from ._workflow import AgentWorkflow, Job
 
 HEARTBEAT_TIMEOUT = 15
@@ -37,7 +38,7 @@ class Dispatcher:
         require_at_least(1, heartbeat_timeout=heartbeat_timeout, attempts=attempts)
         self.client = client
         self.task_queue = task_queue
-        self.queue = "temporal:" + _shorten(task_queue.encode(), within=client.namespace)
+        self.queue = TEMPORAL_PREFIX + _shorten(task_queue.encode(), within=client.namespace)
         self._heartbeat_timeout = float(heartbeat_timeout)
         self._attempts = int(attempts)
 

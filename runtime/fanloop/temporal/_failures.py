@@ -5,6 +5,7 @@ from temporalio.exceptions import ApplicationError
 from .. import Conversation, LimitReached, ModelUnavailable, RunError, StoreError
 from .._journal.content import cut
 from ..stores import Store
+from ..stores._holder import is_damage
 
 _UNKNOWN_CONVERSATION = "UnknownConversation"
 _MAX_MESSAGE_CHARS = 2000
@@ -24,10 +25,6 @@ def may_pass(error: Exception, conversation: Conversation) -> bool:
         return isinstance(error, ModelUnavailable)
     # A mistake in the code would only be repeated, perhaps at the cost of a request.
     return not isinstance(error, TypeError | ValueError)
-
-
-def is_damage(error: StoreError) -> bool:
-    return isinstance(error.__cause__, ValueError)
 
 
 def failure(error: Exception, *, retry: bool) -> ApplicationError:
