@@ -159,6 +159,19 @@ async def test_a_migration_that_fails_half_way_changes_nothing(new_store, kind):
         assert_is_whole(await store.read("paused"), EXPECTED[f"{kind} paused"])
 
 
+@pytest.mark.parametrize("kind", ["sqlite"])
+async def test_a_migration_uses_the_room_of_the_old_entries_and_leaves_no_copy(new_store):
+    path = new_store.args[0]
+    rows = [(1000 + n % 50, n, b"a secret " * 300) for n in range(500)]
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+    size = path.stat().st_size
+    async with new_store():
+        pass
+    assert path.stat().st_size < size * 1.2
+    assert path.read_bytes().count(b"a secret " * 300) == len(rows)
+
+
 OLD_PROCESS = """
 import sys, anyio
 from fanloop import Agent, stores

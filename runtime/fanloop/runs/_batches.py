@@ -67,6 +67,7 @@ def _decode_wrapper(fields: msgspec.Raw) -> SubagentEvent:
 
 
 _KINDS = [kind for kind in get_args(Event) if kind is not SubagentEvent]
+# An event's last field is its `type`, whose default is the name of its kind.
 _DECODERS: dict[str, Callable[[msgspec.Raw], Event]] = {
     "subagent_event": _decode_wrapper,
     **{kind.__struct_defaults__[-1]: msgspec.json.Decoder(kind).decode for kind in _KINDS},

@@ -40,6 +40,7 @@ class Channel:
         self._changed: anyio.Event | None = None
 
     def add(self, batch: Batch) -> None:
+        """Take a batch that is stored, unless it is old news."""
         if batch.end > self.head:
             if self.recent and self.recent[-1].end != batch.start:
                 self.recent.clear()
@@ -47,6 +48,7 @@ class Channel:
             self.move_to(batch.end)
 
     def move_to(self, head: int) -> None:
+        """Events up to `head` are stored, whether or not they are in memory."""
         if head > self.head:
             self.head = head
             self._wake()
@@ -65,6 +67,7 @@ class Channel:
         return batches[::-1] if batches and batches[-1].start <= position else []
 
     async def changed(self) -> None:
+        """Wait until the head moves or the channel is closed."""
         self._changed = self._changed or anyio.Event()
         await self._changed.wait()
 
@@ -138,6 +141,7 @@ class Feed:
             self._channels[batch.key].add(batch)
 
     def report_posted(self, key: int, number: int) -> None:
+        """Tell a turn of its last command, if this process holds it."""
         if key in self._own:
             self._own[key].on_posted(number)
 
@@ -213,6 +217,7 @@ _feeds: WeakKeyDictionary[Holder, Feed] = WeakKeyDictionary()
 
 
 def feed_of(holder: Holder) -> Feed:
+    """The one feed of an open store."""
     if holder not in _feeds:
         _feeds[holder] = Feed()
     return _feeds[holder]

@@ -47,6 +47,7 @@ class Publication:
         self._reply_start = math.inf
 
     def add(self, event: Event) -> None:
+        """Have an event stored soon. This never waits."""
         if self.error:
             return
         if event.type == "request_started":
@@ -94,12 +95,14 @@ class _Publisher:
         self._is_running = False
 
     def schedule(self, publication: Publication) -> None:
+        """Store its events with the next regular commit."""
         self._scheduled.add(publication)
         if not self._is_running:
             self._is_running = True
             spawn_detached(self._run, name="fanloop publisher", context=contextvars.Context())
 
     def hurry(self, publication: Publication) -> None:
+        """Store the events of one that is scheduled without waiting for that commit."""
         self._hurried.add(publication)
         self._wake.set()
 

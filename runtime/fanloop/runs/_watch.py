@@ -22,12 +22,14 @@ _CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
 
 
 def cursor_at(key: int, position: int) -> str:
+    """The key keeps a cursor from fitting a new conversation under a deleted one's id."""
     return f"{key}-{position}"
 
 
 async def watch(
     store: Store, id: str, after: str | None
 ) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
+    """What `Runs.watch` does. Wherever the events have a gap, a snapshot bridges it."""
     holder = holder_of(store)
     turn = await require_turn(holder, id)
     position = _first_position(turn, after)

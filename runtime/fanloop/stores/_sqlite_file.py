@@ -52,18 +52,22 @@ class File:
         self.run("PRAGMA temp_store = MEMORY")  # so that no statement leaves a copy elsewhere
         if self._version() != FORMAT_VERSION:
             with self.transaction():
-                # Another process may have been first.
-                for statement in schema.STEPS_FROM[self._version()]:
-                    self.run(statement)
+                version = self._version()  # another process may have been first
+                if version == 0:
+                    schema.create(self._writer)
+                elif version == 1:
+                    schema.migrate(self._writer)
         self._turn_on_wal()
         # A second connection to memory would find another, empty database.
         self._reader = self._writer if self._path == _MEMORY else self._new_connection()
 
     def close(self) -> None:
+        """Close the connections that were made. No other thread may be using them."""
         self._connections.close()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """Commit what the block runs, or roll it back if the block raises."""
         with self._writing:
             with self._writer:
                 self.run("BEGIN IMMEDIATE")

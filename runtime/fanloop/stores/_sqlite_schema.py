@@ -6,6 +6,8 @@ and are never removed. A deletion fills a slot with zeros, and the next text of 
 Views with triggers hide that from every other statement.
 """
 
+import sqlite3
+
 from ._database import FORMAT_VERSION, NEWER_FORMAT
 
 APPLICATION_ID = int.from_bytes(b"fanl")
@@ -99,17 +101,25 @@ _CREATE = [
     f"PRAGMA user_version = {FORMAT_VERSION}",
 ]
 
-_MIGRATE = [
-    "ALTER TABLE entries RENAME TO old_entries",
-    *_CREATE,
-    "INSERT INTO journals SELECT key, id, NULL, length, checksum, updated FROM conversations",
-    "INSERT INTO entries SELECT conversation, position, lines FROM old_entries",
-    "DROP TABLE old_entries",
-    "DROP TABLE conversations",
-    "DROP TABLE holders",
-    # Every operation of a process of format 1 begins with one of these, and fails with the name.
-    f'CREATE VIEW conversations AS SELECT * FROM "{NEWER_FORMAT}"',
-    f'CREATE VIEW holders AS SELECT * FROM "{NEWER_FORMAT}"',
-]
 
-STEPS_FROM = {0: _CREATE, 1: _MIGRATE, FORMAT_VERSION: []}
+def create(connection: sqlite3.Connection) -> None:
+    """Make the tables, within the caller's transaction."""
+    for statement in _CREATE:
+        connection.execute(statement)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Bring a file of format 1 to today's, within the caller's transaction."""
+    run = connection.execute
+    run("ALTER TABLE entries RENAME TO old_entries")
+    create(connection)
+    run("INSERT INTO journals SELECT key, id, NULL, length, checksum, updated FROM conversations")
+    # One conversation at a time, since SQLite holds all that a statement moves in memory.
+    for key in run("SELECT DISTINCT conversation FROM old_entries").fetchall():
+        run("INSERT INTO entries SELECT * FROM old_entries WHERE conversation = ?", key)
+        run("DELETE FROM old_entries WHERE conversation = ?", key)
+    run("DROP TABLE old_entries")
+    # Every operation of a process of format 1 begins with one of these, and fails with the name.
+    for name in ("conversations", "holders"):
+        run(f"DROP TABLE {name}")
+        run(f'CREATE VIEW {name} AS SELECT * FROM "{NEWER_FORMAT}"')
