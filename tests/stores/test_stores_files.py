@@ -234,3 +234,10 @@ for attempt in (lambda: PostgresStore(""), lambda: __import__("fanloop.temporal"
         [sys.executable, "-c", program], text=True
     ).splitlines()
     assert listed == "[]" and "`postgres`" in postgres and "`temporal`" in temporal
+
+
+async def test_a_sqlite_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 22, 0))
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.24"):
+        await SQLiteStore(tmp_path / "store.db").__aenter__()
+    assert not list(tmp_path.iterdir())

@@ -40,6 +40,10 @@ class File:
 
     def open(self) -> None:
         """Connect, and bring the file to today's format."""
+        if sqlite3.sqlite_version_info < (3, 24):  # for ON CONFLICT
+            raise RuntimeError(
+                f"it needs SQLite 3.24 or later, and this Python has {sqlite3.sqlite_version}"
+            )
         if self._path != _MEMORY:
             self._path = os.path.realpath(self._path)  # so that SQLite cannot take it for a URI
             # Closing a file drops all the process's locks on it, so no other thread may have
