@@ -53,9 +53,8 @@ async def one_round(tools, calls, expected):
     results = (await agent.run("Go.")).conversation.messages[2]["content"]
     assert len(results) == len(calls)
     assert not any(each.get("is_error") for each in results), results[0]
-    # Calls of another tool than the last call's only prepare for it.
-    for made, result in zip(calls, results, strict=True):
-        assert made["name"] != calls[-1]["name"] or expected in result["content"], result
+    for result in results:
+        assert expected in result["content"], result
 
 
 async def subagents(size):
@@ -311,9 +310,8 @@ def read_end(size):
 
 
 def write(size):
-    # A file that has not been read may not be overwritten.
-    read = call("read_file", path="f", line_count=1)
-    return [read, call("write_file", path="f", content=LINE * size)]
+    # Other content would need a read in an earlier reply. The file is saved anew either way.
+    return [call("write_file", path="f", content=LINE * (size - 1) + "needle\n")]
 
 
 def edit(_):

@@ -18,10 +18,14 @@ class Writer:
 
     Only the holder of the claim adds entries, though it may do so from many tasks. The writer of
     a sub-agent's conversation stores nothing itself, since its entries are in its parent's journal.
+
+    Attributes:
+        reply_number: Counts the replies that runs have asked for since the conversation was loaded.
     """
 
     def __init__(self, journal: Journal, append: Append | None = None) -> None:
         self.journal = journal
+        self.reply_number = 0
         self._append = append
         self._stored = len(journal.entries)
         self._is_claimed = False
@@ -36,6 +40,9 @@ class Writer:
     @property
     def is_stored(self) -> bool:
         return self._parent.is_stored if self._parent else self._append is not None
+
+    def expect_reply(self) -> None:
+        self.reply_number += 1
 
     def claim(self) -> None:
         if self._is_claimed:

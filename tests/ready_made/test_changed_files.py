@@ -51,6 +51,20 @@ async def test_the_model_is_told_of_a_change_and_reads_again(file, tools):
     assert await ask("write_file", content="ONE\n2\n") == "Wrote 6 bytes."
 
 
+@pytest.mark.parametrize("approval", [False, True])
+async def test_a_read_counts_only_from_the_next_reply_on(file, approval):
+    both = [call("read_file", path="f"), call("write_file", path="f", content="mine")]
+    tools = await anyio.to_thread.run_sync(lambda: file_tools(file.parent, approval=approval))
+    agent, model = scripted(both, both, "Done.", tools=tools)
+    result = await agent.run("Go.")
+    while result.pending:
+        await result.conversation.approve(result.pending[0].id)
+        result = await agent.run(conversation=result.conversation)
+    assert "this same reply" in contents(model.requests[1])[1]
+    assert contents(model.requests[2])[0].startswith("1\tone")
+    assert file.read_text() == "mine"
+
+
 def test_a_file_that_was_not_read_is_replaced_only_if_nothing_is_lost(file, tools):
     write = tools[3]
     with pytest.raises(ToolError, match="Read it first"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import scripted
 from tool_support import put, use
 
-from fanloop import ToolError
+from fanloop import Conversation, ToolError
 from fanloop.testing import call
 from fanloop_tools import file_tools
 
@@ -138,14 +138,16 @@ async def test_marks_and_line_ends_are_hidden_and_kept(root, tools, mark, end, l
         return (mark + text.replace("\n", end)).encode()
 
     put(root, {"f": saved(f"café\ntwo\nthree{last}"), "g": saved("old\n")})
+    conversation = Conversation()
     read, found, *_ = await use(
         tools,
         call("read_file", path="f"),
         call("search_files", pattern="^(café|three)$"),
         call("edit_file", path="f", old_text="café\ntwo", new_text="a\nb\nc"),
         call("read_file", path="g"),
-        call("write_file", path="g", content="new\ntext\n"),
+        conversation=conversation,
     )
+    await use(tools, call("write_file", path="g", content="new\ntext\n"), conversation=conversation)
     assert (read, found) == ("1\tcafé\n2\ttwo\n3\tthree", "f:1: café\nf:3: three")
     assert (root / "f").read_bytes() == saved(f"a\nb\nc\nthree{last}")
     assert (root / "g").read_bytes() == saved("new\ntext\n")
@@ -201,10 +203,10 @@ async def test_a_write_swaps_in_a_whole_file_and_keeps_its_mode_and_links(root, 
     put(root, {"f": b"old"})
     (root / "f").chmod(0o751)
     (root / "link").symlink_to("f")
+    conversation = Conversation()
+    await use(tools, call("read_file", path="f"), conversation=conversation)
     with open(root / "f") as reader:
-        await use(
-            tools, call("read_file", path="f"), call("write_file", path="link", content="new")
-        )
+        await use(tools, call("write_file", path="link", content="new"), conversation=conversation)
         assert reader.read() == "old"
     assert (root / "link").is_symlink() and (root / "f").read_text() == "new"
     assert (root / "f").stat().st_mode & 0o777 == 0o751

@@ -91,6 +91,7 @@ class Execution:
         self.began: float | None = None
         self.subagents: Subagents | None = None
         self._on_settled = on_settled
+        self._reply_number = environment.writer.reply_number
         own_timeout = self.tool.timeout if self.tool else None
         self._timeout = environment.toolbox.timeout if own_timeout is None else own_timeout
         self._stopped_as: CallOutcome | None = None
@@ -239,7 +240,13 @@ class Execution:
     def _context(self) -> Context[Any]:
         environment = self.environment
         self._progress = self._progress or Progress(environment, self.call)
-        return Context(environment.deps, self.call.id, self._progress.report, environment.memory)
+        return Context(
+            environment.deps,
+            call_id=self.call.id,
+            report=self._progress.report,
+            memory=environment.memory,
+            reply_number=self._reply_number,
+        )
 
     def _slots_needed(self, tool: Tool[Any]) -> list[Slots]:
         loop = self.environment.loop

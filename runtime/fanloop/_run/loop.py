@@ -131,6 +131,7 @@ class Loop:
             if ask:
                 await self._writer.flush()
                 await self._emitter.room()
+                self._writer.expect_reply()
                 await ask()
             await scheduler.run_calls(may_background=requester.uses_wait)
         except BaseException:

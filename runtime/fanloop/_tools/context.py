@@ -19,9 +19,11 @@ class Context(Generic[Deps_co]):
         call_id: The same after a resume, so it serves as an idempotency key.
         memory: A dict that all calls of one conversation share, for state under a key of the
             tool's own. It is not stored, so it is empty again when the conversation is loaded.
+        reply_number: Equal for the calls of one reply, none of which has seen another's result.
+            Like `memory`, it starts afresh when the conversation is loaded.
     """
 
-    __slots__ = ("_report", "call_id", "deps", "memory")
+    __slots__ = ("_report", "call_id", "deps", "memory", "reply_number")
 
     def __init__(
         self,
@@ -29,10 +31,12 @@ class Context(Generic[Deps_co]):
         call_id: str = "call",
         report: Callable[[Any], object] | None = None,
         memory: dict[Hashable, Any] | None = None,
+        reply_number: int | None = None,
     ) -> None:
         self.deps = deps
         self.call_id = call_id
         self.memory = {} if memory is None else memory
+        self.reply_number = reply_number
         self._report = report
 
     def progress(self, data: Any) -> None:

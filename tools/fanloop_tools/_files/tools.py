@@ -118,7 +118,8 @@ class _Files:
                 raise
         if page.version is None:
             return page.text
-        known.note_read(file, page.version, start_line, page.next_line)
+        reply = ctx.reply_number if ctx else None
+        known.note_read(file, page.version, start_line, page.next_line, reply=reply)
         return page.text + self._version_note(known, file, page.version)
 
     def list_files(self, path: str = ".", glob: _Glob = "") -> str:
@@ -220,7 +221,9 @@ class _Files:
                     )
                 # Nothing can be lost from an empty file, or from one that stays as it is.
                 if ctx and old and old != new:
-                    known.check_replaceable(file, version_of(old), claimed=version)
+                    known.check_replaceable(
+                        file, version_of(old), claimed=version, reply=ctx.reply_number
+                    )
                 disk.save(file, new, replacing=old)
         new_version = version_of(new)
         known.note_write(file, new_version)

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fanloop import Context
@@ -23,10 +23,12 @@ class _Known:
     Attributes:
         unread_from: Set while the model catches up with somebody else's change, which may be
             anywhere in the file: the first line that it has not yet read again.
+        shown_after: The reply whose read has brought the model up to date, if one did.
     """
 
     version: str
     unread_from: int | None = None
+    shown_after: int | None = field(default=None, compare=False)
 
 
 class KnownVersions:
@@ -52,14 +54,19 @@ class KnownVersions:
         with self._lock:
             return self._files.get(file) == _Known(version)
 
-    def note_read(self, file: Path, version: str, start_line: int, next_line: int | None) -> None:
+    def note_read(
+        self, file: Path, version: str, start_line: int, next_line: int | None, *, reply: int | None
+    ) -> None:
         """The model was shown the lines from `start_line` up to `next_line`, or to the end."""
         with self._lock:
+            if self._files.get(file) == _Known(version):
+                self._files.move_to_end(file)
+                return
             known = self._files.get(file, _Known(version))
             unread_from = known.unread_from if known.version == version else 1
             if unread_from is not None and start_line <= unread_from:
                 unread_from = None if next_line is None else max(unread_from, next_line)
-            self._keep(file, _Known(version, unread_from))
+            self._keep(file, _Known(version, unread_from, shown_after=reply))
 
     def note_write(self, file: Path, version: str) -> None:
         """The model wrote all of the file."""
@@ -78,7 +85,9 @@ class KnownVersions:
         with self._lock:
             return self._files.pop(file, None) is not None
 
-    def check_replaceable(self, file: Path, version: str, *, claimed: str) -> None:
+    def check_replaceable(
+        self, file: Path, version: str, *, claimed: str, reply: int | None
+    ) -> None:
         """Raise `ValueError`, with what the model should do, unless it knows this version.
 
         It knows the version that it has read here, or that its call names as `claimed`.
@@ -94,6 +103,11 @@ class KnownVersions:
             raise ValueError(
                 f"it has changed since you read it. Read it again, from line {unread_from} to its "
                 "end, and keep that change in what you write"
+            )
+        if reply is not None and known.shown_after == reply:
+            raise ValueError(
+                "you read it in this same reply, so you had not seen it yet. Write it again, and "
+                "keep what should stay"
             )
 
     def _keep(self, file: Path, known: _Known) -> None:
