@@ -406,12 +406,13 @@ async def test_when_every_model_is_down_the_run_can_be_resumed_later():
         assert (await agent.run(conversation=conversation)).text == "done"
 
 
-async def test_200_runs_fall_back_without_each_trying_the_overloaded_model_in_full():
+def test_200_runs_fall_back_without_each_trying_the_overloaded_model_in_full():
     model = ScriptedModel(
         respond=lambda request: Failure(529) if request["model"] == MODEL else "done"
     )
-    async with rig(model=model, retry=falling_back("second")) as (agent, _):
-        assert await many(agent, 200) == {"done": 200}
+    endings, _ = on_a_virtual_clock(model, many, 200, retry=Retry(fallback_models=["second"]))
+    assert endings == {"done": 200}
+    assert not model.rejected
     assert Counter(request["model"] for request in model.requests)[MODEL] < 400
 
 

@@ -387,11 +387,13 @@ async def check_damage(pieces):
 
     tools = [note, tool(lambda **_: None, name="look", schema={}, read_only=True)]
     model = ScriptedModel(pieces, respond=lambda request: "done")
-    async with rig(model=model, tools=tools, retry=RETRY) as (agent, _):
+    async with rig(model=model, tools=tools, retry=RETRY, rejects=True) as (agent, _):
         with suppress(RunError):
             await agent.run("go", conversation=conversation, on_event=events.append)
         conversation = Conversation.from_json(conversation.to_json())
         assert (await agent.run("Again.", conversation=conversation)).text == "done"
+    # Some servers want unsigned thinking back, so it is sent until one has refused it.
+    assert model.rejected in ([], ["messages.1: a `thinking` block needs its signature"])
     assert len(noted) == len(set(noted))
     assert_paired(events)
     assert all(json.loads(event.to_json()) for event in events)
@@ -401,6 +403,7 @@ async def check_damage(pieces):
 @given(pieces=damaged_streams())
 @example(pieces=[SOUND.replace(b'"caller":{"type":"direct"}', b'"caller":"direct"')])
 @example(pieces=[SOUND.replace(b'"signature":"s"', b'"signature":true')])
+@example(pieces=[SOUND.replace(b'"signature":"s"', b'"signature":""')])
 @example(pieces=[SOUND.replace(b'"container":{', b'"container":"","was":{')])
 @example(pieces=[SOUND.replace(b'"web_search_tool_result"', b'"tool_result"')])
 @example(pieces=[SOUND.replace(b"srvtoolu_1", b"srvtoolu 1")])
