@@ -73,7 +73,9 @@ class Script:
 
     def __call__(self, request):
         messages = request["messages"]
-        prompt = messages[0]["content"][0]["text"]
+        # A note may come first, once a refused turn has been withdrawn.
+        texts = (block["text"] for block in messages[0]["content"])
+        prompt = next(text for text in texts if text.startswith(("Task", "report")))
         if prompt == "report":
             return json.dumps(self.counts)
         self._judge(prompt, request)
@@ -179,7 +181,9 @@ async def converse(number, counts):
     """One run. If it is cancelled or ends in an error, its conversation must still reach an answer."""
     luck, conversation, effects = random.Random(number), Conversation(), []
     cancel_at = luck.randrange(25) if luck.random() < CANCEL_RATE else None
-    for prompt in [f"Task {number}", *[None, "Go on."] * 5]:
+    # The script knows a history by its first prompt, which any of these may come to be.
+    prompts = [None if attempt % 2 else f"Task {number}.{attempt}" for attempt in range(11)]
+    for prompt in prompts:
         edges = Counter()
         try:
             async with AGENT.stream(prompt, conversation=conversation, deps=effects) as run:
