@@ -1,6 +1,7 @@
 import os
 
 import anyio
+import anyio.pytest_plugin
 import pytest
 from blockbuster import blockbuster_ctx
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,10 @@ os.environ |= {
     "NO_PROXY": "127.0.0.1,localhost",
     "no_proxy": "127.0.0.1,localhost",
 }
+
+# The plugin names the backend in a context variable, which `asyncio.run` and uvicorn do not. That
+# would hide code which needs anyio in a callback, outside any task.
+anyio.pytest_plugin.set_current_async_library = lambda name: None
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import anyio
+import sniffio
 from anyio.lowlevel import current_token
 
 _detached_tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks only weakly
@@ -34,6 +35,19 @@ def spawn_detached(
         import trio
 
         trio.lowlevel.spawn_system_task(function, name=name, context=context)
+
+
+def call_on_asyncio(callback: Callable[..., object], *args: object) -> None:
+    """Around each callback that asyncio is given, so that anyio works in it as it does on trio.
+
+    Outside a task, anyio cannot tell by itself which event loop it is on, and raises.
+    """
+    outer = sniffio.thread_local.name
+    sniffio.thread_local.name = "asyncio"
+    try:
+        callback(*args)
+    finally:
+        sniffio.thread_local.name = outer
 
 
 @contextmanager

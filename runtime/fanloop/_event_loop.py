@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar, cast
 import anyio
 from anyio.lowlevel import RunVar, current_token
 
-from ._async import spawn_detached
+from ._async import call_on_asyncio, spawn_detached
 
 T = TypeVar("T")
 
@@ -201,7 +201,7 @@ class EventLoop:
         # A stuck thread may outlive the event loop, and then has nobody to tell.
         with suppress(RuntimeError):
             if self.is_asyncio:
-                self.native.call_soon_threadsafe(callback)
+                self.native.call_soon_threadsafe(call_on_asyncio, callback)
             else:
                 self.native.run_sync_soon(callback)
 
@@ -209,7 +209,9 @@ class EventLoop:
         if self._trio_timers:
             return self._trio_timers.add(self.now() + delay, callback)
         delay = min(delay, _LONGEST_DELAY)
-        timer: Cancellable = self.native.call_later(delay, callback, context=self._context)
+        timer: Cancellable = self.native.call_later(
+            delay, call_on_asyncio, callback, context=self._context
+        )
         return timer
 
     def task_group(self) -> AbstractAsyncContextManager[TaskGroup]:

@@ -4,13 +4,14 @@ import json
 import logging
 import subprocess
 import sys
+import threading
 
 import anyio
 import pytest
 import structlog
 from support import of_type, scripted
 
-from fanloop import ToolError, tool
+from fanloop import Context, Limits, ToolError, tool
 from fanloop.testing import Failure, Reply, call, thinking
 
 
@@ -184,3 +185,30 @@ async def test_a_traceback_shows_no_arguments_whatever_the_renderer(lines, capsy
     await agent.run("Go")
     printed = capsys.readouterr().out
     assert "for the operator" in printed and "private" not in printed
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_an_observer_can_use_anyio_for_events_that_come_from_a_callback(is_async):
+    times = {}
+    release = threading.Event()
+
+    def observe(event):
+        times[event.type] = anyio.current_time()
+
+    def stuck_in_thread(ctx: Context):
+        ctx.progress("begun")
+        release.wait(10)
+
+    async def stuck(ctx: Context):
+        ctx.progress("begun")
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(release.wait, 10)
+
+    work = tool(stuck if is_async else stuck_in_thread, name="work", timeout=0.05)
+    limits = Limits(cleanup_grace=0.01)
+    agent, _ = scripted(call("work"), "Done.", tools=[work], observers=[observe], limits=limits)
+    try:
+        assert (await agent.run("Go")).text == "Done."
+    finally:
+        release.set()
+    assert {"tool_progress", "tool_finished"} <= times.keys()

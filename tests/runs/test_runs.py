@@ -499,3 +499,24 @@ async def test_a_watcher_begins_at_a_prompt_that_was_added_through_the_store(eng
             await conversation.add_prompt("Second.")
         await runs.start("a")
         assert shown_text((await watched(runs, "a"))[0]) == "Two."
+
+
+async def test_progress_reaches_a_watcher_after_a_quiet_spell(engine, runs):
+    started, reported = anyio.Event(), anyio.Event()
+
+    async def work(ctx: Context) -> str:
+        await started.wait()  # all earlier events are stored, so nothing is being written
+        ctx.progress("half")
+        await reported.wait()
+        return "whole"
+
+    agent, _ = scripted(call("work"), "Done.", tools=[work])
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        _, cursor = await watched(runs, "a", until="tool_started")
+        started.set()
+        with anyio.fail_after(20):
+            [progress], cursor = await watched(runs, "a", cursor, until="tool_progress")
+        reported.set()
+        assert progress.data == "half"
+        assert (await runs.wait("a")).status == "answered"

@@ -7,7 +7,6 @@ from selectors import EVENT_READ, EVENT_WRITE
 from typing import Protocol
 
 import pycurl
-import sniffio
 
 from ..._event_loop import Cancellable, EventLoop
 from .watchers import make_watcher
@@ -39,7 +38,6 @@ class Pool:
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
-        self._backend = "asyncio" if loop.is_asyncio else "trio"
         self._watcher = make_watcher(loop, self._on_ready)
         self._jobs: dict[pycurl.Curl, Job] = {}
         self._deferred: deque[Callable[[], None]] = deque()
@@ -93,15 +91,9 @@ class Pool:
     # What the event loop calls
 
     def _on_ready(self, fd: int, event: int) -> None:
-        # Outside a task, anyio cannot tell by itself that it is on asyncio.
-        outer = sniffio.thread_local.name
-        sniffio.thread_local.name = self._backend
-        try:
-            self._act(fd, event)
-            self._run_deferred()
-            self._set_timer()
-        finally:
-            sniffio.thread_local.name = outer
+        self._act(fd, event)
+        self._run_deferred()
+        self._set_timer()
 
     def _on_timer(self) -> None:
         self._timer = None

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import anyio
 
-from ..._async import spawn_detached
+from ..._async import call_on_asyncio, spawn_detached
 from ..._event_loop import EventLoop
 
 OnReady = Callable[[int, int], None]
@@ -47,9 +47,9 @@ class _CallbackWatcher:
         added = events & ~before
         removed = before & ~events
         if added & EVENT_READ:
-            self._loop.add_reader(fd, self._on_ready, fd, EVENT_READ)
+            self._loop.add_reader(fd, call_on_asyncio, self._on_ready, fd, EVENT_READ)
         if added & EVENT_WRITE:
-            self._loop.add_writer(fd, self._on_ready, fd, EVENT_WRITE)
+            self._loop.add_writer(fd, call_on_asyncio, self._on_ready, fd, EVENT_WRITE)
         if removed & EVENT_READ:
             self._loop.remove_reader(fd)
         if removed & EVENT_WRITE:
