@@ -17,8 +17,10 @@ WaitsFor: TypeAlias = Literal["approval", "external"]
 Failure: TypeAlias = Literal["error", "timeout", "denied", "not_run", "unknown"]
 
 
-class _Entry(Struct, frozen=True, tag=str.lower, omit_defaults=True, forbid_unknown_fields=True):
-    pass
+class _Entry(
+    Struct, frozen=True, tag=str.lower, omit_defaults=True, forbid_unknown_fields=True, gc=False
+):
+    """An entry holds only data and is in no cycle, so the garbage collector need not walk it."""
 
 
 class Input(_Entry, frozen=True):
