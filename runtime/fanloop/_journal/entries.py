@@ -222,3 +222,11 @@ Entry: TypeAlias = (
     | Ended
     | Resumed
 )
+
+
+def check_input_id(id: object, name: str) -> None:
+    """Raise for an id that an entry could not be read back with. `name` begins the message."""
+    if not isinstance(id, str | None):
+        raise TypeError(f"{name} takes a str, not {type(id).__name__}.")
+    if id and not id.isprintable():
+        raise ValueError(f"{name} takes printable text, not {id[:50]!r}.")

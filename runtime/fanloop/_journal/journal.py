@@ -39,6 +39,7 @@ from .entries import (
     Waiting,
     WaitsFor,
     Worked,
+    check_input_id,
 )
 from .history import Checkpoint, History
 from .late_results import as_late
@@ -226,10 +227,7 @@ class Journal:
 
     def has_input(self, id: str | None) -> bool:
         """Whether a prompt or steering has this id. Raises for one that could not be read back."""
-        if not isinstance(id, str | None):
-            raise TypeError(f"A message's id is a str, not {type(id).__name__}.")
-        if id and not id.isprintable():
-            raise ValueError(f"A message's id is printable text, not {id[:50]!r}.")
+        check_input_id(id, "A message's id")
         return id in self.input_ids
 
     def next_step(self, scheduled: Container[str] = (), *, is_busy: bool = False) -> Step:

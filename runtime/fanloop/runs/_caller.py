@@ -12,7 +12,7 @@ from .. import Conversation, ConversationBusy, Decision
 from .._conversation import writer_of
 from .._journal import recording
 from .._journal.content import Block, Prompt
-from .._journal.entries import Resumed
+from .._journal.entries import Resumed, check_input_id
 from .._journal.journal import Journal
 from .._journal.media import prompt_blocks
 from .._settings import require_at_least
@@ -70,7 +70,7 @@ class Caller:
             KeyError: There is no conversation to resume or rewind.
         """
         content = None if prompt is None else prompt_blocks(prompt)
-        _check_prompt_id(prompt_id)
+        check_input_id(prompt_id, "prompt_id")
         if not isinstance(rewind, int | None):
             raise TypeError(f"rewind takes a prompt's index, not {type(rewind).__name__}.")
         is_new = content is not None or rewind is not None
@@ -129,7 +129,7 @@ class Caller:
         Raises:
             KeyError: There is no such conversation.
         """
-        _check_prompt_id(prompt_id)
+        check_input_id(prompt_id, "prompt_id")
         command = Send(uuid4().hex if prompt_id is None else prompt_id, prompt_blocks(text))
 
         async def when_stopped(turn: HeldTurn) -> None:
@@ -279,13 +279,6 @@ class Caller:
         if prompt_id is None:
             return False
         return prompt_id in writer_of(await self._store.read(id)).journal.input_ids
-
-
-def _check_prompt_id(prompt_id: object) -> None:
-    if not isinstance(prompt_id, str | None):
-        raise TypeError(f"prompt_id takes a str, not {type(prompt_id).__name__}.")
-    if prompt_id and not prompt_id.isprintable():
-        raise ValueError(f"prompt_id takes printable text, not {prompt_id[:50]!r}.")
 
 
 def _is_waiting(command: Command, turn: StoredTurn) -> bool:
