@@ -198,11 +198,9 @@ class Conversation:
         if not isinstance(index, int):
             raise TypeError(f"rewind takes a prompt's index or its transcript item, not {to!r}.")
         with self._writer.claimed() as journal:
-            count = len(journal.turns)
-            if not -count <= index < count:
-                raise ValueError(f"There is no prompt {index}: the conversation has {count}.")
+            index = journal.turn_index(index)
             prompt: list[dict[str, Any]] = msgspec.to_builtins(journal.turns[index].prompt)
-            recording.rewind(journal, index % count, time())
+            recording.rewind(journal, index, time())
             self.memory.clear()  # the model no longer knows what its tools have shown it
             await self._writer.flush()
         return prompt

@@ -230,6 +230,13 @@ class Journal:
         check_input_id(id, "A message's id")
         return id in self.input_ids
 
+    def turn_index(self, index: int) -> int:
+        """The place in `turns` of a prompt that is counted as in a list. Raises if it is absent."""
+        count = len(self.turns)
+        if not -count <= index < count:
+            raise ValueError(f"There is no prompt {index}: the conversation has {count}.")
+        return index % count
+
     def next_step(self, scheduled: Container[str] = (), *, is_busy: bool = False) -> Step:
         """What a run does next.
 

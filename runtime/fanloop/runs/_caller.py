@@ -290,10 +290,8 @@ def _begin_turn(
 ) -> None:
     """Both steps go into one write, so that a crash cannot take a prompt away and leave none."""
     if rewind is not None:
-        count = len(journal.turns)
-        if not -count <= rewind < count:
-            raise ValueError(f"There is no prompt {rewind}: the conversation has {count}.")
+        rewind = journal.turn_index(rewind)
         content = content or journal.turns[rewind].prompt
-        recording.rewind(journal, rewind % count, time())
+        recording.rewind(journal, rewind, time())
     assert content is not None
     recording.add_prompt(journal, content, time(), prompt_id)
