@@ -58,7 +58,8 @@ class CallItem:
     Attributes:
         state: Without a result, a call is `requested` (queued, or read-only and running),
             `waiting` for somebody, `started`, or `interrupted` until a resume. The other states
-            are final, and `unknown` means that it may have taken effect.
+            are final. `denied` means that somebody refused it, `not_run` that it was closed before
+            it began, and `unknown` that it may have taken effect.
         waits_for: `approval` or `external`, while it waits.
         content: Its result, as the model got it.
         on_server: The API ran it, as it does a web search.

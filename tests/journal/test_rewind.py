@@ -61,7 +61,7 @@ async def test_the_status_follows_the_turn():
     assert (status(), conversation.transcript()[-1].error) == ("failed", "RequestRejected")
     await agent.run(conversation=conversation)
     assert status() == "answered"
-    assert outline(conversation.transcript()) == ["Go.", "", ("pay", "denied"), "Done."]
+    assert outline(conversation.transcript()) == ["Go.", "", ("pay", "not_run"), "Done."]
 
 
 async def test_the_transcript_has_what_a_summary_replaced_and_none_of_the_runtimes_notes():

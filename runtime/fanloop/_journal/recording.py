@@ -16,7 +16,6 @@ from .entries import (
     Reply,
     Restart,
     Rewind,
-    Verdict,
 )
 from .importing import UNKNOWN_OUTCOME
 from .journal import CallState, Effect, Journal, OpenCall
@@ -169,10 +168,8 @@ def close_calls(journal: Journal, why: str, at: float) -> None:
 
 
 def closing_entries(call: OpenCall, why: str, at: float) -> list[Entry]:
-    call_id = call.block["id"]
     text, failure = _closing(call, why)
-    result = CallResult(call_id, text, is_error=True, failure=failure, at=at)
-    return [Verdict(call_id, approved=False), result] if call.waits_for == "approval" else [result]
+    return [CallResult(call.block["id"], text, is_error=True, failure=failure, at=at)]
 
 
 def close_as_unknown(journal: Journal, call_id: str, at: float) -> None:
@@ -216,8 +213,7 @@ def _closing(call: OpenCall, why: str) -> tuple[str, Failure]:
     if call.waits_for == "external":
         text = f"No answer came: {why}. Whoever had the call may have acted on it."
         return text, "unknown"
-    failure: Failure = "denied" if call.waits_for == "approval" else "not_run"
-    return call.interruption or f"Not run: {why}.", failure
+    return call.interruption or f"Not run: {why}.", "not_run"
 
 
 def _is_mid_turn(journal: Journal) -> bool:

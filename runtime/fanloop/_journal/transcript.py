@@ -155,7 +155,8 @@ class _Reader:
         call = self._call(result.id)
         state: CallState = result.failure if result.is_error else "ok"
         if call.state == "denied":
-            state = "denied"
+            # Versions 1 and 2 also wrote a denial for a call that a stop or a prompt closed.
+            state = "not_run" if str(result.content).startswith("Not run:") else "denied"
         elif result.is_error and not result.at:
             text = str(result.content)
             known = (each for words, each in _STATES_BY_WORDING.items() if text.startswith(words))
