@@ -18,16 +18,16 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field, StrictBool
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from fanloop import Agent, Conversation, Decision
+from fanloop import Agent, Conversation, ConversationBusy, Decision
 from fanloop.runs import Runs
-from fanloop.stores import SQLiteStore
+from fanloop.stores import SQLiteStore, Summary
 from fanloop.web import AGUIResponse, SSEResponse, http_errors, invalid_body
 
 from .shop import SHOW, Desk, Refunds
 
 PAGE = Path(__file__).parent / "page"
 POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
-LISTED = 30
+REMEMBERED_ROWS = 10_000
 
 
 def session_of(request: Request) -> str | None:
@@ -65,6 +65,31 @@ class Verdict(BaseModel):
     approved: StrictBool
 
 
+class Listing:
+    """Owns the rows of the list. The page polls it, so a journal is read only once it has changed."""
+
+    def __init__(self, store: SQLiteStore) -> None:
+        self._store = store
+        self._rows: dict[Summary, dict[str, str]] = {}
+
+    async def newest(self, user: str, limit: int) -> list[dict[str, str]]:
+        if len(self._rows) > REMEMBERED_ROWS:
+            self._rows.clear()
+        rows = []
+        for summary in await self._store.list(f"{user}/", limit=limit):
+            with suppress(KeyError):  # the conversation was deleted meanwhile
+                if summary not in self._rows:
+                    self._rows[summary] = await self._read_row(summary.id)
+                rows.append(self._rows[summary])
+        return rows
+
+    async def _read_row(self, id: str) -> dict[str, str]:
+        conversation = await self._store.read(id)
+        words = [item.text for item in conversation.transcript() if item.type == "user"]
+        title = words[0][:80] if words else ""
+        return {"id": id.partition("/")[2], "title": title, "status": conversation.status}
+
+
 def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
     refunds = Refunds(database.with_suffix(".refunds.db"))
 
@@ -74,6 +99,7 @@ def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
 
     store = SQLiteStore(database)
     runs = Runs(store, run)
+    listing = Listing(store)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI):
@@ -100,21 +126,9 @@ def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
         return response
 
     @app.get("/conversations")
-    async def conversations(user: User):
-        listed = []
+    async def conversations(user: User, limit: int = 30):
         with http_errors():
-            for summary in await store.list(f"{user}/", limit=LISTED):
-                with suppress(KeyError):  # it was deleted meanwhile
-                    conversation = await store.read(summary.id)
-                    words = [item.text for item in conversation.transcript() if item.type == "user"]
-                    listed.append(
-                        {
-                            "id": summary.id.partition("/")[2],
-                            "title": words[0][:80] if words else "",
-                            "status": conversation.status,
-                        }
-                    )
-        return listed
+            return await listing.newest(user, limit)
 
     @app.get("/conversations/{id}")
     async def read(stored: StoredId):
@@ -129,7 +143,10 @@ def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
     @app.post("/conversations/{id}/messages", status_code=204)
     async def say(stored: StoredId, message: Message):
         with http_errors():
-            await runs.start(stored, message.text, prompt_id=str(message.id))
+            try:
+                await runs.start(stored, message.text, prompt_id=str(message.id))
+            except ConversationBusy:  # the agent is at work, so the message steers it
+                await runs.send(stored, message.text, prompt_id=str(message.id))
 
     @app.post("/conversations/{id}/decisions", status_code=204)
     async def decide(stored: StoredId, verdict: Verdict):

@@ -10,12 +10,15 @@ from fanloop.testing import Failure, Reply, ScriptedModel, call
 
 from .shop import ORDERS
 
+_LOOKUPS = ["find_order", "track_parcel"]
+
 # How the runtime's words to the model begin, and what the model would make of them.
 _PARAPHRASES = {
     "Denied by the user": "I have not refunded it.",
     "Interrupted:": "I cannot tell whether that went through. Please check.",
     "The call was interrupted": "I cannot tell whether that went through. Please check.",
 }
+_NOTES = ("You were interrupted.", "[A ")  # how the runtime's own text in a user's message begins
 
 _troubled: set[str] = set()  # the messages that have met their one failure
 
@@ -25,47 +28,71 @@ def client():
 
 
 def _respond(request):
-    prompt, blocks = _last_turn(request["messages"])
-    calls = {block["id"]: block for block in blocks if block["type"] == "tool_use"}
-    orders = list(dict.fromkeys(re.findall(r"A-\d+", prompt.upper())))[:5] or list(ORDERS)
-    if failure := _trouble(prompt):
+    words, blocks = _last_turn(request["messages"])
+    if failure := _trouble(words[-1]):
         return failure
-    if not calls:
-        lookups = [
-            call(name, order_id=order)
-            for order in orders
-            for name in ("find_order", "track_parcel")
-        ]
+    prompt = " ".join(words)
+    orders = list(dict.fromkeys(re.findall(r"A-\d+", prompt.upper())))[:5] or list(ORDERS)
+    results = _results(blocks)
+
+    lookups = [
+        call(name, order_id=order)
+        for order in orders
+        for name in _LOOKUPS
+        if (name, order) not in results
+    ]
+    if lookups:
         return _paced("I will look up the orders and their parcels.", *lookups)
 
     refunds = [
         call("refund", order_id=order, euros=ORDERS[order]["euros"])
         for order in orders
-        if order in ORDERS
+        if order in ORDERS and ("refund", order) not in results
     ]
-    has_asked = any(each["name"] == "refund" for each in calls.values())
-    if "refund" in prompt.lower() and refunds and not has_asked:
+    if "refund" in prompt.lower() and refunds:
         return _paced("A refund needs your approval.", *refunds)
 
     lines = ["Here is what I have."]
-    for result in request["messages"][-1]["content"]:
-        if result["type"] == "tool_result":
-            order = calls[result["tool_use_id"]]["input"]["order_id"]
-            lines.append(f"{order}: {_paraphrase(result['content'])}")
+    for order in orders:
+        names = ["refund"] if ("refund", order) in results else _LOOKUPS
+        lines += [f"{order}: {_paraphrase(results[name, order])}" for name in names]
     return _paced("\n".join(lines))
 
 
 def _last_turn(messages):
-    """The user's last words, and the blocks since."""
-    prompt = ""
+    """The user's last prompt with the words that steer it, and the blocks since that prompt."""
+    words = []
     since = []
     for message in messages:
-        for block in message["content"]:
-            since.append(block)
-            if message["role"] == "user" and block["type"] == "text":
-                prompt = block["text"]
-                since = []
-    return prompt, since
+        blocks = message["content"]
+        texts = [block["text"] for block in blocks if block["type"] == "text"]
+        said = [text for text in texts if not text.startswith(_NOTES)]
+        if message["role"] == "assistant" or not said:
+            since += blocks
+        elif _is_steering(blocks):
+            words += said
+            since += blocks
+        else:
+            words = said
+            since = []
+    return words or [""], since
+
+
+def _is_steering(blocks):
+    """Steering comes with a round's results, while a new prompt closes open calls with errors."""
+    results = [block for block in blocks if block["type"] == "tool_result"]
+    return bool(results) and not any(result.get("is_error") for result in results)
+
+
+def _results(blocks):
+    """The result of each call that was run or denied, by its tool and its order."""
+    calls = {block["id"]: block for block in blocks if block["type"] == "tool_use"}
+    results = {}
+    for block in blocks:
+        if block["type"] == "tool_result" and not block["content"].startswith("Not run:"):
+            made = calls[block["tool_use_id"]]
+            results[made["name"], made["input"]["order_id"]] = block["content"]
+    return results
 
 
 def _trouble(prompt):

@@ -1,16 +1,21 @@
 // The page shows the stored conversation, and never guesses what a click has done. Events only add what is not stored
 // yet, such as a reply that is being written, and say when to read the conversation again.
 
-import { STATUSES, itemView, linkView, patch, roundView, roundsOf, stateOf } from "./views.js";
+import { Outbox } from "./outbox.js";
+import { get, oneAtATime, post } from "./requests.js";
+import { guardTaps } from "./taps.js";
+import { NOT_THROUGH, STATUSES, itemView, linkView, patch, roundView, roundsOf, stateOf } from "./views.js";
 
 const $ = (selector) => document.querySelector(selector);
 const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 const EMPTY = { status: "empty", items: [] };
 const POLL_MS = 2000; // for what another tab does, and for a server that comes back
-const PATIENCE_MS = 30_000;
+const LIST_STEP = 30;
+
+let notice = null; // its `text`, and perhaps `isOutdated`, which says when to take it down
 
 if (!UUID.test(location.hash.slice(1))) {
-  if (location.hash) $("#notice").textContent = "That link is incomplete. Pick a conversation, or begin a new one here.";
+  if (location.hash) notice = { text: "That link is incomplete. Pick a conversation, or begin a new one here." };
   history.replaceState(null, "", `#${crypto.randomUUID()}`);
 }
 addEventListener("hashchange", () => location.reload());
@@ -18,13 +23,16 @@ const id = location.hash.slice(1);
 const url = `/conversations/${id}`;
 
 let stored = null; // the conversation, once it has been read
-let conversations = [];
+let conversations = []; // one more than is listed, if there are older ones
+let listed = LIST_STEP;
 let isOffline = false;
 let source = null; // the EventSource, while a turn is watched
 let drafts = []; // the text of each request of the turn, and when it was sent
 let isRetrying = false;
 const progress = new Map();
-let unsent = null; // a message keeps its id until the server has it, so that it never arrives twice
+const outbox = new Outbox(id);
+const posting = new Set(); // what is on its way to the server: "stop", "resume", and the ids of calls and messages
+const changeLayout = guardTaps($("#log"));
 
 // Showing
 
@@ -33,9 +41,14 @@ function isWorking() {
   return stored?.status === "unfinished" || (stored?.status === "paused" && hasStartedCalls);
 }
 
+function canStop() {
+  return stored?.status === "unfinished" || stored?.status === "paused";
+}
+
 function statusText() {
   if (isOffline) return stored ? "Reconnecting" : "Cannot connect. Trying again";
   if (!stored) return "Loading";
+  if (posting.has("stop") && canStop()) return "Stopping";
   if (isWorking()) return isRetrying ? "The model is busy. Trying again" : "Working";
   return STATUSES[stored.status];
 }
@@ -43,73 +56,72 @@ function statusText() {
 function shownItems() {
   const working = isWorking();
   const items = (stored ?? EMPTY).items.map((item, place, all) => {
-    if (item.type === "call") return { ...item, state: stateOf(item, working), progress: progress.get(item.id) };
-    return item.type === "end" ? { ...item, isLast: place === all.length - 1 } : item;
+    if (item.type === "end") return { ...item, isLast: place === all.length - 1, isPosting: posting.has("resume") };
+    if (item.type !== "call") return item;
+    return { ...item, state: stateOf(item, working), progress: progress.get(item.id), isPosting: posting.has(item.id) };
   });
   const lastStored = items.findLast((item) => item.type === "reply")?.time ?? 0;
   const unstored = working ? drafts.filter((draft) => draft.since > lastStored) : [];
-  return [...items, ...unstored.map(({ text }) => ({ type: "reply", text }))];
+  const unsent = outbox.messages.map((message) => ({ type: "unsent", ...message, isPosting: posting.has(message.id) }));
+  return [...items, ...unstored.map(({ text }) => ({ type: "reply", text })), ...unsent];
+}
+
+function shownLinks() {
+  // An AG-UI thread need not have an id that this page can open.
+  const links = conversations.slice(0, listed).filter((each) => UUID.test(each.id));
+  const status = isWorking() ? "unfinished" : stored?.status;
+  return links.map((each) => (each.id === id ? { ...each, status: status ?? each.status, isCurrent: true } : each));
+}
+
+/** A screen reader repeats a live region that is written to, so equal text is left alone. */
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
 }
 
 function render() {
   const items = shownItems();
   const panes = [$("#log"), $("aside")];
   const atTheEnd = panes.filter((pane) => pane.scrollHeight - pane.scrollTop - pane.clientHeight < 80);
-  patch($("#log"), items, (item) => itemView(item, actions));
-  patch($("#rounds"), roundsOf(items), roundView);
-  patch($("nav"), conversations.map((each) => ({ ...each, isCurrent: each.id === id })), linkView);
-  for (const pane of atTheEnd) pane.scrollTop = pane.scrollHeight;
-  const status = statusText();
-  if ($("#status").textContent !== status) $("#status").textContent = status;
-  $("#send").disabled = !stored || isWorking();
-  $("#stop").disabled = !isWorking();
+  changeLayout(() => {
+    patch($("#log"), items, (item) => itemView(item, actions));
+    patch($("#rounds"), roundsOf(items), roundView);
+    patch($("#links"), shownLinks(), linkView);
+    $("#older").hidden = conversations.length <= listed;
+    setText($("#status"), statusText());
+    setText($("#notice"), notice?.text ?? "");
+    for (const pane of atTheEnd) pane.scrollTop = pane.scrollHeight;
+  });
+  $("#stop").disabled = !canStop() || posting.has("stop");
 }
 
 // Reading
 
-async function request(path, options) {
-  const send = () => fetch(path, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
-  const response = await send();
-  if (response.status !== 401) return response;
-  await fetch("/"); // the cookie has gone, and this sets a new one
-  return send();
-}
-
-async function get(path, missing) {
-  const response = await request(path);
-  if (response.status === 404) return missing;
-  if (!response.ok) throw new Error(`${path}: ${response.status}`);
-  return response.json();
-}
-
-async function read() {
+const refresh = oneAtATime(async () => {
   try {
     const latest = await get(url, EMPTY);
-    // An AG-UI thread need not have an id that this page can open.
-    if (latest.status !== stored?.status) conversations = (await get("/conversations")).filter((c) => UUID.test(c.id));
+    if (latest.status !== stored?.status) refreshList();
     const hasChanged = JSON.stringify(latest) !== JSON.stringify(stored);
     stored = latest;
     isOffline = false;
-    if (stored.items.some((item) => item.type === "user" && item.id === unsent?.id)) forgetUnsent();
+    for (const item of stored.items) if (item.type === "user") outbox.remove(item.id);
+    if (notice?.isOutdated?.()) notice = null;
     if (stored.status === "unfinished" || (stored.status === "paused" && hasChanged)) watch();
   } catch {
     isOffline = true;
   }
   render();
-}
+});
 
-let reading = Promise.resolve();
-let isQueued = false;
+const refreshList = oneAtATime(async () => {
+  // After a failure the old list stays until the next poll.
+  conversations = await get(`/conversations?limit=${listed + 1}`, []).catch(() => conversations);
+  render();
+});
 
-/** Reads one at a time, so that an old answer never replaces a newer one. */
-function refresh() {
-  if (isQueued) return reading;
-  isQueued = true;
-  reading = reading.then(() => {
-    isQueued = false;
-    return read();
-  });
-  return reading;
+function poll() {
+  if (document.hidden) return;
+  refresh();
+  refreshList();
 }
 
 const handlers = {
@@ -153,44 +165,84 @@ function watch() {
 
 // Acting
 
-/** Says whether the server has taken it. `refusals` has a sentence for each status that is no fault. */
-async function post(action, body, refusals = {}) {
-  $("#notice").textContent = "";
-  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  const response = await request(`${url}/${action}`, options).catch(() => null);
-  if (response?.ok) {
-    source?.close(); // it may be waiting to hear that the last turn is over
+/** Posts, and then reads what came of it. Gives the response, or `null` if none came. */
+async function submit(route, body) {
+  const wasWorking = isWorking();
+  const response = await post(`${url}/${route}`, body);
+  if (response?.ok && !wasWorking) {
+    source?.close(); // the stream may be waiting to hear that the last turn is over
     source = null;
   }
-  const before = JSON.stringify(stored);
   await refresh();
-  if (response?.ok) return true;
-  // With no response it may have arrived all the same, which the conversation then shows.
-  if (response || JSON.stringify(stored) === before) {
-    $("#notice").textContent = refusals[response?.status] ?? "That did not get through. Please try again.";
-  }
-  return false;
+  return response;
 }
 
-function forgetUnsent() {
-  if (unsent && $("#prompt").value === unsent.text) $("#prompt").value = "";
-  unsent = null;
+/** Shows `key` as on its way for as long as `work` takes. */
+async function whilePosting(key, work) {
+  notice = null;
+  posting.add(key);
+  render();
+  await work();
+  posting.delete(key);
+  render();
 }
+
+/** A request that seems to have failed may have arrived, or may yet. `hasArrived` looks for that in the conversation. */
+function act({ key, route, body = {}, hasArrived, refusals = {} }) {
+  return whilePosting(key, async () => {
+    const response = await submit(route, body);
+    if (response?.ok) return;
+    if (refusals[response?.status]) notice = { text: refusals[response.status] };
+    else if (!hasArrived()) notice = { text: NOT_THROUGH, isOutdated: hasArrived };
+  });
+}
+
+const lastEnding = () => stored.items.findLast((item) => item.type === "end")?.time;
+let lastMessage = Promise.resolve(); // each message waits for the one before, so that they arrive in order
 
 const actions = {
-  decide: (call_id, approved) => post("decisions", { call_id, approved }, { 422: "That was already decided." }),
-  resume: () => post("resume", {}, { 409: "It has already been resumed." }),
+  decide(call_id, approved) {
+    const hasArrived = () => !stored.pending?.some((call) => call.id === call_id);
+    const refusals = { 422: "That no longer waits for a decision." };
+    act({ key: call_id, route: "decisions", body: { call_id, approved }, hasArrived, refusals });
+  },
+  stop() {
+    const before = lastEnding();
+    act({ key: "stop", route: "stop", hasArrived: () => !canStop() || lastEnding() !== before });
+  },
+  resume() {
+    const before = lastEnding();
+    act({ key: "resume", route: "resume", hasArrived: () => lastEnding() !== before });
+  },
+  send(message) {
+    whilePosting(message.id, async () => {
+      lastMessage = lastMessage.then(() => submit("messages", message));
+      const response = await lastMessage;
+      if (response?.status === 422) notice = { text: "That message has text which cannot be sent." };
+    });
+  },
+  discard(messageId) {
+    outbox.remove(messageId);
+    render();
+  },
 };
 
-$("#stop").onclick = () => post("stop", {});
-$("form").onsubmit = async (event) => {
+$("form").onsubmit = (event) => {
   event.preventDefault();
   const text = $("#prompt").value;
-  if (unsent?.text !== text) unsent = { id: crypto.randomUUID(), text };
-  const refusals = { 409: "An answer is still being written. Send this when it is done.", 422: "Please write a message." };
-  if (await post("messages", unsent, refusals)) forgetUnsent();
+  if (!text.trim()) return;
+  $("#prompt").value = "";
+  $("#log").scrollTop = $("#log").scrollHeight;
+  actions.send(outbox.add(text));
+};
+$("#send").disabled = false;
+$("details").open = matchMedia("(width > 60rem)").matches; // a narrow screen needs the room for the conversation
+$("#stop").onclick = actions.stop;
+$("#older").onclick = () => {
+  listed += LIST_STEP;
+  refreshList();
 };
 
-setInterval(() => document.hidden || refresh(), POLL_MS);
-document.addEventListener("visibilitychange", refresh);
+setInterval(poll, POLL_MS);
+document.addEventListener("visibilitychange", poll);
 refresh();

@@ -8,6 +8,7 @@ export const STATUSES = {
   cancelled: "Stopped",
   failed: "Failed",
 };
+export const NOT_THROUGH = "That may not have got through. Please try again.";
 const STATES = {
   running: "Running",
   requested: "Not started",
@@ -37,8 +38,8 @@ function make(tag, className, ...children) {
   return element;
 }
 
-function button(label, action) {
-  return Object.assign(make("button", "", label), { onclick: action });
+function button(label, action, disabled = false) {
+  return Object.assign(make("button", "", label), { onclick: action, disabled });
 }
 
 /** Gives `parent` one child for each item. Those that have not changed keep their focus and selection. */
@@ -65,27 +66,42 @@ export function stateOf({ state, name }, isWorking) {
 
 export function itemView(item, actions) {
   if (item.type === "user") return make("p", "user", item.text);
+  if (item.type === "unsent") return unsentView(item, actions);
   if (item.type === "reply") return make("p", "assistant", item.text);
   if (item.type === "call") return callView(item, actions);
   const hasFailed = item.outcome === "failed";
   const text = hasFailed ? "Something went wrong, and this was not finished." : "Stopped.";
-  const again = item.isLast ? [make("div", "", button(hasFailed ? "Try again" : "Carry on", actions.resume))] : [];
-  return make("div", `end ${item.outcome}`, text, ...again);
+  const again = button(hasFailed ? "Try again" : "Carry on", actions.resume, item.isPosting);
+  return make("div", `end ${item.outcome}`, text, item.isLast ? make("div", "", again) : "");
+}
+
+function unsentView({ id, text, isPosting }, actions) {
+  const view = make("div", "unsent", make("p", "user", text), make("small", "", isPosting ? "Sending" : NOT_THROUGH));
+  if (!isPosting) {
+    const again = button("Send again", () => actions.send({ id, text }));
+    const discard = button("Discard", () => actions.discard(id));
+    view.append(make("div", "", again, discard));
+  }
+  return view;
 }
 
 function callView(call, actions) {
   const detail = make("div", "detail");
   if (call.state === "waiting") {
-    detail.append(button("Approve", () => actions.decide(call.id, true)));
-    detail.append(button("Deny", () => actions.decide(call.id, false)));
+    detail.append(button("Approve", () => actions.decide(call.id, true), call.isPosting));
+    detail.append(button("Deny", () => actions.decide(call.id, false), call.isPosting));
   } else if (call.state === "unknown" || call.state === "timeout") {
     detail.append(UNKNOWN);
+  } else if (call.state === "denied" || call.state === "not_run") {
+    detail.append(call.state === "denied" ? "You denied this." : "The turn ended before this could run.");
   } else {
     const text = call.state === "running" ? call.progress : call.content;
     if (typeof text === "string") detail.append(text);
   }
-  const card = make("div", "call", make("span", "state", STATES[call.state]), make("b", "", title(call)), detail);
+  const state = call.state === "waiting" && call.isPosting ? "Sending" : STATES[call.state];
+  const card = make("div", "call", make("span", "state", state), make("b", "", title(call)), detail);
   card.dataset.state = call.state;
+  card.classList.toggle("decision", !LOOKUPS.includes(call.name));
   return card;
 }
 
@@ -104,14 +120,27 @@ export function roundsOf(items) {
   return rounds.filter(({ lanes }) => lanes.length);
 }
 
-export function roundView({ number, lanes }) {
-  const began = Math.min(...lanes.map(({ start }) => start));
-  const length = Math.max(...lanes.map(({ start, duration }) => start + duration)) - began;
-  const section = make("section", "", make("h3", "", `Round ${number}, ${ms(length)}`));
+/** Lanes that start from 0, without the time in which none ran, such as a wait for approval. */
+function withoutWaits(lanes) {
+  const shifted = lanes.map((lane) => ({ ...lane }));
+  let waited = 0;
+  let busyUntil = 0;
+  for (const lane of shifted.toSorted((a, b) => a.start - b.start)) {
+    waited += Math.max(0, lane.start - busyUntil);
+    busyUntil = Math.max(busyUntil, lane.start + lane.duration);
+    lane.start -= waited;
+  }
+  return shifted;
+}
+
+export function roundView(round) {
+  const lanes = withoutWaits(round.lanes);
+  const length = Math.max(...lanes.map(({ start, duration }) => start + duration));
+  const section = make("section", "", make("h3", "", `Round ${round.number}, ${ms(length)}`));
   for (const { name, state, start, duration } of lanes) {
     const bar = make("div", "bar");
     bar.dataset.state = state;
-    bar.style.marginLeft = `${(100 * (start - began)) / length}%`;
+    bar.style.marginLeft = `${(100 * start) / length}%`;
     bar.style.width = `${(100 * duration) / length}%`;
     section.append(make("div", "lane", make("span", "", name), make("div", "", bar), make("span", "", ms(duration))));
   }
