@@ -125,7 +125,24 @@ DEFINED = {"$ref": "#/$defs/it"}
 TREE = closed(a=DEFINED) | {"$defs": {"it": closed(a={"type": "array", "items": DEFINED})}}
 OLDER = "claude-sonnet-5-5"
 
+FORCED = {"tools": [definition()], "tool_choice": {"type": "tool", "name": "f"}}
+NO_THINKING = {"thinking": {"type": "disabled"}}
+BUDGETED = {"thinking": {"type": "enabled", "budget_tokens": 1024}, "max_tokens": 2000}
+SMALL = "claude-haiku-4-5"
+
 REFUSED = [
+    ("prefill", request(HI, assistant("It is"))),
+    ("prefill", request(HI, assistant("It is"), model="claude-opus-4-6")),
+    ("prefill", request(HI, assistant("It is"), model="claude-fable-5")),
+    ("trailing whitespace", request(HI, assistant("It is "), model=SMALL)),
+    ("final block", request(HI, assistant("a", thinking("") | {"signature": "x"}), model=SMALL)),
+    ("tool_choice", request(**FORCED)),
+    ("tool_choice", request(**FORCED | {"tool_choice": {"type": "any"}}, model="claude-opus-5-5")),
+    ("tool_choice", request(**FORCED, model="claude-fable-5-1")),
+    ("forces tool use", request(**FORCED, **BUDGETED, model=SMALL)),
+    ("thinking.type.disabled", request(**NO_THINKING)),
+    ("thinking.type.disabled", request(**NO_THINKING, model="claude-fable-5")),
+    ("thinking.type.enabled", request(**BUDGETED, model="claude-opus-4-7")),
     ("max_tokens: Field required", {"model": "m", "messages": [HI]}),
     ("temperature", request(temperature=0)),
     ("between 1 and", request(messages=[])),
@@ -305,6 +322,11 @@ ACCEPTED_IF_GENUINE = [
     request(HI, assistant("a", SEARCH, FOUND, FALLBACK, CONNECTOR, use()), user(result())),
 ]
 ACCEPTED = [
+    request(HI, assistant("It is"), model=SMALL),
+    request(**FORCED, model="claude-sonnet-5"),
+    request(**NO_THINKING, model="claude-sonnet-5"),
+    request(**NO_THINKING, model="claude-haiku-5-5"),
+    request(**BUDGETED, model=SMALL),
     request(HI, assistant("It rains.", " ", "It is cold.", "\n"), HI),
     request(HI, system("x"), system("y"), assistant("z"), HI),
     request(HI, system("x") | {"clear_at": "next_user_message"}, assistant("z"), HI),

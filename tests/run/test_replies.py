@@ -7,6 +7,7 @@ from api_rules import image
 from support import MODEL, Held, contents, noting, of_type, reloaded, said, scripted
 
 from fanloop import (
+    Agent,
     Budget,
     Conversation,
     InvalidOutput,
@@ -18,7 +19,7 @@ from fanloop import (
     passes_replies,
     tool,
 )
-from fanloop.testing import Fault, Reply, call, text, thinking
+from fanloop.testing import Fault, Reply, ScriptedModel, call, text, thinking
 from fanloop.web import SSEResponse
 
 
@@ -57,15 +58,20 @@ async def test_a_whole_call_runs_whatever_its_reply_is_labelled(reason):
     assert ((await agent.run("Go.")).text, ran) == ("Booked.", ["book"])
 
 
+def forcing(choice, *steps, respond=None, tools):
+    """As `scripted`, on a model that takes a forced `tool_choice`."""
+    model = ScriptedModel(*steps, respond=respond)
+    params = {"tool_choice": choice}
+    return Agent("claude-sonnet-5", client=model.client(), tools=tools, params=params), model
+
+
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "file"}])
 async def test_a_forced_choice_holds_until_each_turn_has_obeyed_it(choice):
     def respond(request):
         return "Filed." if request["tool_choice"]["type"] == "auto" else call("file")
 
     ran = []
-    agent, _ = scripted(
-        respond=respond, tools=[noting("file", ran, approval=True)], params={"tool_choice": choice}
-    )
+    agent, _ = forcing(choice, respond=respond, tools=[noting("file", ran, approval=True)])
     conversation = Conversation()
     for turn in (1, 2):
         [pending] = (await agent.run("Go.", conversation=conversation)).pending
@@ -78,9 +84,7 @@ async def test_a_forced_choice_holds_until_each_turn_has_obeyed_it(choice):
 async def test_a_forced_call_that_was_cut_off_is_forced_again():
     choice = {"type": "tool", "name": "file"}
     cut = Reply({**call("file"), "input": '{"te'}, stop_reason="max_tokens")
-    agent, model = scripted(
-        cut, call("file"), "Filed.", tools=[noting("file", [])], params={"tool_choice": choice}
-    )
+    agent, model = forcing(choice, cut, call("file"), "Filed.", tools=[noting("file", [])])
     await agent.run("Go.")
     assert [each["tool_choice"]["type"] for each in model.requests] == ["tool", "tool", "auto"]
 

@@ -1,6 +1,7 @@
 """The scripted model refuses what the API refuses, and nothing else."""
 
 import copy
+from contextlib import nullcontext
 
 import anthropic
 import pytest
@@ -22,7 +23,7 @@ from api_rules import (
     user,
 )
 
-from fanloop.testing import Failure, ScriptedModel, check_request, text, thinking
+from fanloop.testing import Failure, Reply, ScriptedModel, check_request, text, thinking
 
 
 async def ask(client, body=None):
@@ -162,3 +163,33 @@ async def test_dead_links_are_listed_by_their_places():
         await ask(model.client(), body)
     assert raised.value.error_code == "media_download_failed"
     assert raised.value.details.paths == ["messages.0.content.1", "messages.2.content.0.content.0"]
+
+
+@pytest.mark.parametrize(
+    ("model", "is_refused"),
+    [
+        ("eu.anthropic.claude-sonnet-4-6-v1:0", True),
+        ("claude-opus-4-5@20251101", False),
+        ("claude-sonnet-4-20250514", False),
+        ("claude-3-7-sonnet-latest", False),
+        ("a-local-model", False),
+    ],
+)
+def test_a_prefill_is_judged_by_the_model_however_its_name_is_spelt(model, is_refused):
+    with pytest.raises(ValueError, match="prefill") if is_refused else nullcontext():
+        check_request(request(HI, assistant("It is"), model=model))
+
+
+async def test_a_reply_that_was_paused_is_no_prefill():
+    client = ScriptedModel(Reply("So far", stop_reason="pause_turn"), "Yes").client()
+    await ask(client)
+    with pytest.raises(anthropic.BadRequestError, match="prefill"):
+        await ask(client, request(HI, assistant("Other words")))
+    assert (await ask(client, request(HI, assistant("So far")))).content[0].text == "Yes"
+
+
+def test_the_claude_api_takes_a_larger_body_than_the_clouds():
+    body = request(user("x" * 33_000_000))
+    check_request(body)
+    with pytest.raises(ValueError, match="30 MB"):
+        check_request(body, platform="vertex")

@@ -37,10 +37,13 @@ async def test_a_continue_brings_only_what_is_new_and_old_markers_do_not_count()
     model = ScriptedModel(respond=lambda body: seen.append(body) or "Yes")
     marks = user(marked(), marked(), marked())
     reply = await send(model, request(marks, system="S", tools=[definition()], thread=CREATE))
-    for messages in ([marks], [marks], []):
+    for messages in ([marks], [marks]):
         reply = await send(model, continuing(reply, messages=messages, max_tokens=7))
     assert (seen[-1]["system"], seen[-1]["tools"]) == ("S", [definition()])
-    assert [message["role"] for message in seen[-1]["messages"]] == ["user", "assistant"] * 3
+    assert [message["role"] for message in seen[-1]["messages"]] == [
+        *["user", "assistant"] * 2,
+        "user",
+    ]
 
 
 @pytest.mark.parametrize(("fields", "status", "error_code"), THREAD_ERRORS)

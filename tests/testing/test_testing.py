@@ -272,7 +272,7 @@ async def test_oversized_requests_are_refused():
     ):
         await ask(client, request(user("x" * 500)))
     with pytest.raises(anthropic.APIStatusError, match="request_too_large"):
-        await ask(client, request(user("x" * 32_000_000)))
+        await ask(client, request(user("x" * 128_000_000)))
 
 
 async def test_loopback_keeps_connections_alive_and_sends_a_chunk_for_each_event():

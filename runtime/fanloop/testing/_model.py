@@ -97,6 +97,7 @@ class ScriptedModel:
         self._cache = PromptCache()
         self._threads = Threads(supported=threads)
         self._removed: dict[str, Failure | None] = {}
+        self._paused_texts: set[str] = set()
         # A conversation may move from one model to another, and its call ids must stay unique.
         self._id_prefix = secrets.token_hex(4)
         self._id_numbers = itertools.count(1)
@@ -205,6 +206,7 @@ class ScriptedModel:
                     platform=request.platform,
                     betas=request.betas,
                     async_tools=bool(self._async_tools),
+                    paused=self._continues_a_pause(request.body),
                 )
             except ValueError as error:
                 raise Refused(Failure(400, message=str(error))) from None
@@ -219,6 +221,12 @@ class ScriptedModel:
             message = f"The script has run out: no step is left for request {number}"
             raise Refused(Failure(400, message=message))
 
+    def _continues_a_pause(self, body: Json) -> bool:
+        match body.get("messages"):
+            case [*_, {"role": "assistant", "content": list(blocks)}]:
+                return _text_of(blocks) in self._paused_texts
+        return False
+
     async def _next_step(self, body: Json) -> Reply | Failure | _RawBody:
         step: Any = self._steps.popleft() if self._steps else self._respond
         with _blaming_the_script():
@@ -232,6 +240,8 @@ class ScriptedModel:
         content = self._content(reply, request.body)
         tokens = 1 + len(msgspec.json.encode(content)) // BYTES_PER_TOKEN
         has_calls = any(block["type"] == "tool_use" for block in content)
+        if reply.stop_reason in ("pause_turn", "compaction"):
+            self._paused_texts.add(_text_of(content))
         message = {
             "id": self._new_id("msg"),
             "type": "message",
@@ -282,6 +292,12 @@ def _blaming_the_script() -> Iterator[None]:
         yield
     except Exception as error:
         raise Refused(Failure(400, message=f"The script raised {error!r}")) from error
+
+
+def _text_of(blocks: list[Any]) -> str:
+    """What a reply is known by when it comes back, as a client may have dropped blank blocks."""
+    texts = [str(block.get("text", "")) for block in blocks if isinstance(block, dict)]
+    return "".join(texts).strip()
 
 
 def _normalize(step: Any) -> Reply | Failure | _RawBody:

@@ -13,6 +13,7 @@ from .async_tools import check_wait_tool
 from .cache import check_cache_markers
 from .calls import check_calls
 from .messages import check_messages
+from .models import check_ending, check_settings
 from .request import MAX_BODY_BYTES, Platform, merge_turns
 from .signatures import check_signatures
 from .tools import check_tools_and_output
@@ -27,6 +28,7 @@ def check_request(
     platform: Platform = "anthropic",
     betas: Collection[str] = (),
     async_tools: bool = True,
+    paused: bool = False,
 ) -> None:
     """Raise `ValueError`, naming the place and the rule, if the API would refuse this request.
 
@@ -35,11 +37,14 @@ def check_request(
         platform: `"bedrock"` and `"vertex"` have lower limits for images and whole requests.
         betas: The names in the request's `anthropic-beta` header.
         async_tools: False for a server that has none. Nor have Bedrock and models before Opus 4.8.
+        paused: The last message is a reply that stopped with `pause_turn`, and so is no prefill.
+            One that holds a server's call or its result is taken for such a reply anyway.
     """
     if len(encode(body)) > MAX_BODY_BYTES[platform]:
         raise ValueError(f"the request is larger than {MAX_BODY_BYTES[platform] // 10**6} MB")
     try:
         _check_fields(body)
+        check_settings(body)
         check_tools_and_output(body)
         check_toolsets(body.get("tools") or [], betas)
         check_wait_tool(body, platform, supported=async_tools)
@@ -48,6 +53,7 @@ def check_request(
         check_calls(body, turns)
         check_cache_markers(body, turns)
         check_signatures(body, turns)
+        check_ending(body, is_paused=paused)
     except KeyError as error:
         raise ValueError(f"{error.args[0]}: Field required") from error
     except (TypeError, AttributeError) as error:

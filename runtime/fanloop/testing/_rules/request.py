@@ -10,7 +10,7 @@ from .._script import Json, text
 Platform: TypeAlias = Literal["anthropic", "bedrock", "vertex"]
 
 MAX_BODY_BYTES: dict[Platform, int] = {
-    "anthropic": 32_000_000,
+    "anthropic": 128_000_000,
     "bedrock": 20_000_000,
     "vertex": 30_000_000,
 }
