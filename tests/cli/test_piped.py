@@ -214,3 +214,10 @@ agent = Agent("m", output=list[int], validate=lambda ids, known: known.issuperse
 def test_a_chat_needs_a_terminal():
     code, _, err = fanloop("chat")
     assert code == 2 and "needs a terminal" in err
+
+
+@pytest.mark.parametrize(("stdin", "cause"), [(b"a\0b", "NUL byte"), (b"\xff", "not UTF-8")])
+def test_stdin_that_is_no_text_is_refused_with_its_cause(serve, stdin, cause):
+    model = serve("Hi.")
+    code, _, err = fanloop("run", stdin=stdin)
+    assert code and cause in err and not model.requests

@@ -520,3 +520,15 @@ async def test_progress_reaches_a_watcher_after_a_quiet_spell(engine, runs):
         reported.set()
         assert progress.data == "half"
         assert (await runs.wait("a")).status == "answered"
+
+
+async def test_a_reason_that_utf8_cannot_carry_is_spelt_out_on_a_queued_turn(engine, runs):
+    pay, _ = payer(approval=True)
+    agent, model = scripted([call("pay", amount=1), call("pay", amount=2)], "No.", tools=[pay])
+    async with engine.new_store() as store, store.open("a") as conversation:
+        await agent.run("Go.", conversation=conversation)
+    for call_id in ids_of(conversation):  # the first denial queues the turn
+        await runs.deny("a", call_id, "\udcff")
+    async with engine.worker(agent):
+        await runs.wait("a")
+    assert contents(model.requests[1]) == [r"Denied by the user. \udcff"] * 2

@@ -12,11 +12,11 @@ from typing import TypeAlias
 import msgspec
 
 from .. import Decision
-from .._journal.content import Block
+from .._journal.content import Block, encodable
 from .._journal.decision import entries_for
 from .._journal.entries import Steering
 from .._journal.journal import Journal
-from .._journal.values import Room, fit, read_value
+from .._journal.values import Room, fit, read_iterators, read_value
 
 
 class _Command(msgspec.Struct, frozen=True, tag=str.lower):
@@ -51,8 +51,8 @@ def decode(lines: bytes) -> list[Command]:
 def as_json(decision: Decision) -> Decision:
     """A decision with the same effect, whose value is JSON data."""
     if decision.kind != "answer":
-        return Decision(decision.call_id, decision.kind, str(decision.value or ""))
-    content, _ = fit(read_value(decision.value), Room(sys.maxsize))
+        return Decision(decision.call_id, decision.kind, encodable(str(decision.value or "")))
+    content, _ = fit(read_value(read_iterators(decision.value)), Room(sys.maxsize))
     return Decision(decision.call_id, decision.kind, content)
 
 

@@ -14,7 +14,7 @@ from .._settings import require_at_least
 from ._database import Database
 from ._holder import Holder, Lease
 
-_NO_LIMIT = 2**62
+_NO_LIMIT = 2**53  # more than any store holds, and within the integers of every database
 
 _holders: WeakKeyDictionary["Store", Holder] = WeakKeyDictionary()  # of the stores that are open
 
@@ -130,8 +130,12 @@ class Store:
         Cancellation returns at once.
         """
         require_at_least(0, limit=limit, offset=offset)
+        if not isinstance(prefix, str):
+            raise TypeError(f"prefix takes a str, not {type(prefix).__name__}.")
         rows = await holder_of(self).select(
-            prefix, limit=_NO_LIMIT if limit is None else limit, offset=offset
+            prefix,
+            limit=_NO_LIMIT if limit is None else int(min(limit, _NO_LIMIT)),
+            offset=int(min(offset or 0, _NO_LIMIT)),
         )
         return [
             Summary(

@@ -67,11 +67,10 @@ def _read_prompt(words: tuple[str, ...]) -> str | None:
 
 
 def _read_stdin() -> str:
-    not_text = Exit("Stdin is not UTF-8 text. Save it as UTF-8.")
     try:
         text: str = click.open_file("-", encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        raise not_text from None
+        raise Exit("Stdin is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:  # UTF-16 with no byte order mark would pass as UTF-8
-        raise not_text
+        raise Exit("Stdin has a NUL byte, as binary data and UTF-16 do. Give it text in UTF-8.")
     return text
