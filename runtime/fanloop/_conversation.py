@@ -8,12 +8,13 @@ from typing import Any, Literal, Self
 import msgspec
 
 from ._journal import recording
-from ._journal.content import Prompt, plain
+from ._journal.content import Prompt
 from ._journal.decision import Decision, entries_for, entries_to_cancel, is_recorded, pending_calls
-from ._journal.entries import VERSION, Entry, Reply, Restart, Spent, Steering
+from ._journal.entries import VERSION, Entry, Reply, Spent, Steering
 from ._journal.importing import import_history
 from ._journal.journal import Journal, Status
 from ._journal.media import prompt_blocks
+from ._journal.shapes import check_entry
 from ._journal.transcript import read_transcript
 from ._usage import Usage
 from ._writer import Append, Writer
@@ -112,6 +113,7 @@ class Conversation:
 
     def charges(self, after: int = -1) -> list[Charge]:
         """The cost of each request whose `position` is greater than `after`."""
+        after = max(after, -1)  # a slice would count from the end
         charges = []
         for position, entry in enumerate(self._journal.entries[after + 1 :], after + 1):
             if isinstance(entry, Spent):
@@ -223,7 +225,9 @@ class Conversation:
         journal = Journal()
         for number, entry in enumerate(entries):
             try:
-                journal.apply(_decode_entry(entry))
+                decoded = _decode_entry(entry)
+                check_entry(decoded)
+                journal.apply(decoded)
             except (ValueError, LookupError, TypeError, RecursionError) as error:
                 message = f"Entry {number} of the conversation is damaged: {error!r}"
                 raise ValueError(message) from error
@@ -235,7 +239,7 @@ class Conversation:
     def from_messages(cls, messages: Iterable[Any]) -> Self:
         """Take over a Messages API history, of dicts or SDK objects, and make it sendable."""
         self = cls()
-        self._journal.add(Restart("import", import_history(plain(list(messages)))))
+        self._journal.add(import_history(list(messages)))
         return self
 
     def to_json(self) -> str:
@@ -246,6 +250,8 @@ class Conversation:
     @classmethod
     def from_json(cls, data: str | bytes) -> Self:
         """The reverse of `to_json`. Raises `ValueError` for damaged data or a newer format."""
+        if not isinstance(data, str | bytes | bytearray):
+            raise TypeError(f"from_json takes the text of to_json(), not {type(data).__name__}.")
         try:
             text = data if isinstance(data, str) else data.decode()
             document = msgspec.json.decode(text.removeprefix("\ufeff"), type=_Document)

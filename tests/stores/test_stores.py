@@ -155,6 +155,28 @@ async def test_list_gives_the_latest_first(store):
         await store.list(limit=-1)
 
 
+@pytest.mark.parametrize("many", [2**63, 10**30, float("inf")])
+async def test_list_takes_a_limit_and_an_offset_of_any_size(store, many):
+    await store.add("a", chat("Hi."))
+    assert len(await store.list(limit=many)) == 1
+    assert await store.list(limit=many, offset=many) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [(lambda: 10**5000, "digits"), (lambda: b"\xff", "base64")]
+)
+async def test_a_prompt_that_cannot_be_stored_is_refused_and_spoils_nothing(store, make, cause):
+    block = {"type": "text", "text": "Hi.", "extra": make()}
+    with pytest.raises(ValueError, match=cause):
+        Conversation.from_messages([{"role": "user", "content": [block]}])
+    largest = block | {"extra": 1 - 10**4299}
+    async with store.open("a") as conversation:
+        with pytest.raises(ValueError, match=cause):
+            await conversation.add_prompt([block])
+        await conversation.add_prompt([largest])
+    assert (await store.read("a")).messages == [{"role": "user", "content": [largest]}]
+
+
 async def test_delete_leaves_nothing(store, new_store):
     await store.add("a", chat("Hi."))
     async with store.open("never used"):

@@ -14,6 +14,10 @@ Prompt: TypeAlias = str | Sequence[str | Mapping[str, Any]]
 THINKING = ("thinking", "redacted_thinking", "connector_text")
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
+_MAX_DIGITS = 4299  # Python converts 4,300 characters between text and integer, a sign included
+_TOO_LARGE = 10**_MAX_DIGITS
+_MAX_DEPTH = 200  # well within what can be encoded and decoded on a stack that is in use
+
 
 def text_block(text: str) -> Block:
     return {"type": "text", "text": text}
@@ -95,12 +99,29 @@ def plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         fields = value.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
         return plain(fields)
-    return pydantic_core.to_jsonable_python(value)
+    if isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        raise ValueError(f"An integer has more than {_MAX_DIGITS:,} digits. Give it as a string.")
+    try:
+        data = pydantic_core.to_jsonable_python(value)
+    except UnicodeDecodeError:
+        raise ValueError("JSON cannot hold raw bytes. Give a file's data as base64.") from None
+    return data if type(data) is type(value) else plain(data)
 
 
-def as_blocks(content: Any) -> list[Any]:
-    """A copy of text, a block, or a list of either, as a list of blocks."""
-    items = plain(content)
+def storable(value: Any, name: str, depth: int = _MAX_DEPTH) -> Any:
+    """`plain`, for content that will be stored and read back. `name` begins an error's text."""
+    try:
+        data = plain(value)
+        if not is_deeper_than([data], depth + 1):
+            return data
+    except RecursionError:
+        pass
+    raise ValueError(f"{name} is nested more than {depth} levels deep.")
+
+
+def as_blocks(content: Any, name: str = "The content", depth: int = _MAX_DEPTH) -> list[Any]:
+    """A `storable` copy of text, a block, or a list of either, as a list of blocks."""
+    items = storable(content, name, depth)
     if not isinstance(items, list):
         items = [items]
     return [text_block(item) if isinstance(item, str) else item for item in items]

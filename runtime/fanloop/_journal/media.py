@@ -1,13 +1,18 @@
-"""Checks the blocks that users and tools supply, so that one bad file cannot fail a request."""
+"""Checks the blocks that users and tools supply, so that one bad file cannot fail a request.
 
-import base64
+A pass over a file holds the interpreter's lock, and so stalls the event loop even from a thread.
+Each file therefore gets one pass, by msgspec, whose base64 is faster than Python's.
+"""
+
 import io
 import re
 from typing import Any
 
 import imagesize  # type: ignore[import-untyped]
+import msgspec
 
-from .content import Block, as_blocks, is_blank, is_deeper_than, text_block
+from .content import Block, as_blocks, is_blank, text_block
+from .shapes import check_blocks
 
 # The API's limits on an image, counted as base64.
 IMAGE_CHARS = 10 * 2**20
@@ -30,13 +35,7 @@ _SOURCE_FIELDS = {
 
 def prompt_blocks(prompt: Any, image_chars: int = IMAGE_CHARS) -> list[Block]:
     """A prompt as blocks. Raises for one that the API would refuse, so that it is never stored."""
-    too_deep = f"The prompt is nested more than {_PROMPT_DEPTH} levels deep."
-    try:
-        blocks = as_blocks(prompt)
-    except RecursionError:
-        raise ValueError(too_deep) from None
-    if is_deeper_than(blocks, _PROMPT_DEPTH):
-        raise ValueError(too_deep)
+    blocks = as_blocks(prompt, "The prompt", _PROMPT_DEPTH)
     for block in blocks:
         kind = block.get("type") if isinstance(block, dict) else None
         if not isinstance(kind, str) or kind in ("tool_result", "tool_use"):
@@ -50,7 +49,16 @@ def prompt_blocks(prompt: Any, image_chars: int = IMAGE_CHARS) -> list[Block]:
     blocks = [block for block in blocks if not is_blank(block)]
     if not blocks:
         raise ValueError("The prompt is empty. To resume a conversation, give no prompt.")
+    check_blocks(blocks)
     return blocks
+
+
+def image_block(data: bytes, image_chars: int) -> Block:
+    """The block for an image file, or a note that says why the API would refuse it."""
+    source = {"type": "base64", "data": msgspec.to_builtins(data)}
+    block = {"type": "image", "source": source}
+    problem = _repair_image(source, data, image_chars)
+    return left_out(block, problem) if problem else block
 
 
 def left_out(block: Block, problem: str) -> Block:
@@ -87,18 +95,32 @@ def _is_usable(source: dict[str, Any], kind: str) -> bool:
 
 
 def _repair_file(source: dict[str, Any], kind: str, image_chars: int) -> str | None:
-    try:
+    data = _decoded(source["data"])
+    if data is None and isinstance(source["data"], str):
         source["data"] = "".join(source["data"].split())
-        size = len(source["data"])
-        if kind == "image" and size > image_chars:
-            return f"is {size:,} bytes as base64, over the limit of {image_chars:,}"
-        data = base64.b64decode(source["data"], validate=True)
-    except (TypeError, ValueError, AttributeError):
+        data = _decoded(source["data"])
+    if data is None:
         return "is not valid base64"
-
     if kind == "document":
         source["media_type"] = "application/pdf"
         return None if b"%PDF-" in data[:1024] else "is not a PDF"
+    return _repair_image(source, data, image_chars)
+
+
+def _decoded(text: object) -> bytes | None:
+    if not isinstance(text, str):
+        return None
+    try:
+        return msgspec.convert(text, bytes)
+    except msgspec.ValidationError:
+        return None
+
+
+def _repair_image(source: dict[str, Any], data: bytes, image_chars: int) -> str | None:
+    """Set the media type of `source`, which holds `data`, or say why the API would refuse it."""
+    size = len(source["data"])
+    if size > image_chars:
+        return f"is {size:,} bytes as base64, over the limit of {image_chars:,}"
     signature = IMAGE_SIGNATURE.match(data)
     if signature is None:
         return "is not PNG, JPEG, GIF or WebP"

@@ -4,16 +4,16 @@
 cuts the content to the room that is left, which is quick.
 """
 
-import base64
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
 from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 import pydantic_core
+from pydantic import BaseModel
 
 from .content import (
     Block,
@@ -26,7 +26,7 @@ from .content import (
     plain,
     text_block,
 )
-from .media import IMAGE_CHARS, IMAGE_SIGNATURE, left_out, repair_block
+from .media import IMAGE_CHARS, IMAGE_SIGNATURE, image_block, left_out, repair_block
 
 ROUND_MEDIA_CHARS = 16_000_000  # keeps a request under Bedrock's 20 MB
 _SCALARS = str | int | float | None
@@ -58,7 +58,10 @@ class Room(NamedTuple):
 
 
 def read_iterators(value: Any) -> Any:
-    """`value` with lists in place of its iterators, which can be read only once, and may raise."""
+    """`value` with lists in place of its iterators and lazy iterables, such as a query.
+
+    Reading one may block or raise, may work only once, and may work only on the tool's thread.
+    """
     if not _holds_iterator(value):
         return value
     try:
@@ -85,7 +88,7 @@ def _holds_iterator(value: Any) -> bool:
     """msgspec walks a large value far faster than Python does. If it cannot, assume the worst."""
 
     def refuse_iterators(item: object) -> None:
-        if isinstance(item, Iterator):
+        if _is_lazy(item):
             raise TypeError
 
     if isinstance(value, _SCALARS | bytes):
@@ -97,11 +100,29 @@ def _holds_iterator(value: Any) -> bool:
     return False
 
 
-def _with_lists(value: Any) -> Any:
+def _is_lazy(value: object) -> bool:
+    """Whether a value is a source of rows, and has no other form.
+
+    A container is none: to iterate a graph, or an element of a page, would give only a part of it.
+    """
     if isinstance(value, Iterator):
-        value = list(islice(value, _MAX_ITEMS + 1))
-        if len(value) > _MAX_ITEMS:
-            raise UnreadableValue(f"It has more than {_MAX_ITEMS:,} items. Return fewer.")
+        return True
+    if not isinstance(value, Iterable) or isinstance(value, Container | BaseModel):
+        return False
+    has_own_form = any(hasattr(type(value), name) for name in ("to_csv", "tolist", "keys"))
+    return not (has_own_form or is_dataclass(value) or isinstance(value, msgspec.Struct))
+
+
+def _rows_of(value: Iterable[Any]) -> list[Any]:
+    rows = list(islice(value, _MAX_ITEMS + 1))
+    if len(rows) > _MAX_ITEMS:
+        raise UnreadableValue(f"It has more than {_MAX_ITEMS:,} items. Return fewer.")
+    return rows
+
+
+def _with_lists(value: Any) -> Any:
+    if _is_lazy(value):
+        value = _rows_of(value)
     if not _holds_iterator(value):
         return value
     if is_dataclass(value):
@@ -117,7 +138,7 @@ def read_value(value: Any, image_chars: int = IMAGE_CHARS) -> Content:
     Its iterators must have been read by `read_iterators`.
     """
     if isinstance(value, bytes | bytearray):
-        value = _from_bytes(bytes(value))
+        return _from_bytes(bytes(value), image_chars)
     if isinstance(value, str):
         return value
     items = value if isinstance(value, list | tuple) else [value]
@@ -125,7 +146,11 @@ def read_value(value: Any, image_chars: int = IMAGE_CHARS) -> Content:
     if not (all_blocks and any(map(_is_block, items))):
         return _to_json(value)
     blocks = []
-    for block in as_blocks(items):
+    try:
+        given = as_blocks(items, "A block")
+    except ValueError as error:
+        raise UnreadableValue(str(error)) from error
+    for block in given:
         block.pop("cache_control", None)
         if problem := repair_block(block, image_chars):
             blocks.append(left_out(block, problem))
@@ -199,14 +224,13 @@ def _is_block(value: Any) -> bool:
     return all(isinstance(value.get(name), expected) for name, expected in required.items())
 
 
-def _from_bytes(data: bytes) -> str | Block:
+def _from_bytes(data: bytes, image_chars: int) -> Content:
     if IMAGE_SIGNATURE.match(data):
-        source = {"type": "base64", "data": base64.b64encode(data).decode()}
-        return {"type": "image", "source": source}
+        return [image_block(data, image_chars)]
     try:
         return data.decode()
     except UnicodeDecodeError:
-        return f"{len(data)} bytes, as base64: {base64.b64encode(data).decode()}"
+        return f"{len(data)} bytes, as base64: {msgspec.to_builtins(data)}"
 
 
 def _to_json(value: Any) -> str:
@@ -239,6 +263,8 @@ def _data_of(value: Any) -> Any:
         return {key: value[key] for key in value.keys()}  # noqa: SIM118 (a database row iterates values)
     if isinstance(value, Sequence | Set | Mapping | ValuesView):
         return list(value)
+    if _is_lazy(value):  # inside a model, where `read_iterators` does not look
+        return _rows_of(value)
     if not isinstance(value, Iterable | Sized):
         text = str(value)
         has_own_text = any("__str__" in vars(base) for base in kind.__mro__[:-1])
