@@ -20,6 +20,17 @@ async def test_every_page_is_listed_and_names_are_legal_and_unique():
     assert tools[10].name == "s__a_b"
 
 
+@pytest.mark.parametrize("flags", [[], ["endless"]])
+async def test_an_empty_cursor_leads_to_the_next_page_and_a_repeated_one_ends_the_list(flags):
+    async with bare("empty-cursor", *flags) as server:
+        assert len(server.tools) == 14
+
+
+async def test_a_server_that_refuses_its_own_empty_cursor_has_no_more_tools():
+    async with bare("empty-cursor", "refuse-cursor") as server:
+        assert len(server.tools) == 4
+
+
 async def test_schemas_are_made_legal_and_arguments_arrive_as_the_server_names_them():
     async with bare(only=["echo", "either"]) as server:
         echo, either = (each.definition["input_schema"] for each in server.tools)

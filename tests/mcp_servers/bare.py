@@ -92,6 +92,12 @@ def answer(message):
             count, size = map(int, sys.argv[-2:])
             page = [{"name": uuid.uuid4().hex, "description": "x" * size} for _ in range(count)]
             reply = {"result": {"tools": page, "nextCursor": uuid.uuid4().hex}}
+        case "tools/list" if "refuse-cursor" in sys.argv and "cursor" in params:
+            reply = {"error": {"code": -32602, "message": "invalid cursor"}}
+        case "tools/list" if "empty-cursor" in sys.argv:
+            page = TOOLS[4:] if "cursor" in params else TOOLS[:4]
+            is_last = "cursor" in params and "endless" not in sys.argv
+            reply = {"result": {"tools": page, **({} if is_last else {"nextCursor": ""})}}
         case "tools/list":
             end = int(params.get("cursor", 0)) + 4
             more = {"nextCursor": str(end)} if end < len(TOOLS) or "endless" in sys.argv else {}

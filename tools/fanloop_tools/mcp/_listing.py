@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import mcp
 import msgspec
 from mcp.client import MCPMessage, SendNext
+from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 
 Listing: TypeAlias = dict[str, Any]
 """Each tool's entry by its name, as the server sent it."""
@@ -54,8 +55,13 @@ async def list_tools(client: mcp.Client) -> Listing:
     seen_cursors: set[str | None] = set()
     while cursor not in seen_cursors:  # ends at the second None, or when the pages go in a circle
         seen_cursors.add(cursor)
-        page = await client.list_tools(cursor=cursor)
-        cursor = page.next_cursor or None
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except mcp.MCPError as error:
+            if cursor != "" or error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT):
+                raise
+            break  # this server meant the empty cursor as the end of its list
+        cursor = page.next_cursor  # opaque, so the empty string is a cursor like any other
         entries = {tool.name: tool.meta[_ENTRY_KEY] for tool in page.tools if tool.meta}
         listing |= entries
         size += len(msgspec.json.encode([entries, cursor]))
