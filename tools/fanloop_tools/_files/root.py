@@ -1,6 +1,7 @@
 """Decides which paths the model may use."""
 
 import errno
+import json
 import os
 import re
 import stat
@@ -43,7 +44,7 @@ class Root:
         """The model's path without links or `..`: a regular file, a folder, or nothing yet."""
         if len(given) > _MAX_PATH_CHARS or given.count("/") > _MAX_PATH_DEPTH:
             raise ValueError("the path is too long")
-        spelt = self.path / given
+        spelt = self._as_stored(self.path / given)
         path = Path(os.path.realpath(spelt))
         if not path.is_relative_to(self.path):
             raise ValueError("it is outside the root folder")
@@ -79,6 +80,33 @@ class Root:
         makes_repository = file.name.upper() == "HEAD" and _GIT_HEAD.match(data)
         if makes_repository and ".git" not in self.allow_hidden:
             raise ValueError("git would take its folder for a repository")
+
+    def _as_stored(self, spelt: Path) -> Path:
+        """`spelt`, with each name that does not exist replaced by the one that looks the same."""
+        if os.path.lexists(spelt):
+            return spelt
+        stored = Path(spelt.anchor)
+        for name in spelt.parts[1:]:
+            stored /= self._stored_name(stored, name)
+        return stored
+
+    def _stored_name(self, parent: Path, name: str) -> str:
+        folder = Path(os.path.realpath(parent))
+        if os.path.lexists(folder / name):
+            return name
+        # A refusal must not tell what a closed folder holds.
+        is_hidden = self._passes_hidden(parent) or self._passes_hidden(folder)
+        if is_hidden or not folder.is_relative_to(self.path):
+            return name
+        try:
+            entries = scan.visible_entries(str(folder), self.allow_hidden)
+        except OSError:
+            return name
+        looks = scan.as_it_looks(name)
+        alike = [entry.name for entry in entries if scan.as_it_looks(entry.name) == looks]
+        if len(alike) > 1:
+            raise ValueError(f"several names look the same. Give one exactly: {json.dumps(alike)}")
+        return alike[0] if alike else name
 
     def _passes_hidden(self, path: Path) -> bool:
         """Whether `path` has a hidden name inside the root. The root's own path may have any."""

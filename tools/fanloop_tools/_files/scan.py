@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 MAX_FILE_BYTES = 32 * 2**20
 MAX_FILE_SIZE = f"{MAX_FILE_BYTES >> 20} MB"
@@ -32,6 +32,16 @@ def is_hidden(name: str, allow_hidden: Collection[str]) -> bool:
     return name.startswith(".") and name not in allow_hidden
 
 
+def as_it_looks(name: str) -> str:
+    """One spelling for names that differ only in how accents are composed, or in kinds of space.
+
+    macOS, for one, decomposes accents, and puts a narrow no-break space in a screenshot's name.
+    """
+    if name.isascii():
+        return name
+    return "".join(" " if category(each) == "Zs" else each for each in normalize("NFC", name))
+
+
 def visible_entries(folder: str, allow_hidden: Collection[str]) -> list[os.DirEntry[str]]:
     """What the model may see of a folder, in order of name."""
     with os.scandir(folder) as entries:
@@ -46,7 +56,7 @@ def walk(
 
     Links are not followed, so the walk can neither leave `top` nor reach what is hidden.
     """
-    matches = _compile_glob(glob)
+    matches = _compile_glob(as_it_looks(glob))
     prefix = os.path.join(top, "")
     folders = [top]
     while folders:
@@ -59,7 +69,7 @@ def walk(
         subfolders = []
         for entry in entries:
             if entry.is_file(follow_symlinks=False):
-                if matches(entry.path.removeprefix(prefix).split(os.sep)):
+                if matches(as_it_looks(entry.path.removeprefix(prefix)).split(os.sep)):
                     yield entry.path
             elif entry.is_dir(follow_symlinks=False) and entry.name not in _SKIPPED_FOLDERS:
                 subfolders.append(entry.path)
