@@ -14,7 +14,12 @@ PARTS = {
     "the SDK": ("anthropic", "httpx2", "fanloop._model.transports.sdk"),
     "encoding the request": ("fanloop._model.encode",),
     "sockets, TLS and HTTP (libcurl)": ("fanloop._model.transports",),
-    "stream decoding": ("fanloop._model.sse", "fanloop._model.reader", "fanloop._model.reply"),
+    "stream decoding": (
+        "fanloop._model.sse",
+        "fanloop._model.blocks",
+        "fanloop._model.reader",
+        "fanloop._model.reply",
+    ),
     "events and the log": (
         "fanloop._model.preview",
         "fanloop._emitter",

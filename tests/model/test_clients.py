@@ -1,6 +1,7 @@
 """Every async client of the SDK behaves as its user configured it."""
 
 import json
+import re
 
 import anthropic
 import anyio
@@ -12,7 +13,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from support import MODEL, QUICK, contents
 
-from fanloop import Agent, RequestRejected
+from fanloop import Agent, RequestRejected, tool
 from fanloop.testing import Failure, Reply, ScriptedModel, call
 
 AWS = {"aws_access_key": "dummy", "aws_secret_key": "dummy", "aws_region": "us-east-1"}
@@ -53,6 +54,37 @@ async def test_each_client_runs_a_round_with_one_layer_of_retries(name, no_block
     assert "new-2027" in (
         model.requests[3].get("anthropic_beta") or model.headers[3]["anthropic-beta"]
     )
+
+
+async def test_every_client_sends_the_same_bytes(no_blocking_calls):
+    no_blocking_calls.deactivate()
+    odd = {"z": [1e16, -1e-7, 0.00001, 1.5e300, 0.1, 2**70], "a": 'é😀\u2028\x7f\x1f"1e5,\\'}
+    params = {"service_tier": "auto", "metadata": {"user_id": "u"}}
+    measure = tool(lambda **_: odd, name="measure", schema={"type": "object", "default": odd})
+
+    async def body_from(kind, **options):
+        bodies = []
+
+        async def keep(request):
+            bodies.append(request.content)
+
+        model = ScriptedModel({**call("measure", **odd), "id": "a"}, "Done.")
+        http = httpx2.AsyncClient(verify=False, event_hooks={"request": [keep]})
+        async with model.serve() as url, kind(base_url=url, http_client=http, **options) as client:
+            await Agent(MODEL, client=client, system="Hi.", tools=[measure], params=params).run(
+                "Go"
+            )
+        for field in (rb'"model":"[^"]*",', rb'"stream":true,', rb',"anthropic_version":"[^"]*"'):
+            bodies[1] = re.sub(field, b"", bodies[1])
+        return bodies[1]
+
+    async def pass_on(request, call_next):
+        return await call_next(request)
+
+    plain = await body_from(anthropic.AsyncAnthropic, api_key="dummy")
+    assert await body_from(anthropic.AsyncAnthropic, api_key="dummy", middleware=[pass_on]) == plain
+    for kind, options in CLIENTS.values():
+        assert await body_from(kind, **options) == plain
 
 
 async def test_sdk_middleware_sees_and_changes_the_body_and_a_new_key_is_used():

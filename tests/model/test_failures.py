@@ -5,7 +5,7 @@ from rig import both_transports, rig
 from support import of_type
 
 from fanloop import ContextOverflow, ModelUnavailable, RequestRejected, Retry
-from fanloop.testing import Failure, Fault, Reply
+from fanloop.testing import Failure, Fault, Reply, ScriptedModel
 
 pytestmark = both_transports
 anywhere = pytest.mark.parametrize("mid_stream", [False, True], ids=["http", "event"])
@@ -74,6 +74,60 @@ async def test_too_much_input_is_an_overflow(failure, mid_stream, transport):
 )
 async def test_what_may_pass_ends_as_unavailable(step, transport):
     await error_of(step, ModelUnavailable, transport)
+
+
+async def fail_with(body, kind, transport):
+    """The error of a run in which each response is a 200 with `body`, and its number of attempts."""
+    model = ScriptedModel(respond=lambda request: body)
+    async with rig(model=model, transport=transport) as (agent, _):
+        with pytest.raises(kind, match="Not today") as raised:
+            await agent.run("go")
+    return raised.value, len(model.requests)
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b'data: {"error": {"message": "Not today", "type": "None", "code": "400"}}\n\n', 400),
+        (b'data: {"error": "Not today", "status_code": 403}\n\n', 403),
+        (b'data: {"error": {"message": "Not today", "code": "insufficient_quota"}}', 402),
+        (b'event: error\ndata: {"message": "Not today", "code": 401}\n\n', 401),
+        (b'data: {"type": "permission_error", "message": "Not today"}\nevent:error\n\n', 403),
+        (b'data: {"type":"error","error":{"type":"guardrail_error","message":"Not today"}}', 400),
+        (b'data: {"type": "guardrail_error", "message": "Not today"}\n\n', 400),
+        (b'{"type":"error",\n\n"error":{"type":"billing_error","message":"Not today"}}', 402),
+        (b'[{"error": {"code": 404, "message": "Not today", "status": "NOT_FOUND"}}]', 404),
+    ],
+)
+async def test_a_permanent_error_in_a_200_fails_at_once(body, status, transport):
+    error, attempts = await fail_with(body, RequestRejected, transport)
+    assert (error.status, error.api_message, attempts) == (status, "Not today", 1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"event: error\ndata: Not today\n\n",
+        b'event: error\ndata: "Not today \\ud800"\n\n',
+        b'event: error\ndata: {"why": "Not today"}\n\n',
+        b'event: exception\ndata: {"detail": "Not today"}\n\n',
+        b'data: {"type": "error", "error": {"type": "odd", "message": "Not today"}}\n\n',
+        b'data: {"error": "Not today"}\n\ndata: [DONE]\n\n',
+        b"<!doctype html>\n\n<style>%b</style><h1>Not\n<b>today</b></h1>" % (b"p {}" * 500),
+        b'{"choices": [{"message": {"content": "Not today"}}]}',
+        b"Not today",
+    ],
+    ids=lambda body: body[:40],
+)
+async def test_an_unknown_error_in_a_200_gets_three_attempts(body, transport):
+    assert (await fail_with(body, ModelUnavailable, transport))[1] == 3
+
+
+@pytest.mark.parametrize("fields", [b'"code": 503', b'"type": "api_error"', b'"status": "429"'])
+async def test_an_outage_that_is_reported_in_a_200_is_ridden_out(fields, transport):
+    body = b'data: {"error": {"message": "Not today", %b}}\n\n' % fields
+    async with rig(*[body] * 9, "done", transport=transport) as (agent, _):
+        assert (await agent.run("go")).text == "done"
 
 
 async def test_an_unknown_model_gets_advice(transport):

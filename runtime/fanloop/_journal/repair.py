@@ -38,6 +38,10 @@ def is_fresh_id(call_id: object, taken: Container[str]) -> bool:
     return call_id not in taken and not _ILLEGAL_IN_ID.search(call_id)
 
 
+def with_legal_characters(call_id: str) -> str:
+    return _ILLEGAL_IN_ID.sub("_", call_id)
+
+
 def is_unsigned_thinking(block: Block) -> bool:
     return block["type"] == "thinking" and not block.get("signature")
 
@@ -95,7 +99,7 @@ def repair_reply(
 def _with_fresh_id(call: Block, taken: set[str]) -> Block:
     if is_fresh_id(call.get("id"), taken):
         return call
-    call_id = _ILLEGAL_IN_ID.sub("_", str(call.get("id") or "call")) + f"_{len(taken)}"
+    call_id = with_legal_characters(str(call.get("id") or "call")) + f"_{len(taken)}"
     while call_id in taken:
         call_id += "_"
     return {**call, "id": call_id}

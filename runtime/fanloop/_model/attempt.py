@@ -53,7 +53,7 @@ class Attempt:
             with self._cancel:
                 await transport.send(request, self)
         except ErrorEvent as event:
-            raise event_failure(event.error, self.request_id) from None
+            raise event_failure(event, self.request_id) from None
         except (Transient, RunError) as error:
             self.request_id = self.request_id or error.request_id
             self.has_answer = self.has_answer or getattr(error, "status", None) is not None
@@ -80,12 +80,12 @@ class Attempt:
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
         reader = self._reader
-        if reader.has_ended:
-            return False
+        had_ended = reader.has_ended
         self._last_heard = self._loop.now()
         reader.feed(chunk)
         if is_last:
             reader.eof()
+        if is_last or had_ended:
             return False
         if reader.has_ended:
             self._timer.cancel()

@@ -1,9 +1,13 @@
 """Encodes requests: the settings once for each agent, and each message once.
 
 Cache markers move from request to request, so they are spliced into the encoded bytes.
+
+A client of the SDK may encode the body again. So that a cache sees the same bytes by every way,
+fields have one order, and floats are spelled as the SDK spells them.
 """
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -18,6 +22,10 @@ from .._journal.late_results import WAIT_TOOL
 _MAX_MARKERS = 4
 _PIECE_BYTES = 2**17
 EPHEMERAL = {"type": "ephemeral"}
+# What changes from request to request goes last. Fields that are not named here have place 0.
+_PLACES = {"model": -1, "system": 1, "tools": 2, "stream": 3, "messages": 4, "container": 5}
+_EXPONENT = re.compile(rb"e-?\d+[,}\]]")
+_STRING_OR_FLOAT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|(\d+[.e][-\d.e]+)')
 
 
 class EncodedSettings:
@@ -181,7 +189,9 @@ class EncodedHistory:
         # The content goes last, for a marker to be spliced in at the end.
         fields = without(message, "content") if len(message) > 2 else {"role": message["role"]}
         fields["content"] = blocks
-        return (b"," if index else b"") + encode(fields)
+        # Floats come in the inputs of calls. The user's messages have large files instead.
+        encoded = _encode_as_the_sdk(fields) if fields["role"] == "assistant" else encode(fields)
+        return (b"," if index else b"") + encoded
 
     def _is_markable(self, index: int, blocks: Sequence[Block]) -> bool:
         if self.messages[index]["role"] != "user" or not blocks or "cache_control" in blocks[-1]:
@@ -202,9 +212,27 @@ def encoding_of(history: History) -> EncodedHistory:
     return encoded
 
 
+def in_wire_order(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's fields in the order in which they are sent. Their values stay as they are."""
+    names = sorted(fields, key=lambda name: (_PLACES.get(name, 0), name))
+    return {name: fields[name] for name in names}
+
+
+def _encode_as_the_sdk(value: object) -> bytes:
+    """msgspec differs only in very large and very small floats: `1e16` for `1e+16`, and so on."""
+    encoded = encode(value)
+    if b"0.0000" in encoded or _EXPONENT.search(encoded):
+        return _STRING_OR_FLOAT.sub(_respell, encoded)
+    return encoded
+
+
+def _respell(token: re.Match[bytes]) -> bytes:
+    return repr(float(token[1])).encode() if token[1] else token[0]
+
+
 def _encode_head(fields: Mapping[str, Any], system: object, tools: object) -> bytes:
     given = {key: value for key, value in (("system", system), ("tools", tools)) if value}
-    return b"," + encode({**fields, **given, "stream": True})[1:-1]
+    return b"," + _encode_as_the_sdk(in_wire_order({**fields, **given, "stream": True}))[1:-1]
 
 
 def _marking(blocks: Sequence[Block], chosen: Block) -> list[Block]:

@@ -6,12 +6,13 @@ time, so it is read only where there is none, as from gateways and compatible se
 """
 
 import email.utils
+import html
 import re
 import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -47,22 +48,34 @@ _SPEND_CAP_WORDING = re.compile(
 _ATTACHMENT_WORDING = re.compile(
     r"\b(file|url|image|document|container|skill|thread)(s?\b|_)", re.IGNORECASE
 )
+_OVERLOAD_WORDING = re.compile(r"overloaded|rate.?limit|too many requests", re.IGNORECASE)
+_MARKUP = re.compile(r"<(script|style)\b.*?(?:</\1>|\Z)|<[^<>]*>", re.IGNORECASE | re.DOTALL)
+_LONGEST_PAGE = 2**16
 _LARGEST_IMAGE_SIDE = 8000
 
-# An error event has no status of its own. The names in camel case are Bedrock's.
-_STATUS_BY_TYPE = {
-    "invalid_request_error": 400,
-    "validationException": 400,
-    "authentication_error": 401,
-    "billing_error": 402,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-    "throttlingException": 429,
-    "serviceUnavailableException": 503,
-    "overloaded_error": 529,
+# An error event has no HTTP status, so its type or its code stands in. The names in camel case are
+# Bedrock's. Those that do not end in `_error` come from gateways to other providers.
+_NAMES_BY_STATUS = {
+    400: (
+        "invalid_request_error",
+        "guardrail_error",
+        "validationException",
+        "content_filter",
+        "content_policy_violation",
+    ),
+    401: ("authentication_error", "invalid_api_key"),
+    402: ("billing_error", "insufficient_quota", "budget_exceeded"),
+    403: ("permission_error", "accessDeniedException"),
+    404: ("not_found_error", "resourceNotFoundException", "model_not_found"),
+    413: ("request_too_large", "context_length_exceeded"),
+    429: ("rate_limit_error", "throttlingException", "rate_limit_exceeded"),
+    500: ("api_error", "server_error", "internalServerException", "modelStreamErrorException"),
+    503: ("serviceUnavailableException",),
+    504: ("timeout_error", "modelTimeoutException"),
+    529: ("overloaded_error",),
 }
+_STATUS_BY_NAME = {name: status for status, names in _NAMES_BY_STATUS.items() for name in names}
+_ERROR_STATUS = re.compile(r"[45][0-9][0-9]")
 
 
 class FailureKind(Enum):
@@ -73,6 +86,7 @@ class FailureKind(Enum):
     UNREACHABLE = auto()  # no connection could be made
     DROPPED = auto()  # the connection closed before any response
     STALE = auto()  # likewise, but it had been idle in the pool, so a new one may well work
+    UNKNOWN = auto()  # an error that does not say whether it will pass, nor whether it was billed
     OTHER = auto()
 
 
@@ -123,46 +137,68 @@ class Transient(Exception):
 
 
 class ErrorEvent(Exception):
-    """A stream held an `error` event. Whoever knows the response sorts it with `event_failure`."""
+    """A response that began with 200 held an error. `event_failure` sorts it.
 
-    def __init__(self, error: object) -> None:
-        super().__init__(error)
-        self.error = error
+    Attributes:
+        body: The event's data or the response's body, as JSON data or else as text.
+        reason: As in `Transient`, for an error of no known type.
+    """
+
+    def __init__(self, body: object, reason: str = "error event") -> None:
+        super().__init__(reason)
+        self.body = body
+        self.reason = reason
 
 
 @dataclass(frozen=True)
 class _ApiError:
-    """What an error says of itself. Any field may be missing or malformed on the wire."""
+    """What an error says of itself. Any field may be missing or malformed on the wire.
+
+    Attributes:
+        status: The HTTP status that its own fields state or imply.
+    """
 
     type: str
     message: str
     code: str | None
     details: Mapping[str, Any]
+    status: int | None = None
 
     @classmethod
-    def parse(cls, error: object) -> "_ApiError":
-        if not isinstance(error, dict):
-            return cls(type="", message=str(error or ""), code=None, details={})
+    def parse(cls, body: object) -> "_ApiError":
+        if isinstance(body, list) and body:  # as from Vertex
+            body = body[0]
+        if not isinstance(body, dict):
+            return cls(type="", message=_readable(str(body or "")), code=None, details={})
+        inner = body.get("error")  # Bedrock and some gateways have no envelope
+        error = body | inner if isinstance(inner, dict) else body
         details = error.get("details")
         if not isinstance(details, dict):
             details = {}
         code = details.get("error_code")
+        kind = str(error.get("type") or "")
         return cls(
-            type=str(error.get("type") or ""),
-            message=str(error.get("message") or error.get("detail") or ""),
+            type="" if kind == "error" else kind,
+            message=str(error.get("message") or error.get("detail") or inner or ""),
             code=code if code and isinstance(code, str) else None,
             details=details,
+            status=_stated_status(error),
         )
 
 
-def event_failure(error: object, request_id: str | None) -> Transient | RunError:
-    """Sort the `error` field of an error event on a response that began with 200."""
-    parsed = _ApiError.parse(error)
-    status = _STATUS_BY_TYPE.get(parsed.type, 500)
-    if not _is_retryable(status, parsed, {}):
-        return _rejection(status, parsed, request_id)
-    reason = parsed.type or "error event"
-    return Transient(reason, parsed.message[:500], kind=_kind(status), request_id=request_id)
+def event_failure(event: ErrorEvent, request_id: str | None) -> Transient | RunError:
+    """Sort an error in a response that began with 200."""
+    error = _ApiError.parse(event.body)
+    if not error.message and event.body:
+        error = replace(error, message=str(event.body))
+    status = error.status or _status_by_wording(error)
+    if not _is_retryable(status or 500, error, {}):
+        return _rejection(status or 500, error, request_id)
+    kind = _kind(status) if status else FailureKind.UNKNOWN
+    if error.type in _STATUS_BY_NAME:
+        return Transient(error.type, error.message[:500], kind=kind, request_id=request_id)
+    detail = f"{error.type}: {error.message}" if error.type else error.message
+    return Transient(event.reason, detail[:500], kind=kind, request_id=request_id)
 
 
 def status_failure(
@@ -176,10 +212,8 @@ def status_failure(
         with suppress(msgspec.DecodeError, RecursionError):
             body = msgspec.json.decode(body)
     request_id = request_id_of(headers)
-    if isinstance(body, dict):
-        if not request_id and isinstance(body.get("request_id"), str):
-            request_id = body["request_id"]
-        body = body.get("error", body)  # Bedrock and some gateways have no envelope
+    if not request_id and isinstance(body, dict) and isinstance(body.get("request_id"), str):
+        request_id = body["request_id"]
     error = _ApiError.parse(body)
 
     if not (_is_retryable(status, error, headers) or (status == 401 and may_refresh_token)):
@@ -226,10 +260,9 @@ def sdk_failure(
 
     if isinstance(error, anthropic.APIStatusError):
         headers = error.response.headers
-        if error.status_code == 200:
-            fields = error.body.get("error") if isinstance(error.body, dict) else error.message
-            return event_failure(fields, request_id_of(headers))
         body = error.message if error.body is None else error.body
+        if error.status_code == 200:
+            return event_failure(ErrorEvent(body), request_id_of(headers))
         return status_failure(error.status_code, headers, body, may_refresh_token=may_refresh_token)
     if isinstance(error, anthropic.APIConnectionError | anthropic.RetryableError):
         return connection_failure(error, address)
@@ -243,6 +276,34 @@ def sdk_failure(
 def request_id_of(headers: Mapping[str, str]) -> str | None:
     """The id by which the API's support, or that of AWS, can find a request."""
     return headers.get("request-id") or headers.get("x-amzn-requestid")
+
+
+def _stated_status(error: Mapping[str, Any]) -> int | None:
+    """A number comes first, as gateways give one type to many kinds of error."""
+    names = [str(error.get(field)) for field in ("code", "status", "status_code", "statusCode")]
+    for name in names:
+        if _ERROR_STATUS.fullmatch(name):
+            return int(name)
+    known = [name for name in (*names, str(error.get("type"))) if name in _STATUS_BY_NAME]
+    return _STATUS_BY_NAME[known[0]] if known else None
+
+
+def _status_by_wording(error: _ApiError) -> int | None:
+    if error.code is not None:
+        return None
+    if _OVERFLOW_WORDING.search(error.message):
+        return 400
+    if _SPEND_CAP_WORDING.search(error.message):
+        return 402
+    return 429 if _OVERLOAD_WORDING.search(error.message) else None
+
+
+def _readable(text: str) -> str:
+    """The words of a web page, which its markup would crowd out of a message."""
+    if not text.lstrip().startswith("<"):
+        return text
+    words = html.unescape(_MARKUP.sub(" ", text[:_LONGEST_PAGE]))
+    return " ".join(words.split()) or text
 
 
 def _is_retryable(status: int, error: _ApiError, headers: Mapping[str, str]) -> bool:

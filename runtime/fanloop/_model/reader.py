@@ -1,21 +1,22 @@
 """Builds a reply from the bytes of its stream. No await, no clock, no I/O."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, Protocol
 
-import msgspec
-
 from .._errors import LimitReached
-from .._journal.content import SERVER_CALLS, Block, citations_of, is_deeper_than
+from .._journal.content import SERVER_CALLS, THINKING, Block, citations_of
 from .._journal.repair import InputProblem, has_side_effects
 from .._settings import Limits
 from .._usage import Usage, count_request
+from .blocks import CALLS, INPUT, BlockIndex, StreamedBlock
 from .failures import ErrorEvent
 from .reply import ModelReply, check_reply
 from .sse import EventDecoder
 
-_INPUT = "partial_json"
-_CALLS = ("tool_use", *SERVER_CALLS)
+_UNCOUNTABLE = (ValueError, TypeError, KeyError, OverflowError)
+# Some gateways report the work of their own tools in these, which no assistant message may hold.
+_USERS_BLOCKS = ("tool_result", "document")
 
 
 class ReplyListener(Protocol):
@@ -39,23 +40,13 @@ class ReplyListener(Protocol):
         """A server's call, or its result, is whole."""
 
     def on_call(self, block: Block) -> None:
-        """A call's input is whole, though the reply may yet be discarded."""
+        """A call's input seems whole. The reply may yet be discarded, or have another input.
+
+        The block never changes, so comparing it with the reply's shows which.
+        """
 
     def on_server_effect(self, block: Block) -> None:
         """The server begins a call of its own that may change something."""
-
-
-class _OpenBlock:
-    """A block, and the pieces of the field that its deltas add to."""
-
-    __slots__ = ("block", "field", "is_closed", "pieces", "reported")
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
-        self.field = block["type"] if block["type"] in ("text", "thinking") else _INPUT
-        self.pieces: list[str] = [block[self.field]] if block.get(self.field) else []
-        self.reported = 0
-        self.is_closed = False
 
 
 class ReplyReader:
@@ -67,23 +58,29 @@ class ReplyReader:
     Attributes:
         message: The reply's fields so far, other than its content.
         wire_usage: Its `usage` as the API gives it, and `usage` is that counted.
-        has_ended: Its last event has come, so further bytes are ignored.
+        is_whole: Its stop reason has come, after its blocks. Gateways leave out `message_stop`.
+        has_ended: `message_stop` has come too. Late pieces are still taken, but nothing raises.
     """
 
     def __init__(self, limits: Limits, listener: ReplyListener | None = None) -> None:
         self.message: dict[str, Any] = {}
         self.wire_usage: dict[str, Any] = {}
         self.usage = Usage(requests=1)
+        self.is_whole = False
         self.has_ended = False
         self._limits = limits
         self._listener = listener
         self._audience = listener if listener and listener.wants_deltas else None
         self._decoder = EventDecoder(limits.stream_event_bytes)
         self._received = 0
-        self._blocks: list[_OpenBlock] = []
-        self._growing: list[_OpenBlock] = []
-        self._unreported_calls: deque[_OpenBlock] = deque()
+        self._index = BlockIndex()
+        self._blocks = self._index.in_order
+        self._growing: list[StreamedBlock] = []
+        self._unreported_calls: deque[StreamedBlock] = deque()
         self._reports_calls = True
+        self._has_second_start = False
+        self._is_deaf = False
+        self._possible_error: dict[str, Any] | None = None  # it is one if no whole reply follows
 
     @property
     def blocks(self) -> list[Block]:
@@ -95,23 +92,28 @@ class ReplyReader:
         texts = [each for each in self._blocks if each.field == "text"]
         return "".join(piece for each in texts for piece in each.pieces)
 
-    @property
-    def is_whole(self) -> bool:
-        """Gateways leave out `message_stop`, so the stop reason is what makes a reply whole."""
-        return bool(self.message.get("stop_reason"))
-
     def feed(self, chunk: bytes) -> None:
-        if self.has_ended:
+        if self._is_deaf:
             return
         self._received += len(chunk)
-        if self._received > self._limits.reply_bytes:
-            message = f"The model's stream is over {self._limits.reply_bytes:,} bytes."
-            raise LimitReached(message, "reply_bytes")
-        self._take(self._decoder.feed(chunk))
+        try:
+            if self._received > self._limits.reply_bytes:
+                message = f"The model's stream is over {self._limits.reply_bytes:,} bytes."
+                raise LimitReached(message, "reply_bytes")
+            self._take(self._decoder.feed(chunk))
+        except Exception:
+            if not self.has_ended:
+                self._report_deltas()
+                raise
+            self._is_deaf = True
 
     def eof(self) -> None:
-        if not self.has_ended:
-            self._take(self._decoder.feed(b"\n\n"))  # the last event may lack its blank line
+        if self._decoder.has_rest:
+            self.feed(b"\n\n")  # the last event may lack its blank line
+        if not self.is_whole:
+            self._take(self._decoder.without_stream())
+        if self._possible_error and not self.is_whole:
+            raise ErrorEvent(self._possible_error)
 
     def detach(self) -> None:
         """Forget the listener, which leads back here in a cycle."""
@@ -123,30 +125,36 @@ class ReplyReader:
         for each in self._blocks:
             if not each.is_closed:
                 self._close(each)
+            elif each.has_late_pieces:
+                self._join_late_pieces(each)
+        container = _field(self.message, "container", dict) or {}
         reply = ModelReply(
-            content=self.blocks,
-            stop_reason=self.message.get("stop_reason", ""),
-            model=self.message.get("model", ""),
+            content=[block for block in self.blocks if block["type"] not in _USERS_BLOCKS],
+            stop_reason=self.message.get("stop_reason") or "end_turn",
+            model=_field(self.message, "model", str) or "",
             usage=self.usage,
-            container=self.message.get("container"),
-            stop_details=self.message.get("stop_details"),
+            container=container if _field(container, "id", str) else None,
+            stop_details=_field(self.message, "stop_details", dict),
         )
         check_reply(reply)
         return reply
 
-    def _take(self, events: list[Any]) -> None:
-        blocks = self._blocks
+    def _take(self, events: Iterable[dict[str, Any]]) -> None:
+        open_blocks = self._index.open
         for event in events:
-            if event.get("type") == "content_block_delta":  # nearly all events, so kept in line
-                target = blocks[event["index"]]
-                piece = event["delta"].get(target.field)
-                if piece is None or "replayed" in event:
-                    self._take_rare_delta(target, event)
-                else:
+            if event["type"] == "content_block_delta":  # nearly all events, so kept in line
+                try:
+                    target = open_blocks[event["index"]]
+                    piece = event["delta"][target.field]
+                except (KeyError, TypeError):
+                    piece = None
+                if piece and "replayed" not in event:
                     target.pieces.append(piece)
+                else:
+                    self._take_rare_delta(event)
             else:
                 self._take_other(event)
-                if self.has_ended:
+                if self._is_deaf:
                     break
         if self._growing:
             self._report_deltas()
@@ -154,59 +162,125 @@ class ReplyReader:
             self._report_calls()
 
     def _take_other(self, event: dict[str, Any]) -> None:
-        match event.get("type"):
+        match event["type"]:
             case "content_block_start":
-                if event["index"] != len(self._blocks):
-                    raise ValueError("a block is out of order")
-                self._open(event["content_block"])
+                self._start_block(event["content_block"], event.get("index"))
             case "content_block_stop" if event.get("incomplete"):
-                del self._blocks[event["index"]]
+                self._index.remove(event.get("index"))
                 self._reports_calls = False
             case "content_block_stop":
-                self._close(self._blocks[event["index"]])
+                self._close(self._index.stop(event.get("index")))
+                self.is_whole |= self.has_ended  # the block came after `message_stop`
             case "message_start":
-                if self.message:
-                    raise ValueError("a second message began")
-                self._update(event["message"], event["message"].get("usage"))
-                for block in self.message.pop("content", ()):
-                    self._open(block)
-                    if block["type"] in SERVER_CALLS:
-                        self._close(self._blocks[-1])
+                self._start_message(_field(event, "message", dict) or {})
+            case "message":  # from a gateway that does not stream
+                self._start_message(event)
+                self.is_whole = bool(self.message.get("stop_reason"))
             case "message_delta":
-                self._update(event["delta"], event.get("usage"))
+                self._update(_field(event, "delta", dict) or {}, _field(event, "usage", dict))
+                self.is_whole = self.is_whole or bool(self.message.get("stop_reason"))
             case "message_stop":
-                self.has_ended = True
+                self._stop_message()
             case "error":
-                self._report_deltas()
-                raise ErrorEvent(event.get("error"))
+                raise ErrorEvent(event)
+            case _ if not self.is_whole:
+                self._take_unknown(event)
 
-    def _take_rare_delta(self, target: _OpenBlock, event: dict[str, Any]) -> None:
+    def _take_unknown(self, event: dict[str, Any]) -> None:
+        kind = str(event["type"])
+        if kind.endswith("_error") or (not kind and event.get("error")):
+            raise ErrorEvent(event)
+        if kind != "ping" and any(map(event.get, ("error", "message", "detail"))):
+            self._possible_error = event
+
+    def _start_message(self, message: dict[str, Any]) -> None:
+        if self._blocks or self.has_ended:
+            self._has_second_start = True
+            self._is_deaf = self.has_ended
+            return
+        self._update(message, _field(message, "usage", dict))
+        for block in self.message.pop("content", ()):
+            self._open(block, None)
+            if block["type"] in SERVER_CALLS:
+                self._close(self._index.stop(None))
+        self.is_whole = bool(self._blocks and self.message.get("stop_reason"))
+
+    def _stop_message(self) -> None:
+        """With no stop reason, the stops of all blocks show that nothing was cut off."""
+        if self.message.get("stop_reason"):
+            self.is_whole = True
+        elif self._blocks:
+            self.is_whole = all(each.is_closed for each in self._blocks)
+        self.has_ended = self.is_whole
+
+    def _start_block(self, block: Block, number: object) -> None:
+        if holder := self._index.holder_of(number):
+            if block.get("id") and block["id"] == holder.block.get("id") and not holder.is_closed:
+                return  # the same start again
+            is_repeat = block.get("id") and any(block["id"] == b.get("id") for b in self.blocks)
+            if is_repeat or self._has_second_start:
+                raise ValueError("the reply began again")
+        self.is_whole = False
+        self._open(block, number)
+
+    def _take_rare_delta(self, event: dict[str, Any]) -> None:
+        target = self._index.find(event.get("index"))
         block = target.block
-        delta = event["delta"]
-        if (piece := delta.get(target.field)) is not None:
+        delta = _field(event, "delta", dict) or {}
+        kind = delta.get("type")
+        if kind == "signature_delta":
+            if block["type"] in THINKING and delta.get("signature"):
+                block["signature"] = delta["signature"]
+        elif kind == "citations_delta":
+            if block["type"] == "text" and delta.get("citation"):
+                self._add_citation(block, delta["citation"])
+        elif kind == "compaction_delta":
+            if block["type"] == "compaction":
+                block.update({k: delta[k] for k in ("content", "encrypted_content") if k in delta})
+        elif (piece := delta.get(target.field)) is not None:
+            self._add_piece(target, piece, was_shown=bool(event.get("replayed")))
+        elif delta.get(INPUT) and any(each["type"] in CALLS for each in self.blocks):
+            raise ValueError("a call's input names another block")
+
+    def _add_citation(self, block: Block, citation: dict[str, Any]) -> None:
+        block["citations"] = block.get("citations") or []
+        block["citations"].append(citation)
+        if self._audience:
             self._report_deltas()
-            target.pieces.append(piece)
-            target.reported += bool(event["replayed"])  # it was shown before a resumption
-        elif delta["type"] == "signature_delta":
-            block["signature"] = delta["signature"]
-        elif delta["type"] == "citations_delta":
-            block["citations"] = block.get("citations") or []
-            block["citations"].append(delta["citation"])
-            if self._audience:
-                self._report_deltas()
-                self._audience.on_citation(delta["citation"])
-        elif delta["type"] == "compaction_delta":
-            block.update({k: delta[k] for k in ("content", "encrypted_content") if k in delta})
+            self._audience.on_citation(citation)
+
+    def _add_piece(self, target: StreamedBlock, piece: str, *, was_shown: bool) -> None:
+        """`was_shown` says that listeners had the piece before a resumption."""
+        self._report_deltas()
+        target.pieces.append(piece)
+        target.reported += was_shown
+        if target.is_closed and piece:
+            target.has_late_pieces = True
+            if self._audience and _is_shown(target):
+                self._growing.append(target)
+
+    def _join_late_pieces(self, target: StreamedBlock) -> None:
+        earlier = target.block
+        target.block = dict(earlier)  # a call may have started early with that one
+        target.join(self._limits)
+        # An unusable input is stored as an empty one, and so would pass for the earlier input.
+        is_unusable = isinstance(target.block.get("input"), InputProblem)
+        if is_unusable and earlier.get("input") == {} and target not in self._unreported_calls:
+            raise ValueError("a call's input came late and unusable")
 
     def _update(self, fields: dict[str, Any], usage: dict[str, Any] | None) -> None:
         self.message.update(_without_nulls(fields))
-        merged = self.wire_usage | _without_nulls(usage or {})
-        self.usage = count_request(merged)  # first, so that counts which are no numbers raise
-        self.wire_usage = merged
+        counts = _without_nulls(usage or {})
+        try:
+            self.usage = count_request(self.wire_usage | counts)
+        except _UNCOUNTABLE:  # a count that is no number is no reason to pay for the reply again
+            counts = {name: value for name, value in counts.items() if _is_countable({name: value})}
+            self.usage = count_request(self.wire_usage | counts)
+        self.wire_usage = self.wire_usage | counts
 
-    def _open(self, block: Block) -> None:
-        opened = _OpenBlock(block)
-        self._blocks.append(opened)
+    def _open(self, block: Block, number: object) -> None:
+        opened = StreamedBlock(block)
+        self._index.add(opened, number)
         if self._listener and len(self._blocks) == 1:
             self._listener.on_block()
         if self._audience:
@@ -219,9 +293,9 @@ class ReplyReader:
             self.message["model"] = block["to"]["model"]
             self._reports_calls = False
 
-    def _introduce(self, opened: _OpenBlock, audience: ReplyListener) -> None:
+    def _introduce(self, opened: StreamedBlock, audience: ReplyListener) -> None:
         block = opened.block
-        if opened.field != _INPUT or block["type"] == "tool_use":
+        if _is_shown(opened):
             self._growing.append(opened)
         if "tool_use_id" in block:
             self._report_deltas()
@@ -229,25 +303,15 @@ class ReplyReader:
         for citation in citations_of([block]):
             audience.on_citation(citation)
 
-    def _close(self, target: _OpenBlock) -> None:
-        was_closed = target.is_closed
+    def _close(self, target: StreamedBlock) -> None:
+        if target.is_closed:
+            return
         target.is_closed = True
         if self._growing:
             self._report_deltas()
-        block = target.block
-        text = "".join(target.pieces)
-        if target.field != _INPUT:
-            block[target.field] = text
-            target.pieces = [text]  # so that it is not held twice
-            target.reported = 1
-        elif text.strip():
-            block["input"] = _parse_input(text, self._limits)
-            target.pieces.clear()
-        elif block["type"] in _CALLS:  # the input came whole, or there is none
-            given = msgspec.json.encode(block.get("input") or {}).decode()
-            block["input"] = _parse_input(given, self._limits)
-        if self._audience and block["type"] in SERVER_CALLS and not was_closed:
-            self._audience.on_server_block(block)
+        target.join(self._limits)
+        if self._audience and target.block["type"] in SERVER_CALLS:
+            self._audience.on_server_block(target.block)
 
     def _report_deltas(self) -> None:
         for each in self._growing:
@@ -255,41 +319,40 @@ class ReplyReader:
             each.reported = len(each.pieces)
             if text and self._audience:
                 self._audience.on_delta(each.block, text)
-        if self._growing and self._growing[0].is_closed:
+        if self._growing and (self._growing[0].is_closed or self._growing[-1].is_closed):
             self._growing = [each for each in self._growing if not each.is_closed]
 
     def _report_calls(self) -> None:
         calls = self._unreported_calls
         while calls and self._listener and self._reports_calls:
             # A call that is cut off is closed too. Only a later block shows that it is whole.
-            if not calls[0].is_closed or calls[0] is self._blocks[-1]:
+            call = calls[0]
+            if not call.is_closed or call is self._blocks[-1]:
+                return
+            # The API sends a delta even for an empty input, so one with none may be yet to come.
+            if call.has_late_pieces or not (call.pieces or call.block["input"]):
                 return
             self._listener.on_call(calls.popleft().block)
+
+
+def _is_shown(streamed: StreamedBlock) -> bool:
+    """Whether listeners hear of a block's pieces."""
+    return streamed.field != INPUT or streamed.block["type"] == "tool_use"
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _parse_input(text: str, limits: Limits) -> dict[str, Any] | InputProblem:
-    """Parse strictly: a lenient parser makes an input that was cut off look whole."""
-    if len(text) > limits.tool_input_chars:
-        return InputProblem(
-            f"The input has {len(text):,} characters; the limit is {limits.tool_input_chars:,}. "
-            "Send less at once."
-        )
-    depth = limits.tool_input_depth
+def _field(fields: dict[str, Any], name: str, kind: type) -> Any:
+    """A field that a reply can do without, or `None` if it is missing or of another type."""
+    value = fields.get(name)
+    return value if isinstance(value, kind) else None
+
+
+def _is_countable(usage: dict[str, Any]) -> bool:
     try:
-        value = msgspec.json.decode(text)
-        may_be_deep = text.count("{") + text.count("[") > depth
-        if not isinstance(value, dict):
-            return InputProblem("The input must be a JSON object.")
-        if not (may_be_deep and is_deeper_than(value, depth)):
-            return value
-    except msgspec.DecodeError as error:
-        return InputProblem(
-            f"The input is not valid JSON ({error}). Call the tool again with a JSON object."
-        )
-    except RecursionError:
-        pass
-    return InputProblem(f"The input is nested more than {depth} levels deep.")
+        count_request(usage)
+    except _UNCOUNTABLE:
+        return False
+    return True

@@ -21,6 +21,7 @@ from .failures import FailureKind, Transient
 
 _OVERLOADS_BEFORE_FALLBACK = 3
 _DEFAULT_COSTLY_ATTEMPTS = 8
+_DEFAULT_UNKNOWN_ATTEMPTS = 3
 
 _BURST = 10  # retries that may go at once before the limiter holds any
 _TOKENS_PER_REPLY = 1.1  # over one, so that the retries in flight grow to what the server takes
@@ -151,9 +152,10 @@ class Attempts:
         self._has_fallback = has_fallback
         self._left = retry.attempts
         # The default is high to ride out an outage, in which attempts are quick and free. It must
-        # not multiply the price of broken replies, nor long waits.
+        # not multiply the price of broken replies, nor long waits, nor errors that may never pass.
         is_default = retry.attempts == DEFAULT_ATTEMPTS
         self._costly_left = _DEFAULT_COSTLY_ATTEMPTS if is_default else retry.attempts
+        self._unknown_left = _DEFAULT_UNKNOWN_ATTEMPTS if is_default else retry.attempts
         self._overloads_in_a_row = 0
         self._free_retries = 0
         self._was_stale = False
@@ -163,6 +165,10 @@ class Attempts:
         return self._retry.attempts - self._left
 
     @property
+    def _fewest_left(self) -> int:
+        return min(self._left, self._costly_left, self._unknown_left)
+
+    @property
     def needs_token(self) -> bool:
         """Whether the next attempt has to wait for the limiter."""
         return not self._was_stale and self._used > self._free_retries
@@ -170,7 +176,7 @@ class Attempts:
     @property
     def is_last(self) -> bool:
         """Whether the next attempt may be the last. That one is always sent, never skipped."""
-        return min(self._left, self._costly_left) <= 1
+        return self._fewest_left <= 1
 
     def start(self, now: float) -> Ticket:
         """Count an attempt as sent."""
@@ -217,11 +223,13 @@ class Attempts:
         self._left -= 1
         if failure.kind is FailureKind.COSTLY or asked > 2 * self._retry.max_delay:
             self._costly_left -= 1
+        if failure.kind is FailureKind.UNKNOWN:
+            self._unknown_left -= 1
         if failure.kind is FailureKind.OVERLOADED:
             self._overloads_in_a_row += 1
         else:
             self._overloads_in_a_row = 0
-        self.exhausted = min(self._left, self._costly_left) == 0 or self._should_fall_back(now)
+        self.exhausted = self._fewest_left == 0 or self._should_fall_back(now)
 
     def _should_fall_back(self, now: float) -> bool:
         if not (self._has_fallback and self._overloads_in_a_row):

@@ -15,6 +15,7 @@ import msgspec
 from opentelemetry import trace
 
 from ..._errors import RequestRejected
+from ..encode import in_wire_order
 from ..failures import FailureKind, Transient, request_id_of, sdk_failure
 from .protocol import STALE_WITHIN, Receiver, WireRequest
 
@@ -160,23 +161,24 @@ def _without_retries(client: Any, *, traced: bool) -> Any:
 
     It caches a cloud's tokens, so it is kept until a string on the client, such as a key, changes.
     """
-    import anthropic
-
     settings = (traced, [value for value in vars(client).values() if isinstance(value, str)])
     if client in _copies:
         copied_settings, copy = _copies[client]
         if copied_settings == settings:
             return copy
-    options: dict[str, Any] = {"max_retries": 0}
+    # With any middleware, the SDK also turns the binary frames of Bedrock into server-sent events.
+    options: dict[str, Any] = {"max_retries": 0, "middleware": [*client.middleware, _keep_order]}
     if traced:
         options["open_telemetry"] = False
-    if isinstance(client, anthropic.AsyncAnthropicBedrock) and not client.middleware:
-        # With any middleware, the SDK turns the binary frames of AWS into server-sent events.
-        options["middleware"] = [_pass_through]
     copy = client.with_options(**options)
     _copies[client] = (settings, copy)
     return copy
 
 
-async def _pass_through(request: Any, call_next: Any) -> Any:
+async def _keep_order(request: Any, call_next: Any) -> Any:
+    """The SDK puts the messages first, so that its bodies have no prefix in common with ours."""
+    fields = request.json
+    if isinstance(fields, dict):
+        for name in in_wire_order(fields):  # in place, as `request.copy` copies the whole history
+            fields[name] = fields.pop(name)
     return await call_next(request)
