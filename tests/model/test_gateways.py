@@ -222,13 +222,23 @@ async def test_a_read_that_started_without_a_late_piece_is_not_kept(late, transp
     [
         sse([OPENING, *BLOCKS, *EVENTS]),
         sse([OPENING, *BLOCKS, *EVENTS[1:]]),
+        renumbered(lambda index: None).replace(sse([REASON, END]), b"") * 2 + sse([REASON, END]),
         sse([OPENING, *BLOCKS[:-3], END]),
         sse([OPENING, *BLOCKS[:-3], delta(1, "input_json", partial_json="{}"), REASON, END]),
         sse([OPENING | {"message": MESSAGE | {"stop_reason": "end_turn"}}, *BLOCKS[:-3]]),
         changed('"5}"', '"5'),
         changed('"input": {}', '"input": {"amount": NaN}').replace(b"partial_json", b"nothing"),
     ],
-    ids=["restart", "replay", "no stop", "other block", "early reason", "cut event", "NaN"],
+    ids=[
+        "restart",
+        "replay",
+        "no numbers",
+        "no stop",
+        "other block",
+        "early reason",
+        "cut event",
+        "NaN",
+    ],
 )
 async def test_a_call_that_may_be_cut_or_doubled_never_runs(body):
     paid = []

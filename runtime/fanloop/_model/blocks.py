@@ -74,6 +74,9 @@ class BlockIndex:
         self.open[number] = block
 
     def holder_of(self, number: object) -> StreamedBlock | None:
+        """The earlier block that a start with this number would take it from."""
+        if number is None and self.in_order:
+            return self.in_order[-1]
         return self._numbered.get(number)
 
     def find(self, number: Any) -> StreamedBlock:

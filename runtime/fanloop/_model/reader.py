@@ -264,8 +264,8 @@ class ReplyReader:
         target.block = dict(earlier)  # a call may have started early with that one
         target.join(self._limits)
         # An unusable input is stored as an empty one, and so would pass for the earlier input.
-        is_unusable = isinstance(target.block.get("input"), InputProblem)
-        if is_unusable and earlier.get("input") == {} and target not in self._unreported_calls:
+        was_reported = earlier["type"] == "tool_use" and target not in self._unreported_calls
+        if was_reported and not earlier["input"] and type(target.block["input"]) is InputProblem:
             raise ValueError("a call's input came late and unusable")
 
     def _update(self, fields: dict[str, Any], usage: dict[str, Any] | None) -> None:
