@@ -28,7 +28,7 @@ async def agui_client(url):
         async def turn(say=None, **step):
             step = {"add": [user(say)]} | step if say else step
             await process.stdin.send(json.dumps(step).encode() + b"\n")
-            state = json.loads(await lines.receive_until(b"\n", 10**7))
+            state = json.loads(await lines.receive_until(b"\n", 10**9))
             assert state["complaints"] == []
             assert not any(EVENT.validate_python(event).model_extra for event in state["events"])
             return state
@@ -61,3 +61,8 @@ def body(*messages, **fields):
 
 def user(content, **fields):
     return {"role": "user", "content": content, **fields}
+
+
+def replacing(message, **fields):
+    """An explicit request to go back to before `message`, and to send it anew."""
+    return message | {"id": "new", "metadata": {"fanloop": {"replaces": message["id"]}}} | fields

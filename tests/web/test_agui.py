@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 from ag_ui.core import RunAgentInput
-from agui_support import agui_client, body, decide, outline, user
+from agui_support import agui_client, body, decide, outline, replacing, user
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from support import contents, scripted
@@ -391,7 +391,7 @@ async def test_the_model_sees_the_thread_as_the_client_has_changed_it(messages, 
     conversation = Conversation()
     await served(agent, conversation, body(ONE))
     await served(agent, conversation, body(ONE, said("A1"), TWO))
-    await served(agent, conversation, body(*messages))
+    await served(agent, conversation, body(*messages), remove_omitted=True)
     assert words(model.requests[-1]) == sent and len(model.requests) == 3
 
 
@@ -405,7 +405,7 @@ async def test_queued_messages_can_be_regenerated_again_and_again_and_edited():
     agent, model = counting()
     conversation = Conversation()
     for messages in ([ONE, TWO], [ONE, TWO], [ONE, TWO], [ONE, user("Deux", id="new")]):
-        await served(agent, conversation, body(*messages))
+        await served(agent, conversation, body(*messages), remove_omitted=True)
     assert list(map(words, model.requests)) == [["One|Two"]] * 3 + [["One|Deux"]]
 
 
@@ -440,7 +440,8 @@ async def test_a_regenerate_tells_the_model_what_was_paid():
     paid = []
     agent, model = scripted({**call("pay", euros=1), "id": "x"}, "Paid.", "Again.", tools=[pay])
     conversation = Conversation()
-    for request in body(ONE), body(ONE, resume=[decide("x", approved=True)]), body(ONE):
+    again = body(replacing(ONE))
+    for request in body(ONE), body(ONE, resume=[decide("x", approved=True)]), again:
         await served(agent, conversation, request, deps=paid)
     [prompt] = words(model.requests[-1])
     assert "not undone" in prompt and paid == [1]
@@ -475,7 +476,7 @@ async def test_a_new_client_gets_the_history_and_can_approve_and_regenerate():
         assert outline(loaded) == outline(live) and loaded["interrupts"] == live["interrupts"]
         state = await turn(resume=[decide("x", approved=True)])
         assert (outline(state)[-2:], paid) == ([("tool", "paid"), ("assistant", "Paid.")], [1])
-        state = await turn(keep=1)
+        state = await turn(fresh=True, add=[replacing(state["messages"][0])])
     assert [each[0] for each in outline(state)] == ["user", "assistant"]
     [prompt] = model.requests[-1]["messages"]
     assert prompt["content"][-1]["source"]["data"] == PIXEL

@@ -6,7 +6,7 @@ from uuid import uuid4
 import anyio
 import pytest
 from ag_ui.core import RunAgentInput
-from agui_support import agui_client, body, decide, outline, user
+from agui_support import agui_client, body, decide, outline, replacing, user
 from fastapi import FastAPI
 from services import address
 from support import contents, scripted
@@ -181,7 +181,8 @@ async def test_the_real_client_leaves_attaches_approves_and_edits(store, caplog)
         assert outline(state)[-1] == ("assistant", "Paid one.")
         assert sorted(each[1] for each in outline(state) if each[0] == "tool") == ["denied", "ok"]
         assert not problems(caplog)
-        assert (await turn("Never mind", keep=2))["events"][-1]["code"] == "RequestRejected"
+        edit = replacing(state["messages"][2], content="Never mind")
+        assert (await turn(add=[edit], keep=2))["events"][-1]["code"] == "RequestRejected"
         state = await turn()
     assert [each[1] for each in outline(state)] == ["Hi", "Hello.", "Never mind", "Mended."]
     assert len(model.requests[-1]["messages"]) == 3
@@ -279,7 +280,7 @@ async def test_the_same_routes_serve_temporals_runs(store):
             assert (await read_events(response))[-1]["outcome"] == "paused"
         assert text_of(await post(server.http, approvals={"x": True})) == "After."
         [history] = only(await post(server.http, "/agui", **body()), "MESSAGES_SNAPSHOT")
-        events = await post(server.http, "/agui", **body(history["messages"][0]))
+        events = await post(server.http, "/agui", **body(replacing(history["messages"][0])))
     assert only(events, "TEXT_MESSAGE_CONTENT")[0]["delta"] == "Again."
     assert len(model.requests[-1]["messages"]) == 1
 

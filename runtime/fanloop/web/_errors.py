@@ -20,6 +20,11 @@ def unprocessable(reason: str) -> HTTPException:
     return HTTPException(422, _encodable(reason))
 
 
+def conflict(reason: str) -> HTTPException:
+    """A 409 that sending the request again would not mend."""
+    return HTTPException(409, reason)
+
+
 @contextmanager
 def http_errors() -> Iterator[None]:
     """Around calls of a `Runs` or a store, raise what they refuse as an `HTTPException`.

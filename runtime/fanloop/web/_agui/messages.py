@@ -8,6 +8,7 @@ from ag_ui import core as ag
 
 from ...lowlevel import content_text
 from .._show import View
+from .prompts import Origin
 
 Message = dict[str, Any]  # as on the wire
 
@@ -24,15 +25,16 @@ def calls_in(messages: Iterable[ag.Message]) -> set[str]:
     }
 
 
-def history(items: Sequence[View], user_ids: Iterable[str]) -> list[Message]:
-    """The messages for a transcript. `user_ids` has one id for each of its user's items."""
-    user_ids = iter(user_ids)
+def history(items: Sequence[View], origins: Iterable[Origin]) -> list[Message]:
+    """The messages for a transcript. `origins` has one for each of its user's items."""
+    origins = iter(origins)
     messages: list[Message] = []
     reply: Message = {}
     for place, item in enumerate(items):
         if item["type"] == "user":
-            message_id = next(user_ids, f"user-{place}")
-            message = {"id": message_id, "role": "user", "content": _user_content(item)}
+            origin = next(origins)
+            content = _user_content(item, origin.stand_ins)
+            message = {"id": origin.message_id, "role": "user", "content": content}
             if message["content"]:  # or it was only context and state
                 messages.append(message)
         elif item["type"] == "reply":
@@ -85,12 +87,12 @@ def tool_message(call_id: str, outcome: str, content: str | list[View] | None) -
     }
 
 
-def _user_content(item: View) -> str | list[Message]:
+def _user_content(item: View, stand_ins: list[Message]) -> str | list[Message]:
     text: str = item["text"]
-    if not item["images"]:
+    if not item["images"] and not stand_ins:
         return text
     parts: list[Message] = [{"type": "text", "text": text}] if text else []
     for image in item["images"]:
         source = {"type": "data", "mimeType": image["media_type"], "value": image["data"]}
         parts.append({"type": "image", "source": source})
-    return parts
+    return parts + stand_ins

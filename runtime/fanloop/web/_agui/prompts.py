@@ -1,7 +1,9 @@
 """Tells from a client's messages what is new, what was edited, and what is asked for again.
 
 A client sends its whole list each time, and the protocol has no word for an edit. So each prompt's
-id records the messages that it was made of, and the next list is compared with those.
+id records the messages that it was made of, and the next list is compared with those. A list cannot
+tell a wish for another answer from a retry, nor an edit from a tab that is behind. So a rewind that
+is only inferred never passes over a side effect.
 """
 
 import json
@@ -12,7 +14,12 @@ from itertools import takewhile
 
 from ag_ui import core as ag
 
+from ... import Conversation
+from ..._conversation import writer_of
 from ...transcript import Item, UserItem
+from .._errors import conflict, unprocessable
+from .attachments import Block
+from .files import is_file, is_inline, stand_in
 
 _PREFIX = "ag-ui:"
 
@@ -30,6 +37,31 @@ class Origin:
     run: str | None
     messages: dict[str, str]
 
+    @property
+    def message_id(self) -> str:
+        """The history shows the words as one message, which has this id."""
+        return list(self.messages)[-1]
+
+    @property
+    def stand_ins(self) -> list[Block]:
+        """The parts that the history has for the user's PDFs."""
+        documents = [block for block in self.item.content if block["type"] == "document"]
+        pdfs = filter(is_inline, documents) if self.run else ()
+        return [stand_in("document", pdf["source"]["data"]) for pdf in pdfs]
+
+    @property
+    def hidden_files(self) -> list[Block]:
+        """The files that the server added, and of which the history shows nothing."""
+        return [
+            block
+            for block in filter(is_file, self.item.content)
+            if not (is_inline(block) and (self.run or block["type"] == "image"))
+        ]
+
+    def has(self, message: ag.UserMessage) -> bool:
+        """Whether `message` has the text that the client sent, or that the history gave it."""
+        return _digest(_text(message)) in (self.messages[message.id], _digest(self.item.text))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
@@ -38,12 +70,14 @@ class Change:
     Attributes:
         messages: Those that make up a new prompt.
         rewind: The index of the prompt that it replaces.
-        lacks_history: The server has prompts that the client does not show.
-        is_repeated: This very request has come before.
+        kept: The files of that prompt which the client cannot send back.
+        lacks_history: The server has words that the client does not show.
+        is_repeated: The request has come before, and is no reason to resume the last turn.
     """
 
     messages: Sequence[ag.UserMessage] = ()
     rewind: int | None = None
+    kept: Sequence[Block] = ()
     lacks_history: bool = False
     is_repeated: bool = False
 
@@ -53,67 +87,133 @@ def prompt_id(run_id: str, messages: Sequence[ag.UserMessage]) -> str:
     return _PREFIX + json.dumps([run_id, _digests(messages)], separators=(",", ":"))
 
 
-def message_ids(items: Sequence[Item]) -> list[str]:
-    """For each `UserItem`, the id by which a client knows it."""
-    return [list(origin.messages)[-1] for origin in _origins(items)]
-
-
-def compare(request: ag.RunAgentInput, items: Sequence[Item], *, is_under_way: bool) -> Change:
-    """What the user's messages at the end of the request ask of a conversation with `items`."""
-    said = [each for each in request.messages if each.role in ("user", "assistant", "tool")]
-    trailing = list(takewhile(lambda message: message.role == "user", reversed(said)))
-    unanswered = [message for message in reversed(trailing) if message.role == "user"]
-    if not unanswered:
-        return Change()
-    recorded = _origins(items)
-    known = {message_id: origin for origin in recorded for message_id in origin.messages}
-    sent = _digests(unanswered)
-
-    for place, message in enumerate(unanswered):
-        origin = known.get(message.id)
-        if origin is None:
-            earlier = said[: len(said) - len(unanswered) + place]
-            asked = [each.id for each in earlier if each.role == "user"]
-            return _after(known.get(asked[-1]) if asked else None, recorded, unanswered[place:])
-        if not origin.messages.items() <= sent.items():
-            return _instead_of(origin, unanswered[place:])
-
-    # The client has no reply to messages that the server knows. It wants another, or lost it.
-    last = known[unanswered[-1].id]
-    is_last_turn = last.item.turn == recorded[-1].item.turn
-    if request.resume or (is_under_way and is_last_turn):
-        return Change()
-    if last.run == request.run_id:
-        return Change(is_repeated=True)
-    return _instead_of(last, [message for message in unanswered if message.id in last.messages])
-
-
-def _after(
-    previous: Origin | None, recorded: list[Origin], messages: Sequence[ag.UserMessage]
-) -> Change:
-    """New messages, which in the client's list follow `previous`.
-
-    The turns that the client leaves out were edited away only if it has seen them. One that shows
-    none of the history, as after a reload, must not lose it all.
-    """
-    if previous is None:
-        return Change(messages=messages, lacks_history=bool(recorded))
-    prompts = [each for each in recorded if each.item.source == "prompt"]
-    left_out = [each for each in prompts if each.item.turn > previous.item.turn]
-    if left_out and all(each.run is not None for each in left_out):
-        return Change(messages=messages, rewind=left_out[0].item.turn)
-    return Change(messages=messages, lacks_history=bool(left_out))
-
-
-def _instead_of(origin: Origin, messages: Sequence[ag.UserMessage]) -> Change:
-    """Steering cannot be taken back without its turn's prompt, so it is said anew."""
-    is_prompt = origin.item.source == "prompt"
-    return Change(messages=messages, rewind=origin.item.turn if is_prompt else None)
-
-
-def _origins(items: Sequence[Item]) -> list[Origin]:
+def origins(items: Sequence[Item]) -> list[Origin]:
+    """One for each `UserItem`."""
     words = [item for item in items if item.type == "user"]
     return [_origin(item, f"user-{number}") for number, item in enumerate(words)]
+
+
+class Comparison:
+    """A request's messages beside a conversation, whose transcript is `items`.
+
+    Args:
+        remove_omitted: The list may take back the later turns that it leaves out.
+    """
+
+    def __init__(
+        self,
+        request: ag.RunAgentInput,
+        conversation: Conversation,
+        items: Sequence[Item],
+        *,
+        remove_omitted: bool,
+    ) -> None:
+        self._request = request
+        self._status = conversation.status
+        self._journal = writer_of(conversation).journal
+        self._remove_omitted = remove_omitted
+        self._recorded = origins(items)
+        self._known = {id: origin for origin in self._recorded for id in origin.messages}
+        said = [each for each in request.messages if each.role in ("user", "assistant", "tool")]
+        self._asked = [each for each in said if each.role == "user"]
+        count = len(list(takewhile(lambda message: message.role == "user", reversed(said))))
+        self._unanswered = self._asked[len(self._asked) - count :]
+
+    def change(self) -> Change:
+        """What the user's messages at the end of the list ask for. It may raise a 409 or a 422."""
+        for place, message in enumerate(self._unanswered):
+            origin = self._known.get(message.id)
+            if origin and origin.has(message):
+                continue
+            messages = self._unanswered[place:]
+            if replaced := self._known.get(_replaced_id(message) or ""):
+                return self._instead_of(replaced, messages)
+            # An edit back to an earlier text looks just like a retry from before the first edit.
+            if self._was_taken_back(message) and not (origin and self._may_take_back(origin)):
+                continue
+            return self._edit(origin, messages) if origin else self._addition(messages)
+        return self._repetition() if self._unanswered else Change()
+
+    def _edit(self, origin: Origin, messages: Sequence[ag.UserMessage]) -> Change:
+        if origin.item.source == "prompt" and self._may_have_effects(origin):
+            raise conflict(
+                "This edit would take back a turn that has had side effects, or is still running. "
+                'To do so, give the message the metadata {"fanloop": {"replaces": "<its id>"}}.'
+            )
+        return self._instead_of(origin, messages)
+
+    def _addition(self, messages: Sequence[ag.UserMessage]) -> Change:
+        """A client that shows none of the history, as after a reload, has edited nothing away."""
+        earlier = self._asked[: -len(messages)]
+        previous = self._known.get(earlier[-1].id) if earlier else None
+        if previous is None:
+            return Change(messages=messages, lacks_history=bool(self._recorded))
+        omitted = self._omitted_from(previous)
+        if omitted and self._may_take_back(omitted[0]):
+            return self._instead_of(omitted[0], messages)
+        has_missed_a_reply = len(messages) < len(self._unanswered)
+        return Change(messages=messages, lacks_history=bool(omitted) or has_missed_a_reply)
+
+    def _repetition(self) -> Change:
+        """The client has no reply to a message that came before. It wants another, or lost it."""
+        message = self._unanswered[-1]
+        last = self._known.get(message.id)
+        if self._request.resume:
+            return Change()
+        if last is None or not last.has(message) or last.run == self._request.run_id:
+            return Change(is_repeated=True)
+        is_last_turn = last.item.turn == self._recorded[-1].item.turn
+        if self._may_take_back(last) and not (is_last_turn and self._status == "paused"):
+            return self._instead_of(last, [])
+        return Change(is_repeated=not is_last_turn)
+
+    def _instead_of(self, origin: Origin, messages: Sequence[ag.UserMessage]) -> Change:
+        """Steering cannot be taken back without its turn's prompt, so it is said anew."""
+        if origin.item.source != "prompt":
+            return Change(messages=messages, lacks_history=True)
+        earlier = self._unanswered[: len(self._unanswered) - len(messages)]
+        return Change(
+            messages=[*(each for each in earlier if each.id in origin.messages), *messages],
+            rewind=origin.item.turn,
+            kept=origin.hidden_files,
+        )
+
+    def _may_take_back(self, origin: Origin) -> bool:
+        """Whether a list with no edit in it may rewind to before `origin`."""
+        if origin.item.source != "prompt" or self._may_have_effects(origin):
+            return False
+        return all(self._remove_omitted and each.run for each in self._omitted_from(origin))
+
+    def _may_have_effects(self, origin: Origin) -> bool:
+        """From the turn of `origin` on. A turn that is running may have one at any moment."""
+        before = self._journal.turns[origin.item.turn].effects_before
+        return self._status == "unfinished" or bool(self._journal.effects_since(before))
+
+    def _omitted_from(self, origin: Origin) -> list[Origin]:
+        """The user's words, from `origin` on, that the list lacks in whole or in part."""
+        sent = _digests(self._asked)
+        start = next(place for place, each in enumerate(self._recorded) if each is origin)
+        return [
+            each
+            for each in self._recorded[start:]
+            if (each.item.text or any(map(is_file, each.item.content)))
+            and not each.messages.keys() <= sent.keys()
+            and sent.get(each.message_id) != _digest(each.item.text)
+        ]
+
+    def _was_taken_back(self, message: ag.UserMessage) -> bool:
+        """Whether the conversation once had a message, with this text, that it now lacks."""
+        record = json.dumps(_digests([message]), separators=(",", ":"))[1:-1]
+        return any(record in id for id in self._journal.input_ids)
+
+
+def _replaced_id(message: ag.UserMessage) -> str | None:
+    match message.metadata:
+        case {"fanloop": {"replaces": str(id)}}:
+            return id
+        case {"fanloop": {"replaces": _}}:
+            raise unprocessable("metadata.fanloop.replaces takes the id of a user's message.")
+    return None
 
 
 def _origin(item: UserItem, name: str) -> Origin:

@@ -17,6 +17,7 @@ from .._feed import Submission
 from . import prompts
 from .attachments import CONTEXT, STATE, Block, attachment, latest
 from .browser_calls import BrowserTools
+from .files import stored_file
 from .messages import calls_in
 
 Acceptable = Literal["tools", "context", "state"]
@@ -38,6 +39,7 @@ class Policy:
     browser_tools: Collection[str]
     state_tools: Collection[str]
     server_tools: Collection[str]
+    remove_omitted: bool
 
 
 class Reading:
@@ -49,7 +51,7 @@ class Reading:
         browser_tools: The tools whose calls the client answers, its own included.
         ignored: What the request holds that is not used, and why.
         lacks_history: The client must be sent the history.
-        is_repeated: This very request has come before.
+        is_repeated: The request has come before, and is no reason to resume the last turn.
     """
 
     def __init__(
@@ -68,11 +70,12 @@ class Reading:
         )
         if any(message.role in ("system", "developer") for message in request.messages):
             self.ignored.append("System and developer messages: the server gives the instructions.")
-        is_under_way = conversation.status == "unfinished"
-        change = prompts.compare(request, self.items, is_under_way=is_under_way)
+        change = prompts.Change()
         # Where the interrupted calls are missing from the list, its last message led to them.
-        if not {entry.interrupt_id for entry in request.resume or ()} <= calls_in(request.messages):
-            change = prompts.Change()
+        if {entry.interrupt_id for entry in request.resume or ()} <= calls_in(request.messages):
+            change = prompts.Comparison(
+                request, conversation, self.items, remove_omitted=policy.remove_omitted
+            ).change()
         self.is_repeated = change.is_repeated
         self.lacks_history = change.lacks_history or not request.messages
 
@@ -82,7 +85,7 @@ class Reading:
             if not any(block["type"] != "text" or block["text"].strip() for block in words):
                 raise unprocessable(" ".join(["The message is empty.", *self.ignored]))
             self.submission = Submission(
-                prompt=[*self._attachments(only_changed=False).values(), *words],
+                prompt=[*self._attachments(only_changed=False).values(), *change.kept, *words],
                 prompt_id=prompts.prompt_id(request.run_id, change.messages),
                 rewind=change.rewind,
                 decisions=decisions if change.rewind is None else (),
@@ -181,6 +184,8 @@ class Reading:
             elif _is_inline_file(part):
                 data = {"media_type": part.source.mime_type, "data": part.source.value}
                 blocks.append({"type": part.type, "source": {"type": "base64", **data}})
+            elif file := stored_file(part, self.items):
+                blocks.append(file)
             else:
                 self.ignored.append(
                     f"A part of type {part.type}: only text, inline images and PDFs are read."

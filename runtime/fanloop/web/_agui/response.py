@@ -1,14 +1,12 @@
 """A turn as an AG-UI run."""
 
-import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
 from ag_ui import core as ag
-from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -21,8 +19,9 @@ from .._response import Deps, Options, RunResponse
 from .._show import View
 from .attachments import STATE, latest
 from .ending import Ending
+from .frames import encode
 from .messages import history
-from .prompts import message_ids
+from .prompts import origins
 from .request import ACCEPTABLE, Acceptable, Policy, Reading
 from .translator import Events, Translator, ignored, state_snapshot
 
@@ -41,6 +40,8 @@ class AGUIResponse(RunResponse):
         browser_tools: The `external` tools whose calls the browser sees and answers.
         state_tools: The tools whose result is the new shared state.
         accept: Which of the client's `tools`, `context` and `state` reach the model.
+        remove_omitted: A list that leaves out later turns takes them back, unless they have had
+            side effects. That suits a front end which has each thread open in one place only.
         options: `deps`, `show`, `ping`, `send_timeout` and `shutdown_grace`, as for `SSEResponse`.
     """
 
@@ -58,6 +59,7 @@ class AGUIResponse(RunResponse):
         browser_tools: Collection[str] = (),
         state_tools: Collection[str] = (),
         accept: Collection[Acceptable] = (),
+        remove_omitted: bool = False,
         **options: Unpack[Options[Deps]],
     ) -> None:
         super().__init__(agent, conversation, **options)
@@ -71,6 +73,7 @@ class AGUIResponse(RunResponse):
             browser_tools=browser_tools,
             state_tools=state_tools,
             server_tools=_tool_names(agent) if isinstance(agent, Agent) else (),
+            remove_omitted=remove_omitted,
         )
         _check_policy(self._policy, agent)
         self._owes_history = False
@@ -97,10 +100,10 @@ class AGUIResponse(RunResponse):
             replies = [item for item in reading.items if item.type == "reply"]
             self._seen_until = replies[-1].time or -math.inf
             return submission
+        self._owes_history = True  # a client with nothing new may have missed anything
         if self._owns_run and self._request.messages and not reading.is_repeated:
             return submission  # a resume
         # A client that only connects must not restart a turn that was cancelled or has failed.
-        self._owes_history = True
         return submission if conversation.status == "unfinished" else None
 
     def _opening(self) -> bytes:
@@ -116,7 +119,7 @@ class AGUIResponse(RunResponse):
         for decision in self._reading.submission.decisions:
             if decision.kind == "deny":
                 events.append(self._translator.result(decision.call_id, "denied", content=None))
-        return _frames(events)
+        return encode(events)
 
     async def _encode(self, event: Event | TurnSnapshot, cursor: str | None) -> bytes:
         if event.type == "run_paused" or event.type == "calls_pending":
@@ -129,13 +132,13 @@ class AGUIResponse(RunResponse):
             return b""
         self._ending.follow(view)
         if event.type == "turn_snapshot":
-            return _frames(self._restate(view["items"], event.items))
+            return encode(self._restate(view["items"], event.items))
         frames = b""
         if self._owes_history or view["time"] < self._seen_until:
             items = await self._transcript()
             earlier = _before(view["time"], items)
-            frames = _frames(self._restate(self._show.transcript(earlier), items))
-        return frames + _frames(self._translator.translate(view))
+            frames = encode(self._restate(self._show.transcript(earlier), items))
+        return frames + encode(self._translator.translate(view))
 
     async def _closing(self) -> bytes:
         frames = b""
@@ -151,7 +154,7 @@ class AGUIResponse(RunResponse):
             with suppress(HTTPException):  # it is logged, and the ending matters more
                 events += self._translator.settle(self._show.transcript(await self._transcript()))
         events.append(self._ending.event().model_dump(by_alias=True))
-        return frames + _frames(events)
+        return frames + encode(events)
 
     def _reveal(self, tools_or_call_ids: Collection[str]) -> None:
         """The browser sees the calls that it answers, whatever `show` says."""
@@ -168,7 +171,7 @@ class AGUIResponse(RunResponse):
     def _restate(self, shown: list[View], items: Sequence[Item]) -> Events:
         self._owes_history = False
         self._seen_until = -math.inf
-        yield from self._translator.restate(history(shown, message_ids(items)))
+        yield from self._translator.restate(history(shown, origins(items)))
         state = latest(items, STATE, self._policy.state_tools)
         if state is not None and self._reading.submission.prompt is None:
             yield state_snapshot(state)
@@ -193,11 +196,6 @@ def _before(time: float, items: Sequence[Item]) -> list[Item]:
         if replied < time or item.type == "user":
             kept.append(item)
     return kept
-
-
-def _frames(events: Iterable[dict[str, Any]]) -> bytes:
-    # Other encoders raise on a lone surrogate, which a message from the browser may hold.
-    return b"".join(ServerSentEvent(json.dumps(event), sep="\n").encode() for event in events)
 
 
 def _with(setting: bool | Collection[str], tools: Collection[str]) -> bool | Collection[str]:
