@@ -5,6 +5,7 @@ import json
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import anyio
 import pytest
 from ag_ui.core import RunAgentInput
 from agui_support import agui_client, body, outline, replacing, user
@@ -182,7 +183,7 @@ async def test_a_retry_from_before_an_edit_removes_nothing(hosting):
         for text in "one", "uno", "one", "uno":
             await thread.send(ONE | {"content": text})
             assert await thread.prompts() == [text]
-        await thread.send(TWO)
+        await thread.send(ONE, TWO)
         assert shown(await thread.send(ONE))[::2] == ["uno", "two"]
 
 
@@ -219,10 +220,12 @@ async def test_the_real_client_retries_falls_behind_and_regenerates(hosting):
 @pytest.mark.slow
 @real_client
 async def test_the_real_client_loses_its_stream_and_comes_back(hosting):
-    def respond(request):
-        return "Paid." if "tool_result" in str(request["messages"]) else call("pay")
-
+    has_left = anyio.Event()
     paid = []
+
+    def respond(request):
+        has_paid = "tool_result" in str(request["messages"])
+        return Reply(has_left.wait, "Paid.") if has_paid else call("pay")
 
     @tool
     async def pay() -> str:
@@ -233,6 +236,7 @@ async def test_the_real_client_loses_its_stream_and_comes_back(hosting):
     async with hosting(agent) as thread, thread.client() as turn:
         await turn(add=[ONE], leave="TOOL_CALL_RESULT")
         await turn.idle()
+        has_left.set()
         state = await turn(keep=1)
     assert (outline(state)[-1], paid) == (("assistant", "Paid."), [1])
 

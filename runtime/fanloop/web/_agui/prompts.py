@@ -129,7 +129,8 @@ class Comparison:
             if replaced := self._known.get(_replaced_id(message) or ""):
                 return self._instead_of(replaced, messages)
             # An edit back to an earlier text looks just like a retry from before the first edit.
-            if self._was_taken_back(message) and not (origin and self._may_take_back(origin)):
+            may_edit_back = origin and len(messages) == 1 and self._may_take_back(origin)
+            if self._was_taken_back(message) and not may_edit_back:
                 continue
             return self._edit(origin, messages) if origin else self._addition(messages)
         return self._repetition() if self._unanswered else Change()
