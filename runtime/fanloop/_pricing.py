@@ -3,12 +3,17 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, lru_cache
+from logging import WARNING
 from time import time
 from types import MappingProxyType
 from typing import Any
 
-from ._event_loop import EventLoop
+import anyio
+
+from ._event_loop import EventLoop, Resource
+from ._log import log
 from ._usage import (
     Refusals,
     WireUsage,
@@ -23,6 +28,7 @@ from ._usage import (
 _FAST_MODE = 2
 _US_ONLY = 1.1
 _HAS_FAST_MODE = re.compile(r"opus-(?!4-[0-7])|(fable|mythos)-(?!5(-1)?$)")
+_LOADING = Resource(lambda _: anyio.Lock())
 
 
 def price(
@@ -45,7 +51,7 @@ def price(
         refusal: The reply's `stop_details`, if it ended in a refusal.
 
     Raises:
-        ValueError: No price is known for a model.
+        ValueError: No price is known for a model, or it could not be worked out.
         ImportError: The `prices` extra is not installed.
     """
     served_by = fallback_model(usage) or model
@@ -93,9 +99,18 @@ def _price_tokens(model: str, part: WireUsage, speed: str | None) -> float:
 
 
 async def load_prices(loop: EventLoop) -> bool:
-    """Read the table of prices, once and in a thread. Says whether the extra is installed."""
+    """Read the table of prices, once and in a thread. Says whether there are prices.
+
+    After a failure to read them, the next call tries again.
+    """
     if not _load.cache_info().currsize:
-        await loop.run_in_thread(_load)
+        async with loop.get(_LOADING):  # or each run of a burst would start a thread
+            try:
+                if not _load.cache_info().currsize:
+                    await loop.run_in_thread(_load)
+            except Exception as error:
+                log(WARNING, "prices_not_loaded", error=repr(error))
+                return False
     return _load() is not None
 
 
@@ -103,9 +118,12 @@ async def load_prices(loop: EventLoop) -> bool:
 def _load() -> Any:
     try:
         import genai_prices
-    except ImportError:
+    except ModuleNotFoundError:
         return None
-    genai_prices.data_snapshot.get_snapshot()
+    # The library imports more of itself for its first price, which must not happen on the loop.
+    with suppress(LookupError):
+        usage = genai_prices.Usage(input_tokens=2, cache_read_tokens=1, output_tokens=1)
+        genai_prices.calc_price(usage, "claude-sonnet-4-5", provider_id="anthropic")
     return genai_prices
 
 
@@ -152,4 +170,6 @@ def _calculate(model: str, units: Mapping[str, int | None]) -> float:
         raise ValueError(
             f"No price is known for {model!r}. Upgrade genai-prices, or budget tokens."
         ) from None
+    except Exception as error:
+        raise ValueError(f"The price of {model!r} could not be worked out: {error!r}") from error
     return float(found.total_price)

@@ -1,10 +1,13 @@
 """Requests are priced as they are billed, and the budget is checked before every attempt."""
 
+import errno
+
+import genai_prices
 import pytest
-from support import scripted
+from support import of_type, scripted
 
 from fanloop import Budget, LimitReached
-from fanloop._pricing import price
+from fanloop._pricing import _flat_rates, _load, price
 from fanloop.testing import Failure, Fault, Reply, call
 
 OPUS = "claude-opus-5"  # $5 and $25 for a million tokens
@@ -69,6 +72,25 @@ async def test_a_run_is_charged_that_price_and_those_tokens(usage, params, spent
     with pytest.raises(LimitReached, match=spent) as raised:
         await agent.run("go")
     assert raised.value.result.usage.total_tokens == tokens
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+async def test_a_failure_to_price_ends_no_run_and_is_not_kept(is_loaded, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    agent, _ = scripted(respond=lambda request: "done")
+    await agent.run("go")
+    _flat_rates.cache_clear()
+    if not is_loaded:
+        _load.cache_clear()
+    events = []
+    with monkeypatch.context() as patch:
+        patch.setattr(genai_prices, "calc_price", fail)
+        assert (await agent.run("go", on_event=events.append)).text == "done"
+    await agent.run("go", on_event=events.append)
+    unpriced, priced = of_type(events, "request_finished")
+    assert unpriced.usd is None and priced.usd > 0
 
 
 @pytest.mark.parametrize("budget", [Budget(usd=0.25), Budget(tokens=100_000)])
