@@ -3,8 +3,9 @@
 import asyncio
 import contextvars
 import math
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, suppress
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
@@ -133,11 +134,13 @@ class Resource(Generic[T]):
 
 
 class _Shared:
-    """Owns the resources of one event loop. They are closed and dropped when it shuts down."""
+    """Owns the resources of one event loop. They are closed and dropped when it ends."""
 
     def __init__(self) -> None:
         self.resources: dict[Resource[Any], Any] = {}
         self.closing = AsyncExitStack()
+        self.abandoning = ExitStack()
+        self.has_ended = False
         self.until_shutdown = self._park()
 
     async def _park(self) -> AsyncGenerator[None]:
@@ -145,12 +148,39 @@ class _Shared:
         try:
             yield
         finally:
-            _shared.set(None)
-            with anyio.CancelScope(shield=True):
-                await self.closing.aclose()
+            if not self.has_ended:
+                self.has_ended = True
+                _shared.set(lambda: None)
+                with anyio.CancelScope(shield=True):
+                    await self.closing.aclose()
+
+    def abandon(self) -> None:
+        """Free what can be freed without the event loop, which has gone with no shutdown."""
+        if not self.has_ended:
+            self.has_ended = True
+            self.abandoning.close()
 
 
-_shared: RunVar[_Shared | None] = RunVar("fanloop")
+class _Anchor:
+    """Keeps a `_Shared` for as long as an asyncio loop is open, and then abandons it.
+
+    A bare `loop.close()` closes no async generator, but it drops its timers. Only a timer refers to
+    this object, so a loop that nobody closes can also be collected, with all that it holds.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, shared: _Shared) -> None:
+        self._shared = shared
+        self._hold(loop)
+
+    def _hold(self, loop: asyncio.AbstractEventLoop) -> None:
+        loop.call_later(_LONGEST_DELAY, self._hold, loop, context=contextvars.Context())
+
+    def __del__(self) -> None:
+        self._shared.abandon()
+
+
+# On asyncio this is a weak reference, since a value that refers to its loop keeps both for ever.
+_shared: RunVar[Callable[[], _Shared | None]] = RunVar("fanloop", lambda: None)
 # The host's default limiter must not feel our threads, which are counted elsewhere.
 THREADS = Resource(lambda _: anyio.CapacityLimiter(math.inf))
 
@@ -171,10 +201,15 @@ class EventLoop:
 
     @classmethod
     async def current(cls) -> Self:
-        shared = _shared.get(None)
-        if shared is None:
+        shared = _shared.get()()
+        if shared is None or shared.has_ended:
             shared = _Shared()
-            _shared.set(shared)
+            native = current_token().native_token
+            if isinstance(native, asyncio.AbstractEventLoop):
+                _Anchor(native, shared)
+                _shared.set(weakref.ref(shared))
+            else:
+                _shared.set(lambda: shared)
             await anext(shared.until_shutdown)
         return cls(shared, contextvars.copy_context())
 
@@ -189,8 +224,12 @@ class EventLoop:
         made: T = resources[resource]
         return made
 
-    def at_shutdown(self, close: Callable[[], Awaitable[object]]) -> None:
+    def at_shutdown(
+        self, close: Callable[[], Awaitable[object]], abandon: Callable[[], None]
+    ) -> None:
+        """Await `close` at shutdown. If the loop is closed without one, call `abandon` instead."""
         self._shared.closing.push_async_callback(close)
+        self._shared.abandoning.callback(abandon)
 
     async def run_in_thread(self, function: Callable[[], T]) -> T:
         """When cancelled, this returns at once, and the thread's value is dropped."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import opentelemetry.propagate  # noqa: F401  (now, and not on the event loop at the first request)
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
@@ -139,7 +140,9 @@ class Tracing:
                 del self._runs[event.run_id]
                 for call in run.server_calls.values():
                     self._abandon(call, "interrupted", event.time)
-                details = {"fanloop.outcome": event.outcome, **_token_counts(event.usage)}
+                # Not as `gen_ai.usage`, which backends add up over all the spans of a trace.
+                totals = _token_counts(event.usage, "fanloop.usage")
+                details = {"fanloop.outcome": event.outcome, **totals}
                 self._finish(run.operation, event.duration, event.error, details)
 
     def _start_run(self, event: events.RunStarted) -> _Operation:
@@ -169,7 +172,7 @@ class Tracing:
         if event.reply_id:
             request.labels["gen_ai.response.model"] = event.model
             details["gen_ai.response.id"] = event.reply_id
-            details |= _token_counts(event.usage)
+            details |= _token_counts(event.usage, "gen_ai.usage")
             for kind in ("input", "output"):
                 labels = request.labels | {"gen_ai.token.type": kind}
                 self._tokens.record(details[f"gen_ai.usage.{kind}_tokens"], labels, request.context)
@@ -273,11 +276,11 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _token_counts(usage: Usage) -> Attributes:
+def _token_counts(usage: Usage, prefix: str) -> Attributes:
     """The conventions count cached tokens as input, which the API does not."""
     return {
-        "gen_ai.usage.input_tokens": usage.total_tokens - usage.output_tokens,
-        "gen_ai.usage.output_tokens": usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_input_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_creation_input_tokens,
+        f"{prefix}.input_tokens": usage.total_tokens - usage.output_tokens,
+        f"{prefix}.output_tokens": usage.output_tokens,
+        f"{prefix}.cache_read.input_tokens": usage.cache_read_input_tokens,
+        f"{prefix}.cache_creation.input_tokens": usage.cache_creation_input_tokens,
     }

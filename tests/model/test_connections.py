@@ -1,15 +1,19 @@
 """Real connections on loopback: refused, untrusted and stale ones, and a changed environment."""
 
+import os
 import socket
-from contextlib import asynccontextmanager
+import sys
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anthropic
 import anyio
+import pycurl
 import pytest
 from network_support import listening, over_tls, relay
 from support import MODEL, QUICK
 
-from fanloop import Agent, ModelUnavailable, RequestRejected, Retry
+from fanloop import Agent, Client, ModelUnavailable, RequestRejected, Retry
 from fanloop.testing import Failure, Reply, ScriptedModel
 
 
@@ -92,6 +96,47 @@ async def test_twenty_stale_connections_use_up_no_attempt(agent_at):
         result = await agent.run("go")
     assert (result.text, len(connections)) == ("done", 21)
     assert result.usage.requests > 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the options have other names elsewhere")
+async def test_a_silent_connection_is_probed_as_the_sdk_probes_it():
+    def keepalive_towards(port):
+        names = (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT)
+        for fd in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError), socket.fromfd(fd, socket.AF_INET, socket.SOCK_STREAM) as copy:
+                if copy.getpeername() == ("127.0.0.1", port):
+                    is_on = copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+                    return is_on, *(copy.getsockopt(socket.IPPROTO_TCP, name) for name in names)
+
+    found = []
+    for kind in (Client, anthropic.AsyncAnthropic):
+        async with ScriptedModel("done").serve() as url:
+            client = await anyio.to_thread.run_sync(partial(kind, api_key="dummy", base_url=url))
+            await Agent(MODEL, client=client).run("go")
+            found.append(keepalive_towards(int(url.rpartition(":")[2])))
+    await client.close()
+    assert found[0] == found[1] and found[0][0]
+
+
+@pytest.mark.slow
+async def test_a_server_that_moves_is_found_within_seconds(monkeypatch):
+    async with ScriptedModel("done").serve() as url:
+        port = url.rpartition(":")[2]
+        # With the plus sign, libcurl keeps this for as long as it would a name server's answer.
+        old_addresses = [f"+localhost:{port}:127.0.0.2"]
+
+        class Curl(pycurl.Curl):
+            def setopt(self, option, value):
+                if option == pycurl.URL and old_addresses:
+                    super().setopt(pycurl.RESOLVE, [old_addresses.pop()])
+                super().setopt(option, value)
+
+        monkeypatch.setattr(pycurl, "Curl", Curl)
+        agent = Agent(MODEL, client=Client(api_key="dummy", base_url=f"http://localhost:{port}"))
+        with pytest.raises(ModelUnavailable):
+            await agent.run("go")
+        await anyio.sleep(2)
+        assert (await agent.run("go")).text == "done"
 
 
 async def test_the_default_client_follows_a_new_key_and_a_new_address(monkeypatch):

@@ -6,6 +6,7 @@ import zlib
 from contextlib import asynccontextmanager
 
 import anyio
+import pycurl
 import pytest
 from network_support import authority, listening, listening_with_tls, over_tls, relay
 from rig import eventually, on
@@ -102,6 +103,33 @@ async def test_a_bad_certificate_gets_no_request(flaw, monkeypatch):
         with pytest.raises(RequestRejected, match=r"certificate.*SSL_CERT_FILE") as raised:
             await agent_at(front.url, retry=QUICK).run("go")
     assert (model.requests, raised.value.result.usage.requests) == ([], 1)
+
+
+@pytest.fixture
+def like_schannel(monkeypatch):
+    """By libcurl's source, its build for Windows refuses these options with any value."""
+
+    class Curl(pycurl.Curl):
+        def setopt(self, option, value):
+            if option in (pycurl.CAPATH, pycurl.PROXY_CAPATH):
+                raise pycurl.error(pycurl.E_NOT_BUILT_IN, "")
+            super().setopt(option, value)
+
+    monkeypatch.setattr(pycurl, "Curl", Curl)
+
+
+async def test_a_file_of_authorities_needs_no_support_for_folders(like_schannel, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_DIR", "unused")
+    async with over_tls(ScriptedModel("done")) as front:
+        assert (await agent_at(front.url).run("go")).text == "done"
+
+
+async def test_a_folder_of_authorities_that_libcurl_cannot_use_is_named(like_schannel, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    monkeypatch.setenv("SSL_CERT_DIR", "authorities")
+    async with over_tls(ScriptedModel()) as front:
+        with pytest.raises(RequestRejected, match="SSL_CERT_DIR"):
+            await agent_at(front.url).run("go")
 
 
 @asynccontextmanager

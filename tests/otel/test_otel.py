@@ -1,5 +1,6 @@
 """Tracing, with the real OpenTelemetry SDK."""
 
+import anthropic
 import anyio
 import pytest
 from opentelemetry import trace
@@ -11,10 +12,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
-from support import MODEL, scripted
+from support import MODEL, QUICK, scripted
 from web_support import FOUND, SEARCH, WEB_SEARCH
 
-from fanloop import Agent, RequestRejected, ToolError, tool
+from fanloop import Agent, Client, RequestRejected, ToolError, tool
 from fanloop.otel import Tracing
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
 
@@ -158,6 +159,51 @@ async def test_a_request_has_one_span_though_the_sdk_traces_too(otel, sdk_middle
     assert otel.paths() == ["invoke_agent", f"invoke_agent > {CHAT}"]
 
 
+def client_for(kind, url):
+    async def passing(request, call_next):
+        return await call_next(request)
+
+    if kind == "libcurl":
+        return Client(api_key="dummy", base_url=url)
+    if kind == "signed":
+        keys = {"aws_access_key": "dummy", "aws_secret_key": "dummy", "aws_region": "us-east-1"}
+        return anthropic.AsyncAnthropicAWS(base_url=url, workspace_id="w", **keys)
+    middleware = [passing] * (kind == "sdk middleware")
+    return anthropic.AsyncAnthropic(api_key="dummy", base_url=url, middleware=middleware)
+
+
+@pytest.mark.parametrize("propagates", [True, False])
+@pytest.mark.parametrize("kind", ["libcurl", "sdk", "sdk middleware", "signed"])
+async def test_each_attempt_sends_the_context_of_its_own_span(otel, kind, propagates, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_OPEN_TELEMETRY_PROPAGATION", str(propagates))
+    model = ScriptedModel(Failure(529), "One.", "Two.", "Untraced.")
+    async with model.serve() as url:
+        client = await anyio.to_thread.run_sync(client_for, kind, url)
+        for _ in range(2):  # the second on the connection of the first
+            await Agent(MODEL, client=client, retry=QUICK, observers=otel.tracing()).run("go")
+        await Agent(MODEL, client=client).run("go")
+        if kind != "libcurl":
+            await client.close()
+    spans = [span.context for span in otel.named(CHAT)]
+    expected = [f"00-{span.trace_id:032x}-{span.span_id:016x}" * propagates for span in spans]
+    assert [headers.get("traceparent", "")[:-3] for headers in model.headers] == [*expected, ""]
+    assert not any("traceparent" in headers["authorization"] for headers in model.headers)
+
+
+async def test_a_backend_that_adds_up_a_traces_usage_counts_each_token_once(otel):
+    usage = {"input_tokens": 900, "output_tokens": 100}
+    helper = scripted(Reply("Helped.", usage=usage))[0].as_tool("helper", "Helps.")
+    steps = Reply(call("helper", task="go"), usage=usage), Reply("Done.", usage=usage)
+    await scripted(*steps, tools=[helper], observers=otel.tracing())[0].run("go")
+    counts = [
+        count
+        for span in otel.exporter.get_finished_spans()
+        for name, count in span.attributes.items()
+        if name.startswith("gen_ai.usage.")
+    ]
+    assert sum(counts) == 3000
+
+
 async def test_attributes_and_metrics_follow_the_conventions(otel):
     usage = {
         "input_tokens": 10,
@@ -192,7 +238,7 @@ async def test_attributes_and_metrics_follow_the_conventions(otel):
         "gen_ai.usage.cache_creation.input_tokens": 20,
     }
     assert {name: chat.attributes[name] for name in expected} == expected
-    assert (run.attributes["gen_ai.agent.name"], run.attributes["gen_ai.usage.input_tokens"]) == (
+    assert (run.attributes["gen_ai.agent.name"], run.attributes["fanloop.usage.input_tokens"]) == (
         "desk",
         260,
     )

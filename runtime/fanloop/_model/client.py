@@ -105,11 +105,14 @@ class Endpoint:
     address: str
     headers: Headers
 
-    def headers_for(self, url: str, betas: Sequence[str]) -> dict[str, str]:
-        """Any of a client's headers may be a secret, so only its own origin gets them."""
+    def headers_for(
+        self, url: str, betas: Sequence[str], trace: Mapping[str, str]
+    ) -> dict[str, str]:
+        """A client's headers and a trace's baggage may be secret, so no other origin gets them."""
         headers = dict(_COMMON_HEADERS)
         if url == self.url or _origin(urlsplit(url)) == _origin(urlsplit(self.url)):
             headers.update(self.headers)
+            headers.update(_checked_header(name, value) for name, value in trace.items())
         if betas:
             if not _HEADER_VALUE.fullmatch("".join(betas)):
                 raise ValueError(f"betas can hold only printable ASCII, not {betas!r}.")

@@ -6,8 +6,11 @@ time, so it is read only where there is none, as from gateways and compatible se
 """
 
 import email.utils
+import errno
 import html
+import os
 import re
+import socket
 import ssl
 import time
 from collections.abc import Iterator, Mapping
@@ -240,8 +243,23 @@ def connection_failure(error: BaseException, address: str) -> Transient | RunErr
             if kind := _KIND_BY_CLASS_NAME.get(cls.__name__):
                 # Not its repr, which may hold the request's headers.
                 detail = f"{address}: {type(cause).__name__}: {cause}"
-                return Transient("connection failed", detail, kind=kind)
+                shortage = kind is FailureKind.UNREACHABLE and descriptor_shortage(str(causes))
+                return shortage or Transient("connection failed", detail, kind=kind)
     return Transient("connection failed", f"{address}: {type(error).__name__}: {error}")
+
+
+def descriptor_shortage(message: str) -> Transient | None:
+    """The failure to report if no connection was made for want of a file descriptor.
+
+    A look-up that fails for that reason does not say so, so a socket is opened to see.
+    """
+    try:
+        socket.socket().close()
+    except OSError as error:
+        message = str(error)
+    if os.strerror(errno.EMFILE) not in message:
+        return None
+    return Transient("too many open files", "close some, or raise the limit with `ulimit -n`")
 
 
 def untrusted(address: str, cause: object) -> RunError:

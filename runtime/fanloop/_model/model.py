@@ -133,7 +133,8 @@ class Model:
                 self._ledger.check()
             ticket = attempts.start(now())
             try:
-                reply = await self._attempt(exchange, route, attempts.sent)
+                async with self._network.turn(route.transport):
+                    reply = await self._attempt(exchange, route, attempts.sent)
             except Transient as failure:
                 attempts.failed(ticket, failure, now())
                 queue.advance()

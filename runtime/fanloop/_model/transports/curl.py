@@ -6,9 +6,10 @@ and leaves so many objects that each full garbage collection stalls the event lo
 """
 
 import os
+import socket
 import ssl
 import sys
-import urllib.request
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,12 +18,24 @@ import pycurl
 from ..._errors import RequestRejected, RunError
 from ..._event_loop import EventLoop
 from ..client import Endpoint
-from ..failures import FailureKind, Transient, status_failure, untrusted
+from ..failures import FailureKind, Transient, descriptor_shortage, status_failure, untrusted
 from .pool import Pool
-from .protocol import Receiver, WireRequest
+from .protocol import IDLE_SECONDS, Receiver, WireRequest, trace_headers
+from .proxies import Proxies
 from .transfer import Transfer
 
 _MOST_REDIRECTS = 10
+
+
+def _keep_alive(fd: int, purpose: int) -> int:
+    """Give up on a silent peer after five probes, as the SDK does. pycurl lacks that option."""
+    connection = socket.socket(fileno=fd)
+    with suppress(OSError, AttributeError):  # not every system has it
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5)
+    connection.detach()
+    return 0
+
+
 _OPTIONS = {
     pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
     # With HTTP/2, many replies would share the fate of one connection.
@@ -30,7 +43,14 @@ _OPTIONS = {
     # Inflating costs CPU and memory for each stream. What is compressed anyway is still decoded.
     pycurl.ACCEPT_ENCODING: "identity",
     pycurl.CONNECTTIMEOUT: 10,
-    pycurl.MAXAGE_CONN: 30,  # seconds idle; with fewer, a slow tool would cost a TLS handshake
+    pycurl.MAXAGE_CONN: IDLE_SECONDS,
+    # Enough for a burst to share one look-up, while a retry finds a server that has moved.
+    pycurl.DNS_CACHE_TIMEOUT: 1,
+    pycurl.TCP_KEEPALIVE: True,
+    pycurl.TCP_KEEPIDLE: 60,
+    pycurl.TCP_KEEPINTVL: 60,
+    pycurl.SOCKOPTFUNCTION: _keep_alive,
+    pycurl.NOPROXY: "",  # or libcurl would apply its own reading of NO_PROXY after ours
     pycurl.NOSIGNAL: True,
 }
 
@@ -41,11 +61,11 @@ class Connections:
     Making one blocks, as it reads those settings.
     """
 
-    def __init__(self, loop: EventLoop) -> None:
+    def __init__(self, loop: EventLoop, limit: int) -> None:
         self._loop = loop
-        self._pool = Pool(loop)
-        self._options = _OPTIONS | _trust_options()
-        self._proxies = urllib.request.getproxies()
+        self._options = _OPTIONS | _supported(_trust_options())
+        self._proxies = Proxies()
+        self.pool = Pool(loop, limit)
 
     def transport(self, endpoint: Endpoint) -> "CurlTransport":
         """A transport on these connections."""
@@ -55,29 +75,17 @@ class Connections:
         self, url: str, headers: dict[str, str], body: list[bytes], receiver: Receiver
     ) -> Transfer:
         """A POST that is ready to run. The caller closes its handle."""
-        transfer = Transfer(self._pool, self._loop, body, receiver)
+        proxy = self._proxies.choose(url)
+        transfer = Transfer(self.pool, self._loop, body, receiver)
         handle = transfer.handle
         for option, value in self._options.items():
             handle.setopt(option, value)
         handle.setopt(pycurl.URL, url.encode())
-        handle.setopt(pycurl.PROXY, os.fsencode(self._proxy_for(url)))
+        handle.setopt(pycurl.PROXY, os.fsencode(proxy))
         # To libcurl, `name;` is an empty header, and `name:` removes one of its own.
         lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
         handle.setopt(pycurl.HTTPHEADER, [*lines, "expect:"])
         return transfer
-
-    def close(self) -> None:
-        """Close all connections."""
-        self._pool.close()
-
-    def _proxy_for(self, url: str) -> str:
-        """The proxy's URL. An empty one tells libcurl to use none."""
-        parts = urlsplit(url)
-        proxy = self._proxies.get(parts.scheme) or self._proxies.get("all")
-        if not proxy:
-            return ""
-        is_exempt = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        return "" if is_exempt(parts.netloc, self._proxies) else proxy
 
 
 def _trust_options() -> dict[int, Any]:
@@ -86,7 +94,8 @@ def _trust_options() -> dict[int, Any]:
     folder = os.environ.get("SSL_CERT_DIR")
     if not (file or folder):
         if sys.platform in ("darwin", "win32"):
-            return {pycurl.SSL_OPTIONS: pycurl.SSLOPT_NATIVE_CA}
+            options = (pycurl.SSL_OPTIONS, pycurl.PROXY_SSL_OPTIONS)
+            return dict.fromkeys(options, pycurl.SSLOPT_NATIVE_CA)
         file = ssl.get_default_verify_paths().cafile
         if not file:
             return {}  # pycurl looks in the usual places
@@ -100,6 +109,25 @@ def _trust_options() -> dict[int, Any]:
     }
 
 
+def _supported(trust_options: dict[int, Any]) -> dict[int, Any]:
+    """Windows' Schannel has no folder of authorities, and refuses even to be told of none."""
+    supported = {}
+    with closing(pycurl.Curl()) as handle:
+        for option, value in trust_options.items():
+            try:
+                handle.setopt(option, value)
+            except pycurl.error:
+                if option == pycurl.CAPATH and value:
+                    raise RequestRejected(
+                        "libcurl cannot read SSL_CERT_DIR on this system. Use SSL_CERT_FILE."
+                    ) from None
+                if value:
+                    raise
+            else:
+                supported[option] = value
+    return supported
+
+
 class CurlTransport:
     """A `Transport` to one endpoint. It owns nothing, so one is made for each request."""
 
@@ -110,9 +138,10 @@ class CurlTransport:
 
     async def send(self, request: WireRequest, receiver: Receiver) -> None:
         url = self.account.url
+        trace = trace_headers() if request.traced and _may_propagate() else {}
         # Not libcurl's own redirects, which would give another host all headers but the key.
         for _ in range(_MOST_REDIRECTS + 1):
-            headers = self.account.headers_for(url, request.betas)
+            headers = self.account.headers_for(url, request.betas, trace)
             transfer = self._connections.prepare(url, headers, request.body, receiver)
             try:
                 await transfer.run()
@@ -138,6 +167,8 @@ class CurlTransport:
         if transfer.code == pycurl.E_SEND_FAIL_REWIND:
             detail = f"{self.address}: the connection closed with no response"
             return Transient("connection failed", detail, kind=FailureKind.DROPPED)
+        if transfer.upload.began is None and (shortage := descriptor_shortage(transfer.message)):
+            return shortage
         if transfer.upload.began is None:
             kind = FailureKind.UNREACHABLE
         elif transfer.upload.is_recent and not transfer.handle.getinfo(pycurl.NUM_CONNECTS):
@@ -145,6 +176,11 @@ class CurlTransport:
         else:
             kind = FailureKind.DROPPED
         return Transient("connection failed", f"{self.address}: {transfer.message}", kind=kind)
+
+
+def _may_propagate() -> bool:
+    """The SDK's switch for trace headers holds here too."""
+    return os.environ.get("ANTHROPIC_OPEN_TELEMETRY_PROPAGATION", "").lower() != "false"
 
 
 def _redirect_target(transfer: Transfer, url: str) -> str | None:

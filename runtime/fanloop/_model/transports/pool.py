@@ -11,7 +11,6 @@ import pycurl
 from ..._event_loop import Cancellable, EventLoop
 from .watchers import make_watcher
 
-_MOST_CONNECTIONS = 10_000  # that are kept for reuse; libcurl's default shrinks while tools run
 _EVENTS_TO_WATCH = {
     pycurl.POLL_IN: EVENT_READ,
     pycurl.POLL_OUT: EVENT_WRITE,
@@ -36,18 +35,16 @@ class Pool:
     anything. So callbacks only take notes, and `defer` the rest until libcurl has returned.
     """
 
-    def __init__(self, loop: EventLoop) -> None:
+    def __init__(self, loop: EventLoop, limit: int) -> None:
         self._loop = loop
+        self._limit = limit
         self._watcher = make_watcher(loop, self._on_ready)
         self._jobs: dict[pycurl.Curl, Job] = {}
         self._deferred: deque[Callable[[], None]] = deque()
         self._due = math.inf  # when libcurl wants to be called, whatever its sockets do
         self._timer: Cancellable | None = None
         self._timer_due = math.inf
-        self._multi = pycurl.CurlMulti()
-        self._multi.setopt(pycurl.M_MAXCONNECTS, _MOST_CONNECTIONS)
-        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
-        self._multi.setopt(pycurl.M_TIMERFUNCTION, self._on_timeout_changed)
+        self._multi = self._new_multi()
 
     def start(self, job: Job) -> None:
         """Begin a transfer. On a pooled connection, a small request is sent before this returns."""
@@ -72,13 +69,42 @@ class Pool:
         """Have the event loop call this once libcurl has returned. It must not raise."""
         self._deferred.append(callback)
 
+    def close_if_idle(self) -> None:
+        """Close all connections, unless a transfer is under way. The pool stays usable."""
+        if not self._jobs:
+            self.abandon()
+            self._multi = self._new_multi()
+
     def close(self) -> None:
         """Close all connections. Transfers that are under way fail."""
-        self._end_all("the event loop is shutting down")
+        jobs = list(self._jobs.values())
+        self.abandon()
+        for job in jobs:
+            job.ended(pycurl.E_ABORTED_BY_CALLBACK, "the event loop is shutting down")
         self._run_deferred()
+
+    def abandon(self) -> None:
+        """Close all connections, and ask nothing more of the event loop, which may be closed."""
+        # While it closes, libcurl would ask for new watches, to see each TLS connection out.
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, None)
+        self._watcher.clear()
+        while self._jobs:
+            handle, _ = self._jobs.popitem()
+            self._multi.remove_handle(handle)
         self._multi.close()
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        self._timer_due = math.inf
         self._due = math.inf
-        self._set_timer()
+
+    def _new_multi(self) -> pycurl.CurlMulti:
+        multi = pycurl.CurlMulti()
+        multi.setopt(pycurl.M_MAXCONNECTS, self._limit)  # libcurl's default shrinks while tools run
+        multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, self._limit)  # idle ones give way to new ones
+        multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
+        multi.setopt(pycurl.M_TIMERFUNCTION, self._on_timeout_changed)
+        return multi
 
     # What libcurl calls
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+IDLE_SECONDS = 30  # that a connection is kept; with fewer, a slow tool would cost a TLS handshake
 STALE_WITHIN = 2  # seconds; a pooled connection that took longer to drop may have been served
 
 
@@ -14,13 +15,23 @@ class WireRequest:
     Attributes:
         body: Its JSON in pieces, so that a long history is never copied. The transport may empty
             the list once the response has begun.
-        traced: It has a span already, so that the SDK's would be a duplicate.
+        traced: It has a span already, so that the SDK's would be a duplicate. That span is current
+            in the task that sends, and its context goes out with the request.
     """
 
     body: list[bytes]
     betas: Sequence[str]
     traced: bool
     is_retry: bool
+
+
+def trace_headers() -> dict[str, str]:
+    """The current span's context, such as `traceparent`, as the application's propagator has it."""
+    from opentelemetry import propagate  # it reads files, so only those who trace pay for it
+
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return headers
 
 
 class Receiver(Protocol):

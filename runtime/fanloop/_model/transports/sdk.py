@@ -17,7 +17,7 @@ from opentelemetry import trace
 from ..._errors import RequestRejected
 from ..encode import in_wire_order
 from ..failures import FailureKind, Transient, request_id_of, sdk_failure
-from .protocol import STALE_WITHIN, Receiver, WireRequest
+from .protocol import STALE_WITHIN, Receiver, WireRequest, trace_headers
 
 if TYPE_CHECKING:
     import httpx2
@@ -103,6 +103,8 @@ class SdkTransport:
         request.body.clear()
         headers = self._beta_header(request.betas)
         if not self._needs_fields(traced=request.traced):
+            if request.traced and self.client.open_telemetry["propagation"]:
+                headers |= trace_headers()
             return await self.client.post(
                 "/v1/messages",
                 content=body,
@@ -128,6 +130,8 @@ class SdkTransport:
             self.client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
         ):
             return True
+        if traced and hasattr(self.client, "aws_region"):
+            return True  # the SDK keeps trace headers, which others may replace, out of a signature
         tracing = self.client.open_telemetry
         if traced or not tracing["traces"]["enabled"]:
             return False
@@ -169,7 +173,11 @@ def _without_retries(client: Any, *, traced: bool) -> Any:
     # With any middleware, the SDK also turns the binary frames of Bedrock into server-sent events.
     options: dict[str, Any] = {"max_retries": 0, "middleware": [*client.middleware, _keep_order]}
     if traced:
-        options["open_telemetry"] = False
+        # With this provider the SDK makes no span, and sends the context of the current one.
+        options["open_telemetry"] = {
+            "tracer_provider": trace.NoOpTracerProvider(),
+            "propagation": client.open_telemetry["propagation"],
+        }
     copy = client.with_options(**options)
     _copies[client] = (settings, copy)
     return copy

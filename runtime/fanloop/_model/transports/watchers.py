@@ -24,6 +24,9 @@ class Watcher(Protocol):
     def watch(self, fd: int, events: int) -> None:
         """Watch for these events from now on. With none, the socket may be closed at once."""
 
+    def clear(self) -> None:
+        """Watch nothing, even if the event loop is closed."""
+
 
 def make_watcher(loop: EventLoop, on_ready: OnReady) -> Watcher:
     """The cheapest watcher that `loop` supports."""
@@ -55,6 +58,10 @@ class _CallbackWatcher:
         if removed & EVENT_WRITE:
             self._loop.remove_writer(fd)
 
+    def clear(self) -> None:
+        for fd in list(self._events):
+            self.watch(fd, 0)
+
 
 class _TaskWatcher:
     """A `Watcher` with a task for each wait, as trio and Windows' proactor have no callbacks.
@@ -77,6 +84,11 @@ class _TaskWatcher:
             if events & event:
                 task = partial(self._keep_waiting, wait, fd, event, token)
                 spawn_detached(task, name="fanloop socket", context=Context())
+
+    def clear(self) -> None:
+        with suppress(anyio.NoEventLoopError):
+            for fd in list(self._tokens):
+                self.watch(fd, 0)
 
     async def _keep_waiting(
         self, wait: Callable[[int], Awaitable[None]], fd: int, event: int, token: object
