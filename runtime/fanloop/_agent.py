@@ -243,6 +243,8 @@ class Agent(Generic[Deps, Out]):
         Each call is a new conversation, which nests in the parent's and has the parent's deps. It
         has no timeout unless `options` give one.
         """
+        if options.get("read_only"):
+            self._config.check_read_only(name)
         made = subagent_tool(
             lambda task, deps: self.run(task, deps=deps),
             name=name,

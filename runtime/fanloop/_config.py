@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ._calls.environment import Toolbox
@@ -12,6 +12,7 @@ from ._emitter import Observer
 from ._journal.content import Block, as_blocks, encodable, plain
 from ._journal.late_results import WAIT_TOOL
 from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
+from ._journal.repair import is_read_only_server_tool
 from ._model.client import Client
 from ._model.encode import EncodedSettings
 from ._model.middleware import ModelMiddleware
@@ -68,6 +69,26 @@ class RunConfig:
         nested = [name for each in self.toolbox.tools.values() for name in each.subagent_models]
         return (self.model, *self.retry.fallback_models, *nested)
 
+    @property
+    def tools_with_effects(self) -> list[str]:
+        """The names of the tools that may change something, whether here or on the server."""
+        names = [name for name, each in self.toolbox.tools.items() if not each.read_only]
+        own = [each.definition for each in self.toolbox.tools.values()]
+        for definition in self.settings.tools:
+            kind = str(definition.get("type"))
+            if not (definition in (*own, WAIT_TOOL) or is_read_only_server_tool(kind)):
+                names.append(definition.get("name") or kind)
+        if self.settings.params.get("mcp_servers"):
+            names.append("mcp_servers")
+        return names
+
+    def with_client(self, client: Any) -> "RunConfig":
+        """The same settings, within the limits of that client's platform."""
+        if not _is_bedrock_or_vertex(client):
+            return replace(self, client=client)
+        toolbox = replace(self.toolbox, image_chars=CLOUD_IMAGE_CHARS)
+        return replace(self, client=client, toolbox=toolbox, uses_threads=False)
+
     def settings_after(self, called: Set[str]) -> EncodedSettings:
         """A forced `tool_choice` holds until the turn has made the call, or it would never end."""
         if self.unforced_settings is None:
@@ -78,6 +99,14 @@ class RunConfig:
 
     def forces_a_call(self, settings: EncodedSettings) -> bool:
         return self.unforced_settings is not None and settings is self.settings
+
+    def check_read_only(self, caller: str) -> None:
+        """Raise unless this agent may work inside a `read_only` tool, which may run twice."""
+        if names := self.tools_with_effects:
+            raise ValueError(
+                f"Tool {caller!r} cannot be read_only while its sub-agent has tools that may have "
+                f"side effects: {', '.join(names)}. Take read_only off, or mark those tools so too."
+            )
 
     def check_deps(self, deps: object) -> None:
         if deps is not None:
@@ -144,7 +173,7 @@ def build_config(
 
     config = RunConfig(
         model=model,
-        client=client,
+        client=None,
         settings=settings,
         unforced_settings=_unforced(settings),
         toolbox=Toolbox(
@@ -152,12 +181,12 @@ def build_config(
             timeout=tool_timeout or math.inf,
             max_parallel=max_parallel_calls,
             middleware=tuple(tool_middleware),
-            image_chars=CLOUD_IMAGE_CHARS if _is_bedrock_or_vertex(client) else IMAGE_CHARS,
+            image_chars=IMAGE_CHARS,
             has_wait=has_wait,
         ),
         output=parser,
         answer_check=None if validate is None else AnswerCheck.of(validate),
-        uses_threads=thread and not _is_bedrock_or_vertex(client),
+        uses_threads=thread,
         max_rounds=max_rounds,
         budget=budget or _NO_BUDGET,
         limits=limits or _DEFAULT_LIMITS,
@@ -168,7 +197,7 @@ def build_config(
     if config.budget.usd is not None:
         for name in config.models:
             price(name, {})
-    return config
+    return config if client is None else config.with_client(client)
 
 
 def as_tools(given: Iterable[Any]) -> tuple[Tool[Any] | dict[str, Any], ...]:

@@ -23,6 +23,7 @@ class Ledger:
     """Owns the totals of one run. Those of its turn are in the journal, and so outlast the run.
 
     Attributes:
+        usd: `None` once tokens have been used that have no known price.
         payer: It is charged too, and its budget holds too. It is unset when the parent's call ends.
     """
 
@@ -30,7 +31,7 @@ class Ledger:
         self, budget: Budget, journal: Journal, payer: Payer | None, now: Callable[[], float]
     ) -> None:
         self.usage = Usage()
-        self.usd = 0.0
+        self.usd: float | None = 0.0
         self.payer = payer
         self._budget = budget
         self._journal = journal
@@ -45,7 +46,10 @@ class Ledger:
     def charge(self, spent: Spent) -> None:
         """Record one request, here and in the runs above."""
         self.usage += spent.usage
-        self.usd += spent.usd or 0
+        if spent.usd is None and spent.usage.total_tokens:
+            self.usd = None
+        elif self.usd is not None:
+            self.usd += spent.usd or 0
         self._journal.add(spent)
         if self.payer:
             self.payer.ledger.charge(replace(spent, call_id=self.payer.call_id))

@@ -4,11 +4,20 @@ import json
 
 import anyio
 import pytest
-from support import MODEL, assert_each_extends_the_last, contents, of_type, results, scripted
+from support import (
+    MODEL,
+    assert_each_extends_the_last,
+    contents,
+    of_type,
+    on_a_virtual_clock,
+    results,
+    scripted,
+)
 
 from fanloop import (
     Agent,
     Budget,
+    Client,
     Context,
     Conversation,
     Decision,
@@ -431,3 +440,40 @@ async def test_a_server_without_async_tools_costs_a_resumed_turn_no_thinking():
     await conversation.approve("job")
     await agent.run(conversation=conversation)
     assert model.requests[1]["messages"][1]["content"][0]["type"] == "thinking"
+
+
+def declares_wait(request):
+    return any(each.get("type") == WAIT["type"] for each in request["tools"])
+
+
+async def test_one_stray_400_does_not_turn_background_calls_off_for_later_runs(caplog):
+    agent, model = scripted(Failure(400), respond=lambda request: "Done.", tools=[Job().tool])
+    await agent.run("Go")
+    await agent.run("Go")
+    assert [declares_wait(request) for request in model.requests] == [True, False, True]
+    assert "background_calls_off" in caplog.text
+
+
+async def test_a_lack_of_async_tools_holds_for_one_key_only():
+    def respond(request):
+        is_old = model.headers[-1]["authorization"] == "Bearer old"
+        return Failure(400, message="No.") if is_old and declares_wait(request) else "Done."
+
+    model = ScriptedModel(respond=respond)
+    async with model.serve() as url:
+        for key in ("old", "old", "old", "new"):
+            await Agent(MODEL, tools=[Job().tool], client=Client(key, url)).run("Go")
+    declared = [declares_wait(request) for request in model.requests]
+    assert declared == [True, False, True, False, False, True]
+
+
+@on_a_virtual_clock
+async def test_a_lack_of_async_tools_is_forgotten_in_time():
+    model = ScriptedModel(respond=lambda request: "Done.", async_tools=False)
+    agent = Agent(MODEL, tools=[Job().tool], client=model.client())
+    tried = []
+    for pause in (0, 60, 3600):
+        await anyio.sleep(pause)
+        await agent.run("Go")
+        tried.append(len(model.rejected))
+    assert tried == [1, 1, 2]

@@ -299,7 +299,7 @@ async def test_a_prompt_after_a_cancelled_request_never_edits_what_was_sent():
     [
         (lambda text: text[:-5], "not a conversation"),
         (lambda text: "[]", "not a conversation"),
-        (lambda text: text.replace('"version":2', '"version":3'), "version 3"),
+        (lambda text: text.replace('"version":3', '"version":4'), "version 4"),
         (lambda text: text.replace('"type":"reply"', '"type":"other"'), "Entry 2 .* damaged"),
     ],
 )

@@ -115,3 +115,23 @@ async def test_a_history_that_fits_goes_on_without_a_summary_that_fails(stop_rea
     agent, model = scripted(respond=respond, tools=[read], limits=limits)
     assert (await agent.run("The task")).text == "Done."
     assert len(model.requests) == 7 + 2  # one try in place, and one from a transcript
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        [
+            {"type": "server_tool_use", "id": "srv", "name": "web_search", "input": {}},
+            {"type": "web_search_tool_result", "tool_use_id": "srv", "content": []},
+        ],
+        [{"type": "compaction", "content": "The server's notes."}],
+    ],
+    ids=["searches", "compaction"],
+)
+async def test_a_count_over_several_passes_is_not_taken_for_the_size_of_the_history(blocks):
+    summed = Reply(*blocks, "Found.", usage={"input_tokens": 250_000})
+    agent, _ = scripted("word " * 48_000, summed, "Done.", limits=Limits(compact_at=150_000))
+    conversation, events = Conversation(), []
+    for prompt in ("Write.", "Search.", "And?"):
+        await agent.run(prompt, conversation=conversation, on_event=events.append)
+    assert not of_type(events, "history_compacted")

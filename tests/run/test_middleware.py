@@ -6,7 +6,7 @@ import anyio
 import pytest
 from support import contents, of_type, scripted
 
-from fanloop import Conversation, ModelReply, ToolError
+from fanloop import Budget, Conversation, LimitReached, ModelReply, ToolError, Usage
 from fanloop.testing import Fault, Reply, call
 
 
@@ -127,3 +127,43 @@ async def test_a_blocked_prompt_does_not_reach_the_model_with_the_next_one():
         await agent.run("Something forbidden", conversation=conversation)
     await agent.run("Something else", conversation=conversation)
     assert "forbidden" not in json.dumps(model.requests) and len(model.requests[1]["messages"]) == 3
+
+
+ELSEWHERE = Usage(input_tokens=1000, output_tokens=100)
+
+
+async def test_a_reply_from_elsewhere_is_charged_and_budgeted():
+    async def another_provider(request, next):
+        return ModelReply([{**call("echo", word="x"), "id": "a"}], "tool_use", usage=ELSEWHERE)
+
+    agent, _ = scripted(
+        tools=[echo], model_middleware=[another_provider], budget=Budget(tokens=2000)
+    )
+    events = []
+    with pytest.raises(LimitReached, match="2200 tokens") as raised:
+        await agent.run("Go", on_event=events.append)
+    result = raised.value.result
+    assert result.usage == Usage(2000, 200, requests=2)
+    assert [charge.usd for charge in result.conversation.charges()] == [pytest.approx(0.003)] * 2
+    assert [event.usage.total_tokens for event in of_type(events, "request_finished")] == [1100] * 2
+
+
+@pytest.mark.parametrize(
+    ("supply", "more_tokens"),
+    [
+        (lambda first, second: first, 0),
+        (lambda first, second: second.replace(content=first.content), 0),
+        (lambda first, second: ModelReply(first.content, usage=first.usage + second.usage), 0),
+        (lambda first, second: ModelReply(first.content), 0),
+        (lambda first, second: ModelReply(first.content, usage=ELSEWHERE), 1100),
+        (lambda first, second: first.replace(usage=first.usage + second.usage + ELSEWHERE), 1100),
+    ],
+)
+async def test_what_next_has_used_counts_once(supply, more_tokens):
+    async def twice(request, next):
+        return supply(await next(request), await next(request))
+
+    usage = {"input_tokens": 10, "output_tokens": 5}
+    steps = Reply("One.", usage=usage), Reply("Two.", usage=usage)
+    agent, _ = scripted(*steps, model_middleware=[twice])
+    assert (await agent.run("Go")).usage.total_tokens == 30 + more_tokens

@@ -109,7 +109,7 @@ async def test_a_budget_covers_sub_agents_and_leaves_a_conversation_that_resumes
         await parent.run("Go")
     assert (raised.value.limit, raised.value.result.usage.total_tokens) == (limit, 300_000)
     assert len(child_model.requests) == 2
-    assert raised.value.result.usd is None if limit == "tokens" else raised.value.result.usd >= 0.5
+    assert raised.value.result.usd >= 0.5
     assert (await parent.run(conversation=raised.value.result.conversation)).text == "Done."
 
 
@@ -188,3 +188,12 @@ async def test_a_tenants_client_reaches_the_sub_agents_that_have_none(monkeypatc
         await Agent(MODEL, tools=[middle], client=Client(api_key="tenant")).run("go")
     keys = [headers["authorization"].removeprefix("Bearer ") for headers in model.headers]
     assert keys == ["tenant"] * 4 + ["operator"] + ["tenant"] * 2
+
+
+@pytest.mark.parametrize("child_model", [MODEL, "a-model-with-no-price"])
+async def test_a_result_has_its_cost_without_a_money_budget(child_model):
+    child = Agent(child_model).as_tool("child", "Helps.")
+    parent, _ = scripted(call("child", task="Look."), "Found.", "Done.", tools=[child])
+    result = await parent.run("Go")
+    prices = [charge.usd for charge in result.conversation.charges()]
+    assert result.usd == (pytest.approx(sum(prices)) if child_model == MODEL else None)

@@ -42,10 +42,18 @@ class Toolbox:
         tool = self.tools.get(str(family or call.get("name")))
         return tool if tool and bool(tool.toolset) == bool(family) else None
 
+    def timeout_of(self, tool: Tool[Any] | None) -> float:
+        """Seconds for one attempt."""
+        return self.timeout if tool is None or tool.timeout is None else tool.timeout
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Environment:
-    """One run, as its calls and their sub-agents need it. It owns none of these parts."""
+    """One run, as its calls and their sub-agents need it. It owns none of these parts.
+
+    Attributes:
+        client: The agent's own, or else its parent's. A sub-agent that has none gets this one.
+    """
 
     toolbox: Toolbox
     client: Any

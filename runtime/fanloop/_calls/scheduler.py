@@ -27,7 +27,7 @@ from .._tools.toolsets import not_executed
 from ..events import CallOutcome, CallsPending, CallTiming, ToolBackgrounded
 from .environment import Environment
 from .execution import Execution, Phase
-from .gate import waits_for
+from .gate import Ruling, after_approval, rule_on_new_calls
 from .plan import Access, Plan
 from .recorder import Recorder
 from .slots import NotStarted
@@ -118,23 +118,19 @@ class Scheduler:
             return False
         if tool.toolset:  # whether an action may run depends on the results before it
             return False
-        if not is_fresh_id(call_id, self._journal.call_ids) or call_id in self:
+        if tool.is_gated:
             return False
-        if not (tool.approval or tool.external):
-            return True
-        try:
-            return waits_for(tool, self._environment.call(block), is_approved=False) is None
-        except ToolError:
-            return False
+        return is_fresh_id(call_id, self._journal.call_ids) and call_id not in self
 
     # After the reply
 
     async def run_calls(self, *, may_background: bool) -> None:
         """Wait until each call of the last reply has a first result, or none can go on."""
         await self._confirm_early()
+        rulings = await rule_on_new_calls(self._environment, but=self)
         for call_id, call in list(self._journal.calls.items()):
             if call_id not in self:
-                self._take_on(call)
+                self._take_on(call, rulings.get(call_id))
         if not may_background:
             self._round_deadlines.clear()
         if self._journal.calls:
@@ -190,7 +186,7 @@ class Scheduler:
         self._recorder.keep_early()
         self._early.clear()
 
-    def _take_on(self, call: OpenCall) -> None:
+    def _take_on(self, call: OpenCall, ruling: Ruling) -> None:
         """Schedule an open call of the journal, unless it is a `wait` or must not run again."""
         toolbox = self._environment.toolbox
         block = call.block
@@ -199,7 +195,7 @@ class Scheduler:
             self._waits.begin(block)
             return
         has_started = call.state is CallState.STARTED
-        if has_started and not (tool and tool.is_resumable):
+        if has_started and (call.runs_once or not (tool and tool.is_resumable)):
             recording.close_as_unknown(self._journal, block["id"], time())
             run_id = self._environment.emitter.run_id
             log(WARNING, "outcome_unknown", run_id=run_id, call_id=block["id"], tool=block["name"])
@@ -209,23 +205,18 @@ class Scheduler:
         execution.ran_before = has_started and not call.subagents
         if call.problem and tool:
             execution.problem = ToolError(call.problem)
+        if isinstance(ruling, ToolError):
+            execution.problem = ruling
+        elif ruling:
+            self._journal.add(Waiting(block["id"], ruling))
         if self._must_wait(execution, call):
             self._plan.park(execution)
 
     def _must_wait(self, execution: Execution, call: OpenCall) -> bool:
-        """Whether a call has to wait for somebody. If that is new, the journal is told."""
-        tool = execution.tool
-        is_gated = tool is not None and bool(tool.approval or tool.external)
-        is_undecided = call.state in (CallState.NEW, CallState.APPROVED)
-        if tool and is_gated and is_undecided and not execution.problem:
-            try:
-                is_approved = call.state is CallState.APPROVED
-                if kind := waits_for(
-                    tool, self._environment.call(call.block), is_approved=is_approved
-                ):
-                    self._journal.add(Waiting(execution.call.id, kind))
-            except ToolError as error:
-                execution.problem = ToolError(str(error) or "The call was refused.")
+        """Whether a call waits for somebody. An approved one may still need its answer."""
+        is_approved = call.state is CallState.APPROVED
+        if is_approved and execution.tool and (kind := after_approval(execution.tool)):
+            self._journal.add(Waiting(execution.call.id, kind))
         return call.state is CallState.WAITING
 
     def _reconsider(self, execution: Execution) -> None:
@@ -332,8 +323,9 @@ class Scheduler:
         for execution in ready:
             if self._stuck or execution.call.toolset:
                 execution.problem = execution.problem or self._obstacle(execution)
-            if execution.tool and not (execution.tool.read_only or execution.problem):
-                self._journal.add(Started(execution.call.id, time()))
+            tool = execution.tool
+            if tool and not (tool.read_only or execution.problem):
+                self._journal.add(Started(execution.call.id, time(), once=not tool.is_resumable))
         locks = self._environment.toolset_locks
         if locks.held:
             locks.release(but={each.call.toolset for each in self._plan.running})

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from itertools import chain, count
 from typing import NamedTuple
 
 from msgspec.json import encode
@@ -10,6 +11,8 @@ from .._emitter import Emitter
 from .._journal.content import Block
 from .._journal.journal import Journal
 from .._ledger import Ledger
+
+_TWIN = "-twin"  # ends the key of a sub-agent that a later run could not tell from another
 
 
 class Link(NamedTuple):
@@ -20,33 +23,81 @@ class Link(NamedTuple):
     notice_decisions: Callable[[], None]
 
 
+class Identity(NamedTuple):
+    """What tells apart the sub-agents to which one call gives the same prompt.
+
+    Attributes:
+        code: A hash of the names of its tools and of their functions.
+        setup: The hash of its system prompt and its tools' definitions.
+        objects: What else may differ, but cannot be stored: its client, deps and functions.
+        task: The task that started it. Runs of one task start in the same order each time.
+    """
+
+    code: str
+    model: str
+    setup: str
+    objects: tuple[object, ...]
+    task: int
+
+
+def short_hash(value: object) -> str:
+    return hashlib.blake2b(encode(value), digest_size=6).hexdigest()
+
+
 class Subagents:
     """Owns the links between a call and its sub-agents, for as long as that call lasts.
 
-    A sub-agent is known by its prompt. So when the call runs again, after a pause or a crash, the
-    same prompt finds the same journal, and that sub-agent goes on where it was.
+    When the call runs again, after a pause or a crash, each sub-agent finds its journal and goes on
+    where it was. A journal's key is `prompt-code-settings`, of three hashes, and then `.1` and so
+    on if that is taken. Without an `Identity`, and in format 2, it has only the first hash.
     """
 
     def __init__(self, parent: Journal, call_id: str) -> None:
         self._parent = parent
         self._call_id = call_id
         self._journals: dict[str, Journal] = {}
+        self._first_with: dict[str, Identity] = {}  # by its key
         self._links: list[Link] = []
         self._has_had_decisions = False
 
-    def journal_for(self, prompt: list[Block]) -> Journal:
-        """The journal of an earlier sub-agent with this prompt, or else an empty one."""
-        digest = hashlib.blake2b(encode(prompt), digest_size=6).hexdigest()
-        earlier = self._stored()
-        key = digest
-        number = 0
-        # One that got further prompts cannot be replayed: its tool would give them again.
-        while key in self._journals or (key in earlier and len(earlier[key].turns) > 1):
-            number += 1
-            key = f"{digest}.{number}"
-        self._journals[key] = earlier.get(key) or Journal(self._parent.call_ids)
+    def journal_for(self, prompt: list[Block], agent: Identity | None) -> Journal:
+        """The journal that this agent has had for this prompt, or else an empty one."""
+        name = short_hash(prompt)
+        suffix = ""
+        if agent:
+            name += f"-{agent.code}-{short_hash([agent.model, agent.setup])}"
+            first = self._first_with.setdefault(name, agent)
+            if first.task != agent.task and first.objects != agent.objects:
+                suffix = _TWIN
+        stored = self._stored()
+        key = None if suffix else self._stored_key(name, agent)
+        if key is None:
+            numbered = (f"{name}.{number}{suffix}" for number in count(1))
+            keys = chain([name + suffix], numbered)
+            key = next(each for each in keys if each not in stored and each not in self._journals)
+        self._journals[key] = stored.get(key) or Journal(self._parent.call_ids)
         self.nest()
         return self._journals[key]
+
+    def _stored_key(self, name: str, agent: Identity | None) -> str | None:
+        """The key of the stored journal that belongs to a sub-agent, if one does."""
+        prompt, *_ = name.split("-")
+        stored = {key: each for key, each in self._stored().items() if key.startswith(prompt)}
+        if any(key.endswith(_TWIN) for key in stored):
+            return None
+        # A journal that got further prompts cannot be replayed: its tool would give them again.
+        free = [key for key in stored if key not in self._journals and len(stored[key].turns) < 2]
+        for key in free:
+            if agent is None or key.startswith(name):
+                return key
+            if "-" not in key and stored[key].history.setup in (agent.setup, None):
+                return key
+        # A deploy may have changed the model or the system prompt of the call's only such agent.
+        if agent and len(free) == len(stored) == 1:
+            [key] = free
+            if key == prompt or key.startswith(f"{prompt}-{agent.code}-"):
+                return key
+        return None
 
     def nest(self) -> None:
         """Put the journals into the parent's. A call that started early is not yet in there."""
@@ -76,6 +127,10 @@ class Subagents:
         return any(any(journal.waiting_calls()) for journal in self._journals.values())
 
     @property
+    def have_had_effects(self) -> bool:
+        return any(journal.effects_since(0) for journal in self._journals.values())
+
+    @property
     def are_paused(self) -> bool:
         """Also if the decision came just after a sub-agent had paused, and so has not moved it."""
         statuses = (journal.status for journal in self._journals.values())
@@ -85,6 +140,8 @@ class Subagents:
     def would_be_found_again(self) -> bool:
         """Whether running the call again would lead back to the sub-agents that are paused."""
         if any(len(journal.turns) > 1 for journal in self._journals.values()):
+            return False
+        if any(key.endswith(_TWIN) for key in self._journals):
             return False
         missed = self._stored().keys() - self._journals.keys()
         return not any(self._stored()[key].calls for key in missed)

@@ -1,6 +1,6 @@
 """The journal's entries. This is the stored format, which docs/format.md describes.
 
-A change here needs a new version. Version 2 only added to version 1, so the entries of both decode
+A change here needs a new version. Each version only adds to the last, so the entries of all decode
 with these types. `at` is Unix time, and 0 where version 1 did not record it.
 """
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 from .._usage import Usage
 from .content import Block, Content, Message
 
-VERSION = 2
+VERSION = 3
 
 WaitsFor: TypeAlias = Literal["approval", "external"]
 Failure: TypeAlias = Literal["error", "timeout", "denied", "not_run", "unknown"]
@@ -108,10 +108,16 @@ class Verdict(_Entry, frozen=True, tag="decision"):
 
 
 class Started(_Entry, frozen=True):
-    """From here on, the call may have had its side effect."""
+    """From here on, the call may have had its side effect.
+
+    Attributes:
+        once: Its tool did not promise that running it again is safe. That holds for this call,
+            whatever a later release of the tool promises.
+    """
 
     id: str
     at: float = 0
+    once: bool = False
 
 
 class Backgrounded(_Entry, frozen=True):

@@ -34,7 +34,8 @@ class History:
 
     Attributes:
         setup: The hash of the system prompt and tools that the thinking in it is bound to.
-        measured: The size of the last request and its reply, until the list is rewritten.
+        measured: The size of the latest request and reply that the API's count tells, until the
+            list is rewritten.
         server_calls: Calls that the server has begun and not finished, by id. While there are any,
             the API takes nothing from the user but results.
     """
@@ -72,7 +73,15 @@ class History:
         if content:
             self.messages.append({"role": "assistant", "content": content})
             self._follow_server_calls(content)
-            self.measured = Measurement(tokens, len(self.messages)) if tokens else None
+            self._measure(content, tokens)
+
+    def _measure(self, reply: list[Block], tokens: int) -> None:
+        """Take the API's count as the history's size, unless it is a sum over several passes."""
+        if any(block["type"] == "compaction" for block in reply):
+            # The API now ignores all that came before this reply.
+            self.measured = Measurement(0, len(self.messages) - 1)
+        elif tokens and not any(map(_means_another_pass, reply)):
+            self.measured = Measurement(tokens, len(self.messages))
 
     def add_results(self, results: list[Block]) -> None:
         self.messages.append(user_message(results))
@@ -171,3 +180,8 @@ class History:
                 self.server_calls[block["id"]] = block
             elif "tool_use_id" in block:
                 self.server_calls.pop(block["tool_use_id"], None)
+
+
+def _means_another_pass(block: Block) -> bool:
+    """The server reads the input again after each result of its own tools, and after a fallback."""
+    return "tool_use_id" in block or block["type"] == "fallback"

@@ -94,6 +94,7 @@ class OpenCall:
 
     Attributes:
         problem: Why its input is unusable, if it is.
+        runs_once: It started under no promise that running it again is safe.
         interruption: What to tell the model if it is closed instead of resumed.
         subagents: The journals of the runs that were started inside it, by their keys.
     """
@@ -103,6 +104,7 @@ class OpenCall:
     state: CallState = CallState.NEW
     waits_for: WaitsFor | None = None
     was_approved: bool = False
+    runs_once: bool = False
     interruption: str | None = None
     subagents: dict[str, "Journal"] = field(default_factory=dict)
 
@@ -363,6 +365,7 @@ class Journal:
             case Started():
                 call = self.calls[entry.id]
                 call.move_to(CallState.STARTED)
+                call.runs_once = entry.once
                 call.interruption = None
             case Reply():
                 self._take_reply(entry)
@@ -475,6 +478,7 @@ class Journal:
             self.container_id = reply.container["id"]
         self._note_server_effects(reply.content)
         self.history.add_reply(reply.content, reply.setup, self._last_request_tokens)
+        self._last_request_tokens = 0  # middleware may give the next reply with no request
         self.last_reply = reply.content
         self.last_stop = reply.stop_reason
         for block in reply.content:

@@ -49,8 +49,12 @@ def is_unsigned_thinking(block: Block) -> bool:
 def has_side_effects(block: Block) -> bool:
     """Whether a block is a call that the server runs, and that may change something."""
     if block["type"] == "server_tool_use":
-        return not str(block.get("name")).startswith(_READ_ONLY_SERVER_TOOLS)
+        return not is_read_only_server_tool(str(block.get("name")))
     return block["type"] in SERVER_CALLS
+
+
+def is_read_only_server_tool(name_or_type: str) -> bool:
+    return name_or_type.startswith(_READ_ONLY_SERVER_TOOLS)
 
 
 def result_block(call: Block, content: Content, is_error: bool) -> Block:

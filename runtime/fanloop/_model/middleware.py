@@ -1,10 +1,12 @@
 """Runs model middleware around a request, and lets nobody see a reply that it has not passed."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import astuple, replace
 from typing import TypeVar
 
 from .._journal.content import plain
 from .._middleware import through
+from .._usage import Usage
 from .preview import Preview
 from .reply import ModelReply, check_reply
 from .request import ModelRequest
@@ -29,16 +31,23 @@ def judges_replies(middleware: Sequence[ModelMiddleware]) -> bool:
 
 
 async def ask_through(
-    middleware: Sequence[ModelMiddleware], send: ModelNext, request: ModelRequest, preview: Preview
+    middleware: Sequence[ModelMiddleware],
+    send: ModelNext,
+    charge: Callable[[str, Usage], Awaitable[None]],
+    request: ModelRequest,
+    preview: Preview,
 ) -> ModelReply:
-    """The reply that the middleware passes. `preview` ends up showing that one, and no other."""
-    streamed: ModelReply | None = None
+    """The reply that the middleware passes. `preview` ends up showing that one, and no other.
+
+    Args:
+        charge: Is given a model and its usage, if the middleware has had a reply from elsewhere.
+    """
+    sent: list[ModelReply] = []
 
     async def innermost(request: ModelRequest) -> ModelReply:
-        nonlocal streamed
         await preview.discard("middleware asked again")
-        streamed = await send(request)
-        return streamed
+        sent.append(await send(request))
+        return sent[-1]
 
     try:
         reply = await through(middleware, innermost, request)
@@ -47,9 +56,12 @@ async def ask_through(
                 "Model middleware must return a ModelReply, as `await next(request)` does, "
                 f"not {reply!r}."
             )
+        streamed = sent[-1] if sent else None
         if reply is not streamed:
             reply = reply.replace(content=plain(reply.content))
             check_reply(reply)
+            if (usage := _uncharged(reply, sent)).total_tokens:
+                await charge(reply.model or request.model, usage)
     except Exception:
         preview.drop("middleware rejected the reply")
         raise
@@ -59,3 +71,15 @@ async def ask_through(
         preview.retract("middleware replaced the reply")
         preview.reveal(reply)
     return reply
+
+
+def _uncharged(reply: ModelReply, sent: list[ModelReply]) -> Usage:
+    """The part of a reply's usage that does not come from the requests which `next` has made."""
+    if not isinstance(reply.usage, Usage):
+        raise TypeError(f"A ModelReply's usage is a fanloop.Usage, not {reply.usage!r}.")
+    charged = sum((each.usage for each in sent), Usage())
+    if reply.usage in [charged, *(each.usage for each in sent)]:
+        return Usage()
+    if any(reply.model == each.model for each in sent):  # it was made from one of those
+        return Usage(*(max(count, 0) for count in astuple(reply.usage - charged)))
+    return replace(reply.usage, requests=max(reply.usage.requests, 1))

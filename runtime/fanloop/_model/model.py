@@ -1,7 +1,8 @@
 """A run's way to the model: retries and fallback, around single attempts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from time import perf_counter, time
 from typing import Any, NamedTuple
 
@@ -219,24 +220,43 @@ class Model:
                 duration=round(duration, 6),
                 at=time(),
             )
-            self._ledger.charge(spent)
-            self._emitter.emit(
-                RequestFinished,
-                model=served_by,
-                reply_id=reader.message.get("id"),
-                stop_reason=stop_reason,
-                usage=usage,
-                duration=duration,
-                error=error_name,
-                request_id=attempt.request_id,
-                usd=usd,
-            )
-        if usd is None and self._ledger.needs_prices:
+            self._charge(spent, reader.message.get("id"), stop_reason, error_name)
+        self._require_price(spent)
+        return reply
+
+    async def charge_for_middleware(self, model: str, usage: Usage) -> None:
+        """Count tokens that middleware has used elsewhere, as one more request."""
+        usd = None
+        if await load_prices(self._loop):
+            with suppress(ValueError):  # an unknown model
+                usd = price(model, asdict(usage))
+        spent = Spent(usage=usage, usd=usd, model=model, at=time())
+        self._emitter.emit(RequestStarted, model, 1)
+        self._charge(spent, reply_id=None, stop_reason=None, error=None)
+        self._require_price(spent)
+
+    def _charge(
+        self, spent: Spent, reply_id: str | None, stop_reason: str | None, error: str | None
+    ) -> None:
+        self._ledger.charge(spent)
+        self._emitter.emit(
+            RequestFinished,
+            model=spent.model,
+            reply_id=reply_id,
+            stop_reason=stop_reason,
+            usage=spent.usage,
+            duration=spent.duration,
+            error=error,
+            request_id=spent.request_id,
+            usd=spent.usd,
+        )
+
+    def _require_price(self, spent: Spent) -> None:
+        if spent.usd is None and self._ledger.needs_prices:
             raise ValueError(
-                f"No price is known for the reply of {served_by!r}, so the budget cannot hold. "
+                f"No price is known for the reply of {spent.model!r}, so the budget cannot hold. "
                 "Upgrade genai-prices, or budget tokens."
             )
-        return reply
 
     def _cost(
         self, model: str, reader: ReplyReader, fields: Mapping[str, Any]

@@ -23,8 +23,9 @@ from .._journal.media import prompt_blocks
 from .._outbox import Outbox
 from ..events import Event
 from .compaction import check_can_compact
+from .nesting import config_inside_a_call, enclosing_call, identify
 from .result import Out, Result
-from .task import RunTask, enclosing_call
+from .task import RunTask
 from .text_stream import TextStream
 
 OnEvent = Callable[[Event], object]
@@ -79,14 +80,13 @@ class Run(Generic[Out]):
                 "conversation takes a Conversation: Conversation.from_messages(messages) for a "
                 "list, or what `async with store.open(id)` gives."
             )
-        if amend := amendment.get():
-            config = amend(config)
         if not only_compacts:
             config.check_deps(deps)
         self.conversation = Conversation() if conversation is None else conversation
         self._continues = conversation is not None
         self._prompt = None if prompt is None else prompt_blocks(prompt, config.toolbox.image_chars)
         self._config = config
+        self._amend = amendment.get()
         self._deps = deps
         self._on_event = on_event
         self._is_streamed = is_streamed
@@ -155,11 +155,15 @@ class Run(Generic[Out]):
         await checkpoint_if_cancelled()
         loop = await EventLoop.current()
         caller = enclosing_call(loop)
+        config = config_inside_a_call(self._config, loop)
 
         writer.claim()
         prompt = self._prompt
         if caller and prompt and not self._continues:
-            writer.nest(caller.open_subagents().journal_for(prompt), caller.environment.writer)
+            journal = caller.open_subagents().journal_for(
+                prompt, identify(config, self._deps, caller)
+            )
+            writer.nest(journal, caller.environment.writer)
             if writer.journal.turns:
                 prompt = None  # its call runs again, and it goes on where it was
         ending = writer.journal.ending
@@ -177,7 +181,8 @@ class Run(Generic[Out]):
             self._outbox = Outbox(loop, size=0, patience=math.inf)
         supervisor = _supervisors.get(self.conversation)
         self._task = RunTask(
-            config=self._config,
+            config=self._amend(config) if self._amend else config,
+            client=config.client,
             conversation=self.conversation,
             deps=self._deps,
             loop=loop,

@@ -50,6 +50,7 @@ class Recovery:
     Attributes:
         draft: With the changes that have helped so far.
         settings: Those of the question, or the same without `wait` if only that has worked.
+        wait_rejection: What the server said to the request with `wait`, in that case.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Recovery:
         self._journal = environment.writer.journal
         self.draft = Draft(self._journal.history)
         self.settings = question.settings
+        self.wait_rejection: RequestRejected | None = None
         self._config = config
         self._environment = environment
         self._sender = sender
@@ -135,9 +137,11 @@ class Recovery:
             if len(candidate.history.messages) > 1:
                 candidate = candidate.then(Restart("setup"))
             try:
-                return await self._try(candidate, self.settings.without_wait)
+                reply = await self._try(candidate, self.settings.without_wait)
             except RequestRejected:
                 raise error from error.__cause__
+            self.wait_rejection = error
+            return reply
 
     # A history that the API turns down
 

@@ -1,6 +1,5 @@
 """From the journal to the model's next reply, and from that reply back into the journal."""
 
-import os
 from dataclasses import replace
 from functools import partial
 from logging import WARNING
@@ -12,22 +11,18 @@ from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import ContextOverflow, Refused, RequestRejected, RunError
-from .._event_loop import Resource
 from .._journal import recording
 from .._journal.content import Block, Message, text_block
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
 from .._log import log
-from .._model.client import Client
 from .._model.middleware import judges_replies
 from .._model.preview import Preview
 from .._model.reply import ModelReply
 from . import compaction
+from .async_tools import LACKS
 from .recovery import Question, Recovery, blames_content
 from .sender import Sender
-
-# The models that have been seen to lack async tools, each with its server's address.
-_LACKING_WAIT = Resource(lambda _: set[tuple[str, str]]())
 
 
 class Requester:
@@ -89,8 +84,10 @@ class Requester:
             self._record_failure(error, recovery)
             raise
         recovery.keep_changes()
-        if recovery.settings is not question.settings:
-            self._do_without_wait(recovery.settings.fingerprint)
+        if recovery.wait_rejection:
+            self._do_without_wait(recovery.settings.fingerprint, recovery.wait_rejection)
+        elif self.uses_wait:
+            self._environment.loop.get(LACKS).clear(self._config.client, self._config.model)
         self.stop_reason = reply.stop_reason
         self.replied_at = perf_counter()
         return reply
@@ -161,31 +158,27 @@ class Requester:
         elif reader:
             recording.add_lost_calls(self._journal, reader.blocks)
 
-    @property
-    def _address_and_model(self) -> tuple[str, str]:
-        client = self._environment.client
-        settings = client.settings if isinstance(client, Client) else client
-        address = getattr(settings, "base_url", None) or os.getenv("ANTHROPIC_BASE_URL", "")
-        return str(address), self._config.model
-
     def _is_known_to_lack_wait(self) -> bool:
         """A turn that began without `wait` stays so, since other tools would cost its thinking."""
         journal = self._journal
         is_under_way = bool(journal.turns) and journal.turns[-1].has_reply
         if is_under_way and journal.history.setup == self._config.settings.without_wait.fingerprint:
             return True
-        return self._address_and_model in self._environment.loop.get(_LACKING_WAIT)
+        return self._environment.loop.get(LACKS).has(self._config.client, self._config.model)
 
     def _as_the_server_takes_it(self, question: Question) -> Question:
         if self._config.toolbox.has_wait and not self.uses_wait:
             return replace(question, settings=question.settings.without_wait)
         return question
 
-    def _do_without_wait(self, setup: str) -> None:
+    def _do_without_wait(self, setup: str, rejection: RequestRejected) -> None:
+        environment = self._environment
+        model = self._config.model
         self.uses_wait = False
         self._setup = setup
-        if not self._config.retry.fallback_models:  # or it may be one of those that lacks it
-            self._environment.loop.get(_LACKING_WAIT).add(self._address_and_model)
+        log(WARNING, "background_calls_off", run_id=environment.emitter.run_id, model=model)
+        if not self._config.retry.fallback_models:  # or a fallback may have drawn the rejection
+            environment.loop.get(LACKS).report(self._config.client, model, rejection)
 
 
 def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None:

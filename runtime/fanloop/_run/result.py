@@ -18,7 +18,8 @@ class Result(Generic[Out]):
 
     Attributes:
         usage: What this run and its sub-agents used.
-        usd: What they cost, under a money budget, and otherwise `None`.
+        usd: What they cost at list prices. `None` without the `prices` extra, or if a model has no
+            known price.
         rounds: How many this run had.
         pending: The calls that wait for a decision or an answer.
         last_answer: `text` is what the model said when a limit forced it to stop.

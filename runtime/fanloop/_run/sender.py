@@ -54,4 +54,5 @@ class Sender:
         async def send(request: ModelRequest) -> ModelReply:
             return await ask(request.model, exchange.changed_to(request, original))
 
-        return await ask_through(config.model_middleware, send, original, exchange.preview)
+        charge = self._model.charge_for_middleware
+        return await ask_through(config.model_middleware, send, charge, original, exchange.preview)

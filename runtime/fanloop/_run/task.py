@@ -13,7 +13,7 @@ import anyio
 from .._async import Abort, spawn_detached
 from .._calls.drain import Drain
 from .._calls.environment import Environment
-from .._calls.execution import Execution, Phase, current_execution
+from .._calls.execution import Execution
 from .._calls.scheduler import Scheduler
 from .._calls.subagents import Link
 from .._calls.toolset_locks import ToolsetLocks
@@ -26,7 +26,6 @@ from .._journal.content import Block
 from .._journal.decision import Decision, entries_for
 from .._journal.entries import Ended, Steering
 from .._ledger import Ledger, Payer
-from .._model.client import Client
 from .._model.model import Model
 from .._outbox import Outbox
 from ..events import RunFinished, RunOutcome, RunPaused, RunStarted
@@ -39,28 +38,11 @@ _STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellatio
 _TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
 
 
-def enclosing_call(loop: EventLoop) -> Execution | None:
-    """The call that the current task works for, which makes a new run its sub-agent."""
-    call = current_execution.get()
-    # A task that outlives its call has its context too, as has a thread with a loop of its own.
-    if call is None or call.phase is Phase.SETTLED:
-        return None
-    return call if call.environment.loop.native is loop.native else None
-
-
-def _client_handed_down(caller: Execution | None) -> Client | None:
-    """A tenant's key must pay for its sub-agents too.
-
-    An SDK client is not handed down, since it may be for a cloud whose models have other names.
-    """
-    client = caller.environment.client if caller else None
-    return client if isinstance(client, Client) else None
-
-
 class RunTask:
     """Owns the life of one run, from a claimed conversation to its result.
 
     Args:
+        client: For its sub-agents. A cassette may have put another into `config`.
         relay: A supervisor's sink for events.
         is_read: Somebody reads the outbox.
         continues: The caller holds the conversation, and so may go on with it later.
@@ -74,6 +56,7 @@ class RunTask:
         self,
         *,
         config: RunConfig,
+        client: Any,
         conversation: Conversation,
         deps: Any,
         loop: EventLoop,
@@ -112,7 +95,7 @@ class RunTask:
                 drain = caller.environment.drain
         self._environment = Environment(
             toolbox=config.toolbox,
-            client=config.client or _client_handed_down(caller),
+            client=client,
             limits=config.limits,
             deps=deps,
             memory=conversation.memory,
@@ -223,7 +206,7 @@ class RunTask:
         config = self._config
         environment = self._environment
         model = Model(
-            client=environment.client,
+            client=config.client,
             retry=config.retry,
             limits=config.limits,
             loop=environment.loop,
@@ -277,7 +260,7 @@ class RunTask:
             outcome=outcome,
             conversation=self._conversation,
             usage=ledger.usage,
-            usd=None if self._config.budget.usd is None else ledger.usd,
+            usd=ledger.usd,
             rounds=emitter.round,
             pending=self._conversation.pending,
             last_answer=run_loop.gave_last_answer,

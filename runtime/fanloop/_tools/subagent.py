@@ -26,11 +26,6 @@ def subagent_tool(
     models: tuple[str, ...],
 ) -> Tool[Any]:
     """A tool that calls `run(task, deps)`. `tools` and `models` are the sub-agent's."""
-    writing = [each.name for each in tools if not each.read_only]
-    if options.get("read_only") and writing:
-        raise ValueError(
-            f"The sub-agent cannot be read_only while {', '.join(writing)} may have side effects."
-        )
 
     async def delegate(ctx: Context[Any], task: str) -> Any:
         """

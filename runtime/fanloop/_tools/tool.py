@@ -88,6 +88,7 @@ class Tool(Generic[Deps, Function]):
         limit: The most calls at once, across all runs of an event loop.
         retries: Further attempts after an exception or a timeout.
         approval: Whether a call waits for a person, or a function that decides for each call.
+            That runs in a thread.
         external: The run pauses, and the result is supplied from outside.
         params: Further fields of the definition, such as `{"strict": True}`.
 
@@ -204,6 +205,11 @@ class Tool(Generic[Deps, Function]):
     def is_subagent(self) -> bool:
         """Whether `Agent.as_tool` made it. All that it does is then in its own journal."""
         return bool(self.subagent_models)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether a call may have to wait for somebody."""
+        return bool(self.approval or self.external)
 
     @property
     def is_resumable(self) -> bool:

@@ -17,7 +17,7 @@ from ..._model.transports.protocol import Receiver, WireRequest
 from ..._tools.context import Call, ToolMiddleware, ToolNext
 from .._script import Failure, Json
 from .difference import describe, nearest
-from .tape import Exchange, HttpError, Tape, comparable, enclosing_call_id, fresh_base_url, key_of
+from .tape import Exchange, HttpError, Tape, comparable, enclosing_call_id, key_of
 
 RunTools: TypeAlias = Literal["all", "read_only", "none"]
 
@@ -40,7 +40,6 @@ class Player:
 
     def __init__(self, tape: Tape, *, name: str, paced: bool, run_tools: RunTools) -> None:
         self.account = self
-        self.base_url = fresh_base_url()
         self.mismatch: CassetteMismatch | None = None
         self._tape = tape
         self._name = name

@@ -21,7 +21,6 @@ from .tape import (
     Tape,
     comparable,
     enclosing_call_id,
-    fresh_base_url,
     key_of,
 )
 
@@ -34,13 +33,12 @@ class Recorder:
     def __init__(self) -> None:
         self._exchanges: list[Exchange] = []
         self._calls: dict[str, CallRecord] = {}
-        self._base_url = fresh_base_url()
 
     def __call__(self, config: RunConfig) -> RunConfig:
         """The settings of a run that is recorded."""
         return replace(
             config,
-            client=_RecordingTransport(config.client, self._exchanges, self._base_url),
+            client=_RecordingTransport(config.client, self._exchanges, account=self),
             observers=(*config.observers, self._observe),
         )
 
@@ -77,9 +75,8 @@ class _RecordingTransport:
 
     address = "the recorded server"
 
-    def __init__(self, client: Any, exchanges: list[Exchange], base_url: str) -> None:
-        self.account = self
-        self.base_url = base_url
+    def __init__(self, client: Any, exchanges: list[Exchange], *, account: object) -> None:
+        self.account = account
         self._client = client
         self._exchanges = exchanges
 

@@ -133,15 +133,6 @@ def enclosing_call_id() -> str | None:
     return execution.call.id if execution else None
 
 
-def fresh_base_url() -> str:
-    """The server's name in one block.
-
-    The runtime remembers by this name what a server lacks, and then sends other requests. So each
-    block, recorded or replayed, must find that out for itself.
-    """
-    return f"cassette:{secrets.token_hex(8)}"
-
-
 def key_of(request: Json) -> bytes:
     """Equal for requests that are equal."""
     return _prefix_keys(request)[-1]
