@@ -9,7 +9,7 @@ from typing import Any
 
 from ._calls.environment import Toolbox
 from ._emitter import Observer
-from ._journal.content import Block, as_blocks, encodable, plain
+from ._journal.content import Block, as_blocks, encodable, plain, storable
 from ._journal.late_results import WAIT_TOOL
 from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
 from ._journal.repair import is_read_only_server_tool
@@ -259,7 +259,7 @@ def _check_types(*, model: object, client: object, **groups: object) -> None:
 
 
 def _request_fields(params: Mapping[str, Any] | None) -> dict[str, Any]:
-    fields: dict[str, Any] = plain(params or {})
+    fields: dict[str, Any] = storable(params or {}, "params")
     for name in fields.keys() & _NOT_PARAMS:
         raise ValueError(f"params cannot hold {name!r}: {_NOT_PARAMS[name]}.")
     if isinstance(fields.get("betas"), str):
@@ -277,7 +277,10 @@ def _system_prompt(system: Any) -> str | list[Block] | None:
             "system takes text or text blocks, not a function. Call it first: for a prompt that "
             "differs from run to run, use agent.replace(system=...)."
         )
-    return as_blocks(parts)
+    blocks = as_blocks(parts, "system")
+    if not all(isinstance(block, dict) for block in blocks):
+        raise TypeError(f"system takes text or text blocks, not {type(system).__name__}.")
+    return blocks
 
 
 def _unforced(settings: EncodedSettings) -> EncodedSettings | None:

@@ -80,8 +80,6 @@ class Session:
         if draw.random() < 0.2:
             parts += ["And", lambda: anyio.sleep(1), *draw.choice([[], [Fault.CUT]])]
         stop_reason = draw.choice(STOP_REASONS)
-        if stop_reason == "pause_turn" and parts == [thinking("Hm.")]:
-            parts.append("So.")  # the API would not take back a reply that ends in thinking
         return Reply(*parts, stop_reason=stop_reason)
 
     async def decide(self, conversation, pending):

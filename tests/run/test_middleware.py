@@ -167,3 +167,13 @@ async def test_what_next_has_used_counts_once(supply, more_tokens):
     steps = Reply("One.", usage=usage), Reply("Two.", usage=usage)
     agent, _ = scripted(*steps, model_middleware=[twice])
     assert (await agent.run("Go")).usage.total_tokens == 30 + more_tokens
+
+
+async def test_a_reply_that_could_not_be_read_back_is_never_stored():
+    async def odd(request, next):
+        return ModelReply([{"type": "text", "text": "Hi.", "citations": 5}])
+
+    conversation = Conversation()
+    with pytest.raises(ValueError, match="citations"):
+        await scripted(model_middleware=[odd])[0].run("Go", conversation=conversation)
+    assert Conversation.from_json(conversation.to_json()).status == "failed"

@@ -33,7 +33,7 @@ _EARLIER_ATTEMPT = " An earlier attempt was cut short, and may have taken effect
 _CANNOT_PAUSE = (
     "A sub-agent of this tool waits for a decision, but the tool cannot be resumed. Use "
     "agent.as_tool(...), or mark the tool idempotent and give each sub-agent one prompt that is "
-    "the same every time."
+    "the same every time. Sub-agents that start together must differ in their prompt or settings."
 )
 
 _TOOL_SLOTS = Resource(lambda _: WeakKeyDictionary[Tool[Any], Slots]())
@@ -92,8 +92,7 @@ class Execution:
         self.subagents: Subagents | None = None
         self._on_settled = on_settled
         self._reply_number = environment.writer.reply_number
-        own_timeout = self.tool.timeout if self.tool else None
-        self._timeout = environment.toolbox.timeout if own_timeout is None else own_timeout
+        self._timeout = environment.toolbox.timeout_of(self.tool)
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
         self._timer: Cancellable | None = None
@@ -302,6 +301,8 @@ class Execution:
     def _should_retry(self, error: BaseException | None) -> bool:
         if self.tool is None or self.attempts > self.tool.retries:
             return False
+        if self.subagents and self.subagents.have_had_effects:
+            return False  # another attempt would start them afresh
         if self._stopped_as:
             return self._stopped_as == "timeout"
         if self.subagents and self.subagents.are_paused:

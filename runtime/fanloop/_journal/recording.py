@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.json import encode
 
-from .content import Block, Message, cut, has_calls, text_block
+from .content import THINKING, Block, Message, cut, has_calls, text_block
 from .entries import (
     CallResult,
     Delivery,
@@ -137,7 +137,9 @@ def prepare_request(journal: Journal, setup: str) -> None:
         journal.add(Restart("setup"))
     # Some models refuse a history that ends with their own words, unless they paused there.
     goes_on = _is_mid_turn(journal) and (history.setup or history.server_calls)
-    if history.messages[-1]["role"] == "assistant" and not goes_on:
+    last = history.messages[-1]
+    # The API refuses a last message that ends in thinking, paused or not.
+    if last["role"] == "assistant" and (not goes_on or last["content"][-1]["type"] in THINKING):
         add_note(journal, _CARRY_ON)
 
 

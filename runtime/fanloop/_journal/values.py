@@ -27,6 +27,7 @@ from .content import (
     text_block,
 )
 from .media import IMAGE_CHARS, IMAGE_SIGNATURE, image_block, left_out, repair_block
+from .shapes import check_blocks
 
 ROUND_MEDIA_CHARS = 16_000_000  # keeps a request under Bedrock's 20 MB
 _SCALARS = str | int | float | None
@@ -148,6 +149,7 @@ def read_value(value: Any, image_chars: int = IMAGE_CHARS) -> Content:
     blocks = []
     try:
         given = as_blocks(items, "A block")
+        check_blocks(given)  # or the journal could not be read back
     except ValueError as error:
         raise UnreadableValue(str(error)) from error
     for block in given:

@@ -6,6 +6,7 @@ import msgspec
 
 from .._journal.content import SERVER_CALLS, Block, reply_text
 from .._journal.repair import is_fresh_id
+from .._journal.shapes import check_blocks
 from .._usage import Usage
 
 
@@ -40,24 +41,27 @@ def check_reply(reply: ModelReply) -> None:
     is_sound = (
         _are_text(reply.stop_reason, reply.model, container_id)
         and isinstance(reply.stop_details, dict | None)
-        and all(map(_is_sound, reply.content))
+        and all(map(_may_be_sent_back, reply.content))
     )
     if not is_sound:
         raise ValueError("the reply has a field or a block that cannot be sent back")
+    # A call's id and input are repaired later, so they may be anything here.
+    check_blocks([{**b, "id": "", "input": {}} if _is_call(b) else b for b in reply.content])
 
 
-def _is_sound(block: Block) -> bool:
+def _is_call(block: Block) -> bool:
+    return block["type"] == "tool_use" or block["type"] in SERVER_CALLS
+
+
+def _may_be_sent_back(block: Block) -> bool:
     kind = block["type"]
     if kind in ("tool_result", "document"):
-        return False
-    if kind == "text" and not _are_text(block.get("text")):
         return False
     if kind == "tool_use" and not _are_text(block.get("name")):
         return False
     if kind in SERVER_CALLS and not is_fresh_id(block.get("id"), ()):
         return False
-    has_text_fields = _are_text(kind, block.get("tool_use_id", ""), block.get("signature") or "")
-    return has_text_fields and isinstance(block.get("caller"), dict | None)
+    return _are_text(kind, block.get("signature") or "")
 
 
 def _are_text(*values: object) -> bool:
