@@ -100,7 +100,7 @@ async def test_a_document_and_a_list_of_entries_open_whole_and_go_on(story):
         assert_is_whole(conversation, EXPECTED[f"sqlite {story}"])
         await assert_goes_on(conversation, story)
     assert Conversation.from_entries(stored).messages == listed.messages
-    assert json.loads(document.to_json())["version"] == 2
+    assert json.loads(document.to_json())["version"] == 3
 
 
 async def test_a_store_opens_whole_and_goes_on(new_store, kind):
