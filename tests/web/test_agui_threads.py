@@ -159,6 +159,34 @@ async def test_only_an_explicit_request_rewinds_over_a_payment_and_only_once(hos
     assert paid == [1, 1] and "not undone" in str(model.requests[2])
 
 
+async def test_a_message_cannot_replace_itself(hosting):
+    """It would keep that metadata, and so each later edit of it would pass over side effects."""
+    agent, _, paid = paying(call("pay"), "Paid.", call("pay"), "Paid again.")
+    async with hosting(agent) as thread:
+        await thread.send(ONE)
+        with pytest.raises(HTTPException, match=r"409.*new id"):
+            await thread.send(ONE | {"content": "uno"})
+        for text in "one", "uno":
+            with pytest.raises(HTTPException, match=r"422.*new id"):
+                await thread.send(replacing(ONE, id="one", content=text))
+    assert paid == [1]
+
+
+async def test_a_late_retry_of_a_replacement_spares_the_prompt_that_now_has_the_old_id(hosting):
+    agent, _, paid = paying("Yes.", "Yes.", call("pay"), "Paid.", "Yes.")
+    async with hosting(agent) as thread:
+        async with thread.store.open("c") as conversation:
+            await agent.run("one", conversation=conversation)
+        [snapshot] = only(await thread.send(), "MESSAGES_SNAPSHOT")
+        edit = replacing(snapshot["messages"][0], content="uno")
+        await thread.send(edit)
+        async with thread.store.open("c") as conversation:
+            await conversation.rewind(0)
+            await agent.run("pay", conversation=conversation)
+        await thread.send(edit)
+        assert (await thread.prompts(), paid) == (["pay"], [1])
+
+
 @pytest.mark.parametrize(
     ("messages", "kept", "if_chosen"),
     [

@@ -122,16 +122,17 @@ class Comparison:
     def change(self) -> Change:
         """What the user's messages at the end of the list ask for. It may raise a 409 or a 422."""
         for place, message in enumerate(self._unanswered):
+            replaced = self._known.get(_replaced_id(message) or "")
             origin = self._known.get(message.id)
             if origin and origin.has(message):
                 continue
             messages = self._unanswered[place:]
-            if replaced := self._known.get(_replaced_id(message) or ""):
-                return self._instead_of(replaced, messages)
             # An edit back to an earlier text looks just like a retry from before the first edit.
             may_edit_back = origin and len(messages) == 1 and self._may_take_back(origin)
             if self._was_taken_back(message) and not may_edit_back:
                 continue
+            if replaced:
+                return self._instead_of(replaced, messages)
             return self._edit(origin, messages) if origin else self._addition(messages)
         return self._repetition() if self._unanswered else Change()
 
@@ -139,7 +140,8 @@ class Comparison:
         if origin.item.source == "prompt" and self._may_have_effects(origin):
             raise conflict(
                 "This edit would take back a turn that has had side effects, or is still running. "
-                'To do so, give the message the metadata {"fanloop": {"replaces": "<its id>"}}.'
+                "To do so, send the message under a new id, with the metadata "
+                '{"fanloop": {"replaces": "<its old id>"}}.'
             )
         return self._instead_of(origin, messages)
 
@@ -210,10 +212,14 @@ class Comparison:
 
 def _replaced_id(message: ag.UserMessage) -> str | None:
     match message.metadata:
-        case {"fanloop": {"replaces": str(id)}}:
+        # A message keeps its metadata, so under its own id each later edit would be explicit too.
+        case {"fanloop": {"replaces": str(id)}} if id != message.id:
             return id
         case {"fanloop": {"replaces": _}}:
-            raise unprocessable("metadata.fanloop.replaces takes the id of a user's message.")
+            raise unprocessable(
+                "metadata.fanloop.replaces takes the id of an earlier message of the user's. "
+                "The message that replaces it needs a new id."
+            )
     return None
 
 
