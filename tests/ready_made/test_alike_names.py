@@ -72,3 +72,12 @@ async def test_a_name_that_looks_the_same_opens_nothing_that_is_closed(root, too
     paths = [f"{TYPED}/key", f"{TYPED}/a b", f"../{target}/a b"]
     refusals = await use(tools, *[call("read_file", path=path) for path in paths])
     assert all(why in each.rpartition("': ")[2] and "u202f" not in each for each in refusals)
+
+
+async def test_a_loop_of_links_tells_no_name_outside_the_root(root, tools):
+    for name in ("a\xa0b", "a\u202fb"):
+        (root.parent / name).touch()
+    (root / "loop").symlink_to("loop")
+    (root / "up").symlink_to(root.parent)
+    [refusal] = await use(tools, call("read_file", path="loop/../up/a b"))
+    assert "u202f" not in refusal

@@ -96,7 +96,8 @@ class Root:
             return name
         # A refusal must not tell what a closed folder holds.
         is_hidden = self._passes_hidden(parent) or self._passes_hidden(folder)
-        if is_hidden or not folder.is_relative_to(self.path):
+        is_unresolved = Path(os.path.realpath(folder)) != folder  # as after a loop of links
+        if is_hidden or is_unresolved or not folder.is_relative_to(self.path):
             return name
         try:
             entries = scan.visible_entries(str(folder), self.allow_hidden)
