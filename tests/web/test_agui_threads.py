@@ -316,6 +316,20 @@ async def test_a_pdf_survives_an_edit_of_the_history(hosting, is_the_servers):
     assert files_in(model.requests[1]) == files_in(model.requests[0]) != []
 
 
+async def test_the_servers_inline_pdf_survives_every_edit_and_stays_hidden(hosting):
+    source = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0xLjQ="}
+    agent, model = agreeing()
+    async with hosting(agent) as thread:
+        async with thread.store.open("c") as conversation:
+            prompt = [{"type": "document", "source": source}, "Read"]
+            await agent.run(prompt, conversation=conversation)
+        [snapshot] = only(await thread.send(), "MESSAGES_SNAPSHOT")
+        for text in "Sum up", "Translate", "Translate":
+            await thread.send(snapshot["messages"][0] | {"content": text})
+        assert [len(files_in(request)) for request in model.requests] == [1] * 4
+        assert shown(await thread.send()) == ["Translate", "Yes."]
+
+
 def imported(*contents):
     roles = ("user", "assistant")
     messages = [{"role": roles[n % 2], "content": each} for n, each in enumerate(contents)]

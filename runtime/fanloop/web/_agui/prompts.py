@@ -31,11 +31,13 @@ class Origin:
     Attributes:
         run: The id of the client's run, or `None` if they did not come by AG-UI.
         messages: A digest of each message's text, by its id.
+        kept: How many of the first files are the server's, from a prompt that this one replaced.
     """
 
     item: UserItem
     run: str | None
     messages: dict[str, str]
+    kept: int = 0
 
     @property
     def message_id(self) -> str:
@@ -45,7 +47,7 @@ class Origin:
     @property
     def stand_ins(self) -> list[Block]:
         """The parts that the history has for the user's PDFs."""
-        documents = [block for block in self.item.content if block["type"] == "document"]
+        documents = [block for block in self._files[self.kept :] if block["type"] == "document"]
         pdfs = filter(is_inline, documents) if self.run else ()
         return [stand_in("document", pdf["source"]["data"]) for pdf in pdfs]
 
@@ -54,9 +56,14 @@ class Origin:
         """The files that the server added, and of which the history shows nothing."""
         return [
             block
-            for block in filter(is_file, self.item.content)
-            if not (is_inline(block) and (self.run or block["type"] == "image"))
+            for place, block in enumerate(self._files)
+            if place < self.kept
+            or not (is_inline(block) and (self.run or block["type"] == "image"))
         ]
+
+    @property
+    def _files(self) -> list[Block]:
+        return list(filter(is_file, self.item.content))
 
     def has(self, message: ag.UserMessage) -> bool:
         """Whether `message` has the text that the client sent, or that the history gave it."""
@@ -82,9 +89,12 @@ class Change:
     is_repeated: bool = False
 
 
-def prompt_id(run_id: str, messages: Sequence[ag.UserMessage]) -> str:
+def prompt_id(run_id: str, change: Change) -> str:
     """The run's id is a part of it, so a repeated request gives the same, and a regenerate not."""
-    return _PREFIX + json.dumps([run_id, _digests(messages)], separators=(",", ":"))
+    record: list[object] = [run_id, _digests(change.messages)]
+    if change.kept:
+        record.append(len(change.kept))
+    return _PREFIX + json.dumps(record, separators=(",", ":"))
 
 
 def origins(items: Sequence[Item]) -> list[Origin]:
@@ -227,6 +237,8 @@ def _origin(item: UserItem, name: str) -> Origin:
     match _parse(item.id or ""):
         case [str(run), dict(messages)] if messages:
             return Origin(item, run, messages)
+        case [str(run), dict(messages), int(kept)] if messages:
+            return Origin(item, run, messages, kept)
     return Origin(item, None, {item.id or name: _digest(item.text)})
 
 

@@ -86,7 +86,7 @@ class Reading:
                 raise unprocessable(" ".join(["The message is empty.", *self.ignored]))
             self.submission = Submission(
                 prompt=[*self._attachments(only_changed=False).values(), *change.kept, *words],
-                prompt_id=prompts.prompt_id(request.run_id, change.messages),
+                prompt_id=prompts.prompt_id(request.run_id, change),
                 rewind=change.rewind,
                 decisions=decisions if change.rewind is None else (),
                 tools=tools,
