@@ -17,7 +17,6 @@ from ._errors import (
     ToolError,
     UnexpectedStop,
 )
-from ._journal.decision import Decision
 from ._model.client import Client
 from ._model.middleware import ModelNext, passes_replies
 from ._model.reply import ModelReply
@@ -27,6 +26,7 @@ from ._run.result import Result
 from ._settings import Budget, Limits, Retry
 from ._tools.context import Call, Context, ToolNext
 from ._tools.tool import Tool, ToolOptions, tool
+from ._turn.decisions import Decision
 from ._usage import Usage
 from .events import Event, PendingCall
 

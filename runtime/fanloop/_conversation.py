@@ -7,21 +7,18 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from ._journal import recording
 from ._journal.content import Prompt
-from ._journal.decision import Decision, entries_for, entries_to_cancel, is_recorded, pending_calls
-from ._journal.entries import VERSION, Entry, Reply, Spent, Steering
+from ._journal.entries import VERSION, Reply, Spent
 from ._journal.importing import import_history
 from ._journal.journal import Journal, Status
 from ._journal.media import prompt_blocks
-from ._journal.shapes import check_entry
 from ._journal.transcript import read_transcript
+from ._turn import closing, commands
+from ._turn.decisions import Decision, is_recorded, pending_calls
+from ._turn.turn import Append, Turn
 from ._usage import Usage
-from ._writer import Append, Writer
 from .events import PendingCall
 from .transcript import Item, UserItem
-
-_decode_entry = msgspec.json.Decoder(Entry).decode
 
 
 class _Document(msgspec.Struct):
@@ -55,24 +52,29 @@ class Conversation:
 
     A run updates it in place, so it is there after a cancel or an error. It serves one run or
     change at a time, and raises `ConversationBusy` for a second. If it came from a store, each
-    method that changes it returns once the change is stored, and that write is never cancelled.
+    method that changes it returns once the change is stored. If that raises or is cancelled, the
+    conversation and its store both have the change, or neither has.
 
     Attributes:
-        memory: What its tools get as `Context.memory`. It is not stored.
+        turn: What the runtime works on. It is not for programs to use, and changes freely.
     """
 
     def __init__(self) -> None:
-        self.memory: dict[Hashable, Any] = {}
-        self._writer = Writer(Journal())
+        self.turn = Turn()
 
     def __repr__(self) -> str:
         return f"<Conversation of {len(self._journal.history.messages)} messages, {self.status}>"
 
     @property
     def _journal(self) -> Journal:
-        return self._writer.journal
+        return self.turn.journal
 
     # Reading
+
+    @property
+    def memory(self) -> dict[Hashable, Any]:
+        """What its tools get as `Context.memory`. It is not stored, and a rewind empties it."""
+        return self.turn.memory
 
     @property
     def status(self) -> Status:
@@ -93,7 +95,7 @@ class Conversation:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the history, as Messages API dicts. For a screen, use `transcript`."""
-        sendable = recording.sendable_messages(self._journal)
+        sendable = closing.sendable_messages(self._journal)
         messages: list[dict[str, Any]] = msgspec.to_builtins(sendable)
         return messages
 
@@ -150,9 +152,7 @@ class Conversation:
 
         Raises `ValueError` if one names a call that does not wait, or waits for another kind.
         """
-        entries = entries_for(decisions, self._journal, time())
-        with self._writer.claimed():
-            await self._writer.commit(entries)
+        await self.turn.commit(commands.decide(self._journal, decisions, time()))
 
     def has_recorded(self, decision: Decision) -> bool:
         """Whether this very decision is in the journal, as after a delivery that was repeated."""
@@ -163,29 +163,19 @@ class Conversation:
 
         A prompt whose `id` is recorded already is ignored, so a delivery can be repeated.
         """
-        content = prompt_blocks(prompt)
-        with self._writer.claimed() as journal:
-            if not journal.has_input(id):
-                recording.add_prompt(journal, content, time(), id)
-            await self._writer.flush()
+        await self.turn.commit(commands.prompt(self._journal, prompt_blocks(prompt), time(), id))
 
     async def send(self, text: Prompt, *, id: str | None = None) -> None:
         """Steer the last turn while no run has it. `id` is as for `add_prompt`."""
-        content = prompt_blocks(text)
-        with self._writer.claimed() as journal:
-            if not journal.turns:
-                raise ValueError("There is no turn to steer. Give a prompt first.")
-            if not journal.has_input(id):
-                await self._writer.commit([Steering(content, time(), id)])
+        await self.turn.commit(commands.steer(self._journal, prompt_blocks(text), time(), id))
 
     async def cancel(self) -> None:
         """End the last turn while no run has it, and close the calls that wait.
 
-        It does nothing to a turn that has ended. A resume can still carry a cancelled turn on.
+        It does nothing to a turn that is answered or has failed. A resume can still carry a
+        cancelled turn on.
         """
-        with self._writer.claimed() as journal:
-            if journal.status in ("unfinished", "paused"):
-                await self._writer.commit(entries_to_cancel(journal, time()))
+        await self.turn.commit(commands.cancel(self._journal, time()))
 
     async def rewind(self, to: int | UserItem = -1) -> list[dict[str, Any]]:
         """Go back to before a prompt, by default the last, and return that prompt.
@@ -199,12 +189,9 @@ class Conversation:
         index = to.turn if isinstance(to, UserItem) else to
         if not isinstance(index, int):
             raise TypeError(f"rewind takes a prompt's index or its transcript item, not {to!r}.")
-        with self._writer.claimed() as journal:
-            index = journal.turn_index(index)
-            prompt: list[dict[str, Any]] = msgspec.to_builtins(journal.turns[index].prompt)
-            recording.rewind(journal, index, time())
-            self.memory.clear()  # the model no longer knows what its tools have shown it
-            await self._writer.flush()
+        index = self._journal.turn_index(index)
+        prompt: list[dict[str, Any]] = msgspec.to_builtins(self._journal.turns[index].prompt)
+        await self.turn.commit(commands.rewind(self._journal, index, time()))
         return prompt
 
     # Saving and loading
@@ -222,24 +209,15 @@ class Conversation:
         none, if and only if the stored journal has exactly `position` entries. It is not
         cancelled, so it must bound its own time.
         """
-        journal = Journal()
-        for number, entry in enumerate(entries):
-            try:
-                decoded = _decode_entry(entry)
-                check_entry(decoded)
-                journal.apply(decoded)
-            except (ValueError, LookupError, TypeError, RecursionError) as error:
-                message = f"Entry {number} of the conversation is damaged: {error!r}"
-                raise ValueError(message) from error
         self = cls()
-        self._writer = Writer(journal, append)
+        self.turn = Turn.load(entries, append, checks_blocks=True)
         return self
 
     @classmethod
     def from_messages(cls, messages: Iterable[Any]) -> Self:
         """Take over a Messages API history, of dicts or SDK objects, and make it sendable."""
         self = cls()
-        self._journal.add(import_history(list(messages)))
+        self.turn.append(import_history(list(messages)))
         return self
 
     def to_json(self) -> str:
@@ -264,8 +242,3 @@ class Conversation:
                 f"this fanloop reads versions 1 to {VERSION}."
             )
         return cls.from_entries(map(bytes, document.entries))
-
-
-def writer_of(conversation: Conversation) -> Writer:
-    """The runtime's way to a conversation's journal, which users do not get to change directly."""
-    return conversation._writer  # noqa: SLF001

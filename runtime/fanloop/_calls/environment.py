@@ -1,6 +1,6 @@
 """What the calls of one run have in common."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,11 @@ from .._async import Abort
 from .._emitter import Emitter
 from .._event_loop import EventLoop
 from .._journal.content import Block
-from .._ledger import Ledger
 from .._settings import Limits
 from .._tools.context import Call, ToolMiddleware
 from .._tools.tool import Tool
-from .._writer import Writer
+from .._turn.ledger import Ledger
+from .._turn.turn import Turn
 from .drain import Drain
 from .toolset_locks import ToolsetLocks
 
@@ -59,13 +59,12 @@ class Environment:
     client: Any
     limits: Limits
     deps: Any
-    memory: dict[Hashable, Any]
     loop: EventLoop
     abort: Abort
     drain: Drain
     emitter: Emitter
     ledger: Ledger
-    writer: Writer
+    turn: Turn
     toolset_locks: ToolsetLocks
 
     def call(self, block: Block) -> Call:

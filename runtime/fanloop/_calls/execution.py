@@ -91,7 +91,7 @@ class Execution:
         self.began: float | None = None
         self.subagents: Subagents | None = None
         self._on_settled = on_settled
-        self._reply_number = environment.writer.reply_number
+        self._reply_number = environment.turn.reply_number
         self._timeout = environment.toolbox.timeout_of(self.tool)
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
@@ -115,7 +115,7 @@ class Execution:
 
     def open_subagents(self) -> Subagents:
         if self.subagents is None:
-            self.subagents = Subagents(self.environment.writer.journal, self.call.id)
+            self.subagents = Subagents(self.environment.turn, self.call.id)
         return self.subagents
 
     async def run(self) -> None:
@@ -243,7 +243,7 @@ class Execution:
             environment.deps,
             call_id=self.call.id,
             report=self._progress.report,
-            memory=environment.memory,
+            memory=environment.turn.memory,
             reply_number=self._reply_number,
         )
 

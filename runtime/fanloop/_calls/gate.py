@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import anyio
 
 from .._errors import ToolError
+from .._journal.calls import CallState
 from .._journal.entries import WaitsFor
-from .._journal.journal import CallState
 from .._log import log
 from .._tools.context import Call
 from .._tools.tool import Tool
@@ -22,7 +22,7 @@ Ruling: TypeAlias = WaitsFor | ToolError | None
 async def rule_on_new_calls(environment: Environment, *, but: Container[str]) -> dict[str, Ruling]:
     """A ruling for each new call of a tool with `approval` or `external`, by the call's id."""
     rulings = {}
-    for call_id, call in list(environment.writer.journal.calls.items()):
+    for call_id, call in list(environment.turn.journal.calls.items()):
         if call_id in but or call.state is not CallState.NEW or call.problem:
             continue
         tool = environment.toolbox.tool_for(call.block)

@@ -3,11 +3,11 @@
 from time import perf_counter, time
 from typing import NamedTuple
 
-from .._journal import recording
+from .._journal.calls import CallState
 from .._journal.content import Content
 from .._journal.entries import CallResult, Failure, Suspended
-from .._journal.journal import CallState
 from .._journal.values import allowed_for
+from .._turn import closing
 from ..events import CallOutcome, CallTiming, ToolFinished
 from .allotment import Allotment
 from .environment import Environment
@@ -35,7 +35,7 @@ class Recorder:
         self.due: list[_Finished] = []
         self._held: list[_Finished] = []
         self._environment = environment
-        self._journal = environment.writer.journal
+        self._journal = environment.turn.journal
         self._untimed: list[_Finished] = []
         self.renew_room()
 
@@ -113,7 +113,7 @@ class Recorder:
                 duration=round(duration, 6),
                 at=time(),
             )
-            self._journal.add(result)
+            self._environment.turn.append(result)
             closed.append(execution)
         return closed
 
@@ -123,18 +123,19 @@ class Recorder:
             return content
         if kind == "ok":
             content = allowed_for(execution.block, content, is_error=False)
-        elif execution.subagents and (call := self._journal.calls.get(execution.call.id)):
-            content = recording.with_inner_effects(str(content), call)
+        elif execution.subagents:
+            content = closing.with_inner_effects(str(content), self._journal, execution.call.id)
         return self._allotment.take(content, still_to_come=still_to_come)
 
     def _suspend(self, execution: Execution) -> bool:
         """Leave an interrupted call open, if a resume may run it. Says whether it may."""
         call = self._journal.calls[execution.call.id]
-        has_run = execution.began is not None or execution.ran_before or bool(call.subagents)
+        has_subagents = bool(self._journal.subagents_of(call.id))
+        has_run = execution.began is not None or execution.ran_before or has_subagents
         if has_run and not (execution.tool and execution.tool.is_resumable):
             return False
         unstarted = call.state is CallState.STARTED and not has_run
         if execution.began or unstarted:
             text = str(execution.outcome.content)
-            self._journal.add(Suspended(execution.call.id, text, unstarted))
+            self._environment.turn.append(Suspended(execution.call.id, text, unstarted))
         return True

@@ -8,22 +8,23 @@ import contextvars
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from logging import WARNING
 from time import time
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from .._errors import StoreError, ToolError
+from .._errors import ToolError
 from .._event_loop import Flag, TaskGroup
-from .._journal import recording
+from .._journal.calls import CallState, OpenCall
 from .._journal.content import Block, calling_code
-from .._journal.decision import pending_calls
 from .._journal.entries import Backgrounded, ServerStarted, Started, Waiting, WaitsFor
-from .._journal.journal import CallState, OpenCall
 from .._journal.repair import is_fresh_id
 from .._log import log
 from .._tools.toolsets import not_executed
+from .._turn import closing
+from .._turn.decisions import pending_calls
 from ..events import CallOutcome, CallsPending, CallTiming, ToolBackgrounded
 from .environment import Environment
 from .execution import Execution, Phase
@@ -39,14 +40,15 @@ _BEHIND_A_STUCK_CALL = "an earlier call timed out but still runs, and they may n
 class Scheduler:
     """Owns the calls of one run, from the reply that asks for them to their entry in the journal.
 
-    A round is a wait on it. Background calls go on between those waits.
+    The loop waits here once in each round. Background calls go on between those waits.
     """
 
     def __init__(
         self, environment: Environment, tasks: TaskGroup, caller: Execution | None
     ) -> None:
         self._environment = environment
-        self._journal = environment.writer.journal
+        self._turn = environment.turn
+        self._journal = environment.turn.journal
         self._tasks = tasks
         self._caller = caller
         # A call must not get the variables of whichever task happens to start it.
@@ -91,13 +93,8 @@ class Scheduler:
 
     def notice_server_effect(self, block: Block) -> None:
         """Store that the server runs a tool, since a crash would lose the reply that says so."""
-        self._journal.add(ServerStarted(str(block.get("name"))))
-        self.flush_soon()
-
-    def flush_soon(self) -> None:
-        """Store what is new in the journal, from code that cannot wait for that."""
-        if self._environment.writer.is_stored:
-            self._tasks.create_task(self._spawn_when_durable([]))
+        self._turn.append(ServerStarted(str(block.get("name"))))
+        self._turn.flush_soon()
 
     async def discard(self) -> None:
         """Stop and forget the calls that were offered, since their reply is not kept."""
@@ -141,11 +138,10 @@ class Scheduler:
 
     async def wait_for_news(self) -> None:
         """Wait until there is a late result or steering for the model, or no call can go on."""
-        await self._attend(until=lambda: bool(self._journal.late_results or self._journal.steering))
+        await self._attend(until=lambda: self._journal.has_held_input)
 
     def notice_steering(self) -> None:
-        """Store the user's words, and end any wait."""
-        self.flush_soon()
+        """End any wait, so that the model gets the user's words."""
         self._wake()
 
     def notice_decisions(self) -> None:
@@ -155,7 +151,6 @@ class Scheduler:
                 self._reconsider(execution)
             elif execution.subagents:
                 execution.subagents.notice_decisions()
-        self.flush_soon()
         self._wake()
 
     async def interrupt(self) -> None:
@@ -196,28 +191,30 @@ class Scheduler:
             return
         has_started = call.state is CallState.STARTED
         if has_started and (call.runs_once or not (tool and tool.is_resumable)):
-            recording.close_as_unknown(self._journal, block["id"], time())
+            self._turn.append(closing.unknown_result(self._journal, call.id, time()))
             run_id = self._environment.emitter.run_id
             log(WARNING, "outcome_unknown", run_id=run_id, call_id=block["id"], tool=block["name"])
             return
 
         execution = self._schedule(block)
-        execution.ran_before = has_started and not call.subagents
+        execution.ran_before = has_started and not self._journal.subagents_of(call.id)
         if call.problem and tool:
             execution.problem = ToolError(call.problem)
         if isinstance(ruling, ToolError):
             execution.problem = ruling
         elif ruling:
-            self._journal.add(Waiting(block["id"], ruling))
-        if self._must_wait(execution, call):
+            self._turn.append(Waiting(block["id"], ruling))
+        if self._must_wait(execution):
             self._plan.park(execution)
 
-    def _must_wait(self, execution: Execution, call: OpenCall) -> bool:
+    def _must_wait(self, execution: Execution) -> bool:
         """Whether a call waits for somebody. An approved one may still need its answer."""
-        is_approved = call.state is CallState.APPROVED
-        if is_approved and execution.tool and (kind := after_approval(execution.tool)):
-            self._journal.add(Waiting(execution.call.id, kind))
-        return call.state is CallState.WAITING
+        state = self._journal.calls[execution.call.id].state
+        kind = after_approval(execution.tool) if execution.tool else None
+        if kind and state is CallState.APPROVED:
+            self._turn.append(Waiting(execution.call.id, kind))
+            return True
+        return state is CallState.WAITING
 
     def _reconsider(self, execution: Execution) -> None:
         """Let a parked call go on, unless it still has to wait."""
@@ -229,7 +226,7 @@ class Scheduler:
             self._forget(execution)
         elif execution.phase is Phase.SETTLED:  # its sub-agent may have something to do now
             execution.reopen()
-        elif self._must_wait(execution, call):
+        elif self._must_wait(execution):
             return
         if execution in self._round_deadlines:
             self._set_round_deadline(execution)
@@ -267,7 +264,7 @@ class Scheduler:
                     self._waits.answer_those_due()
                 # One write for the reply, the results so far and these starts.
                 self._change = self._environment.loop.flag()
-                await self._environment.writer.flush()
+                await self._turn.flush()
                 await checkpoint_if_cancelled()
                 self._spawn(ready)
                 if self._change.is_set():
@@ -290,21 +287,13 @@ class Scheduler:
 
     def _advance_unattended(self) -> None:
         """Do what has become due while the loop is busy with a request."""
-        entries = len(self._journal.entries)
+        position = self._turn.position
         self._record()
         ready = self._begin_ready()
-        if len(self._journal.entries) == entries:  # there is nothing to store first
+        if self._turn.position == position:  # there is nothing to store first
             self._spawn(ready)
         else:
-            self._tasks.create_task(self._spawn_when_durable(ready))
-
-    async def _spawn_when_durable(self, ready: list[Execution]) -> None:
-        try:
-            await self._environment.writer.flush()
-        except StoreError as error:
-            self._environment.abort.fail(error)
-        else:
-            self._spawn(ready)
+            self._turn.flush_soon(then=partial(self._spawn, ready))
 
     def _record(self) -> None:
         if self._recorder.due:
@@ -325,7 +314,7 @@ class Scheduler:
                 execution.problem = execution.problem or self._obstacle(execution)
             tool = execution.tool
             if tool and not (tool.read_only or execution.problem):
-                self._journal.add(Started(execution.call.id, time(), once=not tool.is_resumable))
+                self._turn.append(Started(execution.call.id, time(), once=not tool.is_resumable))
         locks = self._environment.toolset_locks
         if locks.held:
             locks.release(but={each.call.toolset for each in self._plan.running})
@@ -354,26 +343,26 @@ class Scheduler:
             del self._round_deadlines[execution]
             if call.id in self._journal.awaited:
                 text = f"Call {call.id} is still running. Its result will come in a later message."
-                self._journal.add(Backgrounded(call.id, text))
+                self._turn.append(Backgrounded(call.id, text))
                 self._environment.emitter.emit(ToolBackgrounded, call.id, call.name)
 
     def _announce_pending(self) -> None:
         """A run pauses only when nothing runs. Beside a background call, that can take long."""
         if not (self._environment.toolbox.has_wait and self._plan.has_parked):
             return
-        waiting = {
-            (each.call.block["id"], each.call.waits_for) for each in self._journal.waiting_calls()
-        }
+        waiting = {(each.call.id, each.call.waits_for) for each in self._journal.waiting_calls()}
         if waiting <= self._announced:
             return
         self._announced = waiting
-        # Whoever decides listens to the outermost run.
+        # The person who decides listens to the outermost run, so each run above announces them too.
         callers = [self._caller, *self._caller.callers()] if self._caller else []
         for environment in [self._environment, *(each.environment for each in callers)]:
-            if pending := pending_calls(environment.writer.journal):
+            if pending := pending_calls(environment.turn.journal):
                 environment.emitter.emit(CallsPending, tuple(pending))
 
     def _spawn(self, executions: list[Execution]) -> None:
+        if self._is_stopping:
+            return  # `interrupt` settles these calls
         self._starting += executions
         for _ in executions:
             context = self._context.copy()

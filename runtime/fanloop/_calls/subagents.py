@@ -1,7 +1,7 @@
 """The runs that are started inside one call."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain, count
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from msgspec.json import encode
 from .._emitter import Emitter
 from .._journal.content import Block
 from .._journal.journal import Journal
-from .._ledger import Ledger
+from .._turn.ledger import Ledger
+from .._turn.turn import Turn
 
 _TWIN = "-twin"  # ends the key of a sub-agent that a later run could not tell from another
 
@@ -52,16 +53,16 @@ class Subagents:
     on if that is taken. Without an `Identity`, and in format 2, it has only the first hash.
     """
 
-    def __init__(self, parent: Journal, call_id: str) -> None:
+    def __init__(self, parent: Turn, call_id: str) -> None:
         self._parent = parent
         self._call_id = call_id
-        self._journals: dict[str, Journal] = {}
+        self._turns: dict[str, Turn] = {}  # by their journals' keys
         self._first_with: dict[str, Identity] = {}  # by its key
         self._links: list[Link] = []
         self._has_had_decisions = False
 
-    def journal_for(self, prompt: list[Block], agent: Identity | None) -> Journal:
-        """The journal that this agent has had for this prompt, or else an empty one."""
+    def add(self, turn: Turn, prompt: list[Block], agent: Identity | None) -> None:
+        """Nest a new turn. It gets the journal that its agent has had for this prompt, if any."""
         name = short_hash(prompt)
         suffix = ""
         if agent:
@@ -74,10 +75,10 @@ class Subagents:
         if key is None:
             numbered = (f"{name}.{number}{suffix}" for number in count(1))
             keys = chain([name + suffix], numbered)
-            key = next(each for each in keys if each not in stored and each not in self._journals)
-        self._journals[key] = stored.get(key) or Journal(self._parent.call_ids)
+            key = next(each for each in keys if each not in stored and each not in self._turns)
+        turn.nest(self._parent, self._call_id, key)
+        self._turns[key] = turn
         self.nest()
-        return self._journals[key]
 
     def _stored_key(self, name: str, agent: Identity | None) -> str | None:
         """The key of the stored journal that belongs to a sub-agent, if one does."""
@@ -86,7 +87,7 @@ class Subagents:
         if any(key.endswith(_TWIN) for key in stored):
             return None
         # A journal that got further prompts cannot be replayed: its tool would give them again.
-        free = [key for key in stored if key not in self._journals and len(stored[key].turns) < 2]
+        free = [key for key in stored if key not in self._turns and len(stored[key].turns) < 2]
         for key in free:
             if agent is None or key.startswith(name):
                 return key
@@ -101,10 +102,10 @@ class Subagents:
 
     def nest(self) -> None:
         """Put the journals into the parent's. A call that started early is not yet in there."""
-        if self._call_id in self._parent.calls:
-            for key, journal in self._journals.items():
-                if journal.location is None:
-                    self._parent.adopt(self._call_id, key, journal)
+        if self._call_id in self._parent.journal.calls:
+            for key, turn in self._turns.items():
+                if key not in self._stored():
+                    self._parent.adopt(self._call_id, key, turn)
 
     def link(self, link: Link) -> None:
         self._links.append(link)
@@ -124,28 +125,30 @@ class Subagents:
 
     @property
     def have_pending_calls(self) -> bool:
-        return any(any(journal.waiting_calls()) for journal in self._journals.values())
+        return any(any(journal.waiting_calls()) for journal in self._journals())
 
     @property
     def have_had_effects(self) -> bool:
-        return any(journal.effects_since(0) for journal in self._journals.values())
+        return any(journal.effects_since(0) for journal in self._journals())
 
     @property
     def are_paused(self) -> bool:
         """Also if the decision came just after a sub-agent had paused, and so has not moved it."""
-        statuses = (journal.status for journal in self._journals.values())
+        statuses = (journal.status for journal in self._journals())
         return self.have_pending_calls or (self._has_had_decisions and "unfinished" in statuses)
 
     @property
     def would_be_found_again(self) -> bool:
         """Whether running the call again would lead back to the sub-agents that are paused."""
-        if any(len(journal.turns) > 1 for journal in self._journals.values()):
+        if any(len(journal.turns) > 1 for journal in self._journals()):
             return False
-        if any(key.endswith(_TWIN) for key in self._journals):
+        if any(key.endswith(_TWIN) for key in self._turns):
             return False
-        missed = self._stored().keys() - self._journals.keys()
+        missed = self._stored().keys() - self._turns.keys()
         return not any(self._stored()[key].calls for key in missed)
 
-    def _stored(self) -> dict[str, Journal]:
-        call = self._parent.calls.get(self._call_id)
-        return call.subagents if call else {}
+    def _stored(self) -> Mapping[str, Journal]:
+        return self._parent.journal.subagents_of(self._call_id)
+
+    def _journals(self) -> list[Journal]:
+        return [turn.journal for turn in self._turns.values()]

@@ -23,7 +23,7 @@ class Waits:
     def __init__(self, environment: Environment) -> None:
         self.open: dict[str, _Wait] = {}
         self._environment = environment
-        self._journal = environment.writer.journal
+        self._journal = environment.turn.journal
 
     @property
     def next_deadline(self) -> float:
@@ -45,7 +45,9 @@ class Waits:
         for call_id, wait in list(self.open.items()):
             if text := self._reason_to_end(wait):
                 duration = self._finish(call_id, text, is_answered=True)
-                self._journal.add(CallResult(call_id, text, duration=round(duration, 6), at=time()))
+                self._environment.turn.append(
+                    CallResult(call_id, text, duration=round(duration, 6), at=time())
+                )
 
     def abandon(self) -> None:
         """The run ends. The calls stay open in the journal, so a resume waits again."""
@@ -56,7 +58,7 @@ class Waits:
         journal = self._journal
         if journal.has_background_result:
             return "A result is ready."
-        if journal.steering:
+        if journal.has_steering:
             return "The user has sent a message."
         if journal.calls.keys() <= self.open.keys():
             return "No call is running."

@@ -108,6 +108,7 @@ def _reply_blocks(
     old_ids = [block.get("id") for block in blocks if block["type"] == "tool_use"]
     content = repair_reply(blocks, taken, mid_turn=True, keep_unsigned=False).content
     calls = [block for block in content if block["type"] == "tool_use"]
+    taken.update(call["id"] for call in calls)
     # Calls before a fallback are dropped, so the lists line up from their ends.
     return content, list(zip(old_ids[len(old_ids) - len(calls) :], calls, strict=True))
 

@@ -4,6 +4,8 @@ Such a call is first answered with the status `running`. Its real result comes i
 under the same id. Where the API would not take that, the result is given as text instead.
 """
 
+from collections.abc import Sequence
+
 from .content import Block, Message, is_result, text_block, without
 from .entries import Revision
 
@@ -77,7 +79,7 @@ def without_orphans(messages: list[Message]) -> list[Message]:
     ]
 
 
-def as_ordinary_calls(messages: list[Message]) -> Revision:
+def as_ordinary_calls(messages: Sequence[Message]) -> Revision:
     """Make a history fit for a request that has no `wait` tool, or lacks the calls' tools."""
     changes = {}
     for index, message in enumerate(messages):

@@ -1,7 +1,7 @@
 """Makes replies sendable. Blocks stay as they came, unless the API would refuse them."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Set
 from typing import NamedTuple
 
 from .content import (
@@ -67,9 +67,9 @@ def result_block(call: Block, content: Content, is_error: bool) -> Block:
 
 
 def repair_reply(
-    blocks: list[Block], taken: set[str], *, mid_turn: bool, keep_unsigned: bool
+    blocks: list[Block], earlier_ids: Set[str], *, mid_turn: bool, keep_unsigned: bool
 ) -> RepairedReply:
-    """Repair a reply, and add the ids of its calls to `taken`.
+    """Repair a reply. Each of its calls gets an id that is not among `earlier_ids`.
 
     Args:
         mid_turn: The model goes on from here, so a server call may still get its result.
@@ -80,6 +80,7 @@ def repair_reply(
     finished = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
     kept = []
     problems = {}
+    own_ids: set[str] = set()
     for index, block in enumerate(blocks):
         kind = block["type"]
         abandoned = index < last_fallback  # written by a model that the server then replaced
@@ -90,8 +91,8 @@ def repair_reply(
         if is_unsigned_thinking(block) and not (keep_unsigned and block.get("thinking")):
             continue
         if kind == "tool_use":
-            block = _with_fresh_id(block, taken)
-            taken.add(block["id"])
+            block = _with_fresh_id(block, earlier_ids, own_ids)
+            own_ids.add(block["id"])
         if (kind == "tool_use" or kind in SERVER_CALLS) and type(block.get("input")) is not dict:
             if kind == "tool_use":
                 problems[block["id"]] = _explain_input(block.get("input"))
@@ -100,11 +101,12 @@ def repair_reply(
     return RepairedReply(_without_blank_text(kept, mid_turn=mid_turn), problems)
 
 
-def _with_fresh_id(call: Block, taken: set[str]) -> Block:
-    if is_fresh_id(call.get("id"), taken):
+def _with_fresh_id(call: Block, earlier_ids: Set[str], own_ids: Set[str]) -> Block:
+    if is_fresh_id(call.get("id"), earlier_ids) and call["id"] not in own_ids:
         return call
-    call_id = with_legal_characters(str(call.get("id") or "call")) + f"_{len(taken)}"
-    while call_id in taken:
+    number = len(earlier_ids) + len(own_ids)
+    call_id = with_legal_characters(str(call.get("id") or "call")) + f"_{number}"
+    while call_id in earlier_ids or call_id in own_ids:
         call_id += "_"
     return {**call, "id": call_id}
 

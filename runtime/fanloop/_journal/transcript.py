@@ -1,6 +1,7 @@
 """Reads a journal's entries as a transcript: all that was said and done, without our own notes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,8 @@ from .content import (
     reports_error,
 )
 from .importing import OPENING, ORPHAN_LABEL, UNKNOWN_OUTCOME
-from .journal import Journal
 from .stops import OwnStop
+from .writable import WritableJournal
 
 # Version 1 has no `failure`, and neither has an imported result, so their words must tell.
 _STATES_BY_WORDING: dict[str, CallState] = {
@@ -29,9 +30,10 @@ _STATES_BY_WORDING: dict[str, CallState] = {
     "Timed out after": "timeout",
     "Denied by the user": "denied",
 }
+_OPEN_STATES = ("requested", "waiting", "started", "interrupted")
 
 
-def read_transcript(journal_entries: list[entries.Entry]) -> list[Item]:
+def read_transcript(journal_entries: Iterable[entries.Entry]) -> list[Item]:
     reader = _Reader()
     for entry in journal_entries:
         reader.read(entry)
@@ -42,7 +44,7 @@ class _Reader:
     """Owns the items so far. It replays the journal beside them, to number the turns as it does."""
 
     def __init__(self) -> None:
-        self._journal = Journal()
+        self._journal = WritableJournal()
         self._items: list[Item] = []
         self._turn_starts: list[int] = []
         self._call_places: dict[str, int] = {}
@@ -53,7 +55,7 @@ class _Reader:
         if isinstance(entry, entries.Nested):
             self._nested[entry.id].setdefault(entry.key, []).append(entry.entry)
             return
-        self._journal.apply(entry)
+        self._journal.add(entry)
         turns = len(self._journal.turns)
         if turns < len(self._turn_starts):
             del self._items[self._turn_starts[turns] :]
@@ -98,7 +100,8 @@ class _Reader:
                 inner = [
                     i for each in self._nested[item.id].values() for i in read_transcript(each)
                 ]
-                item = replace(item, subagent=tuple(inner))
+                is_closed = item.content is not None
+                item = replace(item, subagent=tuple(map(_closed, inner) if is_closed else inner))
             items.append(item)
         return items
 
@@ -188,6 +191,15 @@ class _Reader:
                 return
             if self._turn_starts and place <= self._turn_starts[-1]:
                 return
+
+
+def _closed(item: Item) -> Item:
+    """An item of a sub-agent whose call has ended, so that its own open calls never will."""
+    if not isinstance(item, CallItem) or item.state not in _OPEN_STATES:
+        return item
+    has_begun = item.state in ("started", "interrupted") or item.waits_for == "external"
+    state: CallState = "unknown" if has_begun or item.on_server else "not_run"
+    return replace(item, state=state, waits_for=None, subagent=tuple(map(_closed, item.subagent)))
 
 
 def _is_note(block: Block) -> bool:

@@ -10,11 +10,11 @@ from .._emitter import Emitter
 from .._errors import ModelUnavailable, RunError
 from .._event_loop import EventLoop
 from .._journal.entries import Spent
-from .._ledger import Ledger
 from .._pricing import load_prices, price
 from .._settings import Limits, Retry
+from .._turn.ledger import Ledger
+from .._turn.turn import Turn
 from .._usage import Usage, count_request
-from .._writer import Writer
 from ..events import RequestFinished, RequestStarted
 from .attempt import Attempt
 from .encode import EncodedHistory, EncodedSettings
@@ -86,7 +86,7 @@ class Model:
         loop: EventLoop,
         emitter: Emitter,
         ledger: Ledger,
-        writer: Writer,
+        turn: Turn,
     ) -> None:
         self.request_id: str | None = None
         self._client = client
@@ -96,7 +96,7 @@ class Model:
         self._loop = loop
         self._emitter = emitter
         self._ledger = ledger
-        self._writer = writer
+        self._turn = turn
         self._traced = any(getattr(each, "traces_requests", False) for each in emitter.observers)
         self._fallbacks_taken = 0
         self._has_prices = False
@@ -129,7 +129,7 @@ class Model:
         attempts = Attempts(retry, queue.limiter, has_fallback=route.has_fallback)
         while not attempts.exhausted:
             # So that a crash loses the spending of the requests in flight, and no more.
-            await self._writer.flush()
+            await self._turn.flush()
             if exchange.is_budgeted:
                 self._ledger.check()
             ticket = attempts.start(now())
@@ -178,7 +178,7 @@ class Model:
         retry_in = 0 if attempts.exhausted else attempts.delay
         if note := await exchange.preview.discard(failure.reason, retry_in):
             exchange.history = EncodedHistory([*messages, note])
-        await self._writer.flush()
+        self._turn.flush_soon()
 
     async def _attempt(self, exchange: Exchange, route: _Route, number: int) -> ModelReply:
         """Send the request once. However that ends, it is charged and reported."""

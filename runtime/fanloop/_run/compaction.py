@@ -1,6 +1,6 @@
 """Makes room in the context window: rounds give way to a summary, and the task stays as it is."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.json import encode
 
@@ -16,8 +16,9 @@ from .._journal.content import (
 )
 from .._journal.entries import Restart
 from .._journal.history import History
-from .._journal.journal import Journal, Turn
+from .._journal.journal import Journal
 from .._journal.stops import OwnStop
+from .._journal.turns import TurnRecord
 
 INSTRUCTIONS = (
     "You keep notes for an assistant whose context is full. Summarise the transcript so that it "
@@ -56,7 +57,11 @@ class Split:
     """
 
     def __init__(
-        self, messages: list[Message], turns: list[Turn], *, keeps_answer: bool = False
+        self,
+        messages: Sequence[Message],
+        turns: Sequence[TurnRecord],
+        *,
+        keeps_answer: bool = False,
     ) -> None:
         sizes = [len(encode(message)) for message in messages]
         room = sum(sizes) // 4
@@ -105,7 +110,7 @@ def next_request_tokens(history: History) -> int:
     return tokens + estimate_tokens(history.messages[length:])
 
 
-def estimate_tokens(messages: list[Message]) -> int:
+def estimate_tokens(messages: Sequence[Message]) -> int:
     def tokens(block: Block) -> int:
         if block["type"] == "tool_result" and isinstance(block["content"], list):
             return sum(map(tokens, block["content"]))
@@ -116,7 +121,7 @@ def estimate_tokens(messages: list[Message]) -> int:
     return sum(tokens(block) for message in messages for block in message["content"])
 
 
-def _start_of_tail(messages: list[Message], sizes: list[int], room: int) -> int:
+def _start_of_tail(messages: Sequence[Message], sizes: list[int], room: int) -> int:
     start = len(messages)
     kept = 0
     for index in range(len(messages) - 1, 0, -1):
@@ -128,15 +133,15 @@ def _start_of_tail(messages: list[Message], sizes: list[int], room: int) -> int:
     return start
 
 
-def _task(older: list[Message], turns: list[Turn], room: int) -> list[Block]:
+def _task(older: Sequence[Message], turns: Sequence[TurnRecord], room: int) -> list[Block]:
     """The latest prompt with its steering, after the first prompt if that is small.
 
     Only what the history still holds counts, so that nothing withdrawn comes back.
     """
     present = [block for m in older if m["role"] == "user" for block in m["content"]]
 
-    def words(turn: Turn) -> list[Block]:
-        return [block for block in turn.prompt + turn.steering if block in present]
+    def words(turn: TurnRecord) -> list[Block]:
+        return [block for block in turn.words if block in present]
 
     first = words(turns[0]) if len(turns) > 1 else []
     latest = words(turns[-1]) if turns else []

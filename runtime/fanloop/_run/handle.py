@@ -2,25 +2,25 @@
 
 import inspect
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable
 from time import time
-from typing import Any, Generic, Protocol, Self
-from weakref import WeakKeyDictionary
+from typing import Any, Generic, Self
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._config import RunConfig, amendment
-from .._conversation import Conversation, writer_of
+from .._conversation import Conversation
 from .._errors import LimitReached, StoreError
 from .._event_loop import EventLoop, wait_through_cancellation
-from .._journal import recording
 from .._journal.content import Prompt
-from .._journal.decision import Decision
-from .._journal.entries import Resumed
+from .._journal.entries import Entry
+from .._journal.journal import Journal
 from .._journal.media import prompt_blocks
 from .._outbox import Outbox
+from .._turn import commands
+from .._turn.decisions import Decision
+from .._turn.supervisor import DEFAULT_GRACE
 from ..events import Event
 from .compaction import check_can_compact
 from .nesting import config_inside_a_call, enclosing_call, identify
@@ -29,29 +29,6 @@ from .task import RunTask
 from .text_stream import TextStream
 
 OnEvent = Callable[[Event], object]
-
-
-class Supervisor(Protocol):
-    """Follows and controls the runs that other code starts on a conversation."""
-
-    def on_run(self, run: "Run[Any]") -> None:
-        """A run has been entered, and has done nothing yet."""
-
-    def on_event(self, event: Event) -> None:
-        """An event of that run, as its consumer would get it."""
-
-
-_supervisors: WeakKeyDictionary[Conversation, Supervisor] = WeakKeyDictionary()
-
-
-@contextmanager
-def supervised(conversation: Conversation, supervisor: Supervisor) -> Iterator[None]:
-    """Within the block, `supervisor` hears of every run on `conversation`."""
-    _supervisors[conversation] = supervisor
-    try:
-        yield
-    finally:
-        del _supervisors[conversation]
 
 
 class Run(Generic[Out]):
@@ -136,7 +113,7 @@ class Run(Generic[Out]):
         """Stop the run now. Its events end with `run_finished`, and nothing is raised."""
         self._entered().cancel()
 
-    def suspend(self, grace: float = 20) -> None:
+    def suspend(self, grace: float = DEFAULT_GRACE) -> None:
         """Stop the run so that another can carry its turn on, as a process does that shuts down.
 
         Calls with side effects that are running get `grace` seconds to finish, and no others
@@ -147,40 +124,24 @@ class Run(Generic[Out]):
     async def __aenter__(self) -> Self:
         if self._task:
             raise RuntimeError("A run can be entered once. Call agent.stream() again.")
-        writer = writer_of(self.conversation)
+        turn = self.conversation.turn
         if self._only_compacts:
-            check_can_compact(writer.journal)
-        elif self._prompt is None and not writer.journal.history.messages:
+            check_can_compact(turn.journal)
+        elif self._prompt is None and not turn.journal.history.messages:
             raise ValueError("There is nothing to run: give a prompt, or a conversation to resume.")
         await checkpoint_if_cancelled()
         loop = await EventLoop.current()
         caller = enclosing_call(loop)
         config = config_inside_a_call(self._config, loop)
-
-        writer.claim()
-        prompt = self._prompt
-        if caller and prompt and not self._continues:
-            journal = caller.open_subagents().journal_for(
-                prompt, identify(config, self._deps, caller)
-            )
-            writer.nest(journal, caller.environment.writer)
-            if writer.journal.turns:
-                prompt = None  # its call runs again, and it goes on where it was
-        ending = writer.journal.ending
-        # It is not a person who resumes a sub-agent, so one that hit a limit gets no new allowance.
-        is_spent = ending and ending.error == LimitReached.__name__ and not self._continues
-        if prompt:
-            recording.add_prompt(writer.journal, prompt, time())
-        elif ending and not (is_spent or self._only_compacts):
-            writer.journal.add(Resumed())
+        if caller and self._prompt and not self._continues:
+            caller.open_subagents().add(turn, self._prompt, identify(config, self._deps, caller))
 
         limits = self._config.limits
         if self._is_streamed:
             self._outbox = Outbox(loop, limits.event_buffer, limits.consumer_timeout)
         else:  # the loop keeps in step with `on_event`, as if it awaited each call
             self._outbox = Outbox(loop, size=0, patience=math.inf)
-        supervisor = _supervisors.get(self.conversation)
-        self._task = RunTask(
+        task = RunTask(
             config=self._amend(config) if self._amend else config,
             client=config.client,
             conversation=self.conversation,
@@ -188,15 +149,27 @@ class Run(Generic[Out]):
             loop=loop,
             outbox=self._outbox,
             caller=caller,
-            relay=supervisor.on_event if supervisor else None,
             is_read=self._is_streamed or self._on_event is not None,
             continues=self._continues,
             only_compacts=self._only_compacts,
         )
-        self._task.start()
-        if supervisor:
-            supervisor.on_run(self)
+        task.start(self._opening(turn.journal))
+        self._task = task
+        if turn.supervisor:
+            turn.supervisor.on_run(self)
         return self
+
+    def _opening(self, journal: Journal) -> Iterable[Entry]:
+        """The command with which the run begins."""
+        # A new conversation has turns only if it is a sub-agent's, whose call runs again.
+        is_found_again = bool(journal.turns) and not self._continues
+        if self._prompt and not is_found_again:
+            return commands.prompt(journal, self._prompt, time())
+        hit_a_limit = journal.ending is not None and journal.ending.error == LimitReached.__name__
+        # A resume gives a fresh allowance, which only a person may do.
+        if self._only_compacts or (is_found_again and hit_a_limit):
+            return ()
+        return commands.resume(journal)
 
     def __aiter__(self) -> Self:
         self._entered()

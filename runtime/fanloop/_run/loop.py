@@ -13,11 +13,11 @@ from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import InvalidOutput, LimitReached, RunError
-from .._journal import recording
 from .._journal.content import citations_of, has_calls, reply_text
 from .._journal.journal import Step
 from .._journal.stops import OwnStop, Then, stop_for
 from .._model.reply import ModelReply
+from .._turn import closing, replies
 from ..events import RoundFinished, RoundStarted
 from .answers import InvalidAnswer, parse_answer, validate_answer
 from .recovery import Question
@@ -51,8 +51,8 @@ class Loop:
     ) -> None:
         self.gave_last_answer = False
         self._config = config
-        self._writer = environment.writer
-        self._journal = environment.writer.journal
+        self._turn = environment.turn
+        self._journal = environment.turn.journal
         self._emitter = environment.emitter
         self._ledger = environment.ledger
         self._environment = environment
@@ -129,9 +129,9 @@ class Loop:
         self._emitter.emit(RoundStarted)
         try:
             if ask:
-                await self._writer.flush()
+                await self._turn.flush()
                 await self._emitter.room()
-                self._writer.expect_reply()
+                self._turn.reply_number += 1
                 await ask()
             await scheduler.run_calls(may_background=requester.uses_wait)
         except BaseException:
@@ -195,10 +195,10 @@ class Loop:
                 raise stop.error(message, request_id=self._requester.request_id)
 
     async def _take_last_answer(self) -> None:
-        recording.close_calls(self._journal, "a limit was reached", time())
+        self._turn.extend(closing.close_calls(self._journal, "a limit was reached", time()))
         self._scheduler.close()
         text = "A limit is reached. For this one reply use no tools, and give your best answer."
-        recording.add_note(self._journal, text)
+        self._turn.extend(replies.note(self._journal, text))
         settings = self._config.settings
         settings = settings.with_params(tool_choice={"type": "none"} if settings.tools else None)
         question = Question(settings=settings, is_reused=False, is_budgeted=False)
@@ -246,7 +246,7 @@ class Loop:
         if not self._may_repair():
             error = InvalidOutput(str(problem), request_id=self._requester.request_id)
             raise error from problem.__cause__
-        recording.add_note(self._journal, problem.note)
+        self._turn.extend(replies.note(self._journal, problem.note))
 
     def _may_repair(self) -> bool:
         self._repairs += 1

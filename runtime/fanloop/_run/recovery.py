@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from .._calls.environment import Environment
 from .._config import RunConfig
 from .._errors import ContextOverflow, ModelUnavailable, RequestRejected
-from .._journal import recording, revisions
+from .._journal import revisions
 from .._journal.entries import Restart, Revision
 from .._journal.late_results import WAIT_TOOL, as_ordinary_calls
 from .._journal.stops import OwnStop, stop_for
@@ -18,6 +18,7 @@ from .._model.encode import EncodedSettings, encoding_of
 from .._model.model import Exchange
 from .._model.preview import Preview
 from .._model.reply import ModelReply
+from .._turn import replies
 from ..events import HistoryCompacted
 from . import compaction
 from .draft import Draft
@@ -61,7 +62,8 @@ class Recovery:
         question: Question,
         preview: Preview,
     ) -> None:
-        self._journal = environment.writer.journal
+        self._turn = environment.turn
+        self._journal = environment.turn.journal
         self.draft = Draft(self._journal.history)
         self.settings = question.settings
         self.wait_rejection: RequestRejected | None = None
@@ -72,12 +74,11 @@ class Recovery:
         self._preview = preview
 
     def keep_changes(self) -> None:
-        for change in self.draft.changes:
-            self._journal.add(change)
+        self._turn.extend(self.draft.changes)
 
     def _begin_changes(self) -> None:
         if not self.draft.changes:
-            recording.prepare_change(self._journal)
+            self._turn.extend(replies.prepare_change(self._journal))
 
     # A history that is too large
 
@@ -186,12 +187,12 @@ class Recovery:
             return
         has_container = self._container_id(draft) is not None
         yield from revisions.remedies(draft.history, _complaint(error), has_container=has_container)
-        if self._journal.failures[-1:] == [RequestRejected.__name__]:
+        if RequestRejected.__name__ in self._journal.failures[-1:]:
             yield from revisions.last_resorts(draft.history, self._journal.recent_input)
 
     def _suspects(self) -> Iterator[Revision]:
         """What may be gone, and draw a plain 500 for ever."""
-        has_failed_before = self._journal.failures[-1:] == [ModelUnavailable.__name__]
+        has_failed_before = ModelUnavailable.__name__ in self._journal.failures[-1:]
         # After only a few attempts, one more may well succeed by chance.
         is_lasting = has_failed_before or self._config.retry.attempts >= _CONVINCING_ATTEMPTS
         if is_lasting and self._container_id(self.draft):

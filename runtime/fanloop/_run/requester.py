@@ -11,14 +11,14 @@ from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import ContextOverflow, Refused, RequestRejected, RunError
-from .._journal import recording
 from .._journal.content import Block, Message, text_block
-from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
 from .._log import log
 from .._model.middleware import judges_replies
 from .._model.preview import Preview
 from .._model.reply import ModelReply
+from .._turn import replies
+from .._turn.turn import Turn
 from . import compaction
 from .async_tools import LACKS
 from .recovery import Question, Recovery, blames_content
@@ -44,7 +44,8 @@ class Requester:
         self.text = ""
         self._config = config
         self._environment = environment
-        self._journal = environment.writer.journal
+        self._turn = environment.turn
+        self._journal = environment.turn.journal
         self._sender = sender
         self._scheduler = scheduler
         self._setup = config.settings.fingerprint  # of the last request
@@ -66,14 +67,14 @@ class Requester:
         journal = self._journal
         question = self._as_the_server_takes_it(question)
         self._setup = question.settings.fingerprint
-        recording.prepare_request(journal, self._setup)
+        self._turn.extend(replies.prepare_request(journal, self._setup))
         self.preview = Preview(
             self._environment.emitter,
             is_live=not judges_replies(self._config.model_middleware),
             calls=self._scheduler,
             output=self._config.output,
             server_calls=journal.history.server_calls,
-            on_lost=partial(_tell_of_lost_calls, journal),
+            on_lost=partial(_tell_of_lost_calls, self._turn),
         )
         recovery = Recovery(self._config, self._environment, self._sender, question, self.preview)
         try:
@@ -98,7 +99,7 @@ class Requester:
         stop_reason = stop_reason or reply.stop_reason
         if not stop_for(stop_reason).keep:
             self.preview.drop(reply.stop_reason)
-        recording.add_reply(
+        entries = replies.record_reply(
             self._journal,
             reply.content,
             stop_reason,
@@ -107,6 +108,7 @@ class Requester:
             container=reply.container,
             at=time(),
         )
+        self._turn.extend(entries)
 
     async def compact(self) -> None:
         """Summarise now, and keep that at once."""
@@ -114,7 +116,7 @@ class Requester:
         if len(history.messages) < 2:
             return
         if history.server_calls:
-            recording.prepare_change(self._journal)
+            self._turn.extend(replies.prepare_change(self._journal))
         ends_in_reply = history.messages[-1]["role"] == "assistant"
         split = compaction.Split(history.messages, self._journal.turns, keeps_answer=ends_in_reply)
         settings = self._config.unforced_settings or self._config.settings
@@ -156,7 +158,7 @@ class Requester:
         elif text.strip():
             self.record(ModelReply([text_block(text)], OwnStop.INTERRUPTED))
         elif reader:
-            recording.add_lost_calls(self._journal, reader.blocks)
+            self._turn.extend(replies.tell_of_lost_calls(reader.blocks))
 
     def _is_known_to_lack_wait(self) -> bool:
         """A turn that began without `wait` stays so, since other tools would cost its thinking."""
@@ -181,9 +183,9 @@ class Requester:
             environment.loop.get(LACKS).report(self._config.client, model, rejection)
 
 
-def _tell_of_lost_calls(journal: Journal, blocks: list[Block]) -> Message | None:
+def _tell_of_lost_calls(turn: Turn, blocks: list[Block]) -> Message | None:
     """Record the server's calls in a lost reply, and give the message that a retry must add."""
-    messages = journal.history.messages
+    messages = turn.journal.history.messages
     count = len(messages)
-    recording.add_lost_calls(journal, blocks)
+    turn.extend(replies.tell_of_lost_calls(blocks))
     return messages[-1] if len(messages) > count else None

@@ -24,7 +24,7 @@ class Sender:
         self._emitter = environment.emitter
         self._deps = environment.deps
         self._model = model
-        journal = environment.writer.journal
+        journal = environment.turn.journal
         self._thread = _threads.setdefault(journal, Thread()) if config.uses_threads else None
 
     @property

@@ -3,7 +3,6 @@
 from .._calls.environment import Environment
 from .._config import RunConfig
 from .._errors import ContextOverflow, RequestRejected
-from .._journal import recording
 from .._journal.content import Message, has_calls, text_block, user_message
 from .._journal.history import History
 from .._journal.stops import Then, stop_for
@@ -11,6 +10,7 @@ from .._model.encode import EncodedHistory, EncodedSettings
 from .._model.model import Exchange
 from .._model.preview import Preview
 from .._model.reply import ModelReply
+from .._turn import replies
 from . import compaction
 from .sender import Sender
 
@@ -27,7 +27,7 @@ class Summariser:
     ) -> None:
         self._config = config
         self._emitter = environment.emitter
-        self._journal = environment.writer.journal
+        self._turn = environment.turn
         self._sender = sender
         self._is_budgeted = is_budgeted
 
@@ -48,7 +48,7 @@ class Summariser:
             reply = await self._send(settings, encoded)
         except (ContextOverflow, RequestRejected):
             return None
-        recording.add_lost_calls(self._journal, reply.content)
+        self._turn.extend(replies.tell_of_lost_calls(reply.content))
         return None if has_calls(reply.content) else _summary_in(reply)
 
     async def of_transcript(self, transcript: str) -> str:

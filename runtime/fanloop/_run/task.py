@@ -18,16 +18,18 @@ from .._calls.scheduler import Scheduler
 from .._calls.subagents import Link
 from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
-from .._conversation import Conversation, writer_of
-from .._emitter import Emitter, Observer, Upstream
+from .._conversation import Conversation
+from .._emitter import Emitter, Upstream
 from .._errors import LimitReached, RunError, StoreError
 from .._event_loop import Cancellable, EventLoop
 from .._journal.content import Block
-from .._journal.decision import Decision, entries_for
-from .._journal.entries import Ended, Steering
-from .._ledger import Ledger, Payer
+from .._journal.entries import Entry
 from .._model.model import Model
 from .._outbox import Outbox
+from .._turn import commands
+from .._turn.decisions import Decision
+from .._turn.ledger import Ledger, Payer
+from .._turn.supervisor import DEFAULT_GRACE
 from ..events import RunFinished, RunOutcome, RunPaused, RunStarted
 from .loop import Loop
 from .requester import Requester
@@ -43,7 +45,6 @@ class RunTask:
 
     Args:
         client: For its sub-agents. A cassette may have put another into `config`.
-        relay: A supervisor's sink for events.
         is_read: Somebody reads the outbox.
         continues: The caller holds the conversation, and so may go on with it later.
         only_compacts: It makes a summary, and leaves the turn as it is.
@@ -62,7 +63,6 @@ class RunTask:
         loop: EventLoop,
         outbox: Outbox,
         caller: Execution | None,
-        relay: Observer | None,
         is_read: bool,
         continues: bool,
         only_compacts: bool,
@@ -75,18 +75,20 @@ class RunTask:
         self._caller = caller
         self._continues = continues
         self._only_compacts = only_compacts
-        self._scheduler: Scheduler | None = None  # until it is there, the first step stores all
+        self._scheduler: Scheduler | None = None  # the task makes it
         self._is_closing = False  # it takes no more steering or decisions
         self._is_cancelled = False
         self._error: BaseException | None = None
+        self._store_error: StoreError | None = None
         self._grace_timer: Cancellable | None = None
 
-        writer = writer_of(conversation)
+        turn = conversation.turn
+        relay = turn.supervisor.on_event if turn.supervisor else None
         abort = Abort()
         upstream = Upstream(caller.environment.emitter, caller.call.id) if caller else None
         payer = Payer(caller.environment.ledger, caller.call.id) if caller else None
         emitter = Emitter(config.observers, outbox if is_read else None, upstream, abort, relay)
-        ledger = Ledger(config.budget, writer.journal, payer, loop.now)
+        ledger = Ledger(config.budget, turn, payer, loop.now)
         drain = Drain()
         if caller:
             caller.open_subagents().link(Link(emitter, ledger, self._notice_decisions))
@@ -98,17 +100,20 @@ class RunTask:
             client=client,
             limits=config.limits,
             deps=deps,
-            memory=conversation.memory,
             loop=loop,
             abort=abort,
             drain=drain,
             emitter=emitter,
             ledger=ledger,
-            writer=writer,
+            turn=turn,
             toolset_locks=ToolsetLocks(loop),
         )
 
-    def start(self) -> None:
+    def start(self, opening: Iterable[Entry]) -> None:
+        """Claim the turn, add the entries with which the run begins, and set to work."""
+        turn = self._environment.turn
+        turn.claim(self._environment.loop, self._on_store_failure)
+        turn.extend(opening)
         spawn_detached(self._main, name="fanloop run")
 
     def steer(self, content: list[Block], id: str | None) -> None:
@@ -116,19 +121,18 @@ class RunTask:
             raise RuntimeError(
                 "The run has ended. Start another on run.conversation, with this as its prompt."
             )
-        writer = self._environment.writer
-        if writer.journal.has_input(id):
-            return
-        writer.journal.add(Steering(content, time(), id))
+        turn = self._environment.turn
+        turn.extend(commands.steer(turn.journal, content, time(), id))
+        turn.flush_soon()
         if self._scheduler:
             self._scheduler.notice_steering()
 
     def decide(self, decisions: Iterable[Decision]) -> None:
         if self._is_closing:
             raise RuntimeError("The run has ended. Decide on run.conversation, and run that again.")
-        journal = self._environment.writer.journal
-        for entry in entries_for(decisions, journal, time()):
-            journal.add(entry)
+        turn = self._environment.turn
+        turn.extend(commands.decide(turn.journal, decisions, time()))
+        turn.flush_soon()
         self._notice_decisions()
 
     def _notice_decisions(self) -> None:
@@ -148,6 +152,11 @@ class RunTask:
         if not (self._is_closing or environment.drain.has_begun):
             self._grace_timer = environment.loop.call_later(grace, self.stop)
             environment.drain.begin(environment.abort.scope.cancel)
+
+    def _on_store_failure(self, error: StoreError) -> None:
+        """Stop as for a shutdown, so that a side effect which is half done can finish."""
+        self._store_error = self._store_error or error
+        self.suspend(DEFAULT_GRACE)
 
     def take_error(self) -> BaseException | None:
         """The error that ended the run. It is given only once."""
@@ -179,7 +188,7 @@ class RunTask:
 
         outcome: RunOutcome | None = None
         error: BaseException | None = None
-        timekeeping = self._keep_time(scheduler)
+        timekeeping = self._keep_time()
         try:
             with environment.abort.scope:
                 self._check_depth()
@@ -191,15 +200,15 @@ class RunTask:
             if timer:
                 timer.cancel()
         scheduler.close()
-        error = error or environment.abort.error
+        error = error or environment.abort.error or (None if outcome else self._store_error)
         is_suspended = environment.drain.has_begun and not self._is_cancelled
         outcome = outcome or ("suspended" if is_suspended else "cancelled")
 
+        self._record_ending("failed" if error else outcome, error)
         try:
-            await self._record_ending("failed" if error else outcome, error)
+            await environment.turn.release()
         except StoreError as raised:
             error = error if isinstance(error, StoreError) else raised
-        environment.writer.release()
         self._report(run_loop, "failed" if error else outcome, error, perf_counter() - began)
 
     def _make_loop(self, scheduler: Scheduler) -> Loop:
@@ -212,7 +221,7 @@ class RunTask:
             loop=environment.loop,
             emitter=environment.emitter,
             ledger=environment.ledger,
-            writer=environment.writer,
+            turn=environment.turn,
         )
         requester = Requester(config, environment, Sender(config, environment, model), scheduler)
         return Loop(config, environment, requester, scheduler, continues=self._continues)
@@ -222,11 +231,11 @@ class RunTask:
         if self._caller and len([self._caller, *self._caller.callers()]) > allowed:
             raise LimitReached(f"Sub-agents are nested more than {allowed} deep.", "subagent_depth")
 
-    def _keep_time(self, scheduler: Scheduler) -> Cancellable | None:
+    def _keep_time(self) -> Cancellable | None:
         """Store the time that has been worked now and then, if it counts against a budget."""
         environment = self._environment
         seconds = self._config.budget.seconds
-        if seconds is None or not environment.writer.is_stored:
+        if seconds is None or not environment.turn.has_store:
             return None
         scope = anyio.CancelScope()
 
@@ -235,20 +244,19 @@ class RunTask:
                 while True:
                     await anyio.sleep(max(seconds / _TIME_RECORDS, 0.05))
                     environment.ledger.record_time()
-                    scheduler.flush_soon()
+                    environment.turn.flush_soon()
 
         self._tasks.create_task(record_now_and_then())
         return scope
 
-    async def _record_ending(self, outcome: RunOutcome, error: BaseException | None) -> None:
-        """However the run ended, leave nothing that it was told out of the journal."""
-        environment = self._environment
-        journal = environment.writer.journal
-        if not (journal.is_answered or self._only_compacts):
-            environment.ledger.record_time()
-            if outcome == "failed" or outcome == "cancelled":
-                journal.add(Ended(outcome, type(error).__name__ if error else None, time()))
-        await environment.writer.flush()
+    def _record_ending(self, outcome: RunOutcome, error: BaseException | None) -> None:
+        turn = self._environment.turn
+        if turn.journal.is_answered or self._only_compacts:
+            return
+        self._environment.ledger.record_time()
+        if outcome == "failed" or outcome == "cancelled":
+            error_name = type(error).__name__ if error else None
+            turn.extend(commands.end(turn.journal, outcome, error_name, time()))
 
     def _report(
         self, run_loop: Loop, outcome: RunOutcome, error: BaseException | None, duration: float

@@ -9,13 +9,11 @@ from uuid import uuid4
 import anyio
 
 from .. import Conversation, ConversationBusy, Decision
-from .._conversation import writer_of
-from .._journal import recording
-from .._journal.content import Block, Prompt
-from .._journal.entries import Resumed, check_input_id
-from .._journal.journal import Journal
+from .._journal.content import Prompt
+from .._journal.entries import check_input_id
 from .._journal.media import prompt_blocks
 from .._settings import require_at_least
+from .._turn import commands
 from ..events import Event
 from ..stores import Store
 from ..stores._database import Outcome, Posting, StoredTurn
@@ -84,15 +82,13 @@ class Caller:
             return True
 
         async def when_stopped(turn: HeldTurn) -> None:
-            journal = writer_of(turn.conversation).journal
+            journal = turn.conversation.turn.journal
             if not journal.entries and content is None:
                 raise KeyError(id)
-            if is_new and prompt_id in journal.input_ids:
+            if is_new and journal.has_input(prompt_id):
                 return
-            if is_new:
-                _begin_turn(journal, content, prompt_id, rewind)
-            elif journal.ending and not journal.is_answered:
-                journal.add(Resumed())
+            entries = commands.start(journal, content, time(), id=prompt_id, back_to=rewind)
+            turn.conversation.turn.extend(entries)
             if turn.can_go_on:
                 await turn.enqueue(self._queue)
 
@@ -133,10 +129,10 @@ class Caller:
         command = Send(uuid4().hex if prompt_id is None else prompt_id, prompt_blocks(text))
 
         async def when_stopped(turn: HeldTurn) -> None:
-            journal = writer_of(turn.conversation).journal
+            journal = turn.conversation.turn.journal
             if not journal.turns:
                 raise KeyError(id)
-            _commands.record(command, journal)
+            _commands.record(command, turn.conversation.turn)
             if journal.status == "unfinished":
                 await turn.enqueue(self._queue_of(turn.stored))
             else:
@@ -171,11 +167,11 @@ class Caller:
             if _is_waiting(command, turn):
                 return True  # the store has repeated a write whose answer was lost
             conversation = await read_conversation(self._store, id, turn)
-            _commands.record(command, writer_of(conversation).journal)
+            _commands.record(command, conversation.turn)
             return await self._post(turn, command, if_unchanged=True)
 
         async def when_stopped(turn: HeldTurn) -> None:
-            _commands.record(command, writer_of(turn.conversation).journal)
+            _commands.record(command, turn.conversation.turn)
             if turn.can_go_on:
                 await turn.enqueue(self._queue_of(turn.stored))
             else:
@@ -278,20 +274,8 @@ class Caller:
     async def _has_prompt(self, id: str, prompt_id: str | None) -> bool:
         if prompt_id is None:
             return False
-        return prompt_id in writer_of(await self._store.read(id)).journal.input_ids
+        return (await self._store.read(id)).turn.journal.has_input(prompt_id)
 
 
 def _is_waiting(command: Command, turn: StoredTurn) -> bool:
     return any(each.id == command.id for each in _commands.decode(turn.commands))
-
-
-def _begin_turn(
-    journal: Journal, content: list[Block] | None, prompt_id: str | None, rewind: int | None
-) -> None:
-    """Both steps go into one write, so that a crash cannot take a prompt away and leave none."""
-    if rewind is not None:
-        rewind = journal.turn_index(rewind)
-        content = content or journal.turns[rewind].prompt
-        recording.rewind(journal, rewind, time())
-    assert content is not None
-    recording.add_prompt(journal, content, time(), prompt_id)

@@ -13,10 +13,9 @@ import msgspec
 
 from .. import Decision
 from .._journal.content import Block, encodable
-from .._journal.decision import entries_for
-from .._journal.entries import Steering
-from .._journal.journal import Journal
 from .._journal.values import Room, fit, read_iterators, read_value
+from .._turn import commands
+from .._turn.turn import Turn
 
 
 class _Command(msgspec.Struct, frozen=True, tag=str.lower):
@@ -56,18 +55,17 @@ def as_json(decision: Decision) -> Decision:
     return Decision(decision.call_id, decision.kind, content)
 
 
-def record(command: Send | Decide, journal: Journal) -> None:
+def record(command: Send | Decide, turn: Turn) -> None:
     """Add a command's entries. Raises `ValueError` for a decision on a call that does not wait."""
     if isinstance(command, Decide):
-        for entry in entries_for(command.decisions, journal, time()):
-            journal.add(entry)
-    elif command.id not in journal.input_ids:
-        journal.add(Steering(command.content, time(), command.id))
+        turn.extend(commands.decide(turn.journal, command.decisions, time()))
+    else:
+        turn.extend(commands.steer(turn.journal, command.content, time(), command.id))
 
 
-def record_all(commands: Iterable[Command], journal: Journal) -> None:
+def record_all(posted: Iterable[Command], turn: Turn) -> None:
     """Add the steering and the decisions that the journal does not have yet."""
-    for command in commands:
+    for command in posted:
         if not isinstance(command, Cancel):
             with suppress(ValueError):
-                record(command, journal)
+                record(command, turn)

@@ -16,10 +16,9 @@ from msgspec.structs import replace
 
 from .. import Conversation, LimitReached, RunError, StoreError
 from .._async import lone_exception
-from .._conversation import writer_of
-from .._journal.decision import entries_to_cancel
-from .._journal.entries import Ended, Input, Resumed
+from .._journal.entries import Input
 from .._log import log
+from .._turn import commands
 from ..events import Event
 from ..stores import Store
 from ..stores._database import Outcome, StoredTurn, TurnChange
@@ -124,7 +123,7 @@ class HeldTurn:
         self._publication = publication
         self._queue = queue
         self._keep_events = keep_events
-        self._writer = writer_of(conversation)
+        self._turn = conversation.turn
         self._handled = stored.posted - stored.commands.count(b"\n")
         self._posted = anyio.Event()
         self._supervisor = TurnSupervisor(conversation, publication)
@@ -143,8 +142,7 @@ class HeldTurn:
 
     async def save(self) -> None:
         """Store what was added to the journal."""
-        with self._writer.claimed():
-            await self._writer.flush()
+        await self._turn.commit()
 
     async def note_change(self) -> None:
         """Store what was added to the journal of a turn that stays stopped."""
@@ -211,7 +209,7 @@ class HeldTurn:
             return
         batches = await read_batches(self._holder, self.stored.key, self.stored.first)
         events = [event for batch in batches for event in batch.events]
-        for event in closing_events(events, self._writer.journal.entries):
+        for event in closing_events(events, self._turn.journal.entries):
             self._supervisor.on_event(event)
 
     async def _attempt(self, resume: Resume) -> Exception | None:
@@ -246,8 +244,7 @@ class HeldTurn:
 
     async def _record_failure(self, error: str) -> None:
         if self.can_go_on:
-            self._writer.journal.add(Ended("failed", error, time()))
-            await self.save()
+            await self._turn.commit(commands.end(self._turn.journal, "failed", error, time()))
 
     # Commands
 
@@ -264,18 +261,18 @@ class HeldTurn:
             self._supervisor.deliver(self._new_commands())
 
     def _new_commands(self) -> list[_commands.Command]:
-        commands = _commands.decode(self.stored.commands)
-        return commands[len(commands) - (self.stored.posted - self._handled) :]
+        posted = _commands.decode(self.stored.commands)
+        return posted[len(posted) - (self.stored.posted - self._handled) :]
 
     async def _handle_commands(self) -> bool:
         """Between runs, move the commands into the journal. Says whether that has changed it."""
-        journal = self._writer.journal
+        journal = self._turn.journal
         length = len(journal.entries)
-        commands = self._new_commands()
+        new = self._new_commands()
         posted = self.stored.posted
-        _commands.record_all(commands, journal)
+        _commands.record_all(new, self._turn)
         await self.save()
-        has_cancel = any(isinstance(command, Cancel) for command in commands)
+        has_cancel = any(isinstance(command, Cancel) for command in new)
         if has_cancel or self._supervisor.is_cancelled:
             await self._record_cancel()
         self._supervisor.deliver([])
@@ -283,12 +280,6 @@ class HeldTurn:
         return len(journal.entries) > length
 
     async def _record_cancel(self) -> None:
-        journal = self._writer.journal
-        if journal.status == "cancelled":  # by its run, which leaves the calls that wait
-            for entry in entries_to_cancel(journal, time()):
-                if not isinstance(entry, Ended):
-                    journal.add(entry)
-            await self.save()
         await self.conversation.cancel()
         self._supervisor.is_cancelled = False
 
@@ -305,9 +296,7 @@ class HeldTurn:
             return
         if self.conversation.error == LimitReached.__name__:
             return  # a resume would begin a fresh allowance
-        if self._writer.journal.ending:
-            self._writer.journal.add(Resumed())
-            await self.save()
+        await self._turn.commit(commands.resume(self._turn.journal))
         if is_retried:
             self._supervisor.count_as_suspended()
             await self._hand_on()
@@ -329,7 +318,7 @@ class HeldTurn:
             turn = turn._replace(first=self._publication.head)
         events = ending or []
         batch = Batch(turn.key, self._publication.head + len(events), stops=True, events=events)
-        length = len(self._writer.journal.entries)
+        length = len(self._turn.journal.entries)
         change = TurnChange(
             events=_batches.encode(batch),
             queue=turn.queue,
@@ -361,5 +350,5 @@ class HeldTurn:
 
     def _has_new_prompt(self) -> bool:
         """Whether one has come since the state was stored, from `start` or through `store.open`."""
-        unseen = self._writer.journal.entries[self.stored.length :]
+        unseen = self._turn.journal.entries[self.stored.length :]
         return any(isinstance(entry, Input) and entry.source == "prompt" for entry in unseen)

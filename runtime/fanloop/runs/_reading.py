@@ -5,7 +5,6 @@ from functools import partial
 import anyio
 
 from .. import Conversation
-from .._conversation import writer_of
 from ..stores import Store
 from ..stores._database import StoredTurn
 from ..stores._holder import Holder, Lease
@@ -47,5 +46,5 @@ async def read_batches(holder: Holder, key: int, after: int) -> list[Batch]:
 async def read_conversation(store: Store, id: str, turn: StoredTurn) -> Conversation:
     """The conversation, with the steering and decisions that were on their way to it in `turn`."""
     conversation = await store.read(id)
-    _commands.record_all(_commands.decode(turn.commands), writer_of(conversation).journal)
+    _commands.record_all(_commands.decode(turn.commands), conversation.turn)
     return conversation

@@ -4,13 +4,12 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import anyio
 from msgspec.structs import replace
 
-from .. import Conversation, Run
-from .._run.handle import supervised
+from .. import Conversation
+from .._turn.supervisor import Controls
 from ..events import Event, RunFinished, RunOutcome, RunPaused
 from . import _batches
 from ._commands import Cancel, Command, Send
@@ -35,7 +34,7 @@ class TurnSupervisor:
         self.hand_on_by: float | None = None
         self._conversation = conversation
         self._publication = publication
-        self._run: Run[Any] | None = None
+        self._run: Controls | None = None
         self._commands: list[Command] = []
         self._last_events: list[Event] = []
         self._scope = anyio.CancelScope()
@@ -45,8 +44,9 @@ class TurnSupervisor:
         """Call the user's function, and return what it raised. Cancellation passes through."""
         self._scope = anyio.CancelScope()
         self._has_run = False
+        self._conversation.turn.supervisor = self
         try:
-            with supervised(self._conversation, self), self._scope:
+            with self._scope:
                 await function()
         except Exception as error:
             return error
@@ -58,6 +58,8 @@ class TurnSupervisor:
             failure = RuntimeError("run(id, conversation) awaited something that was cancelled.")
             failure.__cause__ = cancelled
             return failure
+        finally:
+            self._conversation.turn.supervisor = None
         return None
 
     @property
@@ -111,7 +113,7 @@ class TurnSupervisor:
 
     # From the run
 
-    def on_run(self, run: Run[Any]) -> None:
+    def on_run(self, run: Controls) -> None:
         self.publish_last_events()
         self._run = run
         self._has_run = True

@@ -6,7 +6,6 @@ A watcher holds no buffer and no lease, so a slow one costs its turn nothing.
 import re
 from collections.abc import AsyncGenerator
 
-from .._conversation import writer_of
 from ..events import Event
 from ..stores import Store
 from ..stores._database import StoredTurn
@@ -102,7 +101,7 @@ async def _take_snapshot(store: Store, id: str) -> tuple[StoredTurn, int, TurnSn
     position = turn.head
     if turn.is_active:
         events = _events_up_to(turn.head, await read_batches(holder, turn.key, turn.first))
-        position -= count_unrecorded(events, writer_of(conversation).journal.entries)
+        position -= count_unrecorded(events, conversation.turn.journal.entries)
     snapshot = TurnSnapshot(
         status=conversation.status,
         error=conversation.error,

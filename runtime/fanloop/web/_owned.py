@@ -1,12 +1,18 @@
 """A run that lives as long as its response."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from time import time
 from typing import Any, Self
 
 from anyio.abc import TaskGroup
 
 from .. import Agent, Conversation, Event, InvalidOutput, Refused, Run
+from .._journal.entries import Entry
+from .._journal.journal import Journal
+from .._journal.media import prompt_blocks
+from .._turn import commands
 from ..lowlevel import log
 from ._errors import unprocessable
 from ._feed import FeedItem, Submission
@@ -100,17 +106,9 @@ class OwnedRun:
         conversation = self._conversation
         if submission.tools:
             agent = agent.replace(tools=[*agent.definitions, *submission.tools])
-        # This checks the prompt, so it comes before anything is changed.
-        run = agent.stream(submission.prompt, conversation=conversation, deps=self._deps)
-        if submission.decisions:
-            await conversation.decide(*submission.decisions)
-        if submission.steering:
-            await conversation.send(submission.steering)
-        if submission.rewind is not None:
-            await conversation.rewind(submission.rewind)
-        if submission.prompt_id is None:
-            return run
-        await conversation.add_prompt(submission.prompt, id=submission.prompt_id)
+        # This checks the prompt and the deps, so it comes before anything is changed.
+        agent.stream(submission.prompt, deps=self._deps)
+        await conversation.turn.commit(_entries_for(submission, conversation.turn.journal))
         return agent.stream(conversation=conversation, deps=self._deps)
 
     def _follow(self, event: Event) -> None:
@@ -120,3 +118,13 @@ class OwnedRun:
             self._in_resumed_round = False
             if self._stop_wanted:
                 self.stop()
+
+
+def _entries_for(submission: Submission, journal: Journal) -> Iterator[Entry]:
+    now = time()
+    yield from commands.decide(journal, submission.decisions, now)
+    if submission.steering:
+        yield from commands.steer(journal, prompt_blocks(submission.steering), now)
+    content = None if submission.prompt is None else prompt_blocks(submission.prompt)
+    id = submission.prompt_id
+    yield from commands.start(journal, content, now, id=id, back_to=submission.rewind)

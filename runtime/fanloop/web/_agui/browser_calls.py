@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ... import Conversation
-from ..._conversation import writer_of
 from ..._journal.entries import Waiting
 from ...transcript import Item
 
@@ -34,6 +33,6 @@ class BrowserTools:
         named = {item.id for item in items if item.type == "call" and item.name in self.offered}
         return {
             entry.id
-            for entry in writer_of(conversation).journal.entries
+            for entry in conversation.turn.journal.entries
             if isinstance(entry, Waiting) and entry.kind == "external" and entry.id in named
         }

@@ -15,7 +15,6 @@ from itertools import takewhile
 from ag_ui import core as ag
 
 from ... import Conversation
-from ..._conversation import writer_of
 from ...transcript import Item, UserItem
 from .._errors import conflict, unprocessable
 from .attachments import Block
@@ -120,7 +119,7 @@ class Comparison:
     ) -> None:
         self._request = request
         self._status = conversation.status
-        self._journal = writer_of(conversation).journal
+        self._journal = conversation.turn.journal
         self._remove_omitted = remove_omitted
         self._recorded = origins(items)
         self._known = {id: origin for origin in self._recorded for id in origin.messages}
@@ -199,7 +198,7 @@ class Comparison:
 
     def _may_have_effects(self, origin: Origin) -> bool:
         """From the turn of `origin` on. A turn that is running may have one at any moment."""
-        before = self._journal.turns[origin.item.turn].effects_before
+        before = self._journal.turns[origin.item.turn].before.effects
         return self._status == "unfinished" or bool(self._journal.effects_since(before))
 
     def _omitted_from(self, origin: Origin) -> list[Origin]:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ._errors import LimitReached
-from ._journal.entries import Spent, Worked
-from ._journal.journal import Journal
-from ._settings import Budget
-from ._usage import Usage
+from .._errors import LimitReached
+from .._journal.entries import Spent, Worked
+from .._settings import Budget
+from .._usage import Usage
+from .turn import Turn
 
 
 class Payer(NamedTuple):
@@ -28,13 +28,13 @@ class Ledger:
     """
 
     def __init__(
-        self, budget: Budget, journal: Journal, payer: Payer | None, now: Callable[[], float]
+        self, budget: Budget, turn: Turn, payer: Payer | None, now: Callable[[], float]
     ) -> None:
         self.usage = Usage()
         self.usd: float | None = 0.0
         self.payer = payer
         self._budget = budget
-        self._journal = journal
+        self._turn = turn
         self._now = now
         self._clocked_at = now()
 
@@ -50,14 +50,14 @@ class Ledger:
             self.usd = None
         elif self.usd is not None:
             self.usd += spent.usd or 0
-        self._journal.add(spent)
+        self._turn.append(spent)
         if self.payer:
             self.payer.ledger.charge(replace(spent, call_id=self.payer.call_id))
 
     def check(self) -> None:
         """Raise `LimitReached` if the tokens or the money of this turn, or one above, are gone."""
         budget = self._budget
-        used = self._journal.allowance
+        used = self._turn.journal.allowance
         if budget.tokens is not None and used.tokens >= budget.tokens:
             message = f"Used {used.tokens} tokens of Budget(tokens={budget.tokens})."
             raise LimitReached(message, "tokens")
@@ -71,11 +71,11 @@ class Ledger:
         """Of the turn's time budget, when the time was last recorded."""
         if self._budget.seconds is None:
             return None
-        return self._budget.seconds - self._journal.allowance.seconds
+        return self._budget.seconds - self._turn.journal.allowance.seconds
 
     def record_time(self) -> None:
         """Charge the time since the last call, if there is a time budget to charge it to."""
         if self._budget.seconds is not None:
             now = self._now()
-            self._journal.add(Worked(round(now - self._clocked_at, 6)))
+            self._turn.append(Worked(round(now - self._clocked_at, 6)))
             self._clocked_at = now

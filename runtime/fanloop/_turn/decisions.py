@@ -1,17 +1,17 @@
 """What a person says about a pending call, and the journal entries that record it."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .._journal import entries
+from .._journal.calls import WaitingCall
+from .._journal.content import Block
+from .._journal.journal import Journal
+from .._journal.values import Room, allowed_for, fit, read_iterators, read_value
 from .._settings import Limits
 from ..events import PendingCall
-from . import entries
-from .content import Block
-from .journal import Journal, Location
-from .recording import closing_entries
-from .values import Room, allowed_for, fit, read_iterators, read_value
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,17 @@ def pending_calls(journal: Journal) -> list[PendingCall]:
             name=call.block["name"],
             input=copy.deepcopy(call.block["input"]),
             kind=call.waits_for or "approval",
-            via=tuple(location.call.block["name"] for location in path),
+            via=tuple(nesting.call["name"] for nesting in path),
         )
         for call, path in journal.waiting_calls()
     ]
 
 
-def entries_for(decisions: Iterable[Decision], journal: Journal, at: float) -> list[entries.Entry]:
-    """The entries that record `decisions`. Raises unless each fits a call that waits."""
-    waiting = {each.call.block["id"]: each for each in journal.waiting_calls()}
-    recorded: list[entries.Entry] = []
+def check_decisions(
+    journal: Journal, decisions: Iterable[Decision]
+) -> Iterator[tuple[Decision, WaitingCall]]:
+    """Each decision with its call. Raises for one that fits no call that waits."""
+    waiting = {each.call.id: each for each in journal.waiting_calls()}
     for decision in decisions:
         call_id = decision.call_id
         if not isinstance(call_id, str):
@@ -57,27 +58,12 @@ def entries_for(decisions: Iterable[Decision], journal: Journal, at: float) -> l
         if call_id not in waiting:
             state = "is already decided" if call_id in journal.call_ids else "is unknown"
             raise ValueError(f"Call {call_id!r} {state}. Pending: {list(waiting)}.")
-        call, path = waiting.pop(call_id)
+        call = waiting[call_id].call
         allowed = _KINDS_FOR[str(call.waits_for)]
         if decision.kind not in allowed:
             methods = " or ".join(f"{kind}()" for kind in allowed)
             raise ValueError(f"Call {call_id!r} is of kind {call.waits_for!r}: use {methods}.")
-        recorded += _nested(_own_entries(decision, call.block, at), path)
-    return recorded
-
-
-def entries_to_cancel(journal: Journal, at: float) -> list[entries.Entry]:
-    """The entries that close the calls which wait, and end the turn."""
-    recorded: list[entries.Entry] = []
-    for call, path in journal.waiting_calls():
-        recorded += _nested(closing_entries(call, "the turn was cancelled", at), path)
-    return [*recorded, entries.Ended("cancelled", at=at)]
-
-
-def _nested(own: list[entries.Entry], path: tuple[Location, ...]) -> list[entries.Entry]:
-    for location in reversed(path):
-        own = [location.wrap(entry) for entry in own]
-    return own
+        yield decision, waiting.pop(call_id)
 
 
 def is_recorded(decision: Decision, journal: Journal) -> bool:
@@ -91,7 +77,7 @@ def is_recorded(decision: Decision, journal: Journal) -> bool:
         elif (
             isinstance(entry, entries.Verdict | entries.CallResult) and entry.id == decision.call_id
         ):
-            expected = _own_entries(decision, call, at=0)[0]
+            expected = record_decision(decision, call, at=0)[0]
             if isinstance(entry, entries.CallResult) and isinstance(expected, entries.CallResult):
                 return entry.content == expected.content
             if entry == expected:
@@ -99,7 +85,8 @@ def is_recorded(decision: Decision, journal: Journal) -> bool:
     return False
 
 
-def _own_entries(decision: Decision, call: Block, at: float) -> list[entries.Entry]:
+def record_decision(decision: Decision, call: Block, at: float) -> list[entries.Entry]:
+    """The entries for a decision on `call`, in that call's own journal."""
     call_id = decision.call_id
     room = Room(Limits().result_chars)
     if decision.kind == "approve":

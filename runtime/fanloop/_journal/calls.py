@@ -1,0 +1,157 @@
+"""The calls that have no result yet, and the states that each goes through.
+
+    NEW ──► WAITING ──► APPROVED ──► STARTED
+
+A call that needs nobody skips the two states in the middle, and a `read_only` one is never STARTED.
+An approved call may wait again, for an external answer. A call whose start was stored, but which
+was stopped before it began, goes back to NEW or APPROVED. A result closes a call in any state.
+"""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from .content import Block
+from .entries import Entry, Nested, WaitsFor
+from .repair import result_block
+
+
+class CallState(enum.Enum):
+    """How far a call has come. It may be in the background in any of these states."""
+
+    NEW = enum.auto()
+    WAITING = enum.auto()  # for an approval, or for an external answer
+    APPROVED = enum.auto()
+    STARTED = enum.auto()  # it may have had its side effect
+
+
+_TRANSITIONS = {
+    CallState.NEW: {CallState.WAITING, CallState.STARTED},
+    CallState.WAITING: {CallState.APPROVED, CallState.NEW},
+    CallState.APPROVED: {CallState.WAITING, CallState.STARTED},
+    CallState.STARTED: {CallState.STARTED, CallState.NEW, CallState.APPROVED},
+}
+
+
+class Effect(NamedTuple):
+    """A call that may have changed something. `succeeded` is `None` if nobody knows."""
+
+    call: Block
+    succeeded: bool | None
+
+    def without_input(self) -> "Effect":
+        return Effect({"name": self.call.get("name")}, self.succeeded)
+
+
+class OpenCall(msgspec.Struct, frozen=True):
+    """A call that has no result yet.
+
+    Attributes:
+        problem: Why its input is unusable, if it is.
+        runs_once: It started under no promise that running it again is safe.
+        interruption: What to tell the model if it is closed instead of resumed.
+    """
+
+    block: Block
+    problem: str | None
+    state: CallState = CallState.NEW
+    waits_for: WaitsFor | None = None
+    was_approved: bool = False
+    runs_once: bool = False
+    interruption: str | None = None
+
+    @property
+    def id(self) -> str:
+        call_id: str = self.block["id"]
+        return call_id
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.state is CallState.STARTED or self.waits_for == "external"
+
+
+class Nesting(NamedTuple):
+    """Where a sub-agent's journal stands in its parent's: inside a call, under a key."""
+
+    call: Block
+    key: str
+
+    def wrap(self, entry: Entry) -> Nested:
+        return Nested(self.call["id"], self.key, entry)
+
+
+class WaitingCall(NamedTuple):
+    """A call that waits for somebody, and the sub-agents above it, outermost first."""
+
+    call: OpenCall
+    path: tuple[Nesting, ...]
+
+    def wrap(self, entry: Entry) -> Entry:
+        """An entry of the call's own journal, as the outermost journal takes it."""
+        for nesting in reversed(self.path):
+            entry = nesting.wrap(entry)
+        return entry
+
+
+class OpenCalls:
+    """Owns a journal's open calls, and the results of a round until that has them all.
+
+    Attributes:
+        by_id: In the model's order.
+        awaited: The ids of the calls that hold the round up. The others are in the background.
+        results: Of the last reply's calls, by id. A call stands in for its result until that comes.
+        has_overtaking_result: A result has replaced a `running` that the model had not yet seen.
+    """
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, OpenCall] = {}
+        self.awaited: set[str] = set()
+        self.results: dict[str, Block] = {}
+        self.has_overtaking_result = False
+
+    def open(self, reply: list[Block], problems: Mapping[str, str]) -> None:
+        if self.awaited:
+            raise ValueError("a reply follows a call that has no result")
+        for block in reply:
+            if block["type"] == "tool_use":
+                self.by_id[block["id"]] = OpenCall(block, problems.get(block["id"]))
+                self.results[block["id"]] = block
+        self.awaited.update(self.results)
+
+    def move(self, call_id: str, state: CallState, **changes: Any) -> None:
+        call = self.by_id[call_id]
+        if state not in _TRANSITIONS[call.state]:
+            raise ValueError(f"a call that is {call.state.name} cannot become {state.name}")
+        changes.setdefault("waits_for", None)
+        self.change(call_id, state=state, **changes)
+
+    def change(self, call_id: str, **changes: Any) -> None:
+        self.by_id[call_id] = msgspec.structs.replace(self.by_id[call_id], **changes)
+
+    def requeue(self, call_id: str, *, is_approved: bool) -> None:
+        state = CallState.APPROVED if is_approved else CallState.NEW
+        self.move(call_id, state, was_approved=is_approved)
+
+    def answer_as_running(self, call_id: str, text: str) -> None:
+        running = result_block(self.by_id[call_id].block, text, is_error=False)
+        self.awaited.remove(call_id)
+        self.results[call_id] = {**running, "status": "running"}
+
+    def close(self, call_id: str, result: Block) -> bool:
+        """Take a call's result. Says whether that is late, since its round has ended without it."""
+        del self.by_id[call_id]
+        if call_id not in self.results:
+            return True
+        self.has_overtaking_result |= call_id not in self.awaited
+        self.awaited.discard(call_id)
+        self.results[call_id] = result
+        return False
+
+    def end_round(self) -> list[Block]:
+        """Hand over the results, in the model's order. No call may be awaited."""
+        results = list(self.results.values())
+        self.results = {}
+        self.has_overtaking_result = False
+        return results

@@ -1,0 +1,70 @@
+"""Error results for calls that will not run, or will not be run again."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.json import encode
+
+from .._journal.calls import CallState, Effect, OpenCall
+from .._journal.content import Message, cut
+from .._journal.entries import CallResult, Failure
+from .._journal.importing import UNKNOWN_OUTCOME
+from .._journal.journal import Journal
+
+_EFFECTS_LISTED = 100
+_INPUT_CHARS = 300
+_EFFECT_STATES = {True: "done", False: "failed", None: "outcome unknown"}
+
+
+def close_calls(journal: Journal, why: str, at: float) -> Iterator[CallResult]:
+    """Give each open call an error result. `why` is for those that have not started."""
+    for call in list(journal.calls.values()):
+        yield result_of(journal, call, why, at)
+
+
+def result_of(journal: Journal, call: OpenCall, why: str, at: float) -> CallResult:
+    """The result that closes a call in the state that it has."""
+    failure: Failure = "unknown"
+    if call.state is CallState.STARTED:
+        text = with_inner_effects(call.interruption or UNKNOWN_OUTCOME, journal, call.id)
+    elif call.waits_for == "external":
+        text = f"No answer came: {why}. Whoever had the call may have acted on it."
+    else:
+        failure = "not_run"
+        text = call.interruption or f"Not run: {why}."
+    return CallResult(call.id, text, is_error=True, failure=failure, at=at)
+
+
+def unknown_result(journal: Journal, call_id: str, at: float) -> CallResult:
+    """For a call that had started when its process died, and must not run again."""
+    text = with_inner_effects(UNKNOWN_OUTCOME, journal, call_id)
+    return CallResult(call_id, text, is_error=True, failure="unknown", at=at)
+
+
+def sendable_messages(journal: Journal) -> Sequence[Message]:
+    """The history, with what a stop left open closed as a new prompt would close it."""
+    is_stopped = journal.ending is not None and not any(journal.waiting_calls())
+    if journal.awaited and not is_stopped:
+        return journal.history.messages
+    results = close_calls(journal, "the run was interrupted", at=0)
+    errors = {each.id: str(each.content) for each in results if each.id in journal.awaited}
+    return journal.messages_if_closed(errors)
+
+
+def with_inner_effects(text: str, journal: Journal, call_id: str) -> str:
+    """The text of a call's failure, with the side effects that its sub-agents had started."""
+    effects = journal.inner_effects(call_id)
+    if not effects:
+        return text
+    return f"{text}\nIts sub-agent had started these calls:\n{describe(effects)}"
+
+
+def describe(effects: list[Effect]) -> str:
+    """A list of side effects, for the model to read."""
+    lines = []
+    for call, succeeded in effects[-_EFFECTS_LISTED:]:
+        arguments = cut(encode(call["input"]).decode(), _INPUT_CHARS) if "input" in call else ""
+        lines.append(f"- {call.get('name')}({arguments}): {_EFFECT_STATES[succeeded]}")
+    if earlier := effects[:-_EFFECTS_LISTED]:
+        names = ", ".join(sorted({str(effect.call.get("name")) for effect in earlier}))
+        lines.insert(0, f"- {len(earlier)} earlier calls of {names}")
+    return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""How code that holds a turn follows and controls the runs that other code starts on it."""
+
+from typing import Protocol
+
+from .._journal.content import Prompt
+from ..events import Event
+from .decisions import Decision
+
+DEFAULT_GRACE = 20  # seconds for running side effects to finish, when a run has to stop
+
+
+class Controls(Protocol):
+    """The methods of `Run` that act on it."""
+
+    def send(self, text: Prompt, *, id: str | None = None) -> None: ...
+    def decide(self, *decisions: Decision) -> None: ...
+    def cancel(self) -> None: ...
+    def suspend(self, grace: float) -> None: ...
+
+
+class Supervisor(Protocol):
+    """Hears of every run on a turn."""
+
+    def on_run(self, run: Controls) -> None:
+        """A run has been entered, and has done nothing yet."""
+
+    def on_event(self, event: Event) -> None:
+        """An event of that run, as its consumer would get it."""
