@@ -57,10 +57,12 @@ async def test_two_agents_with_one_prompt_each_get_their_own_decision(differ_in)
     assert paid == [("first", "first")]
 
 
-@pytest.mark.parametrize("differ_in", ["functions", "deps"])
+@pytest.mark.parametrize("differ_in", ["functions", "deps", "middleware"])
 async def test_runs_that_could_not_be_told_apart_later_do_not_pause(differ_in):
     first = payer("first", [])
     second = payer("second", []) if differ_in == "functions" else first
+    if differ_in == "middleware":
+        second = first.replace(tool_middleware=[lambda call, next: next(call)])
     deps = "another" if differ_in == "deps" else None
     work = all_at_once([lambda: first.run("Pay."), lambda: second.run("Pay.", deps=deps)])
     lead, model = lead_with(work, idempotent=True)
@@ -68,7 +70,8 @@ async def test_runs_that_could_not_be_told_apart_later_do_not_pause(differ_in):
     assert "cannot be resumed" in contents(model.requests[1])[0]
 
 
-async def test_a_sub_agent_finds_its_journal_after_a_deploy_changes_its_system_prompt():
+@pytest.mark.parametrize("change", ["system", "tools"])
+async def test_a_sub_agent_finds_its_journal_after_a_deploy(change):
     paid = []
     agents = [payer("only", paid)]
 
@@ -77,10 +80,34 @@ async def test_a_sub_agent_finds_its_journal_after_a_deploy_changes_its_system_p
 
     lead, _ = lead_with(work, idempotent=True)
     conversation = reloaded((await lead.run("Go.")).conversation)
-    agents.append(agents[0].replace(system="Be brief."))
+    changes = {"system": "Be brief.", "tools": [*agents[0].tools, noting("more", [])]}
+    agents.append(agents[0].replace(**{change: changes[change]}))
     await conversation.approve(conversation.pending[0].id)
     assert (await lead.run(conversation=conversation)).text == "Done."
     assert paid == [("only", "only")]
+
+
+async def test_runs_that_cannot_be_told_apart_do_not_start_afresh_over_their_side_effects():
+    disk = Disk()
+    ran = []
+    both_paid = anyio.Event()
+
+    async def respond(request):
+        if not results(request):
+            return call("pay")
+        if len(ran) == 2:
+            both_paid.set()
+        await anyio.sleep_forever()
+
+    child, _ = scripted(respond=respond, tools=[noting("pay", ran)])
+    work = all_at_once([lambda: child.run("Pay.", deps="a"), lambda: child.run("Pay.", deps="b")])
+    lead, model = lead_with(work, idempotent=True)
+    async with lead.stream("Go.", conversation=disk.open()):
+        await both_paid.wait()
+        crashed = disk.crash()
+    await lead.run(conversation=crashed)
+    assert len(ran) == 2
+    assert "had started these calls" in contents(model.requests[-1])[0]
 
 
 # The promise that held when a call began
@@ -101,6 +128,19 @@ async def test_a_call_runs_again_only_if_it_was_and_is_idempotent(was, now, runs
     await next_release.run(conversation=crashed)
     assert bool(ran) is runs_again
     assert bool(results(model.requests[0])[0].get("is_error")) is not runs_again
+
+
+async def test_a_start_that_an_older_format_stored_promises_nothing():
+    disk = Disk()
+    held = Held("pay")
+    agent, _ = scripted(call("pay"), tools=[held.tool])
+    async with agent.stream("Go.", conversation=disk.open()):
+        await held.began.wait()
+        entries = [entry.replace(b',"repeatable":false', b"") for entry in disk.entries]
+    ran = []
+    next_release, _ = scripted("Done.", tools=[noting("pay", ran, idempotent=True)])
+    await next_release.run(conversation=Conversation.from_entries(entries))
+    assert not ran
 
 
 # What read_only promises

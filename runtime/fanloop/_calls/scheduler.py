@@ -190,7 +190,7 @@ class Scheduler:
             self._waits.begin(block)
             return
         has_started = call.state is CallState.STARTED
-        if has_started and (call.runs_once or not (tool and tool.is_resumable)):
+        if has_started and not (tool and tool.is_resumable and self._journal.may_run_again(call)):
             self._turn.append(closing.unknown_result(self._journal, call.id, time()))
             run_id = self._environment.emitter.run_id
             log(WARNING, "outcome_unknown", run_id=run_id, call_id=block["id"], tool=block["name"])
@@ -314,7 +314,7 @@ class Scheduler:
                 execution.problem = execution.problem or self._obstacle(execution)
             tool = execution.tool
             if tool and not (tool.read_only or execution.problem):
-                self._turn.append(Started(execution.call.id, time(), once=not tool.is_resumable))
+                self._turn.append(Started(execution.call.id, time(), repeatable=tool.is_resumable))
         locks = self._environment.toolset_locks
         if locks.held:
             locks.release(but={each.call.toolset for each in self._plan.running})

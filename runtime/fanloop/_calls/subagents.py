@@ -1,19 +1,24 @@
 """The runs that are started inside one call."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from itertools import chain, count
 from typing import NamedTuple
 
 from msgspec.json import encode
 
 from .._emitter import Emitter
+from .._errors import ToolError
 from .._journal.content import Block
 from .._journal.journal import Journal
 from .._turn.ledger import Ledger
 from .._turn.turn import Turn
 
 _TWIN = "-twin"  # ends the key of a sub-agent that a later run could not tell from another
+_IN_DOUBT = (
+    "A sub-agent had begun this work before an interruption, and cannot be resumed. "
+    "It was not started again."
+)
 
 
 class Link(NamedTuple):
@@ -28,15 +33,15 @@ class Identity(NamedTuple):
     """What tells apart the sub-agents to which one call gives the same prompt.
 
     Attributes:
-        code: A hash of the names of its tools and of their functions.
-        setup: The hash of its system prompt and its tools' definitions.
-        objects: What else may differ, but cannot be stored: its client, deps and functions.
+        hash: Of all its settings that are the same in another process.
+        setup: The hash of its system prompt and its tools' definitions, which replies record.
+        objects: What else may differ, but cannot be stored, such as its client and its deps.
         task: The task that started it. Runs of one task start in the same order each time.
     """
 
-    code: str
-    model: str
+    hash: str
     setup: str
+    tool_names: Set[str]
     objects: tuple[object, ...]
     task: int
 
@@ -49,7 +54,7 @@ class Subagents:
     """Owns the links between a call and its sub-agents, for as long as that call lasts.
 
     When the call runs again, after a pause or a crash, each sub-agent finds its journal and goes on
-    where it was. A journal's key is `prompt-code-settings`, of three hashes, and then `.1` and so
+    where it was. A journal's key is `prompt-agent`, of two hashes, and then `.1` and so
     on if that is taken. Without an `Identity`, and in format 2, it has only the first hash.
     """
 
@@ -66,12 +71,12 @@ class Subagents:
         name = short_hash(prompt)
         suffix = ""
         if agent:
-            name += f"-{agent.code}-{short_hash([agent.model, agent.setup])}"
+            name += f"-{agent.hash}"
             first = self._first_with.setdefault(name, agent)
             if first.task != agent.task and first.objects != agent.objects:
                 suffix = _TWIN
         stored = self._stored()
-        key = None if suffix else self._stored_key(name, agent)
+        key = self._stored_key(name + suffix, agent)
         if key is None:
             numbered = (f"{name}.{number}{suffix}" for number in count(1))
             keys = chain([name + suffix], numbered)
@@ -81,23 +86,20 @@ class Subagents:
         self.nest()
 
     def _stored_key(self, name: str, agent: Identity | None) -> str | None:
-        """The key of the stored journal that belongs to a sub-agent, if one does."""
+        """The key of the stored journal that belongs to a sub-agent, if one does.
+
+        Raises `ToolError` if that is in doubt, and to start afresh could repeat a side effect.
+        """
         prompt, *_ = name.split("-")
         stored = {key: each for key, each in self._stored().items() if key.startswith(prompt)}
-        if any(key.endswith(_TWIN) for key in stored):
-            return None
         # A journal that got further prompts cannot be replayed: its tool would give them again.
         free = [key for key in stored if key not in self._turns and len(stored[key].turns) < 2]
-        for key in free:
-            if agent is None or key.startswith(name):
-                return key
-            if "-" not in key and stored[key].history.setup in (agent.setup, None):
-                return key
-        # A deploy may have changed the model or the system prompt of the call's only such agent.
-        if agent and len(free) == len(stored) == 1:
-            [key] = free
-            if key == prompt or key.startswith(f"{prompt}-{agent.code}-"):
-                return key
+        if not any(key.endswith(_TWIN) for key in [name, *stored]):
+            for key in free:
+                if _belongs_to(agent, name, key, stored[key], is_alone=len(stored) == 1):
+                    return key
+        if any(stored[key].effects_since(0) for key in free):
+            raise ToolError(_IN_DOUBT)
         return None
 
     def nest(self) -> None:
@@ -152,3 +154,15 @@ class Subagents:
 
     def _journals(self) -> list[Journal]:
         return [turn.journal for turn in self._turns.values()]
+
+
+def _belongs_to(
+    agent: Identity | None, name: str, key: str, journal: Journal, *, is_alone: bool
+) -> bool:
+    """Whether the journal under `key` is that of the agent which would now be called `name`."""
+    if agent is None or key.startswith(name):
+        return True
+    if is_alone:  # a deploy may have changed the settings of the only agent with this prompt
+        return all(call.block["name"] in agent.tool_names for call in journal.calls.values())
+    is_of_format_2 = "-" not in key
+    return is_of_format_2 and journal.history.setup in (agent.setup, None)

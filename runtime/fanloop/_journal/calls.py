@@ -50,7 +50,7 @@ class OpenCall(msgspec.Struct, frozen=True):
 
     Attributes:
         problem: Why its input is unusable, if it is.
-        runs_once: It started under no promise that running it again is safe.
+        is_repeatable: As its `Started` entry says.
         interruption: What to tell the model if it is closed instead of resumed.
     """
 
@@ -59,7 +59,7 @@ class OpenCall(msgspec.Struct, frozen=True):
     state: CallState = CallState.NEW
     waits_for: WaitsFor | None = None
     was_approved: bool = False
-    runs_once: bool = False
+    is_repeatable: bool | None = None
     interruption: str | None = None
 
     @property

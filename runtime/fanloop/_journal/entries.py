@@ -111,13 +111,13 @@ class Started(_Entry, frozen=True):
     """From here on, the call may have had its side effect.
 
     Attributes:
-        once: Its tool did not promise that running it again is safe. That holds for this call,
-            whatever a later release of the tool promises.
+        repeatable: Its tool promised that running it again is safe. A later release of the tool
+            cannot make that promise for this call. Versions 1 and 2 did not record it.
     """
 
     id: str
     at: float = 0
-    once: bool = False
+    repeatable: bool | None = None
 
 
 class Backgrounded(_Entry, frozen=True):

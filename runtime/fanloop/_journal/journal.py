@@ -221,6 +221,13 @@ class Journal:
         """The journals of the runs that were started inside an open call, by their keys."""
         return self._subagents.get(call_id, {})
 
+    def may_run_again(self, call: OpenCall) -> bool:
+        """Whether a call that has started did so under the promise that it may run again."""
+        if call.is_repeatable is None:
+            # An older format shows the promise only in a call that was left open for a resume.
+            return call.interruption is not None or call.id in self._subagents
+        return call.is_repeatable
+
     def waiting_calls(self, path: tuple[Nesting, ...] = ()) -> Iterator[WaitingCall]:
         """The calls that wait for somebody, those of sub-agents included."""
         for call_id, call in self._calls.by_id.items():

@@ -71,7 +71,8 @@ class WritableJournal(Journal):
             case entries.CallResult():
                 self._close_call(entry)
             case entries.Started():
-                calls.move(entry.id, CallState.STARTED, runs_once=entry.once, interruption=None)
+                state = CallState.STARTED
+                calls.move(entry.id, state, is_repeatable=entry.repeatable, interruption=None)
             case entries.Reply():
                 self._take_reply(entry)
             case entries.Spent():

@@ -44,13 +44,16 @@ def identify(config: RunConfig, deps: object, caller: Execution) -> Identity | N
     if caller.tool and caller.tool.is_subagent:
         return None
     tools = config.toolbox.tools
-    functions = {name: innermost(each.function) for name, each in tools.items()}
-    code = sorted((name, getattr(each, "__qualname__", "")) for name, each in functions.items())
+    functions = [each.function for each in tools.values()]
+    code = sorted(getattr(innermost(each), "__qualname__", "") for each in functions)
+    settings = config.settings
+    middleware = (*config.model_middleware, *config.toolbox.middleware)
+    check = config.answer_check.function if config.answer_check else None
     return Identity(
-        code=short_hash(code),
-        model=config.model,
-        setup=config.settings.fingerprint,
-        objects=(id(config.client), id(deps), *(each.function for each in tools.values())),
+        hash=short_hash([config.model, settings.fingerprint, settings.params, code]),
+        setup=settings.fingerprint,
+        tool_names=tools.keys(),
+        objects=(id(config.client), id(deps), check, *functions, *middleware),
         task=anyio.get_current_task().id,
     )
 
