@@ -11,22 +11,25 @@ from contextlib import contextmanager
 
 REST = "the event loop and task switches"
 PARTS = {
-    "the SDK": ("anthropic", "httpx2", "fanloop._model.transports.sdk"),
-    "encoding the request": ("fanloop._model.encode",),
-    "sockets, TLS and HTTP (libcurl)": ("fanloop._model.transports",),
+    "the SDK": ("anthropic", "httpx2", "fanloop._request.transports.sdk"),
+    "encoding the request": ("fanloop._request.encode",),
+    "sockets, TLS and HTTP (libcurl)": ("fanloop._request.transports",),
     "stream decoding": (
-        "fanloop._model.sse",
-        "fanloop._model.blocks",
-        "fanloop._model.reader",
-        "fanloop._model.reply",
+        "fanloop._request.sse",
+        "fanloop._request.blocks",
+        "fanloop._request.reader",
+        "fanloop._request.reply",
     ),
     "events and the log": (
-        "fanloop._model.preview",
+        "fanloop._request.preview",
         "fanloop._emitter",
         "fanloop._outbox",
         "fanloop._log",
     ),
-    "attempts, retries and prices": ("fanloop._model", "fanloop._pricing", "fanloop._ledger"),
+    "attempts, retries and prices": (
+        "fanloop._request",
+        "fanloop._ledger",
+    ),
     "calls: validate, schedule, run, shape": ("fanloop._calls", "fanloop._tools"),
     "the journal and the run's loop": ("fanloop._journal", "fanloop._run"),
     "the benchmark's tools and consumer": ("benchmarks",),

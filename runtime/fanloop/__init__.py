@@ -17,10 +17,10 @@ from ._errors import (
     ToolError,
     UnexpectedStop,
 )
-from ._model.client import Client
-from ._model.middleware import ModelNext, passes_replies
-from ._model.reply import ModelReply
-from ._model.request import ModelRequest
+from ._request.client import Client
+from ._request.middleware import ModelNext, passes_replies
+from ._request.reply import ModelReply
+from ._request.request import ModelRequest
 from ._run.handle import Run
 from ._run.result import Result
 from ._settings import Budget, Limits, Retry

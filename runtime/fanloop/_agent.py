@@ -9,9 +9,9 @@ from ._config import as_tools, build_config
 from ._conversation import Conversation
 from ._emitter import Observer
 from ._journal.content import Prompt
-from ._model.client import Client
-from ._model.middleware import ModelMiddleware
 from ._output import Validator
+from ._request.client import Client
+from ._request.middleware import ModelMiddleware
 from ._run.handle import OnEvent, Run
 from ._run.result import Out, Result
 from ._settings import Budget, Limits, Retry

@@ -13,11 +13,11 @@ from ._journal.content import Block, as_blocks, encodable, plain, storable
 from ._journal.late_results import WAIT_TOOL
 from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
 from ._journal.repair import is_read_only_server_tool
-from ._model.client import Client
-from ._model.encode import EncodedSettings
-from ._model.middleware import ModelMiddleware
 from ._output import AnswerCheck, OutputParser, Validator, output_format
-from ._pricing import price
+from ._request.client import Client
+from ._request.encode import EncodedSettings
+from ._request.middleware import ModelMiddleware
+from ._request.pricing import price
 from ._settings import Budget, Limits, Retry, require_at_least
 from ._tools.context import ToolMiddleware
 from ._tools.tool import Tool, check_name

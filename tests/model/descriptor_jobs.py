@@ -13,7 +13,7 @@ import trio
 import uvloop
 
 from fanloop import Agent, Limits, Retry
-from fanloop._model import turns
+from fanloop._request import turns
 
 MODEL = "claude-sonnet-5-6"
 

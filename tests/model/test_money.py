@@ -7,7 +7,7 @@ import pytest
 from support import of_type, scripted
 
 from fanloop import Budget, LimitReached
-from fanloop._pricing import _flat_rates, _load, price
+from fanloop._request.pricing import _flat_rates, _load, price
 from fanloop.testing import Failure, Fault, Reply, call
 
 OPUS = "claude-opus-5"  # $5 and $25 for a million tokens

@@ -13,7 +13,7 @@ from rig import on
 from support import MODEL
 
 from fanloop import Agent, Client, ModelUnavailable, RequestRejected, Retry
-from fanloop._model.transports.proxies import Proxies
+from fanloop._request.transports.proxies import Proxies
 
 REFUSAL = b"HTTP/1.1 400 \r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 

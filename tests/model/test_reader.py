@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fanloop import LimitReached, Limits
-from fanloop._model.reader import ReplyReader
+from fanloop._request.reader import ReplyReader
 
 TEXT = "Grüße aus 東京 😀\u2028"
 INPUT = {"city": "東京"}

@@ -3,8 +3,8 @@
 import pytest
 
 from fanloop import Retry
-from fanloop._model.failures import FailureKind, Transient
-from fanloop._model.retry import Attempts, RetryLimiter
+from fanloop._request.failures import FailureKind, Transient
+from fanloop._request.retry import Attempts, RetryLimiter
 
 OVERLOAD = Transient("HTTP 529", kind=FailureKind.OVERLOADED)
 

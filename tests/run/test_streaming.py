@@ -103,7 +103,7 @@ async def test_a_large_answer_is_parsed_less_often_if_it_comes_in_a_burst(
     monkeypatch, pause, looks
 ):
     clock = itertools.count(step=pause)
-    monkeypatch.setattr("fanloop._model.preview.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("fanloop._request.preview.perf_counter", lambda: next(clock))
     reply = Reply(json.dumps(["x" * 96] * 1200), delta_size=200)
     _, events = await events_of(reply, output=list[str])
     assert len([e for e in of_type(events, "partial_output") if len(e.data) > 170]) in looks

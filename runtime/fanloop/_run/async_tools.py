@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from .._errors import RequestRejected
 from .._event_loop import EventLoop, Resource
-from .._model.client import Client
-from .._model.transports.protocol import Transport
+from .._request.client import Client
+from .._request.transports.protocol import Transport
 
 _REMEMBERED_SECONDS = 600  # a gateway may be upgraded, or route to another backend
 _ABOUT_ASYNC_TOOLS = re.compile(r"wait_20|async.tool|\btools[.\[]\d|\.status\b", re.I)

@@ -16,7 +16,7 @@ from .._errors import InvalidOutput, LimitReached, RunError
 from .._journal.content import citations_of, has_calls, reply_text
 from .._journal.journal import Step
 from .._journal.stops import OwnStop, Then, stop_for
-from .._model.reply import ModelReply
+from .._request.reply import ModelReply
 from .._turn import closing, replies
 from ..events import RoundFinished, RoundStarted
 from .answers import InvalidAnswer, parse_answer, validate_answer

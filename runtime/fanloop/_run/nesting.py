@@ -6,7 +6,7 @@ from .._calls.execution import Execution, Phase, current_execution
 from .._calls.subagents import Identity, short_hash
 from .._config import RunConfig
 from .._event_loop import EventLoop
-from .._model.client import Client
+from .._request.client import Client
 from .._tools.signature import innermost
 
 

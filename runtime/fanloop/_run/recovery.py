@@ -14,10 +14,10 @@ from .._journal import revisions
 from .._journal.entries import Restart, Revision
 from .._journal.late_results import WAIT_TOOL, as_ordinary_calls
 from .._journal.stops import OwnStop, stop_for
-from .._model.encode import EncodedSettings, encoding_of
-from .._model.model import Exchange
-from .._model.preview import Preview
-from .._model.reply import ModelReply
+from .._request.encode import EncodedSettings, encoding_of
+from .._request.model import Exchange
+from .._request.preview import Preview
+from .._request.reply import ModelReply
 from .._turn import replies
 from ..events import HistoryCompacted
 from . import compaction

@@ -14,9 +14,9 @@ from .._errors import ContextOverflow, Refused, RequestRejected, RunError
 from .._journal.content import Block, Message, text_block
 from .._journal.stops import OwnStop, stop_for
 from .._log import log
-from .._model.middleware import judges_replies
-from .._model.preview import Preview
-from .._model.reply import ModelReply
+from .._request.middleware import judges_replies
+from .._request.preview import Preview
+from .._request.reply import ModelReply
 from .._turn import replies
 from .._turn.turn import Turn
 from . import compaction

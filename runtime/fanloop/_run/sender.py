@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 from .._calls.environment import Environment
 from .._config import RunConfig
 from .._journal.journal import Journal
-from .._model.middleware import ask_through
-from .._model.model import Exchange, Model
-from .._model.reply import ModelReply
-from .._model.request import ModelRequest
-from .._model.threads import Ask, Thread
+from .._request.middleware import ask_through
+from .._request.model import Exchange, Model
+from .._request.reply import ModelReply
+from .._request.request import ModelRequest
+from .._request.threads import Ask, Thread
 
 _threads: WeakKeyDictionary[Journal, Thread] = WeakKeyDictionary()
 
@@ -29,11 +29,11 @@ class Sender:
 
     @property
     def request_id(self) -> str | None:
-        return self._model.request_id
+        return self._request.request_id
 
     async def send(self, exchange: Exchange, purpose: Literal["reply", "summary"]) -> ModelReply:
         config = self._config
-        ask: Ask = self._model.ask
+        ask: Ask = self._request.ask
         if self._thread and purpose == "reply":
             ask = partial(self._thread.ask, ask)
         if not config.model_middleware:
@@ -54,5 +54,5 @@ class Sender:
         async def send(request: ModelRequest) -> ModelReply:
             return await ask(request.model, exchange.changed_to(request, original))
 
-        charge = self._model.charge_for_middleware
+        charge = self._request.charge_for_middleware
         return await ask_through(config.model_middleware, send, charge, original, exchange.preview)

@@ -6,10 +6,10 @@ from .._errors import ContextOverflow, RequestRejected
 from .._journal.content import Message, has_calls, text_block, user_message
 from .._journal.history import History
 from .._journal.stops import Then, stop_for
-from .._model.encode import EncodedHistory, EncodedSettings
-from .._model.model import Exchange
-from .._model.preview import Preview
-from .._model.reply import ModelReply
+from .._request.encode import EncodedHistory, EncodedSettings
+from .._request.model import Exchange
+from .._request.preview import Preview
+from .._request.reply import ModelReply
 from .._turn import replies
 from . import compaction
 from .sender import Sender

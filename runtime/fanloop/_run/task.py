@@ -24,8 +24,8 @@ from .._errors import LimitReached, RunError, StoreError
 from .._event_loop import Cancellable, EventLoop
 from .._journal.content import Block
 from .._journal.entries import Entry
-from .._model.model import Model
 from .._outbox import Outbox
+from .._request.model import Model
 from .._turn import commands
 from .._turn.decisions import Decision
 from .._turn.ledger import Ledger, Payer

@@ -12,8 +12,8 @@ from ..._calls.environment import Toolbox
 from ..._config import RunConfig
 from ..._errors import ToolError
 from ..._journal.content import content_text
-from ..._model.failures import status_failure
-from ..._model.transports.protocol import Receiver, WireRequest
+from ..._request.failures import status_failure
+from ..._request.transports.protocol import Receiver, WireRequest
 from ..._tools.context import Call, ToolMiddleware, ToolNext
 from .._script import Failure, Json
 from .difference import describe, nearest

@@ -10,9 +10,9 @@ import anyio
 from ..._config import RunConfig
 from ..._errors import ContextOverflow, RequestRejected
 from ..._event_loop import EventLoop
-from ..._model.failures import Transient
-from ..._model.network import NETWORK
-from ..._model.transports.protocol import Receiver, WireRequest
+from ..._request.failures import Transient
+from ..._request.network import NETWORK
+from ..._request.transports.protocol import Receiver, WireRequest
 from ...events import Event
 from .tape import (
     CallRecord,

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from ..._calls.execution import current_execution
-from ..._model.transports.protocol import WireRequest
+from ..._request.transports.protocol import WireRequest
 from .._rules.request import unmarked
 from .._script import Json
 

@@ -10,7 +10,6 @@ from .._emitter import Emitter
 from .._errors import ModelUnavailable, RunError
 from .._event_loop import EventLoop
 from .._journal.entries import Spent
-from .._pricing import load_prices, price
 from .._settings import Limits, Retry
 from .._turn.ledger import Ledger
 from .._turn.turn import Turn
@@ -21,6 +20,7 @@ from .encode import EncodedHistory, EncodedSettings
 from .failures import Transient
 from .network import NETWORK
 from .preview import Preview
+from .pricing import load_prices, price
 from .reader import ReplyReader
 from .reply import ModelReply
 from .request import ModelRequest

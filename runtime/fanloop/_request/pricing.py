@@ -12,9 +12,9 @@ from typing import Any
 
 import anyio
 
-from ._event_loop import EventLoop, Resource
-from ._log import log
-from ._usage import (
+from .._event_loop import EventLoop, Resource
+from .._log import log
+from .._usage import (
     Refusals,
     WireUsage,
     count_tokens,
