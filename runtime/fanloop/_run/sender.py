@@ -29,11 +29,11 @@ class Sender:
 
     @property
     def request_id(self) -> str | None:
-        return self._request.request_id
+        return self._model.request_id
 
     async def send(self, exchange: Exchange, purpose: Literal["reply", "summary"]) -> ModelReply:
         config = self._config
-        ask: Ask = self._request.ask
+        ask: Ask = self._model.ask
         if self._thread and purpose == "reply":
             ask = partial(self._thread.ask, ask)
         if not config.model_middleware:
@@ -54,5 +54,5 @@ class Sender:
         async def send(request: ModelRequest) -> ModelReply:
             return await ask(request.model, exchange.changed_to(request, original))
 
-        charge = self._request.charge_for_middleware
+        charge = self._model.charge_for_middleware
         return await ask_through(config.model_middleware, send, charge, original, exchange.preview)
