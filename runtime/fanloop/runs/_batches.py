@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..events import Event, SubagentEvent
-from ..stores._database import Events
+from ..stores._turn_store import Events
 
 _UNSTORED = ("value", "exception")  # they may hold secrets, and need not be JSON
 

@@ -16,11 +16,10 @@ from .._settings import require_at_least
 from .._turn import commands
 from ..events import Event
 from ..stores import Store
-from ..stores._database import Outcome, Posting, StoredTurn
-from ..stores._store import holder_of
+from ..stores._turn_store import Posting, StoredTurn
 from . import _commands
 from ._commands import Cancel, Command, Decide, Send
-from ._feed import feed_of
+from ._feed import Feed
 from ._held import KEEP_EVENTS, HeldTurn, hold
 from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
 from ._snapshot import TurnSnapshot
@@ -192,8 +191,8 @@ class Caller:
                 await turn.stop_now()
 
         await self._act(id, lambda turn: self._post(turn, command), when_stopped)
-        holder = holder_of(self._store)
-        while (turn := await read_turn(holder, id)) and _is_waiting(command, turn):
+        turns = self._store.turns
+        while (turn := await read_turn(turns, id)) and _is_waiting(command, turn):
             if not turn.is_held:  # it is queued, or its worker has died
                 with suppress(ConversationBusy):
                     async with self._hold(id) as held:
@@ -204,7 +203,7 @@ class Caller:
 
     async def wait(self, id: str) -> Conversation:
         """Wait until the turn is answered, paused, cancelled or failed, and `read` it."""
-        turn = await require_turn(holder_of(self._store), id)
+        turn = await require_turn(self._store.turns, id)
         if turn.is_active:
             async with aclosing(self.watch(id, cursor_at(turn.key, turn.head))) as events:
                 async for _ in events:
@@ -216,7 +215,7 @@ class Caller:
 
         Raises `KeyError` if there is none.
         """
-        turn = await require_turn(holder_of(self._store), id)
+        turn = await require_turn(self._store.turns, id)
         return await read_conversation(self._store, id, turn)
 
     async def _wake(self, id: str) -> None:
@@ -239,11 +238,11 @@ class Caller:
 
         `when_active` returns `False` if that state has changed under it.
         """
-        holder = holder_of(self._store)
+        turns = self._store.turns
         # Another caller lets go in a moment, and the lease of a dead one expires.
-        give_up = anyio.current_time() + holder.lease_seconds * 1.2
+        give_up = anyio.current_time() + turns.lease_seconds * 1.2
         while True:
-            turn = await read_turn(holder, id)
+            turn = await read_turn(turns, id)
             if turn and turn.is_active:
                 if await when_active(turn):
                     return True
@@ -262,13 +261,13 @@ class Caller:
         self, turn: StoredTurn, command: Command, *, if_unchanged: bool = False
     ) -> bool:
         """Store a command for an active turn, and say whether the store has taken it."""
-        holder = holder_of(self._store)
+        turns = self._store.turns
         posting = Posting(turn.key, _commands.encode(command))
         if if_unchanged:
             posting = posting._replace(posted=turn.posted, length=turn.length)
-        if await holder.write("store a command", holder.turns.post, posting) is Outcome.REFUSED:
+        if not await turns.post(posting):
             return False
-        feed_of(holder).report_posted(turn.key, turn.posted + 1)
+        turns.service(Feed).report_posted(turn.key, turn.posted + 1)
         return True
 
     async def _has_prompt(self, id: str, prompt_id: str | None) -> bool:

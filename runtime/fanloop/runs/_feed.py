@@ -1,18 +1,14 @@
 """Tells a process what happens to the turns that it watches or holds, with one query for all."""
 
-import contextvars
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import anyio
 
 from .. import StoreError
-from .._async import spawn_detached
-from ..stores._database import News
-from ..stores._holder import Holder
+from ..stores._turn_store import News, TurnStore
 from . import _batches
 from ._batches import Batch
 
@@ -94,23 +90,24 @@ class OwnTurn:
 class Feed:
     """Owns the channels of one open store, and a task that polls while anybody is interested."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: TurnStore) -> None:
+        self._turns = turns
         self._channels: dict[int, Channel] = {}
         self._own: dict[int, OwnTurn] = {}
         self._looks = 0
         self._idle_from = 0  # counted in looks
-        self._is_polling = False
+        self._has_interest = anyio.Event()
         self._interest_changed = False
 
     @contextmanager
-    def channel(self, holder: Holder, key: int, head: int) -> Iterator[Channel]:
+    def channel(self, key: int, head: int) -> Iterator[Channel]:
         """Follow the events of a conversation, which is known to have reached `head`."""
         if key not in self._channels:
             self._channels[key] = Channel()
         channel = self._channels[key]
         channel.move_to(max(head, self._own[key].head) if key in self._own else head)
         channel.watchers += 1
-        self._poll_soon(holder)
+        self._poll_soon()
         try:
             yield channel
         finally:
@@ -119,12 +116,12 @@ class Feed:
                 del self._channels[key]
 
     @contextmanager
-    def holding(self, holder: Holder, key: int, turn: OwnTurn) -> Iterator[None]:
+    def holding(self, key: int, turn: OwnTurn) -> Iterator[None]:
         """Within the block, the turn's events come by `announce`, and its commands are reported."""
         self._own[key] = turn
         if key in self._channels:
             self._channels[key].move_to(turn.head)
-        self._poll_soon(holder)
+        self._poll_soon()
         try:
             yield
         finally:
@@ -151,50 +148,40 @@ class Feed:
         if turn and turn.released:
             await turn.released.wait()
 
-    def _poll_soon(self, holder: Holder) -> None:
-        self._interest_changed = True
-        if not self._is_polling:
-            self._is_polling = True
-            context = contextvars.Context()
-            spawn_detached(lambda: self._poll(holder), name="fanloop feed", context=context)
-
-    async def _poll(self, holder: Holder) -> None:
+    async def serve(self) -> None:
         stamp: object = None
         try:
-            while not holder.is_closed:
+            while True:
+                if not (self._channels or self._own):
+                    self._has_interest = anyio.Event()
+                    await self._has_interest.wait()
                 is_idle = self._looks >= self._idle_from
                 await anyio.sleep(_POLL_SECONDS * (_IDLE_FACTOR if is_idle else 1))
-                if not (self._channels or self._own):
-                    return
                 try:
-                    stamp = await self._look(holder, stamp)
+                    stamp = await self._look(stamp)
                 except StoreError:
                     stamp = None  # watchers sit an outage out
+        finally:
             for channel in self._channels.values():
                 channel.close(StoreError("The store was closed while a turn was being watched."))
-        finally:
-            self._is_polling = False
 
-    async def _look(self, holder: Holder, last_stamp: object) -> object:
+    def _poll_soon(self) -> None:
+        self._interest_changed = True
+        self._has_interest.set()
+
+    async def _look(self, last_stamp: object) -> object:
         """Hand out what is new, unless the stamp shows that nothing can be. Returns the stamp."""
+        if not (self._channels or self._own):
+            return None
         self._looks += 1
         skipped = self._own if self._looks % _LOOKS_PER_CHECK else {}
         if self._interest_changed or (self._own and not skipped):
             self._interest_changed = False
             last_stamp = None
-
-        def read() -> tuple[object, News | None, list[Batch]]:
-            stamp = holder.turns.stamp()
-            if stamp == last_stamp:
-                return stamp, None, []
-            channels = self._channels.copy()  # this is another thread
-            heads = {key: each.head for key, each in channels.items() if key not in skipped}
-            news = holder.turns.news(heads)
-            return stamp, news, _batches.decode(news.lines)
-
-        stamp, news, batches = await holder.read("look for new events", read)
+        heads = {key: each.head for key, each in self._channels.items() if key not in skipped}
+        stamp, news = await self._turns.news(heads, last_stamp)
         if news:
-            self._hand_out(news, batches)
+            self._hand_out(news, _batches.decode(news.lines))
         return stamp
 
     def _hand_out(self, news: News, batches: list[Batch]) -> None:
@@ -211,13 +198,3 @@ class Feed:
                 channel.move_to(head)
         for key, number in news.posted.items():
             self.report_posted(key, number)
-
-
-_feeds: WeakKeyDictionary[Holder, Feed] = WeakKeyDictionary()
-
-
-def feed_of(holder: Holder) -> Feed:
-    """The one feed of an open store."""
-    if holder not in _feeds:
-        _feeds[holder] = Feed()
-    return _feeds[holder]

@@ -21,13 +21,11 @@ from .._log import log
 from .._turn import commands
 from ..events import Event
 from ..stores import Store
-from ..stores._database import Outcome, StoredTurn, TurnChange
-from ..stores._holder import Holder, Lease, LeaseState, is_damage
-from ..stores._store import holder_of
+from ..stores._turn_store import StoredTurn, TurnChange, TurnLease, is_damage
 from . import _batches, _commands
 from ._batches import Batch
 from ._commands import Cancel
-from ._feed import OwnTurn, feed_of
+from ._feed import Feed, OwnTurn
 from ._publisher import Publication
 from ._reading import read_batches
 from ._reconcile import closing_events, finish_without_a_run
@@ -54,35 +52,24 @@ async def hold(
 
     With `wait`, it waits for the lease of a holder that has died, as `Store.open` does.
     """
-    holder = holder_of(store)
-    lease = Lease(id)
-    with holder.reserve(lease):
-        async with holder.claim(lease, wait=wait):
-            stored = await _read(holder, lease)
-            try:
-                conversation = await holder.load(lease)
-            except StoreError as error:
-                if is_damage(error) and stored.is_active:
-                    await _end_watchers(holder, stored, keep_events)
-                raise
-            publication = Publication(holder, stored.key, stored.head, max_events)
-            turn = HeldTurn(lease, conversation, stored, publication, queue, keep_events)
-            with ExitStack() as stack:
-                stack.callback(publication.close)
-                stack.enter_context(feed_of(holder).holding(holder, stored.key, turn.own))
-                lease.before_append = publication.flush
-                yield turn
+    turns = store.turns
+    async with turns.lease(id, wait=wait) as lease:
+        stored = await lease.read()
+        publication = Publication(turns, stored.key, stored.head, max_events)
+        try:
+            conversation = await lease.load(before_append=publication.flush)
+        except StoreError as error:
+            if is_damage(error) and stored.is_active:
+                await _end_watchers(lease, stored, keep_events)
+            raise
+        turn = HeldTurn(lease, conversation, stored, publication, queue, keep_events)
+        with ExitStack() as stack:
+            stack.callback(publication.close)
+            stack.enter_context(turns.service(Feed).holding(stored.key, turn.own))
+            yield turn
 
 
-async def _read(holder: Holder, lease: Lease) -> StoredTurn:
-    action = f"read the turn of {lease.id!r}"
-    stored = await holder.read(action, partial(holder.turns.read, lease.key))
-    if stored is None:
-        raise StoreError(f"The lease of conversation {lease.id!r} was lost.")
-    return stored
-
-
-async def _end_watchers(holder: Holder, turn: StoredTurn, keep_events: float) -> None:
+async def _end_watchers(lease: TurnLease, turn: StoredTurn, keep_events: float) -> None:
     """Stop a turn whose journal is damaged, and so cannot record that."""
     finished = replace(finish_without_a_run(), outcome="failed", error=StoreError.__name__)
     change = TurnChange(
@@ -96,7 +83,7 @@ async def _end_watchers(holder: Holder, turn: StoredTurn, keep_events: float) ->
         keep=keep_events,
         release=False,
     )
-    await holder.write("stop a damaged turn", holder.turns.change, change)
+    await lease.change(change)
 
 
 class HeldTurn:
@@ -108,7 +95,7 @@ class HeldTurn:
 
     def __init__(
         self,
-        lease: Lease,
+        lease: TurnLease,
         conversation: Conversation,
         stored: StoredTurn,
         publication: Publication,
@@ -119,7 +106,7 @@ class HeldTurn:
         self.stored = stored
         self.own = OwnTurn(stored.head, self._on_posted)
         self._lease = lease
-        self._holder = publication.holder
+        self._turn_store = publication.turns
         self._publication = publication
         self._queue = queue
         self._keep_events = keep_events
@@ -207,7 +194,7 @@ class HeldTurn:
         """If the last worker has died, tell watchers what it could not."""
         if not self.stored.tries:
             return
-        batches = await read_batches(self._holder, self.stored.key, self.stored.first)
+        batches = await read_batches(self._turn_store, self.stored.key, self.stored.first)
         events = [event for batch in batches for event in batch.events]
         for event in closing_events(events, self._turn.journal.entries):
             self._supervisor.on_event(event)
@@ -257,7 +244,7 @@ class HeldTurn:
             await self._posted.wait()
             self._posted = anyio.Event()
             with suppress(StoreError):  # they are read again before the turn stops
-                self.stored = await _read(self._holder, self._lease)
+                self.stored = await self._lease.read()
             self._supervisor.deliver(self._new_commands())
 
     def _new_commands(self) -> list[_commands.Command]:
@@ -332,9 +319,8 @@ class HeldTurn:
         )
         if release:
             self.own.released = self.own.released or anyio.Event()
-        action = f"change the turn of {self._lease.id!r}"
-        if await self._holder.write(action, self._holder.turns.change, change) is Outcome.REFUSED:
-            self.stored = await _read(self._holder, self._lease)
+        if not await self._lease.change(change):
+            self.stored = await self._lease.read()
             if turn.is_active or self.stored.posted <= self._handled:
                 raise StoreError(f"The lease of conversation {self._lease.id!r} was lost.")
             if self.own.released:
@@ -342,10 +328,8 @@ class HeldTurn:
                 self.own.released = None
             return False
         self.stored = turn._replace(length=length)
-        if release:
-            self._lease.state = LeaseState.ENDED
         if events:
-            feed_of(self._holder).announce(batch)
+            self._turn_store.service(Feed).announce(batch)
         return True
 
     def _has_new_prompt(self) -> bool:

@@ -3,20 +3,16 @@
 Watchers get an event only once it is stored, so a cursor means the same after a crash.
 """
 
-import contextvars
 import math
-from weakref import WeakKeyDictionary
 
 import anyio
 
 from .. import StoreError
-from .._async import spawn_detached
 from ..events import Event
-from ..stores._database import Outcome, Pruning
-from ..stores._holder import Holder
+from ..stores._turn_store import Outcome, Pruning, TurnStore
 from . import _batches
 from ._batches import Batch
-from ._feed import feed_of
+from ._feed import Feed
 
 _INTERVAL = 0.05  # seconds between two commits, unless a journal waits for one
 # Then it waits this long for each turn that has events, so that on a busy worker many share one.
@@ -34,14 +30,14 @@ class Publication:
         stored: Exists while somebody waits, and is set after the next try to store them.
     """
 
-    def __init__(self, holder: Holder, key: int, head: int, max_events: int) -> None:
-        self.holder = holder
+    def __init__(self, turns: TurnStore, key: int, head: int, max_events: int) -> None:
+        self.turns = turns
         self.key = key
         self.head = head
         self.pending: list[Event] = []
         self.error: StoreError | None = None
         self.stored: anyio.Event | None = None
-        self._publisher = _publishers.setdefault(holder, _Publisher())
+        self._publisher = turns.service(_Publisher)
         self._max_events = max_events
         self._pruned = 0
         self._reply_start = math.inf
@@ -61,7 +57,7 @@ class Publication:
     async def flush(self) -> None:
         """Return once the events so far are stored. Raises `StoreError` if they cannot be."""
         position = self.head + len(self.pending)
-        give_up = anyio.current_time() + self.holder.timeout
+        give_up = anyio.current_time() + self.turns.timeout
         while self.head < position and not self.error:
             self.stored = self.stored or anyio.Event()
             self._publisher.hurry(self)
@@ -87,28 +83,29 @@ class Publication:
 class _Publisher:
     """Owns the task that writes for one open store. It runs while there is anything to write."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: TurnStore) -> None:
         self._scheduled: set[Publication] = set()
         self._hurried: set[Publication] = set()
         self._wake = anyio.Event()
         self._next_commit = -math.inf
-        self._is_running = False
+        self._has_work = anyio.Event()
 
     def schedule(self, publication: Publication) -> None:
         """Store its events with the next regular commit."""
         self._scheduled.add(publication)
-        if not self._is_running:
-            self._is_running = True
-            spawn_detached(self._run, name="fanloop publisher", context=contextvars.Context())
+        self._has_work.set()
 
     def hurry(self, publication: Publication) -> None:
         """Store the events of one that is scheduled without waiting for that commit."""
         self._hurried.add(publication)
         self._wake.set()
 
-    async def _run(self) -> None:
+    async def serve(self) -> None:
         try:
-            while self._scheduled:
+            while True:
+                if not self._scheduled:
+                    self._has_work = anyio.Event()
+                    await self._has_work.wait()
                 if not self._hurried:
                     self._wake = anyio.Event()
                     with anyio.CancelScope(deadline=self._next_commit):
@@ -123,8 +120,10 @@ class _Publisher:
                     due |= self._scheduled
                 await self._commit(list(due))
         finally:
-            self._is_running = False
-            self._hurried.clear()  # or their holder, our key in `_publishers`, would never go
+            for publication in self._scheduled:
+                publication.close()
+                if publication.stored:
+                    publication.stored.set()
 
     async def _commit(self, due: list[Publication]) -> None:
         ready = [each for each in due if each.pending and not each.error]
@@ -143,8 +142,8 @@ class _Publisher:
 
 
 async def _store(publications: list[Publication]) -> None:
-    holder = publications[0].holder
-    feed = feed_of(holder)
+    turns = publications[0].turns
+    feed = turns.service(Feed)
     batches = {}
     rows = []
     for each in publications:
@@ -155,7 +154,7 @@ async def _store(publications: list[Publication]) -> None:
             batches[each] = batch
         except (TypeError, ValueError, RecursionError) as error:
             each.error = StoreError(f"A turn's events could not be written as JSON: {error}")
-    outcomes = await holder.write("store events", holder.turns.publish, rows)
+    outcomes = await turns.publish(rows)
     prunings = []
     for (publication, batch), outcome in zip(batches.items(), outcomes, strict=True):
         if outcome is Outcome.DONE:
@@ -167,9 +166,6 @@ async def _store(publications: list[Publication]) -> None:
         elif outcome is Outcome.REFUSED:
             publication.error = StoreError("A turn's lease was lost.")
     if prunings:
-        await holder.write("prune events", holder.turns.prune, prunings)
+        await turns.prune(prunings)
     if Outcome.DONE not in outcomes:
         await anyio.sleep(_LOCKED_SECONDS)
-
-
-_publishers: WeakKeyDictionary[Holder, _Publisher] = WeakKeyDictionary()

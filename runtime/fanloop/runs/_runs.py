@@ -6,7 +6,7 @@ from typing import Any, Self
 from .. import Agent
 from .._settings import require_at_least
 from ..stores import Store
-from ..stores._database import StoredTurn
+from ..stores._turn_store import StoredTurn
 from ._caller import TEMPORAL_PREFIX, Caller
 from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
 from ._worker import Worker

@@ -8,11 +8,9 @@ from collections.abc import AsyncGenerator
 
 from ..events import Event
 from ..stores import Store
-from ..stores._database import StoredTurn
-from ..stores._holder import Holder
-from ..stores._store import holder_of
+from ..stores._turn_store import StoredTurn, TurnStore
 from ._batches import Batch
-from ._feed import Channel, feed_of
+from ._feed import Channel, Feed
 from ._reading import read_batches, read_conversation, require_turn
 from ._reconcile import count_unrecorded
 from ._snapshot import TurnSnapshot
@@ -29,8 +27,8 @@ async def watch(
     store: Store, id: str, after: str | None
 ) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
     """What `Runs.watch` does. Wherever the events have a gap, a snapshot bridges it."""
-    holder = holder_of(store)
-    turn = await require_turn(holder, id)
+    turns = store.turns
+    turn = await require_turn(turns, id)
     position = _first_position(turn, after)
     while True:
         if position is None:
@@ -39,8 +37,8 @@ async def watch(
         if position == turn.head and not turn.is_active:
             return
         earliest_stop = _earliest_stop(turn, position)
-        with feed_of(holder).channel(holder, turn.key, turn.head) as channel:
-            while batches := await _next_batches(holder, turn.key, channel, position):
+        with turns.service(Feed).channel(turn.key, turn.head) as channel:
+            while batches := await _next_batches(turns, turn.key, channel, position):
                 for batch in batches:
                     for event in batch.events[position - batch.start :]:
                         position += 1
@@ -70,37 +68,37 @@ def _earliest_stop(turn: StoredTurn, position: int) -> int:
     return turn.head + 1 if turn.is_active else turn.head
 
 
-async def _next_batches(holder: Holder, key: int, channel: Channel, position: int) -> list[Batch]:
+async def _next_batches(turns: TurnStore, key: int, channel: Channel, position: int) -> list[Batch]:
     """Wait for the batches that follow `position`. There are none if they have been pruned."""
     while channel.head <= position:
         if channel.error:
             raise channel.error
         await channel.changed()
     batches = []
-    for batch in channel.batches_after(position) or await read_batches(holder, key, position):
+    for batch in channel.batches_after(position) or await read_batches(turns, key, position):
         if batch.start > position:
             break
         batches.append(batch)
         position = batch.end
     if batches and batches[-1].stops:
-        await feed_of(holder).released(key)
+        await turns.service(Feed).released(key)
     return batches
 
 
 async def _take_snapshot(store: Store, id: str) -> tuple[StoredTurn, int, TurnSnapshot]:
     """The turn, a snapshot, and the position from which events add to that snapshot."""
-    holder = holder_of(store)
-    turn = await require_turn(holder, id)
+    turns = store.turns
+    turn = await require_turn(turns, id)
     while True:
         before = turn
         conversation = await read_conversation(store, id, turn)
-        turn = await require_turn(holder, id)
+        turn = await require_turn(turns, id)
         is_same_turn = (turn.key, turn.first) == (before.key, before.first)
         if is_same_turn and (turn.is_active or turn == before):
             break
     position = turn.head
     if turn.is_active:
-        events = _events_up_to(turn.head, await read_batches(holder, turn.key, turn.first))
+        events = _events_up_to(turn.head, await read_batches(turns, turn.key, turn.first))
         position -= count_unrecorded(events, conversation.turn.journal.entries)
     snapshot = TurnSnapshot(
         status=conversation.status,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from functools import partial
 from logging import ERROR, WARNING
 
 import anyio
@@ -12,7 +11,6 @@ from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
 from .._log import log
 from ..stores import Store
-from ..stores._store import holder_of
 from ._held import HeldTurn, Resume
 from ._pruning import prune
 
@@ -41,7 +39,7 @@ class Worker:
         keep_events: float,
     ) -> None:
         self._store = store
-        self._holder = holder_of(store)
+        self._turn_store = store.turns
         self._queue = queue
         self._hold = hold
         self._resume = resume
@@ -97,7 +95,7 @@ class Worker:
                 await self._take_due_turns()
             except StoreError as error:
                 log(WARNING, "store_unavailable", error=str(error))
-                await anyio.sleep(self._holder.lease_seconds)
+                await anyio.sleep(self._turn_store.lease_seconds)
             with anyio.move_on_after(_LOOK_SECONDS):
                 await self._look_again.wait()
 
@@ -107,11 +105,9 @@ class Worker:
         if room <= 0:
             return
         limit = min(self._max_turns + len(self._resting) + _SPARE, 2**31)
-        find = partial(self._holder.turns.due, self._queue, int(limit))
-        due = await self._holder.read("find turns to work on", find)
+        due = await self._turn_store.due(self._queue, int(limit))
         self._has_backlog = len(due) > room
-        for key, tries in due:
-            id = key.decode(errors="surrogatepass")
+        for id, tries in due:
             if id in self._turns or id in self._resting or len(self._turns) >= self._max_turns:
                 continue
             # A turn that kills its worker takes others with it. So last tries are made one at a
@@ -143,7 +139,7 @@ class Worker:
             self.wake()
         if has_failed:
             self._resting.add(id)
-            with anyio.move_on_after(self._holder.lease_seconds):
+            with anyio.move_on_after(self._turn_store.lease_seconds):
                 await self._stopping.wait()
             self._resting.remove(id)
 

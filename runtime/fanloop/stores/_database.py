@@ -1,8 +1,11 @@
 """What a store needs from a database. docs/format.md describes the tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from ._turn_tables import TurnTables
 
 FORMAT_VERSION = 2
 # What a process of format 1 is told if it was connected while the store was migrated.
@@ -54,133 +57,6 @@ class Listed(NamedTuple):
     length: int
 
 
-class StoredTurn(NamedTuple):
-    """A conversation's last turn, as `Runs` keeps track of it. Positions count its events.
-
-    Attributes:
-        key: The conversation's number, which is never used again.
-        entries: The length of the journal.
-        is_held: Somebody has the conversation's lease.
-        is_active: The turn is queued or running.
-        queue: Whose workers take it. It is empty until `Runs` has worked on the conversation.
-        first: The position at which the turn began.
-        head: The position after the last event.
-        tries: How many workers have taken the turn since one last let go of it in good order.
-        length: The length of the journal that this state describes.
-        posted: The number of the last command.
-        commands: The lines of the commands that are not yet handled, in order.
-    """
-
-    key: int
-    entries: int
-    is_held: bool
-    is_active: bool
-    queue: str
-    first: int
-    head: int
-    tries: int
-    length: int
-    posted: int
-    commands: bytes
-
-
-class Events(NamedTuple):
-    """A line that holds a conversation's events from position `before` to `after`."""
-
-    key: int
-    before: int
-    after: int
-    line: bytes
-
-
-class TurnChange(NamedTuple):
-    """A turn's new state, whose fields are those of `StoredTurn`.
-
-    Attributes:
-        handled: Commands up to this number are removed. A later one keeps the turn from stopping.
-        events: Stored along with the change, unless its line is empty.
-        keep: Seconds until the events of a turn that has stopped may be pruned.
-        release: Give up the lease as well.
-    """
-
-    events: Events
-    queue: str
-    is_active: bool
-    first: int
-    tries: int
-    length: int
-    handled: int
-    keep: float
-    release: bool
-
-
-class Posting(NamedTuple):
-    """A command for an active turn, whose `posted` and `length` must be these if they are given.
-
-    A decision changes one of the two: `posted` if it is a command, and otherwise `length`.
-    """
-
-    key: int
-    line: bytes
-    posted: int | None = None
-    length: int | None = None
-
-
-class Pruning(NamedTuple):
-    """A conversation's events up to `position` are to be removed."""
-
-    key: int
-    position: int
-
-
-class News(NamedTuple):
-    """What has happened to the turns that a process follows, by their keys.
-
-    Attributes:
-        heads: The heads that have moved, with `None` for a conversation that was deleted.
-        lines: The events that have moved them, in any order.
-        posted: The number of the last command, for each of our own turns that has any.
-    """
-
-    heads: dict[int, int | None]
-    lines: bytes
-    posted: dict[int, int]
-
-
-class TurnTables(Protocol):
-    """The part of a `Database` that `Runs` uses. The writer calls the methods that take a list."""
-
-    def change(self, changes: list[TurnChange]) -> Sequence[Outcome]:
-        """Change each turn whose lease is ours."""
-
-    def publish(self, groups: list[list[Events]]) -> Sequence[Sequence[Outcome]]:
-        """Add events to each turn whose lease is ours."""
-
-    def post(self, postings: list[Posting]) -> Sequence[Outcome]:
-        """Add each command whose turn is active. Repeating this may add one twice."""
-
-    def prune(self, groups: list[list[Pruning]]) -> Sequence[None]:
-        """Remove events, but for those that somebody has locked."""
-
-    def read(self, id: bytes) -> StoredTurn | None:
-        """`None` if there is no such conversation."""
-
-    def events(self, key: int, after: int) -> bytes:
-        """The lines that hold a conversation's events after a position, in order."""
-
-    def stamp(self) -> object:
-        """A cheap value that stays the same only as long as nothing is committed."""
-
-    def news(self, heads: Mapping[int, int]) -> News:
-        """What has happened since these conversations had these heads."""
-
-    def due(self, queue: str, limit: int) -> Sequence[tuple[bytes, int]]:
-        """The ids and tries of the active turns that nobody holds, the oldest first."""
-
-    def expired(self, limit: int) -> list[Pruning]:
-        """The events that have been kept for long enough."""
-
-
 class Database(Protocol):
     """One holder of leases, and its connections. All methods block.
 
@@ -190,7 +66,7 @@ class Database(Protocol):
     """
 
     @property
-    def turns(self) -> TurnTables:
+    def turns(self) -> "TurnTables":
         """Its turns, events and commands, on the same connections and under the same leases."""
 
     def connect(self) -> None:

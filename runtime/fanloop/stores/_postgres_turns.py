@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ._database import Events, News, Outcome, Posting, Pruning, StoredTurn, TurnChange
+from ._database import Outcome
 from ._postgres_sql import NOW
+from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
 if TYPE_CHECKING:
     from ._postgres_link import Link

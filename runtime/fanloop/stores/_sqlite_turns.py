@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
-from ._database import Events, News, Outcome, Posting, Pruning, StoredTurn, TurnChange
+from ._database import Outcome
 from ._sqlite_file import File
+from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
 _OURS = """
     SELECT json_group_array(j.key) FROM json_each(?) CROSS JOIN journals j ON j.key = value

@@ -6,17 +6,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Self
-from weakref import WeakKeyDictionary
 
 from .. import Conversation, StoreError
 from .._event_loop import EventLoop
 from .._settings import require_at_least
 from ._database import Database
 from ._holder import Holder, Lease
+from ._turn_store import TurnStore
 
 _NO_LIMIT = 2**53  # more than any store holds, and within the integers of every database
-
-_holders: WeakKeyDictionary["Store", Holder] = WeakKeyDictionary()  # of the stores that are open
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,29 +46,50 @@ class Store:
         self._new_database = new_database
         self._lease = lease
         self._timeout = timeout
+        self._opened: tuple[Holder, TurnStore] | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name}>"
 
     async def __aenter__(self) -> Self:
         loop = (await EventLoop.current()).without_context()
-        if self in _holders:
+        if self._opened:
             raise RuntimeError(f"{self!r} is already open. Enter it once, and share it.")
         database = self._new_database()
-        _holders[self] = Holder(
-            self._name, database, loop, lease=self._lease, timeout=self._timeout
-        )
+        holder = Holder(self._name, database, loop, lease=self._lease, timeout=self._timeout)
+        self._opened = holder, TurnStore(holder)
         try:
-            await _holders[self].connect()
+            await holder.connect()
         except BaseException:
-            del _holders[self]
+            self._opened = None
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        holder = _holders.pop(self, None)
-        if holder:
-            await holder.close()
+        if self._opened:
+            holder, turns = self._opened
+            self._opened = None
+            try:
+                await turns.close()
+            finally:
+                await holder.close()
+
+    @property
+    def turns(self) -> TurnStore:
+        """What `Runs` works on. It is not for programs to use, and changes freely."""
+        return self._require_open()[1]
+
+    @property
+    def _open_holder(self) -> Holder:
+        return self._require_open()[0]
+
+    def _require_open(self) -> tuple[Holder, TurnStore]:
+        if self._opened is None:
+            raise StoreError(
+                f"{self!r} is not open. "
+                f"Use it inside `async with {type(self).__name__}(...) as store`."
+            )
+        return self._opened
 
     @asynccontextmanager
     async def open(self, id: str) -> AsyncIterator[Conversation]:
@@ -80,7 +99,7 @@ class Store:
         lease to expire. A cancellation leaves no lease behind.
         """
         lease = Lease(id)
-        holder = holder_of(self)
+        holder = self._open_holder
         with holder.reserve(lease):
             # Read before the claim, which is a write, so that a damaged file is left as it is.
             conversation = await holder.load(lease)
@@ -95,7 +114,7 @@ class Store:
         Raises `KeyError` if there is none. Cancellation returns at once.
         """
         lease = Lease(id)
-        conversation = await holder_of(self).load(lease)
+        conversation = await self._open_holder.load(lease)
         if not lease.head.length:
             raise KeyError(id)
         return conversation
@@ -111,7 +130,7 @@ class Store:
             )
         entries = conversation.entries
         lease = Lease(id)
-        holder = holder_of(self)
+        holder = self._open_holder
         with holder.reserve(lease):
             async with holder.claim(lease) as head:
                 if head.length:
@@ -132,7 +151,7 @@ class Store:
         require_at_least(0, limit=limit, offset=offset)
         if not isinstance(prefix, str):
             raise TypeError(f"prefix takes a str, not {type(prefix).__name__}.")
-        rows = await holder_of(self).select(
+        rows = await self._open_holder.select(
             prefix,
             limit=_NO_LIMIT if limit is None else int(min(limit, _NO_LIMIT)),
             offset=int(min(offset or 0, _NO_LIMIT)),
@@ -152,18 +171,8 @@ class Store:
         Raises `ConversationBusy` as `open` does. After a cancellation, call it again to be sure.
         """
         lease = Lease(id)
-        holder = holder_of(self)
+        holder = self._open_holder
         with holder.reserve(lease):
             async with holder.claim(lease) as head:
                 await holder.delete(lease, head)
         return head.length > 0
-
-
-def holder_of(store: Store) -> Holder:
-    """The runtime's way to the database of a store. Raises `StoreError` unless that is open."""
-    if store not in _holders:
-        raise StoreError(
-            f"{store!r} is not open. "
-            f"Use it inside `async with {type(store).__name__}(...) as store`."
-        )
-    return _holders[store]

@@ -19,9 +19,7 @@ from ..runs._held import HeldTurn, Resume, hold
 from ..runs._reading import read_turn
 from ..runs._runs import as_resume
 from ..stores import Store
-from ..stores._database import StoredTurn
-from ..stores._holder import is_damage
-from ..stores._store import holder_of
+from ..stores._turn_store import StoredTurn, is_damage
 from ._failures import failure, may_pass, unknown_conversation
 from ._workflow import (
     BAD_DECISION,
@@ -118,7 +116,7 @@ class Activities:
                 await turn.fail("WorkerLost")
 
     async def _read_turn(self, id: str) -> StoredTurn:
-        turn = await read_turn(holder_of(self.store), id)
+        turn = await read_turn(self.store.turns, id)
         if turn is None:
             raise unknown_conversation(self.store, id)
         return turn

@@ -5,7 +5,7 @@ from temporalio.exceptions import ApplicationError
 from .. import Conversation, LimitReached, ModelUnavailable, RunError, StoreError
 from .._journal.content import cut
 from ..stores import Store
-from ..stores._holder import is_damage
+from ..stores._turn_store import is_damage
 
 _UNKNOWN_CONVERSATION = "UnknownConversation"
 _MAX_MESSAGE_CHARS = 2000

@@ -19,7 +19,6 @@ from ..runs._caller import Caller
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
 from ..runs._reading import require_turn
 from ..stores import Store
-from ..stores._store import holder_of
 from ._activities import GRACE, Activities
 from ._dispatcher import ATTEMPTS, HEARTBEAT_TIMEOUT, Dispatcher, if_found
 from ._failures import is_unknown_conversation
@@ -114,7 +113,7 @@ class Runs(Caller):
         Raises Temporal's `WorkflowFailureError` if the workers have another store, and so cannot
         record a failure in this one. Cancellation does nothing to the turn.
         """
-        await require_turn(holder_of(self._store), id)
+        await require_turn(self._store.turns, id)
         with lone_exception():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._raise_if_workers_lack, id)

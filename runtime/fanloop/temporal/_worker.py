@@ -2,7 +2,6 @@
 
 import asyncio
 from datetime import timedelta
-from functools import partial
 from logging import WARNING
 from typing import Any
 
@@ -15,7 +14,6 @@ from .._log import log
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
 from ..runs._pruning import prune
 from ..stores import Store
-from ..stores._store import holder_of
 from ._activities import FOR_EVER, GRACE, Activities
 from ._dispatcher import Dispatcher
 from ._workflow import AgentWorkflow
@@ -106,10 +104,8 @@ class TurnWorker(Worker):
                 log(WARNING, "chores_failed", error=str(error))
 
     async def _waiting_turns(self) -> set[str]:
-        holder = holder_of(self._turns.store)
-        find = partial(holder.turns.due, self._dispatcher.queue, _STRAYS_AT_ONCE)
-        due = await holder.read("find stray turns", find)
-        return {key.decode(errors="surrogatepass") for key, _ in due}
+        due = await self._turns.store.turns.due(self._dispatcher.queue, _STRAYS_AT_ONCE)
+        return {id for id, _ in due}
 
     async def _adopt_if_stray(self, id: str) -> None:
         workflow = await self._dispatcher.describe(id)

@@ -1,0 +1,177 @@
+"""The interface between a store and the engines. `runs` and `temporal` import no other part."""
+
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, Protocol, TypeVar, cast
+
+import anyio
+
+from .. import Conversation, StoreError
+from .._async import spawn_detached
+from .._event_loop import wait_through_cancellation
+from ._database import Outcome
+from ._holder import Holder, Lease, LeaseState, is_damage
+from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
+
+__all__ = [
+    "Events",
+    "News",
+    "Outcome",
+    "Posting",
+    "Pruning",
+    "StoredTurn",
+    "TurnChange",
+    "TurnLease",
+    "TurnStore",
+    "is_damage",
+]
+
+
+class Service(Protocol):
+    """Work that all the users of one open store share."""
+
+    async def serve(self) -> None:
+        """Work until cancelled."""
+
+
+S = TypeVar("S", bound=Service)
+
+
+class TurnStore:
+    """An open store's turns, events and commands, as `store.turns`. It owns the services' tasks.
+
+    Every failure of the database is a `StoreError`. A read can be cancelled at once. Cancellation
+    waits for the outcome of a write.
+
+    Attributes:
+        lease_seconds: The store's `lease`, and `timeout` likewise.
+    """
+
+    def __init__(self, holder: Holder) -> None:
+        self.lease_seconds = holder.lease_seconds
+        self.timeout = holder.timeout
+        self._holder = holder
+        self._tables = holder.turns
+        self._services: dict[object, Any] = {}
+        self._tasks: list[tuple[anyio.CancelScope, anyio.Event]] = []
+        self._is_closed = False
+
+    def service(self, kind: Callable[["TurnStore"], S]) -> S:
+        """This store's one service of a kind. It runs from its first use until the store closes."""
+        if self._is_closed:
+            raise StoreError("The store is not open any more.")
+        if kind not in self._services:
+            self._services[kind] = kind(self)
+            self._start(self._services[kind])
+        return cast(S, self._services[kind])
+
+    async def close(self) -> None:
+        """Cancel the services. Cancellation waits until they have ended."""
+        self._is_closed = True
+        for scope, _ in self._tasks:
+            scope.cancel()
+        for _, ended in self._tasks:
+            await wait_through_cancellation(ended)
+
+    @asynccontextmanager
+    async def lease(self, id: str, *, wait: bool) -> AsyncIterator["TurnLease"]:
+        """Hold a conversation for the block. Raises `ConversationBusy` if somebody else does.
+
+        With `wait`, it waits for the lease of a holder that has died, as `Store.open` does.
+        """
+        lease = Lease(id)
+        with self._holder.reserve(lease):
+            async with self._holder.claim(lease, wait=wait):
+                yield TurnLease(self._holder, lease)
+
+    async def read(self, id: str) -> StoredTurn | None:
+        """A conversation's row, or `None` if there is no such conversation."""
+        read = partial(self._tables.read, Lease(id).key)
+        return await self._holder.read(f"read the turn of {id!r}", read)
+
+    async def events(self, key: int, after: int) -> bytes:
+        """The lines that hold a conversation's events after a position, in order."""
+        return await self._holder.read("read events", partial(self._tables.events, key, after))
+
+    async def news(self, heads: Mapping[int, int], since: object) -> tuple[object, News | None]:
+        """A stamp, and what has happened since these conversations had these heads.
+
+        There is no news if nothing was committed since an earlier call gave the stamp `since`.
+        """
+
+        def read() -> tuple[object, News | None]:
+            stamp = self._tables.stamp()
+            return stamp, None if stamp == since else self._tables.news(heads)
+
+        return await self._holder.read("look for new events", read)
+
+    async def due(self, queue: str, limit: int) -> list[tuple[str, int]]:
+        """The ids and tries of the active turns that nobody holds, in the order to take them."""
+        find = partial(self._tables.due, queue, limit)
+        due = await self._holder.read("find turns to work on", find)
+        return [(id.decode(errors="surrogatepass"), tries) for id, tries in due]
+
+    async def expired(self, limit: int) -> list[Pruning]:
+        """The events that have been kept for long enough."""
+        return await self._holder.read("find old events", partial(self._tables.expired, limit))
+
+    async def publish(self, rows: list[Events]) -> Sequence[Outcome]:
+        """Add events to turns whose leases are ours, in one commit. This is safe to repeat."""
+        return await self._holder.write("store events", self._tables.publish, rows)
+
+    async def post(self, posting: Posting) -> bool:
+        """Store a command, unless its turn has stopped or is not as `posting` expects."""
+        outcome = await self._holder.write("store a command", self._tables.post, posting)
+        return outcome is Outcome.DONE
+
+    async def prune(self, prunings: list[Pruning]) -> None:
+        """Remove events, but for those that somebody has locked."""
+        await self._holder.write("prune events", self._tables.prune, prunings)
+
+    def _start(self, service: Service) -> None:
+        scope = anyio.CancelScope()
+        ended = anyio.Event()
+
+        async def serve() -> None:
+            try:
+                with scope:
+                    await service.serve()
+            finally:
+                ended.set()
+
+        self._tasks.append((scope, ended))
+        name = f"fanloop {type(service).__name__}"
+        spawn_detached(serve, name=name, context=contextvars.Context())
+
+
+class TurnLease:
+    """The right to change one conversation and its turn, within `TurnStore.lease`."""
+
+    def __init__(self, holder: Holder, lease: Lease) -> None:
+        self.id = lease.id
+        self._holder = holder
+        self._lease = lease
+
+    async def read(self) -> StoredTurn:
+        """The turn's row."""
+        read = partial(self._holder.turns.read, self._lease.key)
+        row = await self._holder.read(f"read the turn of {self.id!r}", read)
+        if row is None:
+            raise StoreError(f"The lease of conversation {self.id!r} was lost.")
+        return row
+
+    async def load(self, before_append: Callable[[], Awaitable[None]]) -> Conversation:
+        """The conversation. Each write to its journal first waits for `before_append`."""
+        self._lease.before_append = before_append
+        return await self._holder.load(self._lease)
+
+    async def change(self, change: TurnChange) -> bool:
+        """Store the turn's new row, unless the lease is lost or a command forbids a stop."""
+        action = f"change the turn of {self.id!r}"
+        if await self._holder.write(action, self._holder.turns.change, change) is Outcome.REFUSED:
+            return False
+        if change.release:
+            self._lease.state = LeaseState.ENDED
+        return True
