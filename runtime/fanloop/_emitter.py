@@ -69,7 +69,7 @@ class Emitter:
         try:
             if is_logged:
                 log_event(event)
-            # A sub-agent has told the observers itself.
+            # A sub-agent shares the observers, and has given them the inner event already.
             if self.observers and event.type != "subagent_event":
                 for observer in self.observers:
                     observer(event)

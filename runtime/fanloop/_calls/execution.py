@@ -97,7 +97,7 @@ class Execution:
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
         self._timer: Cancellable | None = None
         self._slots: HeldSlots | None = None
-        self._lent: dict[Hashable, Slots] | None = None  # to the calls of its sub-agents
+        self._lent: dict[Hashable, Slots] | None = None  # slots that its sub-agents' calls share
         self._progress: Progress | None = None
         self._holds_up_drain = False
 
@@ -134,13 +134,13 @@ class Execution:
                 with scope:
                     self._scope = scope
                     outcome = await self._attempt()
-            except KeyboardInterrupt as raised:  # Ctrl-C lands in whichever code is running
+            except KeyboardInterrupt as raised:  # Ctrl-C can land in a tool, and ends the run
                 self._stopped_as = "interrupted"
                 environment.abort.fail(raised)
             except ToolsetMisuse as misuse:
                 error = misuse.__cause__ or misuse
                 environment.abort.fail(error)
-            except BaseException as raised:  # even a SystemExit of its own is only a result
+            except BaseException as raised:  # even a tool's SystemExit becomes its result
                 error = raised
             self._end_attempt()
             will_retry = self._should_retry(error)
@@ -151,7 +151,7 @@ class Execution:
             if isinstance(scope, NativeScope) and scope.left_cancelling:
                 await absorb_cancellation()
             if not will_retry:
-                return  # if it has been reopened meanwhile, that is for another task
+                return  # a call that has been reopened meanwhile gets a new task
 
     def stop(self, outcome: CallOutcome) -> None:
         """Cancel the tool, and give its clean-up a grace period."""
@@ -197,7 +197,7 @@ class Execution:
 
         if not (tool.read_only or tool.is_subagent):
             if environment.drain.has_begun:
-                await anyio.sleep_forever()  # the run is about to stop, and leaves it to the next
+                await anyio.sleep_forever()  # the run is stopping, so a resume starts this call
             environment.drain.call_started()
             self._holds_up_drain = True
 
@@ -255,7 +255,7 @@ class Execution:
             borrowed = self._borrow(tool.origin, lambda above: above.origin is tool.origin)
             needed.append(borrowed or loop.get(_TOOL_SLOTS).setdefault(tool.origin, limit))
         if tool.exclusive and tool.group is not None and not tool.toolset:
-            # A plan orders the calls of one run only. This lock keeps sub-agents apart.
+            # A plan orders the calls of one run only, so a lock orders those of sub-agents.
             top = [self, *self.callers()][-1]
             locks = loop.get(_GROUP_SLOTS).setdefault(top.environment.emitter, {})
             borrowed = self._borrow(tool.group, lambda a: a.exclusive and a.group == tool.group)
@@ -266,7 +266,7 @@ class Execution:
         return needed
 
     def _borrow(self, key: Hashable, holds: Callable[[Tool[Any]], bool]) -> Slots | None:
-        """A call above this one that holds such a slot lends it, since it would wait for ever."""
+        """The slot of a call above this one. Waiting for that slot would be a deadlock."""
         for above in self.callers():
             if above.tool and holds(above.tool):
                 return above.lend(key)
@@ -289,7 +289,7 @@ class Execution:
         self._scope = None
         if self._timer:
             self._timer.cancel()
-            self._timer = None  # its callback points back here
+            self._timer = None  # the timer's callback and this object would form a cycle
         if self._slots:
             self._slots.close()
         if self._holds_up_drain:
@@ -302,7 +302,7 @@ class Execution:
         if self.tool is None or self.attempts > self.tool.retries:
             return False
         if self.subagents and self.subagents.have_had_effects:
-            return False  # another attempt would start them afresh
+            return False  # another attempt would repeat those side effects
         if self._stopped_as:
             return self._stopped_as == "timeout"
         if self.subagents and self.subagents.are_paused:
@@ -348,7 +348,7 @@ class Execution:
         self._on_settled(self)
 
     def _pause(self, subagents: Subagents) -> Outcome:
-        """What the tool made of a paused sub-agent does not count: it will run again."""
+        """Drop what the tool returned while its sub-agent was paused: the tool will run again."""
         if self.tool and self.tool.is_resumable and subagents.would_be_found_again:
             return Outcome("paused", "")
         return Outcome("error", _CANNOT_PAUSE, exception=RuntimeError(_CANNOT_PAUSE))

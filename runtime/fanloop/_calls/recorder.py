@@ -24,7 +24,7 @@ class _Finished(NamedTuple):
     duration: float
 
 
-class Recorder:
+class OutcomeRecorder:
     """Owns the outcomes that are not yet in the journal, and the round's room for results.
 
     An event goes out as soon as its call settles. The entry has to wait for the call's reply, so

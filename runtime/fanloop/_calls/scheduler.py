@@ -30,7 +30,7 @@ from .environment import Environment
 from .execution import Execution, Phase
 from .gate import Ruling, after_approval, rule_on_new_calls
 from .plan import Access, Plan
-from .recorder import Recorder
+from .recorder import OutcomeRecorder
 from .slots import NotStarted
 from .waits import Waits
 
@@ -54,18 +54,18 @@ class Scheduler:
         # A call must not get the variables of whichever task happens to start it.
         self._context = contextvars.copy_context()
         self._plan: Plan[Execution] = Plan(environment.toolbox.max_parallel)
-        self._recorder = Recorder(environment)
+        self._recorder = OutcomeRecorder(environment)
         self._waits = Waits(environment)
         self._executions: dict[str, Execution] = {}  # of the open calls, by id
         self._early: dict[Execution, None] = {}  # offered by a reply that is not yet recorded
         self._round_deadlines: dict[Execution, float] = {}  # when each goes to the background
         self._starting: deque[Execution] = deque()
-        self._stuck: list[Execution] = []  # given up on, though their tools may still run
+        self._stuck: list[Execution] = []  # timed out, but their tools may still be running
         self._announced: set[tuple[str, WaitsFor | None]] = set()  # in the last `calls_pending`
         self._takes_offers = True  # every call of this reply so far has started early
-        self._is_attended = False  # the loop is waiting here, and does what becomes due
+        self._is_attended = False  # the loop is in `_attend`, which records and starts calls
         self._is_stopping = False
-        self._change: Flag | None = None  # wakes whoever waits here
+        self._change: Flag | None = None  # wakes `_attend` or `_stop`
 
     def __contains__(self, call_id: object) -> bool:
         """Whether this run has taken an open call on."""
@@ -102,7 +102,7 @@ class Scheduler:
         self._recorder.forget_early()
         for execution in self._early:
             self._forget(execution)
-            if self._plan.is_parked(execution):  # its sub-agent had paused
+            if self._plan.is_parked(execution):  # the call's sub-agent had paused
                 self._plan.unpark(execution)
         self._early.clear()
         self._recorder.renew_room()
@@ -132,7 +132,7 @@ class Scheduler:
             self._round_deadlines.clear()
         if self._journal.calls:
             await self._attend(until=lambda: not self._journal.awaited)
-        for execution in self._plan.running:  # what runs now is in the background
+        for execution in self._plan.running:  # the round is over, so these are background calls
             if execution.tool and execution.tool.overlap_in_background:
                 self._plan.step_aside(execution)
 
@@ -220,11 +220,11 @@ class Scheduler:
         """Let a parked call go on, unless it still has to wait."""
         call = self._journal.calls.get(execution.call.id)
         if call is None and execution in self._early:
-            return  # nobody can have been asked about it yet
-        if call is None:  # it was denied, or answered
+            return  # the call's reply is not recorded yet, so no decision can concern it
+        if call is None:  # a denial or an answer has closed the call
             execution.withdraw()
             self._forget(execution)
-        elif execution.phase is Phase.SETTLED:  # its sub-agent may have something to do now
+        elif execution.phase is Phase.SETTLED:  # the decision may be for its paused sub-agent
             execution.reopen()
         elif self._must_wait(execution):
             return
@@ -252,13 +252,14 @@ class Scheduler:
     # Moving the calls along
 
     async def _attend(self, until: Callable[[], bool]) -> None:
-        """Do what becomes due, until the loop can go on or nothing more can happen."""
+        """Record results and start calls, until the loop can go on or no call is running."""
         self._is_attended = True
         try:
             while True:
                 self._record()
                 ready = self._begin_ready()
-                if self._round_deadlines and not ready:  # those get their chance to finish first
+                # Calls that start now may still finish before their deadline.
+                if self._round_deadlines and not ready:
                     self._move_to_background()
                 if self._waits.open:
                     self._waits.answer_those_due()
@@ -286,7 +287,7 @@ class Scheduler:
                 await change.wait()
 
     def _advance_unattended(self) -> None:
-        """Do what has become due while the loop is busy with a request."""
+        """Record results and start calls, while the loop is busy with a request."""
         position = self._turn.position
         self._record()
         ready = self._begin_ready()
@@ -338,7 +339,7 @@ class Scheduler:
             if deadline > now:
                 continue
             if self._plan.is_parked(execution):
-                self._round_deadlines[execution] = math.inf  # its time begins when it goes on
+                self._round_deadlines[execution] = math.inf  # `_reconsider` sets a new deadline
                 continue
             del self._round_deadlines[execution]
             if call.id in self._journal.awaited:
@@ -347,7 +348,7 @@ class Scheduler:
                 self._environment.emitter.emit(ToolBackgrounded, call.id, call.name)
 
     def _announce_pending(self) -> None:
-        """A run pauses only when nothing runs. Beside a background call, that can take long."""
+        """Tell listeners of waiting calls now, since a background call can delay the pause long."""
         if not (self._environment.toolbox.has_wait and self._plan.has_parked):
             return
         waiting = {(each.call.id, each.call.waits_for) for each in self._journal.waiting_calls()}

@@ -21,7 +21,7 @@ _IN_DOUBT = (
 )
 
 
-class Link(NamedTuple):
+class ParentLink(NamedTuple):
     """The parts of a sub-agent's run that are tied to its call."""
 
     emitter: Emitter
@@ -63,7 +63,7 @@ class Subagents:
         self._call_id = call_id
         self._turns: dict[str, Turn] = {}  # by their journals' keys
         self._first_with: dict[str, Identity] = {}  # by its key
-        self._links: list[Link] = []
+        self._links: list[ParentLink] = []
         self._has_had_decisions = False
 
     def add(self, turn: Turn, prompt: list[Block], agent: Identity | None) -> None:
@@ -103,24 +103,24 @@ class Subagents:
         return None
 
     def nest(self) -> None:
-        """Put the journals into the parent's. A call that started early is not yet in there."""
+        """Put the journals into the parent's, once that has the call. An early call has to wait."""
         if self._call_id in self._parent.journal.calls:
             for key, turn in self._turns.items():
                 if key not in self._stored():
                     self._parent.adopt(self._call_id, key, turn)
 
-    def link(self, link: Link) -> None:
+    def link(self, link: ParentLink) -> None:
         self._links.append(link)
 
     def unlink(self) -> None:
-        """A run that outlives its call is on its own."""
+        """The call has ended, so a run that outlives it no longer reports to the parent."""
         for link in self._links:
             link.emitter.upstream = None
             link.ledger.payer = None
         self._links.clear()
 
     def notice_decisions(self) -> None:
-        """A run above has taken decisions, which may be about calls of these."""
+        """A run above has recorded decisions, which may be about these sub-agents' calls."""
         self._has_had_decisions = True
         for link in self._links:
             link.notice_decisions()
@@ -135,7 +135,7 @@ class Subagents:
 
     @property
     def are_paused(self) -> bool:
-        """Also if the decision came just after a sub-agent had paused, and so has not moved it."""
+        """Whether a sub-agent waits for a decision, or paused just before its decision came."""
         statuses = (journal.status for journal in self._journals())
         return self.have_pending_calls or (self._has_had_decisions and "unfinished" in statuses)
 

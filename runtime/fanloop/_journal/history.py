@@ -123,7 +123,7 @@ class WritableHistory(History):
         self._last_was_sent = False
 
     def add_late_results(self, late: list[Block]) -> None:
-        """They join the first message after the last reply, as results come before all else."""
+        """Add results to the first message after the last reply, where the API wants them."""
         index = self.unanswered.start
         if index == len(self._messages):
             self.add_results(with_late_results([], late, messages=self._messages))
@@ -191,13 +191,13 @@ class WritableHistory(History):
         """Drop loose ends. It may be done every turn, so it looks at the new messages only."""
         start = self._tidy_length
         if any(message["role"] == "system" for message in self._messages[max(start - 1, 0) :]):
-            start = 0  # where it may stand depends on its neighbours
+            start = 0  # where a system message may stand depends on its neighbours
         tidied = without_loose_ends(self._messages[start:])
         if start + len(tidied) == len(self._messages):
             self._messages[start:] = tidied
             self._edition += 1
         else:
-            self._replace(self._messages[:start] + tidied)  # checkpoints count in the old list
+            self._replace(self._messages[:start] + tidied)  # checkpoints still index the old list
         self._tidy_length = len(self._messages)
 
     def _follow_server_calls(self, content: list[Block]) -> None:

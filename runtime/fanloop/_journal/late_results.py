@@ -27,7 +27,7 @@ def as_late(result: Block) -> Block:
 
 
 def as_first(late: Block) -> Block:
-    """For a call that ended before the model heard that it runs."""
+    """An ordinary result, for a call that ended before the model heard that it was running."""
     result = without(late, "status")
     return {**result, "is_error": True} if late["status"] == "failed" else result
 

@@ -227,7 +227,7 @@ class WritableJournal(Journal):
         if result.failure not in ("denied", "not_run"):
             self._effects += self._effects_of(call, None if is_unknown else not result.is_error)
         for subagent in self._subagents.pop(result.id, {}).values():
-            subagent._parent = None  # a run that outlives the call is on its own
+            subagent._parent = None  # a run that outlives the call adds nothing more here
         block = result_block(call.block, result.content, result.is_error)
         is_late = self._calls.close(result.id, block)
         if is_late:

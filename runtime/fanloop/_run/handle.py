@@ -189,7 +189,7 @@ class Run(Generic[Out]):
             task.stop()
             await wait_through_cancellation(task.ended)
         if self._on_event and self._outbox.events:
-            # It still listens, so whatever has started must finish for it too.
+            # `on_event` has seen things start, so it also gets the events that end them.
             with anyio.move_on_after(self._config.limits.cleanup_grace, shield=True):
                 while self._outbox.events:
                     await self._notify(self._on_event, self._outbox.events.popleft())

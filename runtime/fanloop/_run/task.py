@@ -15,7 +15,7 @@ from .._calls.drain import Drain
 from .._calls.environment import Environment
 from .._calls.execution import Execution
 from .._calls.scheduler import Scheduler
-from .._calls.subagents import Link
+from .._calls.subagents import ParentLink
 from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
 from .._conversation import Conversation
@@ -76,7 +76,7 @@ class RunTask:
         self._continues = continues
         self._only_compacts = only_compacts
         self._scheduler: Scheduler | None = None  # the task makes it
-        self._is_closing = False  # it takes no more steering or decisions
+        self._is_closing = False  # the run takes no more steering or decisions
         self._is_cancelled = False
         self._error: BaseException | None = None
         self._store_error: StoreError | None = None
@@ -91,8 +91,8 @@ class RunTask:
         ledger = Ledger(config.budget, turn, payer, loop.now)
         drain = Drain()
         if caller:
-            caller.open_subagents().link(Link(emitter, ledger, self._notice_decisions))
-            # Otherwise its call is one side effect, which is left to finish as a whole.
+            caller.open_subagents().link(ParentLink(emitter, ledger, self._notice_decisions))
+            # Any other tool counts as one side effect, so a shutdown lets its whole run finish.
             if caller.tool and caller.tool.is_subagent:
                 drain = caller.environment.drain
         self._environment = Environment(
