@@ -64,17 +64,17 @@ async def sql(new_store, statement):
     def run():
         opened, prefix = connect(new_store)
         with opened as connection:
-            # In SQLite, `entries` is a view of the table that says which slots hold them.
-            entries = f"{prefix or 'slots_of_'}entries"
+            # In SQLite, `appends` is a view of the table that says which slots hold the entries.
+            entries = "fanloop_appends" if prefix else "slots_of_entries"
             cursor = connection.execute(statement.replace("@entries", entries).replace("@", prefix))
             return cursor.fetchall() if cursor.description else None
 
     return await anyio.to_thread.run_sync(run)
 
 
-def released_code(folder):
-    """Unpack the release that wrote format 1. Returns the path from which it can be imported."""
-    command = ["git", "archive", "68b9326", "runtime"]
+def released_code(folder, version):
+    """Unpack the release that wrote a format. Returns the path from which it can be imported."""
+    command = ["git", "archive", {1: "68b9326", 2: "75020ab"}[version], "runtime"]
     archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout does not have the project's history")

@@ -36,7 +36,7 @@ async def locked(new_store):
     """Another program keeps the store from appending."""
     opened, prefix = await anyio.to_thread.run_sync(connect, new_store)
     with opened as connection:
-        lock = "BEGIN; LOCK fanloop_entries IN EXCLUSIVE MODE" if prefix else "BEGIN IMMEDIATE"
+        lock = "BEGIN; LOCK fanloop_appends IN EXCLUSIVE MODE" if prefix else "BEGIN IMMEDIATE"
         await anyio.to_thread.run_sync(connection.execute, lock)
         yield
         await anyio.to_thread.run_sync(connection.execute, "ROLLBACK")
@@ -495,12 +495,12 @@ async def test_a_damaged_conversation_is_refused_by_name_and_can_be_deleted(
 
 async def test_a_newer_format_is_refused(store, new_store):
     newer = (
-        "PRAGMA user_version = 3"
+        "PRAGMA user_version = 4"
         if new_store.func is SQLiteStore
-        else "UPDATE @format SET version = 3"
+        else "UPDATE @format SET version = 4"
     )
     await sql(new_store, newer)
-    with pytest.raises(StoreError, match=r"format version 3, .* reads versions 1 and 2"):
+    with pytest.raises(StoreError, match=r"format version 4, .* reads versions 1 to 3"):
         await new_store().__aenter__()
 
 

@@ -78,7 +78,7 @@ def other_database(path):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda path: run_sql(path, "PRAGMA user_version = 3"), "format version 3"),
+        (lambda path: run_sql(path, "PRAGMA user_version = 4"), "format version 4"),
         (other_database, "another program's database"),
         (lambda path: shutil.copy(FIXTURES / "v1.json", path), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "malformed"),
@@ -155,7 +155,7 @@ async def test_deleted_text_leaves_a_large_file_that_another_process_has_open(tm
     path = tmp_path / "a.db"
     program = (
         "import sqlite3, sys; connection = sqlite3.connect(sys.argv[1]); "
-        "print(connection.execute('SELECT count(*) FROM entries').fetchall(), flush=True); input()"
+        "print(connection.execute('SELECT count(*) FROM appends').fetchall(), flush=True); input()"
     )
     async with SQLiteStore(path) as store:
         await store.add("kept", saying("x" * 10_000_000))
@@ -205,7 +205,7 @@ async def test_a_delete_says_so_when_a_reader_keeps_its_text_in_the_log(tmp_path
         await store.add("gone", saying("a secret"))
         with closing(sqlite3.connect(path, isolation_level=None)) as reader:
             reader.execute("BEGIN")
-            reader.execute("SELECT * FROM entries").fetchall()
+            reader.execute("SELECT * FROM appends").fetchall()
             with pytest.raises(StoreError, match="Delete it again"):
                 await store.delete("gone")
         assert not await store.delete("gone")

@@ -136,7 +136,7 @@ async def test_a_lock_that_stays_fails_only_its_own_operations(dsn):
             with pytest.raises(ConversationBusy, match="locked in the database"):
                 await store.open("a").__aenter__()
         with (
-            transaction(dsn, "SELECT FROM fanloop_entries FOR UPDATE"),
+            transaction(dsn, "SELECT FROM fanloop_appends FOR UPDATE"),
             pytest.raises(StoreError, match="'a': still locked"),
         ):
             await store.delete("a")
@@ -158,7 +158,7 @@ async def test_leases_are_renewed_while_an_append_waits_for_a_table(dsn):
         store.open("a") as conversation,
         anyio.create_task_group() as tasks,
     ):
-        with transaction(dsn, "LOCK fanloop_entries IN EXCLUSIVE MODE"):
+        with transaction(dsn, "LOCK fanloop_appends IN EXCLUSIVE MODE"):
             tasks.start_soon(conversation.add_prompt, "Hi.")
             await assert_is_held(dsn, "a")
 

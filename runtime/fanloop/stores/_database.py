@@ -7,10 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     from ._turn_tables import TurnTables
 
-FORMAT_VERSION = 2
-# What a process of format 1 is told if it was connected while the store was migrated.
-NEWER_FORMAT = "the store now has format version 2, which is newer than this fanloop"
-
 
 class Head(NamedTuple):
     """Where a journal ends: its number of entries, and the CRC-32 of them all."""
@@ -70,7 +66,7 @@ class Database(Protocol):
         """Its turns, events and commands, on the same connections and under the same leases."""
 
     def connect(self) -> None:
-        """Make the tables, or migrate those of format 1. Refuse other formats, without writing."""
+        """Make the tables, or migrate older ones. Refuse a newer format, without writing."""
 
     def claim(self, ids: list[bytes]) -> Sequence[Head | Held | None]:
         """Renew, and take each lease that no other holder has. `None` says to ask again."""
@@ -101,12 +97,3 @@ class Database(Protocol):
 
     def close(self) -> None:
         """Give up all leases, and disconnect. The other two threads have ended by now."""
-
-
-def check_version(version: object) -> None:
-    """Raise `ValueError` unless `version` is a format that this fanloop reads."""
-    if version not in (1, FORMAT_VERSION):
-        raise ValueError(
-            f"it has format version {version}, "
-            f"and this fanloop reads versions 1 and {FORMAT_VERSION}"
-        )

@@ -18,6 +18,7 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 
 from .. import Conversation, ConversationBusy, StoreError
 from .._event_loop import EventLoop
+from .._turn.turn import Turn
 from ._database import Append, Database, Deletion, Head, Held, Listed, Outcome
 from ._threads import Reader, Ticker, Writer
 
@@ -141,7 +142,10 @@ class Holder:
                 raise ValueError(
                     "it is damaged, for its entries do not match their count and checksum"
                 )
-            return Conversation.from_entries(_entries(lines), append=partial(self.append, lease))
+            conversation = Conversation()
+            append = partial(self.append, lease)
+            conversation.turn = Turn.load(_entries(lines), append, checks_blocks=False)
+            return conversation
 
         def read() -> tuple[Head, Conversation | bytes]:
             head, lines = self._database.read(lease.key)

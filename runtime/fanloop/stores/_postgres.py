@@ -2,11 +2,11 @@
 
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from . import _postgres_schema as schema
 from . import _postgres_sql as sql
-from ._database import Append, Deletion, Head, Held, Listed, Outcome, check_version
+from ._database import Append, Deletion, Head, Held, Listed, Outcome
+from ._format import FORMAT_VERSION, check_version, new_holder_name
 from ._postgres_turns import PostgresTurns
 from ._store import Store
 
@@ -59,7 +59,7 @@ class _Postgres:
         self._writer = Link(settings, patience=patience, last_patience=timeout)
         self._reader = Link(settings, patience=patience, last_patience=timeout)
         self._renewer = Link(settings, patience=renewal_patience, last_patience=renewal_patience)
-        holder = uuid4().hex
+        holder = new_holder_name(lease)
         self._identity = {"holder": holder, "lease": float(lease)}
         self.turns = PostgresTurns(self._writer, self._reader, holder)
         self._has_claimed = False
@@ -68,10 +68,10 @@ class _Postgres:
         # Looked up first, so that a role which may not create tables can use those that are there.
         [(lacks_tables,)] = self._writer.run(schema.LACKS_TABLES)
         if lacks_tables:
-            self._writer.run(schema.CREATE)
+            self._writer.run(schema.MIGRATE)
         [(version,)] = self._writer.run(schema.VERSION)
         check_version(version)
-        if version == 1:
+        if version < FORMAT_VERSION:
             self._writer.run(schema.MIGRATE)
 
     def claim(self, ids: list[bytes]) -> list[Head | Held | None]:

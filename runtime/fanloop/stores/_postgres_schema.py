@@ -1,19 +1,40 @@
-"""The tables of `PostgresStore`, and the way to them from format 1. docs/format.md describes them.
+"""The tables of `PostgresStore`, as a chain of steps. docs/format.md describes them.
 
-Each script is one transaction, under a lock that makes processes which start together take turns.
+A new store is made in format 2, and then takes the same steps as one that was stored in it.
 """
 
-from ._database import FORMAT_VERSION, NEWER_FORMAT
+from ._format import FORMAT_VERSION, NEWER_FORMAT
 
 LACKS_TABLES = "SELECT to_regclass('fanloop_format') IS NULL"
 VERSION = "SELECT max(version) FROM fanloop_format"
 
-_LOCK = f"PERFORM pg_advisory_xact_lock({int.from_bytes(b'fanloop')});"
-_LINES = """(
-    conversation bigint REFERENCES fanloop_journals ON DELETE CASCADE,
-    position bigint, lines bytea NOT NULL,
-    PRIMARY KEY (conversation, position)
-)"""
+
+def _lines_of(parent: str) -> str:
+    return f"""(
+        conversation bigint REFERENCES {parent} ON DELETE CASCADE,
+        position bigint, lines bytea NOT NULL,
+        PRIMARY KEY (conversation, position)
+    )"""
+
+
+def _rename_and_refuse(version: int, **new_names: str) -> str:
+    """Rename tables, and make each statement that uses an old name fail with `NEWER_FORMAT`.
+
+    The function is declared immutable so that the planner calls it, whether or not there are rows.
+    """
+    refuse = f"fanloop_refuse_format_{version}()"
+    script = f"""
+        CREATE FUNCTION {refuse} RETURNS boolean IMMUTABLE LANGUAGE plpgsql
+        AS $refuse$ BEGIN RAISE '{NEWER_FORMAT}'; END $refuse$;
+    """
+    for old, new in new_names.items():
+        script += f"""
+            ALTER TABLE {old} RENAME TO {new};
+            CREATE VIEW {old} AS SELECT * FROM {new} WHERE {refuse} WITH CHECK OPTION;
+        """
+    return script
+
+
 # Events refer to their turn, whose row their writer has locked anyway, and not to the journal.
 _TABLES_OF_RUNS = f"""
     CREATE TABLE fanloop_turns (
@@ -24,42 +45,48 @@ _TABLES_OF_RUNS = f"""
     ) WITH (fillfactor = 50);
     CREATE INDEX fanloop_active_turns ON fanloop_turns (queue, queued) WHERE queued IS NOT NULL;
     CREATE INDEX fanloop_turns_to_prune ON fanloop_turns (prune_at) WHERE prune_at IS NOT NULL;
-    CREATE TABLE fanloop_events {_LINES.replace("fanloop_journals", "fanloop_turns")};
-    CREATE TABLE fanloop_commands {_LINES.replace("fanloop_journals", "fanloop_turns")};
+    CREATE TABLE fanloop_events {_lines_of("fanloop_turns")};
+    CREATE TABLE fanloop_commands {_lines_of("fanloop_turns")};
 """
 
-CREATE = f"""
-    DO $$ BEGIN
-    {_LOCK}
-    CREATE TABLE IF NOT EXISTS fanloop_format (version integer);
-    IF EXISTS (SELECT FROM fanloop_format) THEN RETURN; END IF;
-    INSERT INTO fanloop_format VALUES ({FORMAT_VERSION});
+_FROM_NOTHING_TO_2 = f"""
+    INSERT INTO fanloop_format VALUES (2);
     CREATE TABLE fanloop_leases (name text PRIMARY KEY, expires float8 NOT NULL);
     CREATE TABLE fanloop_journals (
         key bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id bytea NOT NULL UNIQUE, holder text,
         length bigint NOT NULL DEFAULT 0, checksum bigint NOT NULL DEFAULT 0, updated float8
     );
-    CREATE TABLE fanloop_entries {_LINES};
+    CREATE TABLE fanloop_entries {_lines_of("fanloop_journals")};
     {_TABLES_OF_RUNS}
-    END $$
 """
 
-# Every statement of a process of format 1 names one of the two views. Their function is declared
-# immutable so that the planner calls it, whether or not there are rows.
-MIGRATE = f"""
-    DO $$ BEGIN
-    {_LOCK}
-    IF ({VERSION}) != 1 THEN RETURN; END IF;
-    ALTER TABLE fanloop_holders RENAME TO fanloop_leases;
-    ALTER TABLE fanloop_conversations RENAME TO fanloop_journals;
+_FROM_1_TO_2 = (
+    _rename_and_refuse(
+        1, fanloop_holders="fanloop_leases", fanloop_conversations="fanloop_journals"
+    )
+    + _TABLES_OF_RUNS
+)
+
+# A process of format 2 can then neither read nor extend a journal, and cannot take a lease.
+# A publication refuses updates of a table that has no primary key.
+_FROM_2_TO_3 = f"""
+    LOCK fanloop_leases;
     DELETE FROM fanloop_leases;
-    {_TABLES_OF_RUNS}
-    CREATE FUNCTION fanloop_refuse_format_1() RETURNS boolean IMMUTABLE LANGUAGE plpgsql
-    AS $refuse$ BEGIN RAISE '{NEWER_FORMAT}'; END $refuse$;
-    CREATE VIEW fanloop_conversations AS
-    SELECT * FROM fanloop_journals WHERE fanloop_refuse_format_1() WITH CHECK OPTION;
-    CREATE VIEW fanloop_holders AS
-    SELECT * FROM fanloop_leases WHERE fanloop_refuse_format_1() WITH CHECK OPTION;
+    ALTER TABLE fanloop_leases ADD CONSTRAINT "{NEWER_FORMAT}" CHECK (strpos(name, '/') > 0);
+    {_rename_and_refuse(2, fanloop_entries="fanloop_appends")}
+    ALTER TABLE fanloop_format ADD PRIMARY KEY (version);
+"""
+
+# One transaction, under a lock that makes processes which start together take turns.
+MIGRATE = f"""
+    DO $$ DECLARE stored integer; BEGIN
+    PERFORM pg_advisory_xact_lock({int.from_bytes(b"fanloop")});
+    CREATE TABLE IF NOT EXISTS fanloop_format (version integer);
+    stored := coalesce(({VERSION}), 0);
+    IF stored >= {FORMAT_VERSION} THEN RETURN; END IF;
+    IF stored = 0 THEN {_FROM_NOTHING_TO_2} END IF;
+    IF stored = 1 THEN {_FROM_1_TO_2} END IF;
+    IF stored <= 2 THEN {_FROM_2_TO_3} END IF;
     UPDATE fanloop_format SET version = {FORMAT_VERSION};
     END $$
 """

@@ -77,7 +77,7 @@ APPEND = f"""
         RETURNING key, a.id, a.position, a.lines
     ),
     added AS (
-        INSERT INTO fanloop_entries SELECT key, position, lines FROM moved ON CONFLICT DO NOTHING
+        INSERT INTO fanloop_appends SELECT key, position, lines FROM moved ON CONFLICT DO NOTHING
     )
     SELECT id FROM moved
 """
@@ -108,11 +108,11 @@ DELETE = f"""
         FOR UPDATE SKIP LOCKED
     ),
     free_entries AS (
-        SELECT conversation, position FROM fanloop_entries
+        SELECT conversation, position FROM fanloop_appends
         WHERE conversation = ANY (ARRAY(TABLE free)) FOR UPDATE SKIP LOCKED
     ),
     locked_entries AS (
-        SELECT conversation, position FROM fanloop_entries
+        SELECT conversation, position FROM fanloop_appends
         WHERE conversation = ANY (ARRAY(TABLE free))
         EXCEPT TABLE free_entries
     )
@@ -126,7 +126,7 @@ HEADS = f"""
 
 READ = """
     SELECT length, checksum, (
-        SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_entries WHERE conversation = key
+        SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_appends WHERE conversation = key
     )
     FROM fanloop_journals WHERE id = %(id)b
 """

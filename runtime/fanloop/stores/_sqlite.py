@@ -3,9 +3,9 @@
 import os
 import time
 from functools import partial
-from uuid import uuid4
 
 from ._database import Append, Deletion, Head, Held, Listed, Outcome
+from ._format import new_holder_name
 from ._sqlite_file import File
 from ._sqlite_turns import SQLiteTurns
 from ._store import Store
@@ -24,11 +24,11 @@ _MOVE_HEAD = f"""
     WHERE {_OURS} AND length = ? AND checksum = ?
 """
 # With SELECT in place of VALUES, the view's trigger would cost a temporary table each time.
-_INSERT = "INSERT INTO entries VALUES ((SELECT key FROM journals WHERE id = ?), ?, ?)"
+_INSERT = "INSERT INTO appends VALUES ((SELECT key FROM journals WHERE id = ?), ?, ?)"
 _READ = """
     SELECT length, checksum, (
         SELECT CAST(group_concat(lines, '') AS BLOB)
-        FROM (SELECT lines FROM entries WHERE conversation = key ORDER BY position)
+        FROM (SELECT lines FROM appends WHERE conversation = key ORDER BY position)
     )
     FROM journals WHERE id = ?
 """
@@ -60,7 +60,7 @@ class _SQLite:
     def __init__(self, path: str, *, lease: float, timeout: float) -> None:
         self._file = File(path, timeout)
         self._lease = lease
-        self._holder = uuid4().hex
+        self._holder = new_holder_name(lease)
         self._has_claimed = False
         self.turns = SQLiteTurns(self._file, self._holder)
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from . import _sqlite_schema as schema
-from ._database import FORMAT_VERSION, check_version
+from ._format import FORMAT_VERSION, check_version
 
 _MEMORY = ":memory:"
 _IDENTIFY = """
@@ -56,11 +56,8 @@ class File:
         self.run("PRAGMA temp_store = MEMORY")  # so that no statement leaves a copy elsewhere
         if self._version() != FORMAT_VERSION:
             with self.transaction():
-                version = self._version()  # another process may have been first
-                if version == 0:
-                    schema.create(self._writer)
-                elif version == 1:
-                    schema.migrate(self._writer)
+                # The version is read again, since another process may have been first.
+                schema.migrate(self._writer, self._version())
         self._turn_on_wal()
         # A second connection to memory would find another, empty database.
         self._reader = self._writer if self._path == _MEMORY else self._new_connection()

@@ -1,4 +1,6 @@
-"""The tables of `SQLiteStore`, and the way to them from format 1. docs/format.md describes them.
+"""The tables of `SQLiteStore`, as a chain of steps. docs/format.md describes them.
+
+A new store is made in format 2, and then takes the same steps as one that was stored in it.
 
 When SQLite moves rows between pages it leaves copies behind, which `secure_delete` does not reach.
 So all text is kept in `slots`, whose rows never move: they are added at the end, keep their size,
@@ -8,7 +10,7 @@ Views with triggers hide that from every other statement.
 
 import sqlite3
 
-from ._database import FORMAT_VERSION, NEWER_FORMAT
+from ._format import FORMAT_VERSION, NEWER_FORMAT
 
 APPLICATION_ID = int.from_bytes(b"fanl")
 
@@ -24,8 +26,31 @@ _CAPACITY = """(
 _FREE_SLOT = f"(SELECT min(slot) FROM free_slots WHERE capacity = {_CAPACITY})"
 
 
+def _view_of_slots(view: str, table: str) -> list[str]:
+    """A view with the columns `conversation`, `position` and `lines`, which takes inserts."""
+    return [
+        f"""
+        CREATE VIEW {view} AS SELECT conversation, position, substr(bytes, 1, size) AS lines
+        FROM {table} CROSS JOIN slots USING (slot)
+        """,
+        f"""
+        CREATE TRIGGER fill_{view} INSTEAD OF INSERT ON {view} BEGIN
+            INSERT INTO slots VALUES (
+                {_FREE_SLOT},
+                CAST(new.lines || zeroblob({_CAPACITY} - length(new.lines)) AS BLOB)
+            ) ON CONFLICT (slot) DO UPDATE SET bytes = excluded.bytes;
+            INSERT INTO {table} VALUES (
+                new.conversation, new.position,
+                coalesce({_FREE_SLOT}, last_insert_rowid()), length(new.lines)
+            );
+            DELETE FROM free_slots WHERE capacity = {_CAPACITY} AND slot = {_FREE_SLOT};
+        END
+        """,
+    ]
+
+
 def _table_of_lines(name: str) -> list[str]:
-    """What acts as a table with the columns `conversation`, `position` and `lines`."""
+    """A view of this name, and the table that says which slot holds each of its rows."""
     return [
         f"""
         CREATE TABLE slots_of_{name} (
@@ -33,23 +58,7 @@ def _table_of_lines(name: str) -> list[str]:
             PRIMARY KEY (conversation, position)
         ) WITHOUT ROWID
         """,
-        f"""
-        CREATE VIEW {name} AS SELECT conversation, position, substr(bytes, 1, size) AS lines
-        FROM slots_of_{name} CROSS JOIN slots USING (slot)
-        """,
-        f"""
-        CREATE TRIGGER fill_{name} INSTEAD OF INSERT ON {name} BEGIN
-            INSERT INTO slots VALUES (
-                {_FREE_SLOT},
-                CAST(new.lines || zeroblob({_CAPACITY} - length(new.lines)) AS BLOB)
-            ) ON CONFLICT (slot) DO UPDATE SET bytes = excluded.bytes;
-            INSERT INTO slots_of_{name} VALUES (
-                new.conversation, new.position,
-                coalesce({_FREE_SLOT}, last_insert_rowid()), length(new.lines)
-            );
-            DELETE FROM free_slots WHERE capacity = {_CAPACITY} AND slot = {_FREE_SLOT};
-        END
-        """,
+        *_view_of_slots(name, f"slots_of_{name}"),
         f"""
         CREATE TRIGGER erase_{name} AFTER DELETE ON slots_of_{name} BEGIN
             UPDATE slots SET bytes = zeroblob(length(bytes)) WHERE slot = old.slot;
@@ -59,7 +68,7 @@ def _table_of_lines(name: str) -> list[str]:
     ]
 
 
-_CREATE = [
+_FROM_NOTHING_TO_2 = [
     "CREATE TABLE leases (name TEXT PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID",
     """
     CREATE TABLE journals (
@@ -98,28 +107,52 @@ _CREATE = [
     END
     """,
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
 ]
 
+# A process of format 2 can then neither read nor extend a journal, and cannot take a lease.
+_FROM_2_TO_3 = [
+    "DROP TABLE leases",
+    f"""
+    CREATE TABLE leases (
+        name TEXT PRIMARY KEY CONSTRAINT "{NEWER_FORMAT}" CHECK (instr(name, '/')),
+        expires REAL NOT NULL
+    ) WITHOUT ROWID
+    """,
+    "DROP VIEW entries",
+    *_view_of_slots("appends", "slots_of_entries"),
+]
 
-def create(connection: sqlite3.Connection) -> None:
-    """Make the tables, within the caller's transaction."""
-    for statement in _CREATE:
-        connection.execute(statement)
+# By format, the names that its processes use and today's do not.
+_RETIRED_NAMES = {1: ["conversations", "holders"], 2: ["entries"]}
 
 
-def migrate(connection: sqlite3.Connection) -> None:
-    """Bring a file of format 1 to today's, within the caller's transaction."""
+def migrate(connection: sqlite3.Connection, stored: int) -> None:
+    """Bring a file from format `stored`, or 0 if it is new, to today's, within a transaction."""
+    if stored == 0:
+        _run_all(connection, _FROM_NOTHING_TO_2)
+    if stored == 1:
+        _from_1_to_2(connection)
+    if stored <= 2:
+        _run_all(connection, _FROM_2_TO_3)
+    # A statement that uses such a view fails with the name of the table that is missing.
+    for name in _RETIRED_NAMES.get(stored, []):
+        connection.execute(f'CREATE VIEW {name} AS SELECT * FROM "{NEWER_FORMAT}"')
+    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _from_1_to_2(connection: sqlite3.Connection) -> None:
     run = connection.execute
     run("ALTER TABLE entries RENAME TO old_entries")
-    create(connection)
+    _run_all(connection, _FROM_NOTHING_TO_2)
     run("INSERT INTO journals SELECT key, id, NULL, length, checksum, updated FROM conversations")
     # One conversation at a time, since SQLite holds all that a statement moves in memory.
     for key in run("SELECT DISTINCT conversation FROM old_entries").fetchall():
         run("INSERT INTO entries SELECT * FROM old_entries WHERE conversation = ?", key)
         run("DELETE FROM old_entries WHERE conversation = ?", key)
-    run("DROP TABLE old_entries")
-    # Every operation of a process of format 1 begins with one of these, and fails with the name.
-    for name in ("conversations", "holders"):
-        run(f"DROP TABLE {name}")
-        run(f'CREATE VIEW {name} AS SELECT * FROM "{NEWER_FORMAT}"')
+    for table in ("old_entries", "conversations", "holders"):
+        run(f"DROP TABLE {table}")
+
+
+def _run_all(connection: sqlite3.Connection, statements: list[str]) -> None:
+    for statement in statements:
+        connection.execute(statement)

@@ -1,4 +1,4 @@
-"""All that the first release stored opens whole and goes on, and that release then keeps out."""
+"""All that earlier releases stored opens whole and goes on, and those releases then keep out."""
 
 import json
 import re
@@ -13,18 +13,20 @@ import pytest
 from services import Child, connect, released_code, sql, store_maker
 from support import scripted
 
-from fanloop import Conversation, tool
+from fanloop import Agent, Conversation, tool
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore, StoreError
+from fanloop.testing import ScriptedModel
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_bytes())
-STORIES = sorted(path.stem for path in FIXTURES.glob("*.jsonl"))
+FOLDERS = {version: Path(__file__).parents[1] / "fixtures" / f"v{version}" for version in (1, 2)}
+EXPECTED = {v: json.loads((FOLDERS[v] / "expected.json").read_bytes()) for v in FOLDERS}
+STORIES = {v: sorted(path.stem for path in FOLDERS[v].glob("*.jsonl")) for v in FOLDERS}
+APPROVED = ("paused", "subagent_as_tool", "subagent_by_hand")
 
 
-def restore_dump(new_store):
+def restore_dump(new_store, version):
     """Into the test's own schema, and without the lines that are meant for psql."""
-    dump = (FIXTURES / "postgres.sql").read_text("utf-8").replace("public.", "")
+    dump = (FOLDERS[version] / "postgres.sql").read_text("utf-8").replace("public.", "")
     with connect(new_store)[0] as connection:
         connection.execute(re.sub(r"^(\\|SELECT pg_catalog.set_config).*", "", dump, flags=re.M))
 
@@ -34,13 +36,18 @@ def kind(request):
     return request.param
 
 
+@pytest.fixture(params=FOLDERS)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def new_store(kind, tmp_path):
+def new_store(kind, version, tmp_path):
     with store_maker(kind, tmp_path) as make:
         if kind == "sqlite":
-            shutil.copy(FIXTURES / "store.sqlite", make.args[0])
+            shutil.copy(FOLDERS[version] / "store.sqlite", make.args[0])
         else:
-            restore_dump(make)
+            restore_dump(make, version)
         yield make
 
 
@@ -68,7 +75,15 @@ def new_agent():
         done.append(amount)
         return "paid"
 
-    agent, model = scripted(respond=lambda _: "Going on.", tools=[refund, ask, pay])
+    client = ScriptedModel(respond=lambda _: "Settled.").client()
+    clerk = Agent("claude-sonnet-5-6", tools=[refund, ask, pay], client=client)
+
+    @tool(idempotent=True)
+    async def delegate(task: str) -> str:
+        return (await clerk.run(task)).text
+
+    tools = [refund, ask, pay, delegate, clerk.as_tool("clerk", "Does the books.")]
+    agent, model = scripted(respond=lambda _: "Going on.", tools=tools)
     return agent, model, done
 
 
@@ -79,40 +94,41 @@ async def assert_goes_on(conversation, story):
             await conversation.approve(call.id)
         else:
             await conversation.answer(call.id, "Because.")
-    if story in ("paused", "crashed"):
+    if story in (*APPROVED, "crashed", "background"):
         assert (await agent.run(conversation=conversation)).text == "Going on."
     assert (await agent.run("And now?", conversation=conversation)).text == "Going on."
-    assert done == ([8] if story == "paused" else [])
+    assert done == ([8] if story in APPROVED else [])
     assert not model.rejected and "forbidden" not in json.dumps(model.requests)
 
 
-@pytest.mark.parametrize("story", STORIES)
-async def test_a_document_and_a_list_of_entries_open_whole_and_go_on(story):
-    stored = (FIXTURES / f"{story}.jsonl").read_bytes().split(b"\n")
+@pytest.mark.parametrize(("version", "story"), [(v, each) for v in STORIES for each in STORIES[v]])
+async def test_a_document_and_a_list_of_entries_open_whole_and_go_on(version, story):
+    stored = (FOLDERS[version] / f"{story}.jsonl").read_bytes().split(b"\n")
 
     async def append(position, entries):
         assert position == len(stored)
         stored.extend(entries)
 
-    document = Conversation.from_json((FIXTURES / f"{story}.json").read_bytes())
+    document = Conversation.from_json((FOLDERS[version] / f"{story}.json").read_bytes())
     listed = Conversation.from_entries(stored, append=append)
     for conversation in (document, listed):
-        assert_is_whole(conversation, EXPECTED[f"sqlite {story}"])
+        assert_is_whole(conversation, EXPECTED[version][f"sqlite {story}"])
         await assert_goes_on(conversation, story)
     assert Conversation.from_entries(stored).messages == listed.messages
     assert json.loads(document.to_json())["version"] == 3
 
 
-async def test_a_store_opens_whole_and_goes_on(new_store, kind):
+async def test_a_store_opens_whole_and_goes_on(new_store, kind, version):
     async with new_store() as store:
-        assert sorted(summary.id for summary in await store.list()) == STORIES
-        for story in STORIES:
+        ids = sorted(summary.id for summary in await store.list())
+        assert [id for id in ids if not id.startswith("turn/")] == STORIES[version]
+        for story in STORIES[version]:
             async with store.open(story) as conversation:
-                assert_is_whole(conversation, EXPECTED[f"{kind} {story}"])
+                assert_is_whole(conversation, EXPECTED[version][f"{kind} {story}"])
                 await assert_goes_on(conversation, story)
             assert (await store.read(story)).messages == conversation.messages
         await store.add("new", conversation)
-        assert await store.delete("paused") and len(await store.list()) == len(STORIES)
+        assert await store.delete("paused") and len(await store.list()) == len(ids)
 
 
 async def test_runs_carries_a_paused_turn_on(new_store):
@@ -125,13 +141,40 @@ async def test_runs_carries_a_paused_turn_on(new_store):
         assert (await runs.wait("paused")).status == "answered" and done == [8]
 
 
-async def test_stores_that_open_together_migrate_once(new_store, kind):
+@pytest.mark.parametrize("version", [2])
+async def test_the_turns_of_a_lost_worker_go_on_with_their_commands_and_events(new_store):
+    agent, _, done = new_agent()
+    async with new_store() as store, Runs(store, agent) as runs:
+        [refund] = (await runs.read("turn/paused")).pending
+        await runs.approve("turn/paused", refund.id)
+        turns = {}
+        for name in ("paused", "queued", "running", "steered"):
+            turns[name] = await runs.wait(f"turn/{name}")
+            assert turns[name].status == "answered"
+        assert (await runs.wait("turn/cancelled")).status == "cancelled"
+    assert done == [8]
+    assert "unknown" in json.dumps(turns["running"].messages)
+    assert json.dumps(turns["steered"].messages).count("In French.") == 1
+
+
+@pytest.mark.parametrize("version", [2])
+async def test_the_events_of_a_running_turn_are_still_shown(new_store):
+    agent, _, _ = new_agent()
+    async with new_store() as store:
+        watch = Runs(store, None).watch("turn/running")
+        events = [await anext(watch)]
+        async with Runs(store, agent):
+            events += [pair async for pair in watch]
+    assert "Let me see." in repr(events) and events[-1][1].outcome == "answered"
+
+
+async def test_stores_that_open_together_migrate_once(new_store, kind, version):
     async def check(story):
         async with new_store() as store:
-            assert_is_whole(await store.read(story), EXPECTED[f"{kind} {story}"])
+            assert_is_whole(await store.read(story), EXPECTED[version][f"{kind} {story}"])
 
     async with anyio.create_task_group() as tasks:
-        for story in STORIES:
+        for story in STORIES[version]:
             tasks.start_soon(check, story)
 
 
@@ -147,19 +190,19 @@ def contents_of(new_store):
         }
 
 
-async def test_a_migration_that_fails_half_way_changes_nothing(new_store, kind):
+async def test_a_migration_that_fails_half_way_changes_nothing(new_store, kind, version):
     read = partial(anyio.to_thread.run_sync, contents_of, new_store)
-    await sql(new_store, "CREATE TABLE @commands (in_the_way integer)")
+    await sql(new_store, "CREATE TABLE @appends (in_the_way integer)")
     before = await read()
     with pytest.raises(StoreError, match="already exists"):
         await new_store().__aenter__()
     assert await read() == before
-    await sql(new_store, "DROP TABLE @commands")
+    await sql(new_store, "DROP TABLE @appends")
     async with new_store() as store:
-        assert_is_whole(await store.read("paused"), EXPECTED[f"{kind} paused"])
+        assert_is_whole(await store.read("paused"), EXPECTED[version][f"{kind} paused"])
 
 
-@pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.parametrize(("kind", "version"), [("sqlite", 1)])
 async def test_a_migration_uses_the_room_of_the_old_entries_and_leaves_no_copy(new_store):
     path = new_store.args[0]
     rows = [(1000 + n % 50, n, b"a secret " * 300) for n in range(500)]
@@ -190,17 +233,19 @@ async def report(attempt):
         print(repr(error), flush=True)
 
 async def main():
-    async with new_store() as store, store.open("steered") as held:
+    async with new_store() as store, store.open("crashed") as held:
         for _ in range(4):  # so that its statements are prepared
             await agent.run("Go on.", conversation=held)
         print("connected", flush=True)
         await anyio.to_thread.run_sync(input)
         await report(agent.run("After.", conversation=held))
         await report(store.read("paused"))
-        await report(store.list())
+        if sys.argv[3] == "1":
+            await report(store.list())
         await report(store.open("new").__aenter__())
         await report(store.add("added", held))
         await report(store.delete("paused"))
+        await anyio.to_thread.run_sync(input)
     await report(new_store().__aenter__())
 
 anyio.run(main)
@@ -210,18 +255,20 @@ anyio.run(main)
 @pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_an_old_process_refuses_the_new_format_even_if_it_was_connected(
-    new_store, tmp_path, anyio_backend
+    new_store, version, tmp_path, anyio_backend
 ):
     read = partial(anyio.to_thread.run_sync, contents_of, new_store)
-    arguments = (OLD_PROCESS, new_store.func.__name__, new_store.args[0])
-    async with Child("-c", *arguments, path=released_code(tmp_path)) as old:
+    arguments = (OLD_PROCESS, new_store.func.__name__, new_store.args[0], version)
+    async with Child("-c", *arguments, path=released_code(tmp_path, version)) as old:
         assert await old.line() == "connected"
-        async with new_store() as store, store.open("steered") as conversation:
+        async with new_store() as store, store.open("paused"):
+            conversation = await store.read("crashed")
             assert conversation.transcript()[-1].text == "Before."
         before = await read()
         await old.process.stdin.send(b"\n")
-        for _ in range(6):
-            assert "format version 2, which is newer" in await old.line()
-        assert "format version 2, and this fanloop reads version 1" in await old.line()
+        for _ in range(6 if version == 1 else 5):
+            assert "format version 3, which is newer" in await old.line()
+        assert await read() == before
+        await old.process.stdin.send(b"\n")
+        assert "format version 3, and this fanloop reads version" in await old.line()
         assert await old.process.wait() == 0
-    assert await read() == before
