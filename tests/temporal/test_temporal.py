@@ -24,6 +24,9 @@ from fanloop.web import SSEResponse
 
 pytest.importorskip("temporalio")
 
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.api.workflowservice.v1 import PauseActivityRequest, UnpauseActivityRequest
 from temporalio.client import (
     Client,
     WorkflowFailureError,
@@ -40,6 +43,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "temporal_refunds.py"
 FIRST_RELEASE = "68b9326"
+SECOND_RELEASE = "75020ab"
 
 
 @pytest.fixture
@@ -124,6 +128,42 @@ async def cause_of_failure(runs, id):
 
 async def history(handle):
     return b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
+
+
+def run_activity_of(rig, id):
+    """The fields by which `temporal activity` names the activity that runs a turn."""
+    execution = WorkflowExecution(workflow_id=rig.runs.handle(id).id)
+    return {"namespace": rig.client.namespace, "execution": execution, "type": "fanloop.run"}
+
+
+async def pause_activity(rig, id):
+    request = PauseActivityRequest(**run_activity_of(rig, id))
+    await rig.client.workflow_service.pause_activity(request)
+
+
+async def unpause_activity(rig, id):
+    request = UnpauseActivityRequest(**run_activity_of(rig, id))
+    await rig.client.workflow_service.unpause_activity(request)
+
+
+async def until_activity(rig, id, condition):
+    with anyio.fail_after(15):
+        while True:
+            description = (await rig.runs.handle(id).describe()).raw_description
+            if any(map(condition, description.pending_activities)):
+                return
+            await anyio.sleep(0.02)
+
+
+def is_paused(activity):
+    return activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_PAUSED
+
+
+async def unpack(release, folder):
+    """The path from which the code of an earlier release can be imported."""
+    archive = await anyio.run_process(["git", "archive", release, "runtime"], cwd=ROOT)
+    await anyio.run_process(["tar", "-x", "-C", folder], input=archive.stdout)
+    return folder / "runtime"
 
 
 async def test_the_history_holds_ids_however_large_the_conversation(rig):
@@ -311,6 +351,77 @@ async def test_a_cancelled_pause_ends_its_workflow_and_takes_no_approval(rig, th
     assert (await runs.read("a")).status == "cancelled" and not paid
 
 
+@pytest.mark.parametrize("attempts", [1, 100])
+async def test_a_paused_activity_holds_its_turn_until_it_is_unpaused(rig, attempts):
+    agent, model, began, call_ids = stuck_agent(idempotent=True)
+    runs = Runs(rig.client, rig.store, rig.queue, attempts=attempts)
+    async with rig.worker(agent, grace=0):
+        await runs.start("a", "Go.")
+        await began.wait()
+        await pause_activity(rig, "a")
+        await until_activity(rig, "a", is_paused)
+        assert (await runs.read("a")).status == "unfinished"
+        assert (len(model.requests), len(call_ids)) == (1, 1)
+        await unpause_activity(rig, "a")
+        assert last_text(await runs.wait("a")) == "Done."
+    assert contents(model.requests[1]) == ["charged"]
+
+
+async def test_a_pause_that_is_lifted_during_the_grace_fails_no_turn(rig):
+    began = anyio.Event()
+    calls = []
+
+    async def run(id, conversation):
+        calls.append(id)
+        try:
+            if not began.is_set():
+                began.set()
+                await anyio.sleep_forever()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await unpause_activity(rig, id)
+        await scripted("Done.")[0].run(conversation=conversation)
+
+    runs = Runs(rig.client, rig.store, rig.queue, attempts=1)
+    async with rig.worker(run, grace=0):
+        await runs.start("a", "Go.")
+        await began.wait()
+        await pause_activity(rig, "a")
+        assert (await runs.wait("a")).status == "answered" and len(calls) == 2
+
+
+async def test_a_held_turn_can_be_cancelled_and_the_next_is_not_held(rig):
+    agent, _, began, _ = stuck_agent()
+    async with rig.worker(agent, grace=0):
+        await rig.runs.start("a", "Go.")
+        await began.wait()
+        await pause_activity(rig, "a")
+        await until_activity(rig, "a", is_paused)
+        await rig.runs.cancel("a")
+        assert (await rig.runs.read("a")).status == "cancelled"
+        await rig.runs.start("a", "Next.")
+        assert last_text(await rig.runs.wait("a")) == "Done."
+
+
+async def test_after_a_cancel_in_a_retrys_wait_the_next_turn_starts_with_all_its_attempts(rig):
+    agent, _ = scripted("Done.")
+    delays = [timedelta(hours=1), timedelta(milliseconds=1)]
+
+    async def run(id, conversation):
+        if delays:
+            raise ApplicationError("Not now.", next_retry_delay=delays.pop(0))
+        await agent.run(conversation=conversation)
+
+    runs = Runs(rig.client, rig.store, rig.queue, attempts=2)
+    async with rig.worker(run):
+        await runs.start("a", "Go.")
+        await until_activity(rig, "a", lambda activity: activity.attempt == 2)
+        await runs.cancel("a")
+        await runs.start("a", "Next.")
+        with anyio.fail_after(15):
+            assert last_text(await runs.wait("a")) == "Done."
+
+
 async def test_a_turn_that_temporal_never_heard_of_is_picked_up(rig, monkeypatch):
     async def unreachable(*arguments, **options):
         raise ConnectionError
@@ -470,9 +581,10 @@ async def test_a_long_history_continues_as_new(rig):
     assert (await runs.handle("a").describe()).run_id != first and paid == list(range(pauses))
 
 
-async def test_a_paused_workflow_of_the_first_release_replays(rig):
-    """That release wrote the history, with an approval, a denial and an answer. Never renew it."""
-    text = await anyio.Path(__file__).with_name("paused-v1.json").read_text()
+@pytest.mark.parametrize("name", ["paused-v1", "paused-v2", "running-v2"])
+async def test_a_workflow_of_an_earlier_release_replays(rig, name):
+    """The releases of formats 1 and 2 wrote these histories. Never renew them."""
+    text = await anyio.Path(__file__).with_name(f"{name}.json").read_text()
     worker = create_worker(rig.client, rig.store, "replay", lambda id, conversation: None)
     replayer = Replayer(workflows=worker.config()["workflows"])
     result = await replayer.replay_workflow(WorkflowHistory.from_json("order", text))
@@ -481,12 +593,11 @@ async def test_a_paused_workflow_of_the_first_release_replays(rig):
 
 async def test_what_the_first_release_left_paused_goes_on(dsn, tmp_path):
     """That release's own code writes the workflows and the store, which has format 1."""
-    archive = await anyio.run_process(["git", "archive", FIRST_RELEASE, "runtime"], cwd=ROOT)
-    await anyio.run_process(["tar", "-x", "-C", tmp_path], input=archive.stdout)
+    runtime = await unpack(FIRST_RELEASE, tmp_path)
     server = address("FANLOOP_TEST_TEMPORAL")
     queue = uuid.uuid4().hex
     script = Path(__file__).with_name("first_release.py")
-    async with Child(script, tmp_path / "runtime", server, dsn, queue) as old:
+    async with Child(script, runtime, server, dsn, queue) as old:
         assert await old.line() == "paused"
 
     agent, model, paid = gated_agent(respond=lambda _: "Both are paid.")
@@ -506,6 +617,36 @@ async def test_what_the_first_release_left_paused_goes_on(dsn, tmp_path):
             await runs.handle(id).result()
             assert (await runs.handle(id).describe()).run_id == workflow.run_id
     assert paid == [2, 2]
+
+
+async def test_what_the_second_release_left_paused_or_running_goes_on(dsn, tmp_path):
+    """That release's own code writes the workflows and the store, which has format 2."""
+    runtime = await unpack(SECOND_RELEASE, tmp_path)
+    server = address("FANLOOP_TEST_TEMPORAL")
+    queue = uuid.uuid4().hex
+    script = Path(__file__).with_name("second_release.py")
+    async with Child(script, server, dsn, queue, path=runtime) as old:
+        assert Path(await old.line()).is_relative_to(runtime)
+        cursor = await old.line()
+
+    agent, model, paid = gated_agent(respond=lambda _: "Done.")
+    client = await Client.connect(server)
+    async with PostgresStore(dsn) as store, Runs(client, store, queue, agent) as runs:
+        workflows = {id: await runs.handle(id).describe() for id in ("paused", "running")}
+        with anyio.fail_after(60):
+            events = [event async for _, event in runs.watch("running", cursor)]
+            assert events[-1].outcome == "answered"
+            kept, interrupted = contents(model.requests[-1])
+            assert kept == "paid 1" and "may have taken effect" in interrupted and not paid
+
+            [waiting] = (await runs.wait("paused")).pending
+            await update(runs, "paused", call_id=waiting.id, kind="approve")
+            assert last_text(await runs.wait("paused")) == "Done."
+            assert contents(model.requests[-1]) == ["paid 1", "paid 2"] and paid == [2]
+
+            for id, workflow in workflows.items():
+                await runs.handle(id).result()
+                assert (await runs.handle(id).describe()).run_id == workflow.run_id
 
 
 async def doomed_worker(server, dsn, queue):

@@ -4,12 +4,13 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from logging import ERROR
 from typing import Any, cast
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from .. import Agent, Conversation, ConversationBusy, Decision, StoreError
 from .._log import log
@@ -26,14 +27,16 @@ from ._workflow import (
     CANCEL_ACTIVITY,
     DECIDE_ACTIVITY,
     GIVE_UP_ACTIVITY,
+    HELD,
     RUN_ACTIVITY,
     SentDecision,
 )
 
 GRACE = 20
 FOR_EVER = 10**9  # seconds, since neither JSON nor a timedelta can say infinity
-_HEARTBEAT_SECONDS = 0.25  # the worker sends fewer
+_HEARTBEAT_SECONDS = 0.25  # Temporal's worker throttles heartbeats further
 _BUSY_SECONDS = 0.1
+_AT_ONCE = timedelta(milliseconds=1)
 
 
 class Activities:
@@ -73,7 +76,8 @@ class Activities:
         """Work until the turn stops, and give the ids of the calls that wait.
 
         Returns `None` if the turn is handed on. A failure that is not to be retried means that the
-        turn has failed, or that its conversation cannot be read.
+        turn has failed, or that its conversation cannot be read. If an operator pauses the
+        activity, it hands the turn on and fails with `HELD`.
         """
         async with _attempt():
             while not activity.is_worker_shutdown():
@@ -83,7 +87,7 @@ class Activities:
                 with suppress(ConversationBusy):
                     async with self._hold(id) as turn:
                         return await self._take(id, turn)
-                # A caller lets go in a moment, and the lease of a dead worker expires.
+                # A caller soon releases its lease, and a dead worker's lease expires.
                 await asyncio.sleep(_BUSY_SECONDS)
         return None
 
@@ -93,7 +97,7 @@ class Activities:
         decision = Decision(sent.call_id, cast(Any, sent.kind), sent.value)
         async with _attempt():
             await self._read_turn(id)
-            # An earlier attempt may have stored it, and died before it could say so.
+            # An earlier attempt may have stored the decision, and died before reporting that.
             if activity.info().attempt > 1 and (await self.caller.read(id)).has_recorded(decision):
                 return
             try:
@@ -124,12 +128,25 @@ class Activities:
     async def _take(self, id: str, turn: HeldTurn) -> list[str] | None:
         if turn.stored.is_active or (_may_be_due(turn.stored) and turn.can_go_on):
             await self._supervise(turn, self._work(id, turn))
-        return None if turn.stored.is_active else _pending_ids(turn.conversation)
+        if not turn.stored.is_active:
+            return _pending_ids(turn.conversation)
+        details = activity.cancellation_details()
+        if details and details.paused:
+            # Temporal holds back only the retries of a paused activity. After a result, the
+            # workflow would schedule a new activity, which is not paused.
+            raise ApplicationError(
+                "The turn is held until its activity is unpaused.",
+                type=HELD,
+                next_retry_delay=_AT_ONCE,
+                category=ApplicationErrorCategory.BENIGN,
+            )
+        return None
 
     async def _work(self, id: str, turn: HeldTurn) -> None:
         attempt = activity.info().attempt
         policy = activity.info().retry_policy
-        is_last_attempt = policy is not None and attempt == policy.maximum_attempts
+        # A pause counts as an attempt, even beyond the maximum. A maximum of 0 means no limit.
+        is_last_attempt = policy is not None and 0 < policy.maximum_attempts <= attempt
 
         def may_retry(error: Exception) -> bool:
             return not is_last_attempt and may_pass(error, turn.conversation)
@@ -146,7 +163,10 @@ class Activities:
             raise failure(error, retry=False) from None
 
     async def _supervise(self, turn: HeldTurn, work: Coroutine[Any, Any, None]) -> None:
-        """Do `work` in a task of its own, since to cancel that would be as bad as a crash."""
+        """Do `work`, and turn a cancellation of the activity into a cancel or a suspension.
+
+        `work` gets a task of its own, since cancelling it directly would cut side effects short.
+        """
 
         async def suspend_at_shutdown() -> None:
             await activity.wait_for_worker_shutdown()
@@ -158,7 +178,7 @@ class Activities:
             try:
                 await asyncio.wait([working])
             except asyncio.CancelledError:
-                # Temporal also cancels an activity that it has taken away from this worker.
+                # Temporal also cancels an activity that has timed out, or is paused or reset.
                 details = activity.cancellation_details()
                 if details and details.cancel_requested:
                     turn.cancel()
@@ -169,7 +189,7 @@ class Activities:
 
 
 def _may_be_due(turn: StoredTurn) -> bool:
-    """It is queued, or its journal was written without `Runs`, as through `store.open`."""
+    """Whether the turn is active, or its journal has changed through `store.open`."""
     return turn.is_active or turn.length != turn.entries
 
 

@@ -7,16 +7,17 @@ from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
 
+from temporalio.api.workflowservice.v1 import ResetActivityRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowHandle
 from temporalio.service import RPCError, RPCStatusCode
 
 from .._settings import require_at_least
 from ..runs._caller import TEMPORAL_PREFIX
-from ._workflow import AgentWorkflow, Job
+from ._workflow import RUN_ACTIVITY, AgentWorkflow, Job
 
 HEARTBEAT_TIMEOUT = 15
 ATTEMPTS = 100
-# A step of the workflow is brief. One that reaches a worker just as it stops is lost for this long.
+# A workflow task that reaches a worker as it stops is retried after this time.
 _STEP_TIMEOUT = timedelta(seconds=3)
 
 
@@ -57,16 +58,44 @@ class Dispatcher:
             start_signal="resume",
         )
 
+    async def report_cancel(self, id: str) -> None:
+        """Have the workflow of a cancelled turn look at the store now, and so end or go on.
+
+        Cancelling the workflow instead could hit a turn that has been started meanwhile.
+        """
+        with _if_found():
+            await self.handle(id).signal("resume")
+            state = (await self.handle(id).describe()).raw_description
+            for pending in state.pending_activities:
+                is_delayed = pending.attempt > 1 or pending.paused
+                if is_delayed and pending.activity_type.name == RUN_ACTIVITY:
+                    # The next turn must inherit neither the wait nor the count of attempts.
+                    request = ResetActivityRequest(
+                        namespace=self.client.namespace,
+                        execution=state.workflow_execution_info.execution,
+                        identity=self.client.identity,
+                        id=pending.activity_id,
+                    )
+                    await self._reset(request)
+
+    async def _reset(self, request: ResetActivityRequest) -> None:
+        try:
+            await self.client.workflow_service.reset_activity(request, retry=True)
+        except RPCError as error:
+            # On a server that cannot reset activities, the cancel holds and the wait runs out.
+            if error.status != RPCStatusCode.UNIMPLEMENTED:
+                raise
+
     async def describe(self, id: str) -> WorkflowExecutionDescription | None:
         """The state of a conversation's latest workflow, if Temporal remembers one."""
-        with if_found():
+        with _if_found():
             return await self.handle(id).describe()
         return None
 
 
 @contextmanager
-def if_found() -> Iterator[None]:
-    """Leave the block quietly if it addresses a workflow that there is not."""
+def _if_found() -> Iterator[None]:
+    """Leave the block quietly if it addresses a workflow or an activity that is gone."""
     try:
         yield
     except RPCError as error:

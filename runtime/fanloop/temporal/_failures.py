@@ -13,8 +13,8 @@ _MAX_MESSAGE_CHARS = 2000
 
 def may_pass(error: Exception, conversation: Conversation) -> bool:
     """Whether to call the user's function again after it has raised `error`."""
-    # A retry is a resume. That would start a fresh allowance, or repeat what a guardrail has
-    # blocked, in whatever exception the function has wrapped the cause.
+    # A retry resumes the turn, which would start a fresh allowance or repeat what a guardrail has
+    # blocked. The journal is asked, since the function may have wrapped the original exception.
     if conversation.error == LimitReached.__name__ or conversation.stop_reason == "blocked":
         return False
     if isinstance(error, ApplicationError):

@@ -20,7 +20,7 @@ from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
 from ..runs._reading import require_turn
 from ..stores import Store
 from ._activities import GRACE, Activities
-from ._dispatcher import ATTEMPTS, HEARTBEAT_TIMEOUT, Dispatcher, if_found
+from ._dispatcher import ATTEMPTS, HEARTBEAT_TIMEOUT, Dispatcher
 from ._failures import is_unknown_conversation
 from ._worker import TurnWorker
 
@@ -102,10 +102,7 @@ class Runs(Caller):
         It does nothing to any other. `start` can resume a cancelled turn.
         """
         await super().cancel(id)
-        # The workflow looks at the turn again, and ends. To cancel the workflow instead could hit
-        # a turn that has been started meanwhile.
-        with if_found():
-            await self.handle(id).signal("resume")
+        await self._dispatcher.report_cancel(id)
 
     async def wait(self, id: str) -> Conversation:
         """Wait until the turn is answered, paused, cancelled or failed, and `read` it.

@@ -69,7 +69,7 @@ class TurnWorker(Worker):
     def __init__(self, dispatcher: Dispatcher, activities: Activities, **options: Any) -> None:
         grace = timedelta(seconds=min(activities.grace, FOR_EVER))
         options.setdefault("graceful_shutdown_timeout", grace)
-        # Cancellation reaches an activity in the answer to a heartbeat, so these must not be rare.
+        # A cancel or a pause reaches an activity only in the answer to a heartbeat.
         options.setdefault("max_heartbeat_throttle_interval", timedelta(seconds=2))
         # A workflow's next step is first offered to its last worker, which may just have stopped.
         options.setdefault("sticky_queue_schedule_to_start_timeout", timedelta(seconds=1))
@@ -97,7 +97,7 @@ class TurnWorker(Worker):
                 await prune(self._turns.store)
                 waited = waiting
                 waiting = await self._waiting_turns()
-                # At first sight, a turn's signal may just be on its way.
+                # A turn must be seen waiting twice, since its signal may still be on its way.
                 for id in waiting & waited:
                     await self._adopt_if_stray(id)
             except (StoreError, RPCError) as error:

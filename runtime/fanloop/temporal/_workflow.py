@@ -17,9 +17,11 @@ RUN_ACTIVITY = "fanloop.run"
 DECIDE_ACTIVITY = "fanloop.decide"
 CANCEL_ACTIVITY = "fanloop.cancel"
 GIVE_UP_ACTIVITY = "fanloop.give_up"
-BAD_DECISION = "BadDecision"  # the type of the error that refuses one
+BAD_DECISION = "BadDecision"  # the type of the error that refuses a decision
+HELD = "TurnHeld"  # the type of the error with which a paused activity gives its worker up
 
-_ENDS_ITS_TURN = "ends-its-turn"  # a patch: the first release ended without telling the store
+# A patch. Workflows that predate it end without recording a cancel or a lost worker in the store.
+_ENDS_ITS_TURN = "ends-its-turn"
 _UNLIMITED = 0  # attempts
 
 
@@ -42,7 +44,7 @@ class SentDecision:
     value: Any = None
 
 
-# The sandbox would import all of fanloop again for each run, and this touches nothing but Temporal.
+# The sandbox would import all of fanloop again for each run, and this class calls only Temporal.
 @workflow.defn(name="fanloop", sandboxed=False)
 class AgentWorkflow:
     """Owns the order of one conversation's activities. It holds only ids: the rest is stored."""
@@ -54,7 +56,7 @@ class AgentWorkflow:
         self._due = job.pending is None  # the journal has changed since it was last run
         self._ended = False
         self._turn_is_over = False
-        self._activity_lock = asyncio.Lock()  # one at a time, since each needs the lease
+        self._activity_lock = asyncio.Lock()  # activities take turns, as each needs the lease
 
     @workflow.run
     async def run(self, job: Job) -> None:
@@ -103,12 +105,12 @@ class AgentWorkflow:
 
     @decide.validator
     def _validate(self, decision: SentDecision) -> None:
-        # What is refused here leaves nothing in the history.
+        # An update that its validator refuses leaves nothing in the history.
         if decision.kind not in ("approve", "deny", "answer"):
             raise ApplicationError(
                 f"kind is approve, deny or answer, not {decision.kind!r}.", type=BAD_DECISION
             )
-        # At any other time only the journal knows what is pending.
+        # `_pending` is current only during a pause. Otherwise the activity checks the journal.
         if self._paused() and decision.call_id not in self._pending:
             message = (
                 f"Call {decision.call_id!r} is unknown or already decided. "
@@ -124,6 +126,9 @@ class AgentWorkflow:
         except ActivityError as error:
             if self._cancelled() or not workflow.patched(_ENDS_ITS_TURN):
                 raise
+            if isinstance(error.cause, ApplicationError) and error.cause.type == HELD:
+                self._due = True  # the last attempt was unpaused before it had stopped
+                return
             is_recorded = isinstance(error.cause, ApplicationError) and error.cause.non_retryable
             if not is_recorded:
                 await self._execute(GIVE_UP_ACTIVITY, attempts=_UNLIMITED)
@@ -131,7 +136,7 @@ class AgentWorkflow:
             if not self._due:
                 raise
             return
-        if pending is None:  # it was handed on, which uses up no attempt
+        if pending is None:  # the turn was handed on, and a new activity begins with all attempts
             self._due = True
         else:
             self._pending = pending
@@ -155,12 +160,12 @@ class AgentWorkflow:
         return await workflow.execute_activity(
             activity,
             args=[job.conversation_id, *arguments],
-            # The agent's own budget and limits bound a run. Temporal just insists on a figure.
+            # Temporal requires this timeout, but the agent's budget and limits bound a run.
             start_to_close_timeout=timedelta(days=365),
             heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
             retry_policy=RetryPolicy(
                 maximum_interval=timedelta(minutes=1), maximum_attempts=attempts
             ),
-            # So that a cancelled workflow ends only once the journal says that its tools stopped.
+            # A cancelled workflow must not end before the journal says that its tools stopped.
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
