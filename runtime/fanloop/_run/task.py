@@ -156,7 +156,10 @@ class RunTask:
     def _on_store_failure(self, error: StoreError) -> None:
         """Stop as for a shutdown, so that a side effect which is half done can finish."""
         self._store_error = self._store_error or error
-        self.suspend(DEFAULT_GRACE)
+        if supervisor := self._environment.turn.supervisor:
+            supervisor.on_store_failure()
+        else:
+            self.suspend(DEFAULT_GRACE)
 
     def take_error(self) -> BaseException | None:
         """The error that ended the run. It is given only once."""

@@ -26,3 +26,6 @@ class Supervisor(Protocol):
 
     def on_event(self, event: Event) -> None:
         """An event of that run, as its consumer would get it."""
+
+    def on_store_failure(self) -> None:
+        """A write has failed. Suspend the run, with the grace that its side effects are to get."""

@@ -18,12 +18,17 @@ class Batch(NamedTuple):
 
     Attributes:
         stops: The turn stops with the last of them.
+        stamps: For each event, the journal's position when it happened. Format 2 has only zeros.
+        author: A random name for the lease under which they were stored, and empty in format 2. A
+            database that has lost commits gives their positions out again, but to another author.
     """
 
     key: int
     end: int
     stops: bool
     events: list[Event]
+    stamps: list[int]
+    author: str
 
     @property
     def start(self) -> int:
@@ -34,6 +39,7 @@ class Batch(NamedTuple):
 class _Tagged(msgspec.Struct, array_like=True, gc=False):
     type: str
     fields: msgspec.Raw
+    stamp: int = 0
 
 
 class _Line(msgspec.Struct, array_like=True):
@@ -41,6 +47,7 @@ class _Line(msgspec.Struct, array_like=True):
     end: int
     stops: bool
     events: list[_Tagged]
+    author: str = ""
 
 
 class _Wrapper(msgspec.Struct):
@@ -84,11 +91,12 @@ def storable(event: Event) -> Event:
     return replace(event, **blanks) if blanks else event
 
 
-def encode(batch: Batch) -> Events:
-    """The row for a batch of storable events. An empty batch has no line."""
-    tagged = [(event.type, event) for event in batch.events]
-    line = msgspec.json.encode((batch.key, batch.end, batch.stops, tagged)) + b"\n"
-    return Events(batch.key, batch.start, batch.end, line if tagged else b"")
+def encode(batch: Batch, head: int) -> Events:
+    """The row for a batch of storable events, which moves its turn's head on from `head`."""
+    stamped = zip(batch.events, batch.stamps, strict=True)
+    tagged = [(event.type, event, stamp) for event, stamp in stamped]
+    line = msgspec.json.encode((batch.key, batch.end, batch.stops, tagged, batch.author))
+    return Events(batch.key, head, batch.end, line + b"\n")
 
 
 def decode(lines: bytes) -> list[Batch]:
@@ -101,5 +109,16 @@ def decode(lines: bytes) -> list[Batch]:
         with suppress(ValueError, KeyError, RecursionError):
             line = _decode_line(text)
             events = [_DECODERS[each.type](each.fields) for each in line.events]
-            batches.append(Batch(line.key, line.end, line.stops, events))
+            stamps = [each.stamp for each in line.events]
+            batches.append(Batch(line.key, line.end, line.stops, events, stamps, line.author))
     return sorted(batches, key=lambda batch: batch.end)
+
+
+def leading_up_to(position: int, batches: list[Batch]) -> list[Batch]:
+    """The batches whose events lead up to `position` without a gap."""
+    unbroken = []
+    for batch in reversed(batches):
+        if batch.end == position and batch.events:
+            unbroken.append(batch)
+            position = batch.start
+    return unbroken[::-1]

@@ -1,7 +1,7 @@
 """What any process can do with a turn. Each engine adds its way to find a worker."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, suppress
 from time import time
 from typing import Any
 from uuid import uuid4
@@ -9,6 +9,8 @@ from uuid import uuid4
 import anyio
 
 from .. import Conversation, ConversationBusy, Decision
+from .._async import spawn_detached
+from .._event_loop import wait_through_cancellation
 from .._journal.content import Prompt
 from .._journal.entries import check_input_id
 from .._journal.media import prompt_blocks
@@ -19,11 +21,12 @@ from ..stores import Store
 from ..stores._turn_store import Posting, StoredTurn
 from . import _commands
 from ._commands import Cancel, Command, Decide, Send
-from ._feed import Feed
+from ._cursors import format_cursor
 from ._held import KEEP_EVENTS, HeldTurn, hold
+from ._poller import Poller
 from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
 from ._snapshot import TurnSnapshot
-from ._watch import cursor_at, watch
+from ._watch import watch
 
 TEMPORAL_PREFIX = "temporal:"  # of the queues whose turns Temporal finds a worker for
 _LONGEST_KEEP = 1e10  # seconds, as good as for ever, which JSON cannot say
@@ -33,7 +36,7 @@ class Caller:
     """Starts, follows and controls the turns of one queue. All its state is in the store.
 
     An active turn belongs to its worker, and is sent commands. Any other is changed directly, under
-    its lease. Cancelling a method never stops a turn, and what it had begun may still take effect.
+    its lease. Cancelling a method never stops a turn, and takes effect wholly or not at all.
     """
 
     def __init__(self, store: Store, *, queue: str, keep_events: float = KEEP_EVENTS) -> None:
@@ -53,6 +56,7 @@ class Caller:
         *,
         prompt_id: str | None = None,
         rewind: int | None = None,
+        if_entries: int | None = None,
     ) -> None:
         """Store a prompt and queue its turn. From then on, no crash can lose it.
 
@@ -61,15 +65,19 @@ class Caller:
             prompt_id: A prompt whose id the conversation has already is ignored.
             rewind: The index of a prompt to go back to before. `prompt` takes its place, and
                 without one it is asked again.
+            if_entries: Go ahead only if `len(conversation.entries)` is still this, so that a
+                rewind passes over nothing that has happened since the conversation was read.
 
         Raises:
-            ConversationBusy: For a new turn while one is queued or running.
+            ConversationBusy: For a new turn while one is queued or running, or if `if_entries` is
+                out of date.
             KeyError: There is no conversation to resume or rewind.
         """
         content = None if prompt is None else prompt_blocks(prompt)
         check_input_id(prompt_id, "prompt_id")
         if not isinstance(rewind, int | None):
             raise TypeError(f"rewind takes a prompt's index, not {type(rewind).__name__}.")
+        require_at_least(0, if_entries=if_entries)
         is_new = content is not None or rewind is not None
 
         async def when_active(turn: StoredTurn) -> bool:
@@ -86,10 +94,10 @@ class Caller:
                 raise KeyError(id)
             if is_new and journal.has_input(prompt_id):
                 return
+            if if_entries not in (None, len(journal.entries)):
+                raise ConversationBusy(f"Conversation {id!r} has changed since it was read.")
             entries = commands.start(journal, content, time(), id=prompt_id, back_to=rewind)
-            turn.conversation.turn.extend(entries)
-            if turn.can_go_on:
-                await turn.enqueue(self._queue)
+            await turn.submit(entries, queue=self._queue, wakes_a_pause=True)
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)
@@ -131,11 +139,8 @@ class Caller:
             journal = turn.conversation.turn.journal
             if not journal.turns:
                 raise KeyError(id)
-            _commands.record(command, turn.conversation.turn)
-            if journal.status == "unfinished":
-                await turn.enqueue(self._queue_of(turn.stored))
-            else:
-                await turn.note_change()
+            entries = _commands.entries_of(command, journal)
+            await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=False)
 
         if await self._act(id, lambda turn: self._post(turn, command), when_stopped):
             await self._wake(id)
@@ -162,19 +167,19 @@ class Caller:
             return
         command = Decide(uuid4().hex, [_commands.as_json(each) for each in decisions])
 
-        async def when_active(turn: StoredTurn) -> bool:
+        async def when_active(_: StoredTurn) -> bool:
+            turn = await require_turn(self._store.turns, id)
             if _is_waiting(command, turn):
                 return True  # the store has repeated a write whose answer was lost
+            if _commands.has_cancel(_commands.decode(turn.commands)):
+                raise ValueError(f"The turn of {id!r} is being cancelled, so no call waits.")
             conversation = await read_conversation(self._store, id, turn)
-            _commands.record(command, conversation.turn)
+            conversation.turn.extend(_commands.entries_of(command, conversation.turn.journal))
             return await self._post(turn, command, if_unchanged=True)
 
         async def when_stopped(turn: HeldTurn) -> None:
-            _commands.record(command, turn.conversation.turn)
-            if turn.can_go_on:
-                await turn.enqueue(self._queue_of(turn.stored))
-            else:
-                await turn.note_change()
+            entries = _commands.entries_of(command, turn.conversation.turn.journal)
+            await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=True)
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)
@@ -188,7 +193,7 @@ class Caller:
 
         async def when_stopped(turn: HeldTurn) -> None:
             if turn.can_go_on:
-                await turn.stop_now()
+                await _despite_cancellation(turn.stop_now)
 
         await self._act(id, lambda turn: self._post(turn, command), when_stopped)
         turns = self._store.turns
@@ -197,7 +202,7 @@ class Caller:
                 with suppress(ConversationBusy):
                     async with self._hold(id) as held:
                         if _is_waiting(command, held.stored):
-                            await held.stop_now()
+                            await _despite_cancellation(held.stop_now)
                     return
             await anyio.sleep(RETRY_SECONDS)
 
@@ -205,7 +210,7 @@ class Caller:
         """Wait until the turn is answered, paused, cancelled or failed, and `read` it."""
         turn = await require_turn(self._store.turns, id)
         if turn.is_active:
-            async with aclosing(self.watch(id, cursor_at(turn.key, turn.head))) as events:
+            async with aclosing(self.watch(id, format_cursor(turn.key, turn.head))) as events:
                 async for _ in events:
                     pass
         return await self.read(id)
@@ -234,28 +239,30 @@ class Caller:
         when_active: Callable[[StoredTurn], Awaitable[bool]],
         when_stopped: Callable[[HeldTurn], Awaitable[None]],
     ) -> bool:
-        """Do the one that fits the turn's state, and say whether the turn is then active.
+        """Call the function that fits the turn's state, and say whether the turn is then active.
 
-        `when_active` returns `False` if that state has changed under it.
+        `when_active` gets the row without its commands, and returns `False` if that is out of date.
         """
         turns = self._store.turns
         # Another caller lets go in a moment, and the lease of a dead one expires.
         give_up = anyio.current_time() + turns.lease_seconds * 1.2
         while True:
-            turn = await read_turn(turns, id)
+            turn = await read_turn(turns, id, commands=False)
             if turn and turn.is_active:
                 if await when_active(turn):
                     return True
                 continue
-            try:
-                async with self._hold(id) as held:
-                    if not held.stored.is_active:
-                        await when_stopped(held)
-                        return held.stored.is_active
-            except ConversationBusy:
-                if anyio.current_time() > give_up:
-                    raise
-                await anyio.sleep(RETRY_SECONDS)
+            async with AsyncExitStack() as stack:
+                try:
+                    held = await stack.enter_async_context(self._hold(id))
+                except ConversationBusy:
+                    if anyio.current_time() > give_up:
+                        raise
+                    await anyio.sleep(RETRY_SECONDS)
+                    continue
+                if not held.stored.is_active:
+                    await when_stopped(held)
+                    return held.stored.is_active
 
     async def _post(
         self, turn: StoredTurn, command: Command, *, if_unchanged: bool = False
@@ -267,13 +274,31 @@ class Caller:
             posting = posting._replace(posted=turn.posted, length=turn.length)
         if not await turns.post(posting):
             return False
-        turns.service(Feed).report_posted(turn.key, turn.posted + 1)
+        turns.service(Poller).report_posted(turn.key, turn.posted + 1)
         return True
 
     async def _has_prompt(self, id: str, prompt_id: str | None) -> bool:
         if prompt_id is None:
             return False
         return (await self._store.read(id)).turn.journal.has_input(prompt_id)
+
+
+async def _despite_cancellation(write: Callable[[], Awaitable[None]]) -> None:
+    """Make several writes in a task that no cancellation reaches. Cancellation waits for it."""
+    ended = anyio.Event()
+    errors: list[BaseException] = []
+
+    async def run() -> None:
+        try:
+            await write()
+        except BaseException as error:
+            errors.append(error)
+        ended.set()
+
+    spawn_detached(run, name="fanloop cancel")
+    await wait_through_cancellation(ended)
+    if errors:
+        raise errors[0]
 
 
 def _is_waiting(command: Command, turn: StoredTurn) -> bool:

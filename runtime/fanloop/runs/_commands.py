@@ -4,7 +4,7 @@ A command can be delivered twice, and has its effect once.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import time
 from typing import TypeAlias
@@ -13,9 +13,10 @@ import msgspec
 
 from .. import Decision
 from .._journal.content import Block, encodable
+from .._journal.entries import Entry
+from .._journal.journal import Journal
 from .._journal.values import Room, fit, read_iterators, read_value
 from .._turn import commands
-from .._turn.turn import Turn
 
 
 class _Command(msgspec.Struct, frozen=True, tag=str.lower):
@@ -55,17 +56,20 @@ def as_json(decision: Decision) -> Decision:
     return Decision(decision.call_id, decision.kind, content)
 
 
-def record(command: Send | Decide, turn: Turn) -> None:
-    """Add a command's entries. Raises `ValueError` for a decision on a call that does not wait."""
+def has_cancel(posted: Iterable[Command]) -> bool:
+    return any(isinstance(command, Cancel) for command in posted)
+
+
+def entries_of(command: Send | Decide, journal: Journal) -> Iterator[Entry]:
+    """A command's entries. Raises `ValueError` for a decision on a call that does not wait."""
     if isinstance(command, Decide):
-        turn.extend(commands.decide(turn.journal, command.decisions, time()))
-    else:
-        turn.extend(commands.steer(turn.journal, command.content, time(), command.id))
+        return commands.decide(journal, command.decisions, time())
+    return commands.steer(journal, command.content, time(), command.id)
 
 
-def record_all(posted: Iterable[Command], turn: Turn) -> None:
-    """Add the steering and the decisions that the journal does not have yet."""
+def missing_entries(posted: Iterable[Command], journal: Journal) -> Iterator[Entry]:
+    """The entries of the steering and the decisions that the journal does not have yet."""
     for command in posted:
         if not isinstance(command, Cancel):
             with suppress(ValueError):
-                record(command, turn)
+                yield from entries_of(command, journal)

@@ -1,12 +1,7 @@
-"""A turn in the hands of whoever has its conversation's lease: a worker, or briefly a caller.
+"""A turn in the hands of whoever has its conversation's lease. `_states.py` gives the rules."""
 
-- Only the holder changes a turn's state or adds to its events. Others post commands.
-- A turn stops only when every command is handled, in one commit with its last events and the end
-  of the lease. So no command is lost, and a watcher that has seen the end can start the next turn.
-"""
-
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from logging import ERROR
 from time import time
@@ -16,19 +11,19 @@ from msgspec.structs import replace
 
 from .. import Conversation, LimitReached, RunError, StoreError
 from .._async import lone_exception
-from .._journal.entries import Input
+from .._journal.entries import Entry, Input
 from .._log import log
 from .._turn import commands
-from ..events import Event
+from .._turn.supervisor import DEFAULT_GRACE
 from ..stores import Store
-from ..stores._turn_store import StoredTurn, TurnChange, TurnLease, is_damage
-from . import _batches, _commands
+from ..stores._turn_store import StoredTurn, TurnChange, TurnLease, TurnStore, is_damage
+from . import _batches, _commands, _states
 from ._batches import Batch
-from ._commands import Cancel
-from ._feed import Feed, OwnTurn
-from ._publisher import Publication
-from ._reading import read_batches
-from ._reconcile import closing_events, finish_without_a_run
+from ._mailbox import Mailbox
+from ._poller import LocalTurn, Poller
+from ._publisher import EventLog
+from ._reconcile import closing_events, finish_without_a_run, has_progress, lacks_stamps
+from ._states import State, Step
 from ._supervisor import TurnSupervisor
 
 Resume = Callable[[str, Conversation], Awaitable[object]]
@@ -44,103 +39,128 @@ async def hold(
     id: str,
     *,
     queue: str,
+    grace: float = DEFAULT_GRACE,
     keep_events: float = KEEP_EVENTS,
     max_events: int = MAX_EVENTS,
     wait: bool = False,
 ) -> AsyncIterator["HeldTurn"]:
     """Hold a conversation and its turn. Raises `ConversationBusy` if somebody else does.
 
-    With `wait`, it waits for the lease of a holder that has died, as `Store.open` does.
+    Args:
+        grace: Seconds that running side effects get after a write has failed.
+        wait: Wait for the lease of a holder that has died, as `Store.open` does.
     """
     turns = store.turns
     async with turns.lease(id, wait=wait) as lease:
-        stored = await lease.read()
-        publication = Publication(turns, stored.key, stored.head, max_events)
-        try:
-            conversation = await lease.load(before_append=publication.flush)
-        except StoreError as error:
-            if is_damage(error) and stored.is_active:
-                await _end_watchers(lease, stored, keep_events)
-            raise
-        turn = HeldTurn(lease, conversation, stored, publication, queue, keep_events)
-        with ExitStack() as stack:
-            stack.callback(publication.close)
-            stack.enter_context(turns.service(Feed).holding(stored.key, turn.own))
-            yield turn
+        row = await lease.read()
+        with closing(EventLog(turns, row.key, row.head, max_events)) as events:
+            try:
+                conversation = await lease.load()
+            except StoreError as error:
+                if is_damage(error) and row.is_active:
+                    await _stop_damaged(lease, row, events, keep_events)
+                raise
+            supervisor = TurnSupervisor(conversation, events, grace)
+            turn = HeldTurn(turns, lease, row, events, supervisor, queue, keep_events)
+            with turns.service(Poller).holding(row.key, turn.local):
+                yield turn
 
 
-async def _end_watchers(lease: TurnLease, turn: StoredTurn, keep_events: float) -> None:
-    """Stop a turn whose journal is damaged, and so cannot record that."""
+async def _stop_damaged(lease: TurnLease, row: StoredTurn, events: EventLog, keep: float) -> None:
+    """End the watchers of a turn whose journal is damaged, and so cannot record a failure."""
     finished = replace(finish_without_a_run(), outcome="failed", error=StoreError.__name__)
     change = TurnChange(
-        events=_batches.encode(Batch(turn.key, turn.head + 1, stops=True, events=[finished])),
-        queue=turn.queue,
+        events=_batches.encode(events.last_batch([finished], row.entries), events.head),
+        queue=row.queue,
         is_active=False,
-        first=turn.first,
+        first=row.first,
         tries=0,
-        length=turn.entries,
-        handled=turn.posted,
-        keep=keep_events,
+        entries=row.entries,
+        length=row.entries,
+        handled=row.posted,
+        keep=keep,
         release=False,
     )
     await lease.change(change)
 
 
 class HeldTurn:
-    """Owns a turn's state and its commands, for as long as one lease lasts.
+    """Owns a turn's state and its row, for as long as one lease lasts.
 
     Attributes:
-        stored: The turn's state, as it was last read or written.
+        stored: The row, as it was last written. Its commands are those from when the lease began.
+        local: What the rest of this process knows of the turn.
     """
 
     def __init__(
         self,
+        turns: TurnStore,
         lease: TurnLease,
-        conversation: Conversation,
-        stored: StoredTurn,
-        publication: Publication,
+        row: StoredTurn,
+        events: EventLog,
+        supervisor: TurnSupervisor,
         queue: str,
         keep_events: float,
     ) -> None:
-        self.conversation = conversation
-        self.stored = stored
-        self.own = OwnTurn(stored.head, self._on_posted)
+        self.conversation = supervisor.conversation
+        self.stored = row
+        self._state = State.QUEUED if row.is_active else State.STOPPED
+        self._turn = self.conversation.turn
         self._lease = lease
-        self._turn_store = publication.turns
-        self._publication = publication
+        self._events = events
+        self._supervisor = supervisor
+        self._mailbox = Mailbox(turns, lease, row)
         self._queue = queue
         self._keep_events = keep_events
-        self._turn = conversation.turn
-        self._handled = stored.posted - stored.commands.count(b"\n")
-        self._posted = anyio.Event()
-        self._supervisor = TurnSupervisor(conversation, publication)
+        self.local = LocalTurn(row.head, self._mailbox.notify)
+        lease.before_append(events.flush)
 
     @property
     def can_go_on(self) -> bool:
         """A turn that has failed or was cancelled goes on only after an explicit resume."""
         return self.conversation.status in ("unfinished", "paused")
 
+    @property
+    def workers_lost(self) -> int:
+        """How many workers in a row the turn has lost. Progress begins a new count."""
+        since_taken = self._turn.journal.entries[self.stored.length :]
+        return min(self.stored.tries, 1) if has_progress(since_taken) else self.stored.tries
+
+    def _advance(self, step: Step) -> None:
+        self._state = _states.after(self._state, step)
+        self.local.set_releasing(self._state in (State.RELEASING, State.RELEASED))
+
     # For callers
 
-    async def enqueue(self, queue: str) -> None:
-        """Make the turn due, and then store what was added to the journal."""
-        await self._change(self.stored._replace(is_active=True, queue=queue, tries=0))
-        await self.save()
+    async def submit(self, entries: Iterable[Entry], *, queue: str, wakes_a_pause: bool) -> None:
+        """Add a command's entries to a turn that has stopped, and queue it if they make work.
 
-    async def save(self) -> None:
-        """Store what was added to the journal."""
-        await self._turn.commit()
+        The row is written by the task that writes the journal, so no cancellation parts the two.
+        """
+        has_written_row = False
 
-    async def note_change(self) -> None:
-        """Store what was added to the journal of a turn that stays stopped."""
-        was_in_step = self.stored.length == self.stored.entries
-        await self.save()
-        if was_in_step:
-            await self._change(self.stored)
+        async def write_row() -> None:
+            nonlocal has_written_row
+            has_written_row = True
+            row = self.stored
+            status = self.conversation.status
+            if status == "unfinished" or (status == "paused" and wakes_a_pause):
+                await self._write(row._replace(is_active=True, queue=queue, tries=0), row.entries)
+                self._advance(Step.ENQUEUE)
+            elif row.length == row.entries < self._turn.position:
+                await self._write(row, row.entries)  # its events still tell how the turn stands
+
+        self._lease.before_append(write_row)
+        try:
+            await self._turn.commit(entries)
+        finally:
+            self._lease.before_append(self._events.flush)
+        if not has_written_row:
+            await write_row()
 
     async def stop_now(self) -> None:
         """Cancel a turn that no worker has."""
-        await self._close_lost_run()
+        await self._take()
         while True:
             self.cancel()
             await self._handle_commands()
@@ -155,18 +175,25 @@ class HeldTurn:
         An error for which `may_retry` holds is raised, and leaves the turn active. After a
         `StoreError` or a cancellation the turn is as after a crash.
         """
-        await self._close_lost_run()
-        tries = self.stored.tries + 1
-        await self._change(self.stored._replace(is_active=True, queue=self._queue, tries=tries))
+        tries = self.workers_lost + 1
+        await self._take()
+        await self._write(self.stored._replace(is_active=True, queue=self._queue, tries=tries))
         error = None
         has_work = True
+        removed = self._mailbox.handled
         while True:
             has_work = await self._handle_commands() or has_work
             if has_work and self.can_go_on:
                 if self._supervisor.hand_on_by is not None:
                     await self._hand_on()
                     return None
+                if removed < self._mailbox.handled:
+                    # Callers must not take a cancel that came too late for one of the next run.
+                    await self._write(self.stored)
+                    removed = self._mailbox.handled
                 error = await self._attempt(resume)
+                if self._supervisor.has_lost_a_write:
+                    error = await self._excuse_the_store(error)
                 if error and not self._supervisor.is_cancelled:
                     await self._raise_if_retried(error, may_retry)
                 has_work = await self._conclude(error)
@@ -175,7 +202,7 @@ class HeldTurn:
 
     async def fail(self, error: str) -> None:
         """End the turn as failed, unless it has ended. `error` names the cause."""
-        await self._close_lost_run()
+        await self._take()
         while True:
             await self._handle_commands()
             await self._record_failure(error)
@@ -190,27 +217,58 @@ class HeldTurn:
         """Have `work` end the turn as cancelled."""
         self._supervisor.cancel()
 
-    async def _close_lost_run(self) -> None:
-        """If the last worker has died, tell watchers what it could not."""
+    async def _take(self) -> None:
+        """Take the turn. If its last worker was lost, tell watchers what that worker could not."""
+        self._advance(Step.TAKE)
         if not self.stored.tries:
             return
-        batches = await read_batches(self._turn_store, self.stored.key, self.stored.first)
-        events = [event for batch in batches for event in batch.events]
-        for event in closing_events(events, self._turn.journal.entries):
+        batches = await self._events.read(after=self.stored.first)
+        if lacks_stamps(batches):
+            await self._write(self.stored, batch=self._events.gap())  # watchers take a snapshot
+            return
+        for event in closing_events(batches, self._turn.journal.entries):
             self._supervisor.on_event(event)
 
     async def _attempt(self, resume: Resume) -> Exception | None:
         """Call the user's function once, while commands reach its runs."""
-        resume_ours = partial(resume, self._lease.id, self.conversation)
+        self._advance(Step.CALL)
         with lone_exception():
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._follow_commands)
-                error = await self._supervisor.call(resume_ours)
+                tasks.start_soon(self._deliver_commands)
+                error = await self._supervisor.call(
+                    partial(resume, self._lease.id, self.conversation)
+                )
                 tasks.cancel_scope.cancel()
-        if self._publication.error:
-            raise self._publication.error
-        await self.save()  # raises if the run has ended for want of a store
+        self._advance(Step.RETURN)
+        self._events.check_open()
+        await self._turn.commit()  # what a failed write has left behind
         return error
+
+    async def _excuse_the_store(self, error: Exception | None) -> Exception | None:
+        """A write has failed, but all is stored by now. So the run counts as suspended."""
+        if self.conversation.error == StoreError.__name__:
+            await self._turn.commit(commands.resume(self._turn.journal))
+            self._supervisor.count_as_suspended()
+        if not isinstance(error, StoreError):
+            return error
+        log(ERROR, "turn_interrupted", conversation=self._lease.id, error=str(error))
+        return None
+
+    async def _raise_if_retried(self, error: Exception, may_retry: MayRetry | None) -> None:
+        """Take back a failure that is worth another try, and raise it.
+
+        A `StoreError` counts as a lost worker, so that a turn which always raises one ends.
+        """
+        is_retried = may_retry is not None and may_retry(error)
+        if not (is_retried or isinstance(error, StoreError)):
+            return
+        if self.conversation.error == LimitReached.__name__:
+            return  # a resume would begin a fresh allowance
+        await self._turn.commit(commands.resume(self._turn.journal))
+        if is_retried:
+            self._supervisor.count_as_suspended()
+            await self._hand_on()
+        raise error
 
     async def _conclude(self, error: Exception | None) -> bool:
         """Record how the user's function has ended, and say whether work is left."""
@@ -235,104 +293,91 @@ class HeldTurn:
 
     # Commands
 
-    def _on_posted(self, number: int) -> None:
-        if number > self.stored.posted:
-            self._posted.set()
-
-    async def _follow_commands(self) -> None:
+    async def _deliver_commands(self) -> None:
         while True:
-            await self._posted.wait()
-            self._posted = anyio.Event()
-            with suppress(StoreError):  # they are read again before the turn stops
-                self.stored = await self._lease.read()
-            self._supervisor.deliver(self._new_commands())
-
-    def _new_commands(self) -> list[_commands.Command]:
-        posted = _commands.decode(self.stored.commands)
-        return posted[len(posted) - (self.stored.posted - self._handled) :]
+            await self._mailbox.wait()
+            with suppress(StoreError):  # the poller tells of them again, and so does a refused stop
+                self._supervisor.deliver(await self._mailbox.fetch())
 
     async def _handle_commands(self) -> bool:
         """Between runs, move the commands into the journal. Says whether that has changed it."""
-        journal = self._turn.journal
-        length = len(journal.entries)
-        new = self._new_commands()
-        posted = self.stored.posted
-        _commands.record_all(new, self._turn)
-        await self.save()
-        has_cancel = any(isinstance(command, Cancel) for command in new)
-        if has_cancel or self._supervisor.is_cancelled:
-            await self._record_cancel()
-        self._supervisor.deliver([])
-        self._handled = posted
-        return len(journal.entries) > length
+        mailbox = self._mailbox
+        if self._supervisor.is_cancelled and self.stored.is_active and not mailbox.has_cancel:
+            await mailbox.post_cancel()
+        start = self._turn.position
+        changes = [_commands.missing_entries(mailbox.unhandled, self._turn.journal)]
+        cancels = mailbox.has_cancel or self._supervisor.is_cancelled
+        if cancels:
+            changes.append(commands.cancel(self._turn.journal, time()))
+        await self._turn.commit(*changes)
+        mailbox.mark_handled()
+        self._supervisor.forget_commands(cancel_too=cancels)
+        return self._turn.position > start
 
-    async def _record_cancel(self) -> None:
-        await self.conversation.cancel()
-        self._supervisor.is_cancelled = False
-
-    # Letting go
+    # The row
 
     async def _hand_on(self) -> None:
         self._supervisor.publish_last_events()
-        await self._change(self.stored._replace(tries=0), release=True)
-
-    async def _raise_if_retried(self, error: Exception, may_retry: MayRetry | None) -> None:
-        """Take the failure back. One of the store still counts as a try, so that those end."""
-        is_retried = may_retry is not None and may_retry(error)
-        if not (is_retried or isinstance(error, StoreError)):
-            return
-        if self.conversation.error == LimitReached.__name__:
-            return  # a resume would begin a fresh allowance
-        await self._turn.commit(commands.resume(self._turn.journal))
-        if is_retried:
-            self._supervisor.count_as_suspended()
-            await self._hand_on()
-        raise error
+        self._advance(Step.RELEASE)
+        await self._write(self.stored._replace(tries=0))
+        self._advance(Step.CONFIRM)
 
     async def _stop(self) -> bool:
         """End the watchers and the lease, unless another command has come."""
         status = self.conversation.status
         outcome = "cancelled" if status == "empty" or status == "unfinished" else status
-        stopped = self.stored._replace(is_active=False, tries=0)
-        return await self._change(stopped, self._supervisor.ending(outcome), release=True)
+        await self._events.flush()
+        ending = self._events.last_batch(self._supervisor.ending(outcome), self._turn.position)
+        self._advance(Step.RELEASE)
+        if await self._try_write(self.stored._replace(is_active=False, tries=0), batch=ending):
+            self._advance(Step.CONFIRM)
+            return True
+        self._advance(Step.REFUSE)
+        if not await self._mailbox.fetch():
+            raise self._lost()
+        return False
 
-    async def _change(
-        self, turn: StoredTurn, ending: list[Event] | None = None, *, release: bool = False
+    async def _write(
+        self, row: StoredTurn, entries: int | None = None, *, batch: Batch | None = None
+    ) -> None:
+        if not await self._try_write(row, entries, batch=batch):
+            raise self._lost()
+
+    def _lost(self) -> StoreError:
+        return StoreError(f"The lease of conversation {self._lease.id!r} was lost.")
+
+    async def _try_write(
+        self, row: StoredTurn, entries: int | None = None, *, batch: Batch | None = None
     ) -> bool:
-        """Store a new state. Returns `False`, having read them, if commands stand in its way."""
-        await self._publication.flush()
+        """Store the events so far, and then a new row along with `batch`, unless that is refused.
+
+        Args:
+            entries: How many the stored journal has, if it is behind the one in memory.
+        """
+        await self._events.flush()
         if not self.stored.is_active and self._has_new_prompt():
-            turn = turn._replace(first=self._publication.head)
-        events = ending or []
-        batch = Batch(turn.key, self._publication.head + len(events), stops=True, events=events)
-        length = len(self._turn.journal.entries)
+            row = row._replace(first=self._events.head)
+        length = self._turn.position
         change = TurnChange(
-            events=_batches.encode(batch),
-            queue=turn.queue,
-            is_active=turn.is_active,
-            first=turn.first,
-            tries=turn.tries,
+            events=_batches.encode(batch, self._events.head) if batch else self._events.no_row(),
+            queue=row.queue,
+            is_active=row.is_active,
+            first=row.first,
+            tries=row.tries,
+            entries=length if entries is None else entries,
             length=length,
-            handled=self._handled,
+            handled=self._mailbox.handled,
             keep=self._keep_events,
-            release=release,
+            release=self._state is State.RELEASING,
         )
-        if release:
-            self.own.released = self.own.released or anyio.Event()
         if not await self._lease.change(change):
-            self.stored = await self._lease.read()
-            if turn.is_active or self.stored.posted <= self._handled:
-                raise StoreError(f"The lease of conversation {self._lease.id!r} was lost.")
-            if self.own.released:
-                self.own.released.set()
-                self.own.released = None
             return False
-        self.stored = turn._replace(length=length)
-        if events:
-            self._turn_store.service(Feed).announce(batch)
+        self.stored = row._replace(length=length)
+        if batch:
+            self._events.confirm(batch)
         return True
 
     def _has_new_prompt(self) -> bool:
-        """Whether one has come since the state was stored, from `start` or through `store.open`."""
+        """Whether a prompt has come since the row was stored, from `start` or `store.open`."""
         unseen = self._turn.journal.entries[self.stored.length :]
         return any(isinstance(entry, Input) and entry.source == "prompt" for entry in unseen)

@@ -19,6 +19,7 @@ class RunsLike(Protocol):
         *,
         prompt_id: str | None = None,
         rewind: int | None = None,
+        if_entries: int | None = None,
     ) -> None:
         """Store a prompt and queue its turn. With no prompt, resume the last turn."""
 

@@ -4,72 +4,139 @@ Watchers get an event only once it is stored, so a cursor means the same after a
 """
 
 import math
+import os
+from contextlib import suppress
 
 import anyio
 
 from .. import StoreError
 from ..events import Event
-from ..stores._turn_store import Outcome, Pruning, TurnStore
+from ..stores._turn_store import Events, Pruning, TurnStore
 from . import _batches
 from ._batches import Batch
-from ._feed import Feed
+from ._poller import Poller
 
 _INTERVAL = 0.05  # seconds between two commits, unless a journal waits for one
-# Then it waits this long for each turn that has events, so that on a busy worker many share one.
+# A commit that a journal waits for is put off this long for each turn that has events, so that on a
+# busy worker many turns share it.
 _DELAY_PER_TURN = 0.0002
-_FEW_TURNS = 5  # for which no wait is worth it
-_LOCKED_SECONDS = 0.005
+_FEW_TURNS = 5  # for which no delay is worth it
+_RETRY_SECONDS = 0.005
 
 
-class Publication:
-    """Owns the events of one held turn until they are stored. After a failure it stores no more.
+class EventLog:
+    """Owns the events of one held turn until they are stored. A failed commit loses none of them.
 
     Attributes:
         head: The position of the last event that is stored.
-        pending: The events after that.
-        stored: Exists while somebody waits, and is set after the next try to store them.
     """
 
     def __init__(self, turns: TurnStore, key: int, head: int, max_events: int) -> None:
-        self.turns = turns
         self.key = key
         self.head = head
-        self.pending: list[Event] = []
-        self.error: StoreError | None = None
-        self.stored: anyio.Event | None = None
-        self._publisher = turns.service(_Publisher)
+        self._turns = turns
+        self._publisher = turns.service(Publisher)
+        self._poller = turns.service(Poller)
+        self._author = os.urandom(4).hex()
+        self._pending: list[Event] = []
+        self._stamps: list[int] = []
+        self._offered: Batch | None = None  # the first of the pending events, once they were sent
+        self._tried: anyio.Event | None = None  # exists while a flush waits for the next commit
+        self._failure: StoreError | None = None  # of the last commit
+        self._closed_by: StoreError | None = None
         self._max_events = max_events
         self._pruned = 0
         self._reply_start = math.inf
 
-    def add(self, event: Event) -> None:
-        """Have an event stored soon. This never waits."""
-        if self.error:
+    # For the holder
+
+    def add(self, event: Event, stamp: int) -> None:
+        """Have an event stored soon. `stamp` is the journal's position. This never waits."""
+        if self._closed_by:
             return
         if event.type == "request_started":
-            self._reply_start = self.head + len(self.pending)
+            self._reply_start = self.head + len(self._pending)
         elif event.type == "request_finished":
             self._reply_start = math.inf
-        if not self.pending:
+        if not self._pending:
             self._publisher.schedule(self)
-        self.pending.append(_batches.storable(event))
+        self._pending.append(_batches.storable(event))
+        self._stamps.append(stamp)
 
     async def flush(self) -> None:
-        """Return once the events so far are stored. Raises `StoreError` if they cannot be."""
-        position = self.head + len(self.pending)
-        give_up = anyio.current_time() + self.turns.timeout
-        while self.head < position and not self.error:
-            self.stored = self.stored or anyio.Event()
+        """Return once the events so far are stored. After a `StoreError` it may be called again."""
+        position = self.head + len(self._pending)
+        give_up = anyio.current_time() + self._turns.timeout
+        while self.head < position and not self._closed_by:
+            self._tried = self._tried or anyio.Event()
             self._publisher.hurry(self)
-            await self.stored.wait()
+            await self._tried.wait()
+            if self._failure:
+                raise self._failure
             if self.head < position and anyio.current_time() > give_up:
-                self.error = StoreError("A turn's events could not be stored: its row is locked.")
-        if self.error:
-            raise self.error
+                raise StoreError("A turn's events could not be stored: its row is locked.")
+        self.check_open()
 
-    def close(self) -> None:
-        """The lease ends, and with it the right to store what is left."""
-        self.error = self.error or StoreError("The turn is no longer held.")
+    async def read(self, after: int) -> list[Batch]:
+        """The stored batches after a position that lead up to the head without a gap."""
+        batches = _batches.decode(await self._turns.events(self.key, after))
+        return _batches.leading_up_to(self.head, batches)
+
+    def last_batch(self, events: list[Event], stamp: int) -> Batch:
+        """The batch with which the turn stops. The holder stores it with the row, after a flush."""
+        end = self.head + len(events)
+        return Batch(self.key, end, True, events, [stamp] * len(events), self._author)
+
+    def gap(self) -> Batch:
+        """A batch that skips a position, which has every watcher take a snapshot."""
+        return Batch(self.key, self.head + 1, False, [], [], self._author)
+
+    def no_row(self) -> Events:
+        """What a change of the row carries when it adds no events."""
+        return Events(self.key, self.head, self.head, b"")
+
+    def confirm(self, batch: Batch) -> None:
+        """The batch that follows the head is stored, so watchers may have it."""
+        self.head = batch.end
+        if batch is self._offered:
+            self._offered = None
+            del self._pending[: len(batch.events)]
+            del self._stamps[: len(batch.events)]
+        self._poller.announce(batch)
+
+    def check_open(self) -> None:
+        """Raise `StoreError` if no more events can ever be stored."""
+        if self._closed_by:
+            raise self._closed_by
+
+    def close(self, reason: str = "The turn is no longer held.") -> None:
+        """Drop the events that are not stored, and take no more."""
+        self._closed_by = self._closed_by or StoreError(reason)
+        self.end_try(None)
+
+    # For the publisher
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending) and not self._closed_by
+
+    def offer(self) -> Batch:
+        """The next batch to store.
+
+        It stays the same until it is confirmed, since a commit that seems to fail may have worked.
+        """
+        if self._offered is None:
+            events = self._pending.copy()
+            end = self.head + len(events)
+            self._offered = Batch(self.key, end, False, events, self._stamps.copy(), self._author)
+        return self._offered
+
+    def end_try(self, failure: StoreError | None) -> None:
+        """Wake the flushes that wait. They raise `failure`, if there is one."""
+        self._failure = failure
+        if self._tried:
+            self._tried.set()
+            self._tried = None
 
     def take_pruning(self) -> Pruning | None:
         """The oldest events, once there are too many. A reply that still streams is kept whole."""
@@ -80,92 +147,91 @@ class Publication:
         return Pruning(self.key, position)
 
 
-class _Publisher:
-    """Owns the task that writes for one open store. It runs while there is anything to write."""
+class Publisher:
+    """Decides when the event logs of one open store are written. The store owns its task."""
 
     def __init__(self, turns: TurnStore) -> None:
-        self._scheduled: set[Publication] = set()
-        self._hurried: set[Publication] = set()
-        self._wake = anyio.Event()
-        self._next_commit = -math.inf
+        self._turns = turns
+        self._scheduled: set[EventLog] = set()
+        self._hurried: set[EventLog] = set()
         self._has_work = anyio.Event()
+        self._is_hurried = anyio.Event()
+        self._next_commit = -math.inf
+        self._has_ended = False
 
-    def schedule(self, publication: Publication) -> None:
-        """Store its events with the next regular commit."""
-        self._scheduled.add(publication)
+    def schedule(self, log: EventLog) -> None:
+        """Store a log's events with the next regular commit."""
+        self._scheduled.add(log)
         self._has_work.set()
+        if self._has_ended:
+            self._close_logs()
 
-    def hurry(self, publication: Publication) -> None:
-        """Store the events of one that is scheduled without waiting for that commit."""
-        self._hurried.add(publication)
-        self._wake.set()
+    def hurry(self, log: EventLog) -> None:
+        """Store the events of a scheduled log without waiting for the regular commit."""
+        self._hurried.add(log)
+        self._is_hurried.set()
 
     async def serve(self) -> None:
         try:
             while True:
-                if not self._scheduled:
-                    self._has_work = anyio.Event()
-                    await self._has_work.wait()
-                if not self._hurried:
-                    self._wake = anyio.Event()
-                    with anyio.CancelScope(deadline=self._next_commit):
-                        await self._wake.wait()
-                if len(self._scheduled) > _FEW_TURNS:
-                    delay = _DELAY_PER_TURN * len(self._scheduled)
-                    await anyio.sleep_until(min(anyio.current_time() + delay, self._next_commit))
-                due = self._hurried
-                self._hurried = set()
-                if anyio.current_time() >= self._next_commit:
-                    self._next_commit = anyio.current_time() + _INTERVAL
-                    due |= self._scheduled
-                await self._commit(list(due))
+                await self._commit(await self._wait_until_due())
         finally:
-            for publication in self._scheduled:
-                publication.close()
-                if publication.stored:
-                    publication.stored.set()
+            self._has_ended = True
+            self._close_logs()
 
-    async def _commit(self, due: list[Publication]) -> None:
-        ready = [each for each in due if each.pending and not each.error]
+    def _close_logs(self) -> None:
+        while self._scheduled:
+            self._scheduled.pop().close("The store is not open any more.")
+
+    async def _wait_until_due(self) -> set[EventLog]:
+        if not self._scheduled:
+            self._has_work = anyio.Event()
+            await self._has_work.wait()
+        if not self._hurried:
+            self._is_hurried = anyio.Event()
+            with anyio.CancelScope(deadline=self._next_commit):
+                await self._is_hurried.wait()
+        if len(self._scheduled) > _FEW_TURNS:
+            delay = _DELAY_PER_TURN * len(self._scheduled)
+            await anyio.sleep_until(min(anyio.current_time() + delay, self._next_commit))
+        due = self._hurried
+        self._hurried = set()
+        if anyio.current_time() >= self._next_commit:
+            self._next_commit = anyio.current_time() + _INTERVAL
+            due |= self._scheduled
+        return due
+
+    async def _commit(self, due: set[EventLog]) -> None:
+        failure = None
         try:
-            if ready:
-                await _store(ready)
-        except Exception as error:
-            for publication in ready:
-                publication.error = StoreError(f"A turn's events could not be stored: {error}")
-        for publication in due:
-            if publication.error or not publication.pending:
-                self._scheduled.discard(publication)
-            if publication.stored:
-                publication.stored.set()
-                publication.stored = None
+            await self._store([log for log in due if log.has_pending])
+        except StoreError as error:
+            failure = error
+        for log in due:
+            if not log.has_pending:
+                self._scheduled.discard(log)
+            log.end_try(failure)
 
-
-async def _store(publications: list[Publication]) -> None:
-    turns = publications[0].turns
-    feed = turns.service(Feed)
-    batches = {}
-    rows = []
-    for each in publications:
-        events = each.pending.copy()
-        batch = Batch(each.key, each.head + len(events), stops=False, events=events)
-        try:
-            rows.append(_batches.encode(batch))
-            batches[each] = batch
-        except (TypeError, ValueError, RecursionError) as error:
-            each.error = StoreError(f"A turn's events could not be written as JSON: {error}")
-    outcomes = await turns.publish(rows)
-    prunings = []
-    for (publication, batch), outcome in zip(batches.items(), outcomes, strict=True):
-        if outcome is Outcome.DONE:
-            publication.head = batch.end
-            del publication.pending[: len(batch.events)]
-            feed.announce(batch)
-            if pruning := publication.take_pruning():
-                prunings.append(pruning)
-        elif outcome is Outcome.REFUSED:
-            publication.error = StoreError("A turn's lease was lost.")
-    if prunings:
-        await turns.prune(prunings)
-    if Outcome.DONE not in outcomes:
-        await anyio.sleep(_LOCKED_SECONDS)
+    async def _store(self, logs: list[EventLog]) -> None:
+        rows = {}
+        for log in logs:
+            try:
+                rows[log] = _batches.encode(log.offer(), log.head)
+            except Exception as error:
+                log.close(f"A turn's events could not be written as JSON: {error}")
+        if not rows:
+            return
+        accepted = await self._turns.publish(list(rows.values()))
+        prunings = []
+        for log, is_accepted in zip(rows, accepted, strict=True):
+            if is_accepted:
+                log.confirm(log.offer())
+                if pruning := log.take_pruning():
+                    prunings.append(pruning)
+            elif is_accepted is False:
+                log.close("A turn's lease was lost.")
+        if prunings:
+            with suppress(StoreError):  # a later pruning covers these events too
+                await self._turns.prune(prunings)
+        if not any(accepted):
+            await anyio.sleep(_RETRY_SECONDS)

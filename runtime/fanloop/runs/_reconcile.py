@@ -1,19 +1,21 @@
 """Compares a turn's events with its journal.
 
 Events are stored before the entries that they lead to, so they may be ahead of the journal but
-never behind it. A run stamps both from one clock, which tells how far ahead they are.
+never behind it. An event's stamp is the journal's position when it happened. So the event came
+before the entry with the index `i` if its stamp is at most `i`, whatever any clock says.
 """
 
 import os
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 from time import time
 
 from msgspec.structs import replace
 
 from .. import Usage
-from .._journal.entries import Entry, Nested, Reply
+from .._journal.entries import CallResult, Entry, Nested, Reply
 from ..events import Event, ReplyDiscarded, RunFinished, SubagentEvent
+from ._batches import Batch
+from ._cursors import Cursor
 
 _Path = tuple[str, ...]  # the ids of the calls that lead to a sub-agent
 _PARTS_OF_A_REPLY = {
@@ -25,36 +27,60 @@ _PARTS_OF_A_REPLY = {
 }
 
 
-def count_unrecorded(events: Sequence[Event], entries: Sequence[Entry]) -> int:
-    """How many of `events` came after the journal's last reply."""
-    replied = _last_replies(entries).get((), 0)
-    return len(list(takewhile(lambda event: event.time > replied, reversed(events))))
+def last_recorded(batches: Sequence[Batch], last_reply: int) -> Cursor | None:
+    """The place in unbroken `batches` after which no event came before the journal's last reply."""
+    for batch in reversed(batches):
+        for index, stamp in reversed(list(enumerate(batch.stamps))):
+            if stamp <= last_reply or not batch.author:
+                return Cursor(batch.key, batch.start + index + 1, batch.author, stamp)
+    return Cursor(batches[0].key, batches[0].start) if batches else None
 
 
-def closing_events(events: Sequence[Event], entries: Sequence[Entry]) -> list[Event]:
+def lacks_stamps(batches: Sequence[Batch]) -> bool:
+    """Whether the batches end within a run of format 2, which cannot be matched to its journal."""
+    if not batches or batches[-1].author:
+        return False
+    return batches[-1].events[-1].type != "run_finished"
+
+
+def closing_events(batches: Sequence[Batch], entries: Sequence[Entry]) -> list[Event]:
     """What a run whose process died has left unsaid: which text is lost, and that it has ended."""
-    drafts: dict[_Path, Event] = {}
+    replies = last_replies(entries)
+    lost: dict[tuple[str, int], tuple[_Path, Event]] = {}  # by run and round
     latest: dict[_Path, Event] = {}
-    for outer in events:
-        path, event = _unwrap(outer)
-        latest[path] = event
-        if event.type in _PARTS_OF_A_REPLY:
-            drafts[path] = event
-        elif event.type in ("reply_discarded", "round_finished"):
-            drafts.pop(path, None)
-    last = latest.get(())
-    if last is None or last.type == "run_finished":
+    for batch in batches:
+        for outer, stamp in zip(batch.events, batch.stamps, strict=True):
+            path, event = _unwrap(outer)
+            latest[path] = event
+            if event.type in _PARTS_OF_A_REPLY and stamp > replies.get(path, -1):
+                lost[event.run_id, event.round] = path, event
+            elif event.type == "reply_discarded":
+                lost.pop((event.run_id, event.round), None)
+    if not batches:
         return []
 
-    replies = _last_replies(entries)
     closing: list[Event] = []
-    for path, draft in drafts.items():
-        if draft.time > replies.get(path, 0):
-            reason = "its worker was lost"
-            discarded: Event = ReplyDiscarded(*_following(latest[path]), reason, retry_in=None)
-            closing.append(_wrap(discarded, path, latest))
-    finished = replace(finish_without_a_run(), run_id=last.run_id, round=last.round)
-    return [replace(event, seq=last.seq + n) for n, event in enumerate([*closing, finished], 1)]
+    for path, part in lost.values():
+        seq = latest[path].seq + 1
+        reason = "its worker was lost"
+        discarded = ReplyDiscarded(part.run_id, seq, part.round, time(), reason, retry_in=None)
+        closing.append(_wrap(discarded, path, latest))
+    last = batches[-1].events[-1]
+    if last.type != "run_finished":
+        closing.append(replace(finish_without_a_run(), run_id=last.run_id, round=last.round))
+    return [replace(event, seq=last.seq + n) for n, event in enumerate(closing, 1)]
+
+
+def has_progress(entries: Iterable[Entry]) -> bool:
+    """Whether a call has succeeded in `entries`, be it a sub-agent's."""
+    inner = (entry for _, entry in map(_unnest, entries))
+    return any(isinstance(entry, CallResult) and not entry.is_error for entry in inner)
+
+
+def last_replies(entries: Iterable[Entry]) -> dict[_Path, int]:
+    """The index of the last reply of the agent, and of each sub-agent."""
+    numbered = enumerate(map(_unnest, entries))
+    return {path: index for index, (path, entry) in numbered if isinstance(entry, Reply)}
 
 
 def finish_without_a_run() -> RunFinished:
@@ -91,14 +117,9 @@ def _wrap(event: Event, path: _Path, latest: dict[_Path, Event]) -> Event:
     return event
 
 
-def _last_replies(entries: Iterable[Entry]) -> dict[_Path, float]:
-    """When the agent and each sub-agent last had a reply recorded."""
-    times = {}
-    for entry in entries:
-        path: _Path = ()
-        while isinstance(entry, Nested):
-            path += (entry.id,)
-            entry = entry.entry
-        if isinstance(entry, Reply):
-            times[path] = entry.at
-    return times
+def _unnest(entry: Entry) -> tuple[_Path, Entry]:
+    path: _Path = ()
+    while isinstance(entry, Nested):
+        path += (entry.id,)
+        entry = entry.entry
+    return path, entry

@@ -21,7 +21,7 @@ class Runs(Caller):
     Args:
         run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.
-        grace: Seconds that running side effects get when the block is left.
+        grace: Seconds that running side effects get when the block is left, or a write has failed.
         max_turns: How many turns this process works on at once. Further ones wait.
         attempts: How many workers in a row a turn may lose before it is given up.
         keep_events: Seconds for which the events of a turn that has stopped are kept.
@@ -62,6 +62,7 @@ class Runs(Caller):
                     hold,
                     self._store,
                     queue=self._queue,
+                    grace=self._grace,
                     keep_events=self._keep_events,
                     max_events=self._max_events,
                 ),
@@ -85,7 +86,7 @@ class Runs(Caller):
             self._worker.wake()
 
     def _queue_of(self, turn: StoredTurn) -> str:
-        """Its own, whose agent began it. One that is left from Temporal has no worker there."""
+        """The queue that the turn began in, unless that is Temporal's and so has no worker here."""
         if turn.queue and not turn.queue.startswith(TEMPORAL_PREFIX):
             return turn.queue
         return self._queue

@@ -1,10 +1,12 @@
 """The event for a watcher that has missed others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from .. import Conversation
 from .._journal.journal import Status
 from ..events import PendingCall
 from ..transcript import Item
@@ -33,3 +35,25 @@ class TurnSnapshot:
     def to_json(self) -> str:
         """What `to_dict` gives, as JSON text."""
         return msgspec.json.encode(self).decode()
+
+
+class SharedSnapshot(NamedTuple):
+    """A snapshot that serves every watcher until the conversation changes.
+
+    Attributes:
+        version: The journal's length and the last command's number, just before it was taken.
+        last_reply: The index in the journal of the last reply that it shows, or -1.
+    """
+
+    snapshot: TurnSnapshot
+    version: tuple[int, int]
+    last_reply: int
+
+
+def snapshot_of(conversation: Conversation, items: Sequence[Item]) -> TurnSnapshot:
+    return TurnSnapshot(
+        status=conversation.status,
+        error=conversation.error,
+        pending=tuple(conversation.pending),
+        items=tuple(items),
+    )

@@ -13,7 +13,7 @@ from .._turn.supervisor import Controls
 from ..events import Event, RunFinished, RunOutcome, RunPaused
 from . import _batches
 from ._commands import Cancel, Command, Send
-from ._publisher import Publication
+from ._publisher import EventLog
 from ._reconcile import finish_without_a_run
 
 _CLEANUP_SECONDS = 10  # for the code around a run that was cancelled
@@ -22,18 +22,24 @@ _CLEANUP_SECONDS = 10  # for the code around a run that was cancelled
 class TurnSupervisor:
     """Owns the run in progress, the requests to stop it, and its last events.
 
-    Those are held back until it is known whether the turn stops with them, and how.
+    The last events are held back until it is known whether the turn stops with them, and how.
+
+    Args:
+        grace: Seconds that running side effects get after a write has failed.
 
     Attributes:
+        has_lost_a_write: A write has failed, and has had the run suspended.
         is_cancelled: A cancel has come, and is not yet recorded.
-        hand_on_by: When the grace of a shutdown ends.
+        hand_on_by: When the grace of a suspension ends.
     """
 
-    def __init__(self, conversation: Conversation, publication: Publication) -> None:
+    def __init__(self, conversation: Conversation, events: EventLog, grace: float) -> None:
         self.is_cancelled = False
+        self.has_lost_a_write = False
         self.hand_on_by: float | None = None
-        self._conversation = conversation
-        self._publication = publication
+        self.conversation = conversation
+        self._events = events
+        self._grace = grace
         self._run: Controls | None = None
         self._commands: list[Command] = []
         self._last_events: list[Event] = []
@@ -44,7 +50,7 @@ class TurnSupervisor:
         """Call the user's function, and return what it raised. Cancellation passes through."""
         self._scope = anyio.CancelScope()
         self._has_run = False
-        self._conversation.turn.supervisor = self
+        self.conversation.turn.supervisor = self
         try:
             with self._scope:
                 await function()
@@ -54,17 +60,17 @@ class TurnSupervisor:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            # Let through, it would cancel the worker and all its other turns.
+            # This error must not pass, since it would cancel the worker and its other turns.
             failure = RuntimeError("run(id, conversation) awaited something that was cancelled.")
             failure.__cause__ = cancelled
             return failure
         finally:
-            self._conversation.turn.supervisor = None
+            self.conversation.turn.supervisor = None
         return None
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether the last call ended because of a cancel or a shutdown."""
+        """Whether the last call ended because of a cancel or a suspension."""
         finished = self._finished if self._has_run else None
         was_suspended = finished is not None and finished.outcome == "suspended"
         return self.is_cancelled or was_suspended or self._scope.cancelled_caught
@@ -84,8 +90,17 @@ class TurnSupervisor:
             self._interrupt()
 
     def deliver(self, commands: list[Command]) -> None:
-        """Pass the commands that are not yet handled to this run, and to any that follows it."""
-        self._commands = commands
+        """Pass new commands to this run, and to any that follows it until they are forgotten."""
+        self._commands += commands
+        self._pass_on(commands)
+
+    def forget_commands(self, *, cancel_too: bool) -> None:
+        """The stored journal has the effect of the commands, and perhaps that of a cancel."""
+        self._commands = []
+        if cancel_too:
+            self.is_cancelled = False
+
+    def _pass_on(self, commands: list[Command]) -> None:
         for command in commands:
             if isinstance(command, Cancel):
                 self.cancel()
@@ -118,19 +133,23 @@ class TurnSupervisor:
         self._run = run
         self._has_run = True
         self._interrupt()
-        self.deliver(self._commands)
+        self._pass_on(self._commands)
+
+    def on_store_failure(self) -> None:
+        self.has_lost_a_write = True
+        self.suspend(self._grace)
 
     def on_event(self, event: Event) -> None:
         if event.type == "run_paused" or event.type == "run_finished":
             self._last_events.append(_batches.storable(event))
             self._run = None
         else:
-            self._publication.add(event)
+            self._events.add(event, self.conversation.turn.position)
 
     def publish_last_events(self) -> None:
-        """The turn goes on after them."""
+        """Publish the events that were held back, since the turn goes on after them."""
         for event in self._last_events:
-            self._publication.add(event)
+            self._events.add(event, self.conversation.turn.position)
         self._last_events = []
 
     def count_as_suspended(self) -> None:
@@ -144,9 +163,9 @@ class TurnSupervisor:
         seq = self._last_events[0].seq if self._last_events else 0
         events: list[Event] = []
         if outcome == "paused":
-            pending = tuple(self._conversation.pending)
+            pending = tuple(self.conversation.pending)
             events.append(RunPaused(finished.run_id, seq, finished.round, finished.time, pending))
-        error = self._conversation.error if outcome == "failed" else None
+        error = self.conversation.error if outcome == "failed" else None
         return [*events, replace(finished, seq=seq + len(events), outcome=outcome, error=error)]
 
     @property

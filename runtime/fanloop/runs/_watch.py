@@ -1,119 +1,136 @@
 """One watcher: where it is among a turn's events, and how it catches up.
 
-A watcher holds no buffer and no lease, so a slow one costs its turn nothing.
+A watcher holds no buffer and no lease, so a slow one costs its turn nothing. Wherever the stored
+events do not continue what it has seen, a snapshot bridges the gap.
 """
 
-import re
 from collections.abc import AsyncGenerator
 
 from ..events import Event
 from ..stores import Store
-from ..stores._turn_store import StoredTurn, TurnStore
+from ..stores._turn_store import StoredTurn
+from . import _batches
 from ._batches import Batch
-from ._feed import Channel, Feed
-from ._reading import read_batches, read_conversation, require_turn
-from ._reconcile import count_unrecorded
-from ._snapshot import TurnSnapshot
-
-_CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
-
-
-def cursor_at(key: int, position: int) -> str:
-    """The key keeps a cursor from fitting a new conversation under a deleted one's id."""
-    return f"{key}-{position}"
+from ._channel import Channel
+from ._cursors import Cursor, format_cursor, parse_cursor
+from ._poller import Poller
+from ._reading import read_conversation, require_turn
+from ._reconcile import last_recorded, last_replies
+from ._snapshot import SharedSnapshot, TurnSnapshot, snapshot_of
 
 
 async def watch(
     store: Store, id: str, after: str | None
 ) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
-    """What `Runs.watch` does. Wherever the events have a gap, a snapshot bridges it."""
-    turns = store.turns
-    turn = await require_turn(turns, id)
-    position = _first_position(turn, after)
-    while True:
-        if position is None:
-            turn, position, snapshot = await _take_snapshot(store, id)
-            yield cursor_at(turn.key, position), snapshot
-        if position == turn.head and not turn.is_active:
-            return
-        earliest_stop = _earliest_stop(turn, position)
-        with turns.service(Feed).channel(turn.key, turn.head) as channel:
-            while batches := await _next_batches(turns, turn.key, channel, position):
-                for batch in batches:
-                    for event in batch.events[position - batch.start :]:
-                        position += 1
-                        yield cursor_at(turn.key, position), event
-                    if batch.stops and position >= earliest_stop:
-                        return
-        position = None
+    """What `Runs.watch` does."""
+    row = await require_turn(store.turns, id)
+    with store.turns.service(Poller).channel(row.key, row.head) as channel:
+        watcher = _Watcher(store, id, channel)
+        place = await watcher.first_place(row, after)
+        while True:
+            if place is None:
+                row, place, snapshot = await watcher.take_snapshot()
+                yield format_cursor(*place), snapshot
+                del snapshot  # it can be large, and a watcher can live long
+            key, position, author, _ = place
+            if position == row.head and not row.is_active:
+                return
+            earliest_stop = _earliest_stop(row, position)
+            while batch := await watcher.next_batch(position, author):
+                author = batch.author
+                for index in range(position - batch.start, len(batch.events)):
+                    position += 1
+                    cursor = format_cursor(key, position, author, batch.stamps[index])
+                    yield cursor, batch.events[index]
+                if batch.stops and position >= earliest_stop:
+                    return
+            place = None
 
 
-def _first_position(turn: StoredTurn, after: str | None) -> int | None:
-    """Where a watcher begins, or `None` if events cannot tell it where the turn stands."""
-    if after is None:
-        # A conversation can also be changed through `store.open`, which leaves no events.
-        events_tell_all = turn.length == turn.entries and turn.first < turn.head
-        return turn.first if turn.is_active or events_tell_all else None
-    match = _CURSOR.fullmatch(after)
-    if match is None:
-        raise ValueError(f"after takes a cursor that watch() gave, not {after[:50]!r}.")
-    key, position = map(int, match.groups())
-    return position if key == turn.key and position <= turn.head else None
-
-
-def _earliest_stop(turn: StoredTurn, position: int) -> int:
+def _earliest_stop(row: StoredTurn, position: int) -> int:
     """A watcher goes past the pauses that were over when it came, but not into a later turn."""
-    if position < turn.first:
+    if position < row.first:
         return position
-    return turn.head + 1 if turn.is_active else turn.head
+    return row.head + 1 if row.is_active else row.head
 
 
-async def _next_batches(turns: TurnStore, key: int, channel: Channel, position: int) -> list[Batch]:
-    """Wait for the batches that follow `position`. There are none if they have been pruned."""
-    while channel.head <= position:
-        if channel.error:
-            raise channel.error
-        await channel.changed()
-    batches = []
-    for batch in channel.batches_after(position) or await read_batches(turns, key, position):
-        if batch.start > position:
-            break
-        batches.append(batch)
-        position = batch.end
-    if batches and batches[-1].stops:
-        await turns.service(Feed).released(key)
-    return batches
+class _Watcher:
+    """The reads of one watcher. Those that return `None` call for a snapshot."""
 
+    def __init__(self, store: Store, id: str, channel: Channel) -> None:
+        self._store = store
+        self._turns = store.turns
+        self._poller = store.turns.service(Poller)
+        self._id = id
+        self._channel = channel
 
-async def _take_snapshot(store: Store, id: str) -> tuple[StoredTurn, int, TurnSnapshot]:
-    """The turn, a snapshot, and the position from which events add to that snapshot."""
-    turns = store.turns
-    turn = await require_turn(turns, id)
-    while True:
-        before = turn
-        conversation = await read_conversation(store, id, turn)
-        turn = await require_turn(turns, id)
-        is_same_turn = (turn.key, turn.first) == (before.key, before.first)
-        if is_same_turn and (turn.is_active or turn == before):
-            break
-    position = turn.head
-    if turn.is_active:
-        events = _events_up_to(turn.head, await read_batches(turns, turn.key, turn.first))
-        position -= count_unrecorded(events, conversation.turn.journal.entries)
-    snapshot = TurnSnapshot(
-        status=conversation.status,
-        error=conversation.error,
-        pending=tuple(conversation.pending),
-        items=tuple(conversation.transcript()),
-    )
-    return turn, position, snapshot
+    async def first_place(self, row: StoredTurn, after: str | None) -> Cursor | None:
+        if after is None:
+            # A conversation can also be changed through `store.open`, which leaves no events.
+            events_tell_all = row.length == row.entries and row.first < row.head
+            return Cursor(row.key, row.first) if row.is_active or events_tell_all else None
+        cursor = parse_cursor(after)
+        if cursor.key != row.key or cursor.position > row.head:
+            return None
+        # Before the head, `next_batch` makes this check if the author changes.
+        is_last = cursor.position == row.head
+        if is_last and cursor.author and await self._channel.is_replaced(row.head, cursor.author):
+            return None
+        return cursor
 
+    async def next_batch(self, position: int, author: str) -> Batch | None:
+        """Wait for the batch that continues from the event of `author` at `position`."""
+        channel = self._channel
+        while channel.head <= position:
+            if channel.error:
+                raise channel.error
+            if channel.head < position:
+                return None
+            await channel.wait()
+            if channel.head == position and not channel.error:
+                row = await self._read_row()
+                if row.head == position and not row.is_active:
+                    return None  # the database has lost the commit that made the turn active
+        batch = await channel.batch_after(position)
+        if batch is None:
+            return None
+        if author and author != batch.author and await channel.is_replaced(position, author):
+            return None
+        if batch.stops:
+            await self._poller.wait_if_releasing(channel.key)
+        return batch
 
-def _events_up_to(position: int, batches: list[Batch]) -> list[Event]:
-    """The events that lead up to `position` without a gap."""
-    unbroken = []
-    for batch in reversed(batches):
-        if batch.end == position:
-            unbroken.append(batch)
-            position = batch.start
-    return [event for batch in reversed(unbroken) for event in batch.events]
+    async def take_snapshot(self) -> tuple[StoredTurn, Cursor, TurnSnapshot]:
+        """The row, a snapshot, and the place from which events add to that snapshot."""
+        async with self._channel.reading:
+            row = await self._read_row()
+            while True:
+                before = row
+                shared = await self._snapshot_at(row)
+                row = await self._read_row()
+                if row.first == before.first and (row.is_active or row == before):
+                    break
+            place = Cursor(row.key, row.head)
+            if row.is_active:
+                stored = _batches.decode(await self._turns.events(row.key, row.first))
+                batches = _batches.leading_up_to(row.head, stored)
+                place = last_recorded(batches, shared.last_reply) or place
+        return row, place, shared.snapshot
+
+    async def _snapshot_at(self, row: StoredTurn) -> SharedSnapshot:
+        version = (row.entries, row.posted)
+        shared = self._channel.snapshot
+        if shared is None or shared.version != version:
+            conversation = await read_conversation(self._store, self._id, row)
+            last_reply = last_replies(conversation.turn.journal.entries).get((), -1)
+            snapshot = snapshot_of(conversation, conversation.transcript())
+            shared = SharedSnapshot(snapshot, version, last_reply)
+            self._channel.snapshot = shared
+        return shared
+
+    async def _read_row(self) -> StoredTurn:
+        row = await require_turn(self._turns, self._id)
+        if row.key != self._channel.key:
+            raise KeyError("The conversation was deleted.")
+        self._channel.move_to(row.head)
+        return row

@@ -23,7 +23,8 @@ _GIVEN_UP = "WorkerLost"
 class Worker:
     """Owns the tasks that work on turns in this process.
 
-    They are detached from the task that starts it, whose cancellation must not cancel a turn.
+    The block of an entered `Runs` starts it, and waits for it to stop. Its tasks are outside that
+    block's cancel scopes, since a cancellation must hand turns on and not cancel them.
     """
 
     def __init__(
@@ -146,7 +147,7 @@ class Worker:
     async def _work(self, id: str, turn: HeldTurn) -> None:
         if not turn.stored.is_active or self._stopping.is_set():
             return
-        if turn.stored.tries >= self._attempts and turn.can_go_on:
+        if turn.workers_lost >= self._attempts and turn.can_go_on:
             log(ERROR, "turn_given_up", conversation=id, attempts=self._attempts)
             await turn.fail(_GIVEN_UP)
         else:

@@ -44,7 +44,7 @@ _CHANGE = f"""
     WITH given AS (
         SELECT * FROM json_to_recordset(%(rows)s::json) AS given (
             {_EVENT_COLUMNS}, queue text, is_active boolean, first bigint, tries bigint,
-            length bigint, handled bigint, keep float8, release boolean
+            entries bigint, length bigint, handled bigint, keep float8, release boolean
         )
     ),
     ours AS ({_OURS}),
@@ -60,12 +60,14 @@ _CHANGE = f"""
             key, queue, CASE WHEN is_active THEN {NOW} END,
             CASE WHEN NOT is_active THEN {NOW} + keep END, first, after, tries, length, handled
         FROM given JOIN free USING (key)
+        WHERE entries = (SELECT j.length FROM fanloop_journals j WHERE j.key = given.key)
+        AND coalesce((SELECT head FROM fanloop_turns WHERE conversation = key), 0)
+            IN (before, after)
         ON CONFLICT (conversation) DO UPDATE SET
             queue = excluded.queue, prune_at = excluded.prune_at, first = excluded.first,
             head = excluded.head, tries = excluded.tries, length = excluded.length,
             queued = CASE WHEN excluded.queued IS NOT NULL THEN least(t.queued, excluded.queued) END
-        WHERE t.head <= excluded.head
-        AND (excluded.queued IS NOT NULL OR t.posted = excluded.posted)
+        WHERE excluded.queued IS NOT NULL OR t.posted = excluded.posted
         RETURNING conversation AS key
     ),
     done AS (SELECT * FROM given JOIN changed USING (key)),
@@ -123,20 +125,24 @@ _READ = f"""
         coalesce(posted, 0),
         (
             SELECT coalesce(string_agg(lines, '' ORDER BY position), '') FROM fanloop_commands
-            WHERE conversation = key
+            WHERE conversation = key AND position > %(commands_after)s::bigint
         )
     FROM fanloop_journals j LEFT JOIN fanloop_turns t ON conversation = key
     LEFT JOIN fanloop_leases ON name = holder WHERE id = %(id)b
 """
 _EVENTS = """
-    SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_events
-    WHERE conversation = %(key)s AND position > %(after)s
+    SELECT string_agg(lines, '' ORDER BY position) FROM (
+        SELECT lines, position FROM fanloop_events
+        WHERE conversation = %(key)s AND position > %(after)s ORDER BY position LIMIT %(limit)s
+    ) AS first
 """
 _STAMP = "SELECT txid_current_snapshot()::text"
 _NEWS = f"""
     WITH given AS (SELECT key::bigint, value::bigint AS seen FROM json_each_text(%(heads)s::json))
     SELECT
-        json_object_agg(key, head)::text,
+        json_object_agg(
+            key, coalesce(head, (SELECT 0 FROM fanloop_journals j WHERE j.key = given.key))
+        )::text,
         string_agg((
             SELECT string_agg(lines, '') FROM fanloop_events
             WHERE conversation = key AND position > seen
@@ -149,7 +155,7 @@ _NEWS = f"""
             WHERE (SELECT holder FROM fanloop_journals j WHERE j.key = conversation) = %(holder)s
         )
     FROM given LEFT JOIN fanloop_turns ON conversation = key AND conversation = {_KEYS}
-    WHERE head IS DISTINCT FROM seen
+    WHERE head IS DISTINCT FROM seen OR queued IS NULL
 """
 _DUE = f"""
     SELECT id, tries FROM fanloop_turns JOIN fanloop_journals ON key = conversation
@@ -193,12 +199,12 @@ class PostgresTurns:
         self._writer.run(_PRUNE, {"prunings": _json(prunings)})
         return [None] * len(groups)
 
-    def read(self, id: bytes) -> StoredTurn | None:
-        rows = self._reader.run(_READ, {"id": id})
+    def read(self, id: bytes, commands_after: int | None) -> StoredTurn | None:
+        rows = self._reader.run(_READ, {"id": id, "commands_after": commands_after})
         return StoredTurn(*rows[0]) if rows else None
 
-    def events(self, key: int, after: int) -> bytes:
-        [(lines,)] = self._reader.run(_EVENTS, {"key": key, "after": after})
+    def events(self, key: int, after: int, limit: int) -> bytes:
+        [(lines,)] = self._reader.run(_EVENTS, {"key": key, "after": after, "limit": limit})
         return lines or b""
 
     def stamp(self) -> object:

@@ -14,9 +14,9 @@ from ._database import Outcome
 from ._sqlite_file import File
 from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
-_OURS = """
-    SELECT json_group_array(j.key) FROM json_each(?) CROSS JOIN journals j ON j.key = value
-    WHERE holder = ?
+_OUR_HEADS = """
+    SELECT json_group_object(CAST(j.key AS TEXT), head) FROM json_each(?)
+    CROSS JOIN journals j ON j.key = value CROSS JOIN turns ON conversation = j.key WHERE holder = ?
 """
 _PUBLISH = """
     INSERT INTO events SELECT
@@ -26,12 +26,12 @@ _PUBLISH = """
 """
 _CHANGE = """
     INSERT INTO turns (conversation, queue, queued, prune_at, first, head, tries, length)
-    SELECT key, ?, ?, ?, ?, 0, ?, ? FROM journals WHERE key = ? AND holder = ?
+    SELECT key, ?, ?, ?, ?, 0, ?, ? FROM journals WHERE key = ? AND holder = ? AND length = ?
     ON CONFLICT (conversation) DO UPDATE SET
         queue = excluded.queue, prune_at = excluded.prune_at, first = excluded.first,
         tries = excluded.tries, length = excluded.length,
         queued = min(coalesce(queued, excluded.queued), excluded.queued)
-    WHERE excluded.queued IS NOT NULL OR posted = ?
+    WHERE head = ? AND (excluded.queued IS NOT NULL OR posted = ?)
 """
 _POST = """
     UPDATE turns SET posted = posted + 1
@@ -57,18 +57,25 @@ _READ = """
         coalesce(posted, 0),
         (
             SELECT CAST(coalesce(group_concat(lines, ''), '') AS BLOB)
-            FROM (SELECT lines FROM commands WHERE conversation = key ORDER BY position)
+            FROM (
+                SELECT lines FROM commands WHERE conversation = key AND position > ?
+                ORDER BY position
+            )
         )
     FROM journals j LEFT JOIN turns t ON conversation = key LEFT JOIN leases ON name = holder
     WHERE id = ?
 """
 _EVENTS = """
     SELECT CAST(group_concat(lines, '') AS BLOB)
-    FROM (SELECT lines FROM events WHERE conversation = ? AND position > ? ORDER BY position)
+    FROM (
+        SELECT lines FROM events WHERE conversation = ? AND position > ? ORDER BY position LIMIT ?
+    )
 """
 _NEWS = """
     SELECT
-        json_group_object(seen.key, head),
+        json_group_object(seen.key, coalesce(
+            head, (SELECT 0 FROM journals j WHERE j.key = CAST(seen.key AS INTEGER))
+        )),
         CAST(group_concat((
             SELECT group_concat(lines, '') FROM events
             WHERE conversation = t.conversation AND position > seen.value
@@ -80,7 +87,7 @@ _NEWS = """
             )
         )
     FROM json_each(?) seen LEFT JOIN turns t ON t.conversation = CAST(seen.key AS INTEGER)
-    WHERE head IS NOT seen.value
+    WHERE head IS NOT seen.value OR queued IS NULL
 """
 _DUE = """
     SELECT json_group_array(json_array(hex(id), tries)) FROM (
@@ -110,13 +117,15 @@ class SQLiteTurns:
         everything = [events for group in groups for events in group]
         with self._file.transaction():
             keys = _json([events.key for events in everything])
-            [(found,)] = self._file.run(_OURS, keys, self._holder)
-            ours = msgspec.json.decode(found, type=set[int])
-            self._add_events([events for events in everything if events.key in ours])
-        return [
-            [Outcome.DONE if events.key in ours else Outcome.REFUSED for events in group]
-            for group in groups
-        ]
+            [(found,)] = self._file.run(_OUR_HEADS, keys, self._holder)
+            heads = msgspec.json.decode(found, type=dict[int, int])
+            self._add_events([each for each in everything if heads.get(each.key) == each.before])
+
+        def outcome(events: Events) -> Outcome:
+            is_stored = heads.get(events.key) in (events.before, events.after)
+            return Outcome.DONE if is_stored else Outcome.REFUSED
+
+        return [list(map(outcome, group)) for group in groups]
 
     def post(self, postings: list[Posting]) -> list[Outcome]:
         with self._file.transaction():
@@ -129,12 +138,12 @@ class SQLiteTurns:
             self._file.run(_NOTE_PRUNED, prunings)
         return [None] * len(groups)
 
-    def read(self, id: bytes) -> StoredTurn | None:
-        rows = self._file.query(_READ, time.time(), id)
+    def read(self, id: bytes, commands_after: int | None) -> StoredTurn | None:
+        rows = self._file.query(_READ, time.time(), commands_after, id)
         return msgspec.convert(rows[0], StoredTurn, strict=False) if rows else None
 
-    def events(self, key: int, after: int) -> bytes:
-        [(lines,)] = self._file.query(_EVENTS, key, after)
+    def events(self, key: int, after: int, limit: int) -> bytes:
+        [(lines,)] = self._file.query(_EVENTS, key, after, limit)
         return lines or b""
 
     def stamp(self) -> object:
@@ -169,6 +178,8 @@ class SQLiteTurns:
             change.length,
             key,
             self._holder,
+            change.entries,
+            change.events.before,
             change.handled,
         )
         if not changed.rowcount:

@@ -1,7 +1,7 @@
 """The interface between a store and the engines. `runs` and `temporal` import no other part."""
 
 import contextvars
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar, cast
@@ -18,7 +18,6 @@ from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 __all__ = [
     "Events",
     "News",
-    "Outcome",
     "Posting",
     "Pruning",
     "StoredTurn",
@@ -27,6 +26,9 @@ __all__ = [
     "TurnStore",
     "is_damage",
 ]
+
+
+_NO_LIMIT = 2**53
 
 
 class Service(Protocol):
@@ -86,14 +88,18 @@ class TurnStore:
             async with self._holder.claim(lease, wait=wait):
                 yield TurnLease(self._holder, lease)
 
-    async def read(self, id: str) -> StoredTurn | None:
-        """A conversation's row, or `None` if there is no such conversation."""
-        read = partial(self._tables.read, Lease(id).key)
+    async def read(self, id: str, *, commands_after: int | None = 0) -> StoredTurn | None:
+        """A conversation's row, or `None` if there is no such conversation.
+
+        It has the commands whose numbers are above `commands_after`, and with `None` it has none.
+        """
+        read = partial(self._tables.read, Lease(id).key, commands_after)
         return await self._holder.read(f"read the turn of {id!r}", read)
 
-    async def events(self, key: int, after: int) -> bytes:
-        """The lines that hold a conversation's events after a position, in order."""
-        return await self._holder.read("read events", partial(self._tables.events, key, after))
+    async def events(self, key: int, after: int, *, limit: int = _NO_LIMIT) -> bytes:
+        """The first `limit` lines that hold a conversation's events after a position, in order."""
+        read = partial(self._tables.events, key, after, limit)
+        return await self._holder.read("read events", read)
 
     async def news(self, heads: Mapping[int, int], since: object) -> tuple[object, News | None]:
         """A stamp, and what has happened since these conversations had these heads.
@@ -117,9 +123,13 @@ class TurnStore:
         """The events that have been kept for long enough."""
         return await self._holder.read("find old events", partial(self._tables.expired, limit))
 
-    async def publish(self, rows: list[Events]) -> Sequence[Outcome]:
-        """Add events to turns whose leases are ours, in one commit. This is safe to repeat."""
-        return await self._holder.write("store events", self._tables.publish, rows)
+    async def publish(self, rows: list[Events]) -> list[bool | None]:
+        """Add events to turns whose leases are ours, in one commit. This is safe to repeat.
+
+        Says of each row whether it was accepted, with `None` for one that is locked for now.
+        """
+        outcomes = await self._holder.write("store events", self._tables.publish, rows)
+        return [None if each is Outcome.LOCKED else each is Outcome.DONE for each in outcomes]
 
     async def post(self, posting: Posting) -> bool:
         """Store a command, unless its turn has stopped or is not as `posting` expects."""
@@ -154,18 +164,21 @@ class TurnLease:
         self._holder = holder
         self._lease = lease
 
-    async def read(self) -> StoredTurn:
-        """The turn's row."""
-        read = partial(self._holder.turns.read, self._lease.key)
+    async def read(self, *, commands_after: int = 0) -> StoredTurn:
+        """The turn's row, with the commands whose numbers are above `commands_after`."""
+        read = partial(self._holder.turns.read, self._lease.key, commands_after)
         row = await self._holder.read(f"read the turn of {self.id!r}", read)
         if row is None:
             raise StoreError(f"The lease of conversation {self.id!r} was lost.")
         return row
 
-    async def load(self, before_append: Callable[[], Awaitable[None]]) -> Conversation:
-        """The conversation. Each write to its journal first waits for `before_append`."""
-        self._lease.before_append = before_append
+    async def load(self) -> Conversation:
+        """The conversation, whose new entries are stored under this lease."""
         return await self._holder.load(self._lease)
+
+    def before_append(self, write: Callable[[], Awaitable[None]]) -> None:
+        """From now on, each write to the journal first waits for `write`."""
+        self._lease.before_append = write
 
     async def change(self, change: TurnChange) -> bool:
         """Store the turn's new row, unless the lease is lost or a command forbids a stop."""

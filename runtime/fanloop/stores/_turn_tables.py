@@ -51,6 +51,8 @@ class TurnChange(NamedTuple):
     Attributes:
         handled: Commands up to this number are removed. A later one keeps the turn from stopping.
         events: Stored along with the change, unless its line is empty.
+        entries: The stored journal must have this length, and the events must begin at the head.
+            Otherwise the database has lost commits, and the change is refused.
         keep: Seconds until the events of a turn that has stopped may be pruned.
         release: Give up the lease as well.
     """
@@ -60,6 +62,7 @@ class TurnChange(NamedTuple):
     is_active: bool
     first: int
     tries: int
+    entries: int
     length: int
     handled: int
     keep: float
@@ -89,7 +92,8 @@ class News(NamedTuple):
     """What has happened to the turns that a process follows, by their keys.
 
     Attributes:
-        heads: The heads that have moved, with `None` for a conversation that was deleted.
+        heads: The heads that have moved or whose turn has stopped, with `None` for a conversation
+            that was deleted.
         lines: The events that have moved them, in any order.
         posted: The number of the last command, for each of our own turns that has any.
     """
@@ -106,7 +110,7 @@ class TurnTables(Protocol):
         """Change each turn whose lease is ours."""
 
     def publish(self, groups: list[list[Events]]) -> Sequence[Sequence[Outcome]]:
-        """Add events to each turn whose lease is ours."""
+        """Add events at the head of each turn whose lease is ours, unless it has them."""
 
     def post(self, postings: list[Posting]) -> Sequence[Outcome]:
         """Add each command whose turn is active. Repeating this may add one twice."""
@@ -114,11 +118,11 @@ class TurnTables(Protocol):
     def prune(self, groups: list[list[Pruning]]) -> Sequence[None]:
         """Remove events, but for those that somebody has locked."""
 
-    def read(self, id: bytes) -> StoredTurn | None:
-        """`None` if there is no such conversation."""
+    def read(self, id: bytes, commands_after: int | None) -> StoredTurn | None:
+        """As `TurnStore.read`."""
 
-    def events(self, key: int, after: int) -> bytes:
-        """The lines that hold a conversation's events after a position, in order."""
+    def events(self, key: int, after: int, limit: int) -> bytes:
+        """The first `limit` lines that hold a conversation's events after a position, in order."""
 
     def stamp(self) -> object:
         """A cheap value that stays the same only as long as nothing is committed."""

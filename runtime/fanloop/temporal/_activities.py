@@ -67,6 +67,7 @@ class Activities:
             hold,
             store,
             queue=queue,
+            grace=grace,
             keep_events=min(keep_events, FOR_EVER),
             max_events=int(min(max_events, sys.maxsize)),
         )

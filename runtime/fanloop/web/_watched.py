@@ -30,6 +30,7 @@ class WatchedTurn:
         self.is_spent = False
         self._runs = runs
         self._id = id
+        self._entries_read: int | None = None
         self._refusal: Exception | None = None
 
     async def open(self, stack: AsyncExitStack) -> None:
@@ -42,7 +43,9 @@ class WatchedTurn:
 
     async def read(self) -> Conversation:
         with http_errors(), suppress(KeyError):
-            return await self._runs.read(self._id)
+            conversation = await self._runs.read(self._id)
+            self._entries_read = conversation.turn.position
+            return conversation
         return Conversation()
 
     async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
@@ -71,7 +74,7 @@ class WatchedTurn:
         pass
 
     async def _cursor_of_the_pause(self) -> str | None:
-        """Who decides has seen the turn so far. If it is still running, they get all of it."""
+        """The end of a paused turn, which a client that decides has seen. `None` if it runs on."""
         with anyio.move_on_after(_REPLAY_PATIENCE):
             async with aclosing(self._runs.watch(self._id)) as items:
                 cursors = [cursor async for cursor, _ in items]
@@ -89,6 +92,8 @@ class WatchedTurn:
                 submission.prompt,
                 prompt_id=submission.prompt_id,
                 rewind=submission.rewind,
+                # A rewind was judged safe for the conversation as it was read, and for no other.
+                if_entries=None if submission.rewind is None else self._entries_read,
             )
             return
         if text := submission.prompt or submission.steering:

@@ -1,6 +1,5 @@
 """A turn as an AG-UI run."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +9,13 @@ from ag_ui import core as ag
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ... import Agent, Conversation, Event
+from ... import Agent, Event
+from ..._journal.entries import Entry, Input
+from ..._journal.transcript import read_transcript
 from ...runs import RunsLike, TurnSnapshot
+from ...runs._cursors import parse_cursor
+from ...runs._reconcile import last_replies
+from ...runs._snapshot import snapshot_of
 from ...transcript import Item
 from .._feed import Submission
 from .._owned import ConversationSource
@@ -77,15 +81,17 @@ class AGUIResponse(RunResponse):
         )
         _check_policy(self._policy, agent)
         self._owes_history = False
-        self._seen_until = -math.inf  # an event from before then repeats what the client has
+        self._entries_read = 0  # the journal's position when the request came
+        self._seen_until = 0  # an event from before this position repeats what the client has
 
     async def _submission(self, request: Request) -> Submission | None:
         conversation = await self._feed.read()
         reading = Reading(self._request, conversation, self._policy)
         self._reading = reading
+        self._entries_read = conversation.turn.position
         self._translator = Translator(self._request.messages, self._policy.state_tools)
         self._ending = Ending(self._request, reading.browser_tools)
-        self._at_first = _snapshot(conversation, reading.items)
+        self._at_first = snapshot_of(conversation, reading.items)
         self._show = replace(
             self._show, results=_with(self._show.results, self._policy.state_tools)
         )
@@ -97,8 +103,7 @@ class AGUIResponse(RunResponse):
         if submission.prompt is not None:
             return submission
         if submission.decisions:
-            replies = [item for item in reading.items if item.type == "reply"]
-            self._seen_until = replies[-1].time or -math.inf
+            self._seen_until = last_replies(conversation.turn.journal.entries).get((), -1) + 1
             return submission
         self._owes_history = True  # a client with nothing new may have missed anything
         if self._owns_run and self._request.messages and not reading.is_repeated:
@@ -134,11 +139,23 @@ class AGUIResponse(RunResponse):
         if event.type == "turn_snapshot":
             return encode(self._restate(view["items"], event.items))
         frames = b""
-        if self._owes_history or view["time"] < self._seen_until:
-            items = await self._transcript()
-            earlier = _before(view["time"], items)
-            frames = encode(self._restate(self._show.transcript(earlier), items))
+        if self._owes_history or self._seen_until:
+            frames = await self._history_before(cursor)
         return frames + encode(self._translator.translate(view))
+
+    async def _history_before(self, cursor: str | None) -> bytes:
+        """The history up to the first event, if the client lacks it or the events repeat it."""
+        position = self._entries_read if cursor is None else parse_cursor(cursor).stamp
+        if not self._owes_history and position >= self._seen_until:
+            self._seen_until = 0
+            return b""
+        conversation = await self._feed.read()
+        entries = conversation.turn.journal.entries
+        if cursor is None or not position:  # the event has no stamp, but is of the last turn
+            position = max(position, _last_prompt(entries))
+        items = conversation.transcript()
+        earlier = _without_later_replies(items, read_transcript(entries[:position]))
+        return encode(self._restate(self._show.transcript(earlier), items))
 
     async def _closing(self) -> bytes:
         frames = b""
@@ -146,7 +163,7 @@ class AGUIResponse(RunResponse):
             frames = await self._encode(self._at_first, None)
         elif self._feed.is_spent:
             conversation = await self._feed.read()
-            frames = await self._encode(_snapshot(conversation, conversation.transcript()), None)
+            frames = await self._encode(snapshot_of(conversation, conversation.transcript()), None)
         if self._ending.status == "unfinished":
             return frames  # the turn goes on elsewhere, so the protocol has no ending for it
         events = list(self._translator.end_step())
@@ -170,30 +187,30 @@ class AGUIResponse(RunResponse):
 
     def _restate(self, shown: list[View], items: Sequence[Item]) -> Events:
         self._owes_history = False
-        self._seen_until = -math.inf
+        self._seen_until = 0
         yield from self._translator.restate(history(shown, origins(items)))
         state = latest(items, STATE, self._policy.state_tools)
         if state is not None and self._reading.submission.prompt is None:
             yield state_snapshot(state)
 
 
-def _snapshot(conversation: Conversation, items: Sequence[Item]) -> TurnSnapshot:
-    return TurnSnapshot(
-        status=conversation.status,
-        error=conversation.error,
-        pending=tuple(conversation.pending),
-        items=tuple(items),
+def _last_prompt(entries: Sequence[Entry]) -> int:
+    prompts = (
+        index
+        for index, entry in enumerate(entries)
+        if isinstance(entry, Input) and entry.source == "prompt"
     )
+    return max(prompts, default=0)
 
 
-def _before(time: float, items: Sequence[Item]) -> list[Item]:
-    """Without the replies that the events from `time` on will tell, and without their calls."""
+def _without_later_replies(items: Sequence[Item], earlier: Sequence[Item]) -> list[Item]:
+    """`items` without the replies that the transcript `earlier` lacks, and without their calls."""
+    replies_left = sum(item.type == "reply" for item in earlier)
     kept = []
-    replied = -math.inf
     for item in items:
         if item.type == "reply":
-            replied = item.time or replied
-        if replied < time or item.type == "user":
+            replies_left -= 1
+        if replies_left >= 0 or item.type == "user":
             kept.append(item)
     return kept
 

@@ -1,0 +1,108 @@
+"""What one process knows of one conversation's events."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+
+import anyio
+
+from ..stores._turn_store import TurnStore
+from . import _batches
+from ._batches import Batch
+from ._snapshot import SharedSnapshot
+
+_RECENT_BATCHES = 32  # a watcher that is further behind reads from the store
+
+
+class Channel:
+    """Owns the one copy of a conversation's events that its watchers in this process share.
+
+    Attributes:
+        head: The position of the last event that is known to be stored.
+        error: Why no more events will come.
+        reading: Held for each large read, so that watchers who come together need one between them.
+        snapshot: The last that a watcher has taken.
+    """
+
+    def __init__(self, turns: TurnStore, key: int) -> None:
+        self.key = key
+        self.head = 0
+        self.error: Exception | None = None
+        self.watchers = 0
+        self.reading = anyio.Lock()
+        self.snapshot: SharedSnapshot | None = None
+        self._turns = turns
+        self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
+        self._backlog: list[Batch] = []  # from the last read of the store
+        self._woken: anyio.Event | None = None
+
+    def add(self, batch: Batch) -> None:
+        """Take a batch that is stored, unless it is known already."""
+        if batch.end > self.head:
+            self._recent.append(batch)
+            self.move_to(batch.end)
+
+    def move_to(self, head: int) -> None:
+        """Events up to `head` are stored, whether or not they are in memory."""
+        if head > self.head:
+            self.head = head
+            self.wake()
+
+    def set_head(self, head: int) -> None:
+        """The stored events end exactly at `head`, as the holder of the lease can know."""
+        if head < self.head:
+            self.go_back_to(head)
+        self.move_to(head)
+
+    def go_back_to(self, head: int) -> None:
+        """The database has lost commits, as in a failover, so nothing in memory can be trusted."""
+        self.head = head
+        self.snapshot = None
+        self._recent.clear()
+        self._backlog = []
+        self.wake()
+
+    def close(self, error: Exception) -> None:
+        self.error = error
+        self.wake()
+
+    def wake(self) -> None:
+        """Have the watchers that wait look at the turn again."""
+        if self._woken:
+            self._woken.set()
+            self._woken = None
+
+    async def wait(self) -> None:
+        self._woken = self._woken or anyio.Event()
+        await self._woken.wait()
+
+    async def batch_after(self, position: int) -> Batch | None:
+        """The batch with the event that follows `position`, or `None` if that is not stored."""
+        if batch := _find(self._recent, position):
+            if self.watchers == 1:  # the only watcher has caught up
+                self._backlog = []
+                self.snapshot = None
+            return batch
+        if batch := _find(self._backlog, position):
+            return batch
+        async with self.reading:
+            if not _find(self._backlog, position):
+                self._backlog = _batches.decode(await self._turns.events(self.key, position))
+            return _find(self._backlog, position)
+
+    async def is_replaced(self, position: int, author: str) -> bool:
+        """Whether the store has another author's event at `position`. If so, it has gone back."""
+        async with self.reading:
+            lines = await self._turns.events(self.key, position - 1, limit=1)
+            stored = _find(_batches.decode(lines), position - 1)
+        if stored is None or stored.author == author:
+            return False
+        self.go_back_to(self.head)
+        return True
+
+
+def _find(batches: Sequence[Batch], position: int) -> Batch | None:
+    index = bisect_right(batches, position, key=lambda batch: batch.end)
+    if index < len(batches) and batches[index].start <= position:
+        return batches[index]
+    return None

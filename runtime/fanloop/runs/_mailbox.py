@@ -1,0 +1,65 @@
+"""The commands that others have posted to a held turn."""
+
+from uuid import uuid4
+
+import anyio
+
+from .. import StoreError
+from ..stores._turn_store import Posting, StoredTurn, TurnLease, TurnStore
+from . import _commands
+from ._commands import Cancel, Command
+
+
+class Mailbox:
+    """Owns the commands that the holder has read, until the stored journal has their effect.
+
+    Commands are numbered from 1, and each is read once.
+
+    Attributes:
+        unhandled: The commands after number `handled`, in order.
+    """
+
+    def __init__(self, turns: TurnStore, lease: TurnLease, row: StoredTurn) -> None:
+        self.unhandled = _commands.decode(row.commands)
+        self.handled = row.posted - len(self.unhandled)
+        self._turns = turns
+        self._lease = lease
+        self._key = row.key
+        self._has_mail = anyio.Event()
+
+    @property
+    def has_cancel(self) -> bool:
+        return _commands.has_cancel(self.unhandled)
+
+    @property
+    def _last_read(self) -> int:
+        return self.handled + len(self.unhandled)
+
+    def notify(self, number: int) -> None:
+        """The command with this number is stored. It may have been read already."""
+        if number > self._last_read:
+            self._has_mail.set()
+
+    async def wait(self) -> None:
+        """Wait for word of a command that is not yet read."""
+        await self._has_mail.wait()
+        self._has_mail = anyio.Event()
+
+    async def fetch(self) -> list[Command]:
+        """Read the commands that are new, and return them."""
+        row = await self._lease.read(commands_after=self._last_read)
+        if row.posted < self._last_read:
+            raise StoreError(f"The store has lost commands of conversation {self._lease.id!r}.")
+        new = _commands.decode(row.commands)
+        self.unhandled += new
+        return new
+
+    async def post_cancel(self) -> None:
+        """Give the holder's own cancel a place in the order, after which callers cannot decide."""
+        await self._turns.post(Posting(self._key, _commands.encode(Cancel(uuid4().hex))))
+        await self.fetch()
+
+    def mark_handled(self) -> None:
+        """The stored journal has the effect of every command that was read."""
+        self.handled = self._last_read
+        self.unhandled = []
