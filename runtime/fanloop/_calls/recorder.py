@@ -1,12 +1,14 @@
 """From the outcome of a call to its event, and to its entry in the journal."""
 
+from logging import WARNING
 from time import perf_counter, time
 from typing import NamedTuple
 
 from .._journal.calls import CallState
-from .._journal.content import Content
+from .._journal.content import Block, Content
 from .._journal.entries import CallResult, Failure, Suspended
 from .._journal.values import allowed_for
+from .._log import log
 from .._turn import closing
 from ..events import CallOutcome, CallTiming, ToolFinished
 from .allotment import Allotment
@@ -85,6 +87,31 @@ class OutcomeRecorder:
             value=outcome.value,
             exception=outcome.exception,
         )
+
+    def close_as_unknown(self, block: Block) -> None:
+        """Close a call that an earlier run began and never finished, and that must not run again.
+
+        Whoever watched that run still shows the call as running, so this too gets an event.
+        """
+        emitter = self._environment.emitter
+        result = closing.unknown_result(self._journal, block["id"], time())
+        log(
+            WARNING, "outcome_unknown", run_id=emitter.run_id, call_id=result.id, tool=block["name"]
+        )
+        emitter.emit(
+            ToolFinished,
+            call_id=result.id,
+            name=block["name"],
+            outcome="interrupted",
+            is_error=True,
+            content=result.content,
+            queued=0.0,
+            duration=0.0,
+            attempts=0,
+            value=None,
+            exception=None,
+        )
+        self._environment.turn.append(result)
 
     def keep_early(self) -> None:
         self.due += self._held

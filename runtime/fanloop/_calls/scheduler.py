@@ -9,7 +9,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from logging import WARNING
 from time import time
 
 import anyio
@@ -21,9 +20,7 @@ from .._journal.calls import CallState, OpenCall
 from .._journal.content import Block, calling_code
 from .._journal.entries import Backgrounded, ServerStarted, Started, Waiting, WaitsFor
 from .._journal.repair import is_fresh_id
-from .._log import log
 from .._tools.toolsets import not_executed
-from .._turn import closing
 from .._turn.decisions import pending_calls
 from ..events import CallOutcome, CallsPending, CallTiming, ToolBackgrounded
 from .environment import Environment
@@ -191,9 +188,7 @@ class Scheduler:
             return
         has_started = call.state is CallState.STARTED
         if has_started and not (tool and tool.is_resumable and self._journal.may_run_again(call)):
-            self._turn.append(closing.unknown_result(self._journal, call.id, time()))
-            run_id = self._environment.emitter.run_id
-            log(WARNING, "outcome_unknown", run_id=run_id, call_id=block["id"], tool=block["name"])
+            self._recorder.close_as_unknown(block)
             return
 
         execution = self._schedule(block)
