@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -384,3 +385,41 @@ async def test_a_large_state_arrives_whole_and_a_large_result_or_report_ends_no_
             is_whole = state["state"] == rows
             assert is_whole and outline(state)[2][1].endswith("too large to show.]")
             assert "fanloop.omitted" in [each["name"] for each in only(state["events"], "CUSTOM")]
+
+
+async def test_no_edit_rewinds_over_a_side_effect_that_came_after_its_check(tmp_path, monkeypatch):
+    @tool
+    async def pay() -> str:
+        return "paid"
+
+    async def read_and_be_overtaken(id):
+        monkeypatch.undo()
+        conversation = await runs.read(id)
+        await runs.start(id, "Pay.")
+        await runs.wait(id)
+        return conversation
+
+    async def send(message):
+        request = RunAgentInput.model_validate(body(message))
+        return await events_of(AGUIResponse(runs, request, conversation="c"))
+
+    agent, _ = scripted("Yes.", call("pay"), "Paid.", "Edited.", tools=[pay])
+    async with SQLiteStore(tmp_path / "web.db") as store, Runs(store, agent) as runs:
+        await send(ONE)
+        monkeypatch.setattr(runs, "read", read_and_be_overtaken)
+        with pytest.raises(HTTPException) as refusal:
+            await send(ONE | {"content": "edited"})
+        assert refusal.value.status_code == 409
+        assert (await runs.read("c")).transcript()[-1].text == "Paid."
+
+
+@pytest.mark.parametrize("skew", [-3600, 3600])
+async def test_a_client_without_the_history_gets_each_reply_once_whatever_the_clock(
+    hosting, monkeypatch, skew
+):
+    async with hosting(scripted("First.", "Second.")[0]) as host:
+        await host.send(ONE)
+        monkeypatch.setattr("fanloop._emitter.time", lambda: time.time() + skew)
+        events = await host.send(TWO)
+    history = [each for each in events if each["type"] == "MESSAGES_SNAPSHOT"][-1]["messages"]
+    assert [message["content"] for message in history] == ["one", "First.", "two"]
