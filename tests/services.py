@@ -38,6 +38,20 @@ def empty_schema():
 
 
 @contextmanager
+def empty_database():
+    """The DSN of a PostgreSQL database that is dropped afterwards."""
+    server, name = address("FANLOOP_TEST_POSTGRES"), f"test_{uuid.uuid4().hex}"
+    import psycopg
+
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+        try:
+            yield psycopg.conninfo.make_conninfo(server, dbname=name)
+        finally:
+            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@contextmanager
 def store_maker(kind, folder):
     """A function that makes stores, all on the same empty database. It can be pickled."""
     if kind == "sqlite":

@@ -36,6 +36,7 @@ class Relay:
         self.carried_the_marker = set()
         self._silent = set()
         self._blackout = False
+        self._is_away = False
 
     def drop(self):
         for scope in self.connections:
@@ -54,6 +55,16 @@ class Relay:
             port = listener.extra(anyio.abc.SocketAttribute.local_port)
             yield conninfo.make_conninfo(dsn, host="127.0.0.1", port=port, sslmode="disable")
             tasks.cancel_scope.cancel()
+
+    @asynccontextmanager
+    async def outage(self):
+        """Connections are dropped, and new ones are closed at once until the block ends."""
+        self._is_away = True
+        self.drop()
+        try:
+            yield
+        finally:
+            self._is_away = False
 
     def restore(self):
         self._blackout = False
@@ -77,6 +88,8 @@ class Relay:
             if connection not in self._silent:
                 connection.cancel()
 
+        if self._is_away:
+            return await near.aclose()
         far = await anyio.connect_tcp(self._server["host"], int(self._server["port"]))
         async with near, far, anyio.create_task_group() as pumps:
             connection = pumps.cancel_scope

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import anyio
 import pytest
-from services import Child, connect, released_code, sql, store_maker
+from services import Child, connect, empty_database, released_code, sql, store_maker
 from support import scripted
 
 from fanloop import Agent, Conversation, tool
 from fanloop.runs import Runs
-from fanloop.stores import SQLiteStore, StoreError
+from fanloop.stores import PostgresStore, SQLiteStore, StoreError
 from fanloop.testing import ScriptedModel
 
 FOLDERS = {version: Path(__file__).parents[1] / "fixtures" / f"v{version}" for version in (1, 2)}
@@ -176,6 +176,24 @@ async def test_stores_that_open_together_migrate_once(new_store, kind, version):
     async with anyio.create_task_group() as tasks:
         for story in STORIES[version]:
             tasks.start_soon(check, story)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [None, 1, 2])
+async def test_a_database_that_publishes_all_its_tables_opens_and_migrates(stored):
+    lacking_a_key = """
+        SELECT relname FROM pg_class c WHERE relkind = 'r' AND starts_with(relname, 'fanloop')
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)
+    """
+    with empty_database() as dsn:
+        new_store = partial(PostgresStore, dsn)
+        if stored:
+            restore_dump(new_store, stored)
+        await sql(new_store, "CREATE PUBLICATION everything FOR ALL TABLES")
+        async with new_store() as store, Runs(store, new_agent()[0]) as runs:
+            await runs.start("new", "Hi.")
+            assert (await runs.wait("new")).status == "answered" and await store.delete("new")
+        assert await sql(new_store, lacking_a_key) == []
 
 
 def contents_of(new_store):

@@ -510,3 +510,30 @@ async def test_a_newer_format_is_refused(store, new_store):
 def test_bad_settings_are_refused(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         SQLiteStore("unused.db", **setting)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_journal_of_many_pieces_opens_whole_and_its_damage_is_found(store, new_store):
+    async with store.open("a") as conversation:
+        for megabytes in (9, 0, 3, 3, 3, 0):
+            await conversation.add_prompt("Hi." + "x" * megabytes * 2**20)
+    assert (await store.read("a")).entries == conversation.entries
+    await sql(new_store, "DELETE FROM @entries WHERE position = 0")
+    with pytest.raises(StoreError, match="it is damaged"):
+        await store.read("a")
+
+
+async def test_a_cancelled_write_leaves_the_conversation_and_the_store_in_step(
+    store, anyio_backend
+):
+    async with store.open("a") as conversation:
+        for delay in (0, 0.0001, 0.0003, 0.001, 0.002):
+            with anyio.move_on_after(delay):
+                await conversation.add_prompt("One.")
+            if anyio_backend == "asyncio":
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(delay):
+                        await conversation.add_prompt("Two.")
+            await conversation.add_prompt("Three.")
+            assert (await store.read("a")).entries == conversation.entries

@@ -241,3 +241,18 @@ async def test_a_sqlite_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch
     with pytest.raises(StoreError, match=r"needs SQLite 3\.24"):
         await SQLiteStore(tmp_path / "store.db").__aenter__()
     assert not list(tmp_path.iterdir())
+
+
+async def test_a_journal_opens_that_is_longer_than_any_value_may_be(monkeypatch):
+    connect = sqlite3.connect
+
+    def connect_with_a_limit(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 9_000_000)  # in place of 1 GB
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", connect_with_a_limit)
+    async with SQLiteStore(":memory:") as store, store.open("a") as conversation:
+        for _ in range(2):
+            await conversation.add_prompt("x" * 5_000_000)
+        assert (await store.read("a")).entries == conversation.entries

@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from ._turn_tables import TurnTables
 
 
+class Outage(Exception):
+    """The database is away or overloaded. That may pass, so the call is worth repeating."""
+
+
 class Head(NamedTuple):
     """Where a journal ends: its number of entries, and the CRC-32 of them all."""
 
@@ -56,7 +60,7 @@ class Listed(NamedTuple):
 class Database(Protocol):
     """One holder of leases, and its connections. All methods block.
 
-    Three threads call it: one renews, one calls `read` and `select`, and the writer calls the rest.
+    Three threads call it: one renews leases, one reads, and one makes all the other writes.
     A method that takes a list commits it as one and answers in the same order. No id is in a list
     twice. Every method is safe to repeat, and none waits for a lock on a single conversation.
     """
@@ -65,11 +69,15 @@ class Database(Protocol):
     def turns(self) -> "TurnTables":
         """Its turns, events and commands, on the same connections and under the same leases."""
 
+    @property
+    def reconnections(self) -> int:
+        """How often a connection was replaced. Each time, a failover may have lost commits."""
+
     def connect(self) -> None:
         """Make the tables, or migrate older ones. Refuse a newer format, without writing."""
 
     def claim(self, ids: list[bytes]) -> Sequence[Head | Held | None]:
-        """Renew, and take each lease that no other holder has. `None` says to ask again."""
+        """Renew, and take each lease that no living holder has. `None` says to ask again."""
 
     def append(self, appends: list[Append]) -> Sequence[Outcome]:
         """Extend each journal whose lease is ours."""
@@ -84,13 +92,31 @@ class Database(Protocol):
         """Remove what copies of these deleted conversations a client is able to remove."""
 
     def renew(self) -> None:
-        """Extend all our leases."""
+        """Extend all our leases, and remove those of holders that have died.
 
-    def read(self, id: bytes) -> tuple[Head, bytes]:
-        """A journal's head and all its lines, from one snapshot.
+        A lease that ends too far ahead, as when the clock has gone back, is cut to its length.
+        """
+
+    def has_irregular_lease(self) -> bool:
+        """Whether another holder's lease of an active turn is overdue, or ends too far ahead."""
+
+    def held(self) -> Sequence[bytes]:
+        """The ids of all the conversations whose lease is ours. This scans the table."""
+
+    def head(self, id: bytes) -> Head:
+        """Where a journal ends."""
+
+    def read(self, id: bytes, max_bytes: int) -> tuple[Head, bytes | None]:
+        """A journal's head and, unless they exceed `max_bytes`, its lines, from one snapshot.
 
         They are fetched as one row, since each row costs a turn at the GIL.
         """
+
+    def sizes(self, id: bytes, length: int) -> dict[int, int]:
+        """By position, the size in bytes of each append among the first `length` entries."""
+
+    def lines(self, id: bytes, first: int, last: int) -> bytes:
+        """The lines of the appends from position `first` to `last`, both included."""
 
     def select(self, low: bytes, high: bytes, limit: int, offset: int) -> Sequence[Listed]:
         """The conversations in a range of ids, the last to change first."""

@@ -4,31 +4,33 @@ Safety rests on the append alone: it succeeds only for the lease's holder, and o
 end. Clocks decide just how soon a lease can be taken from a holder that has fallen silent.
 """
 
-import io
-import time
+import math
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import Enum
 from functools import partial
+from time import monotonic
 from typing import TypeVar
 from zlib import crc32
 
 import anyio
+import msgspec
 from anyio.lowlevel import checkpoint_if_cancelled, current_token
 
 from .. import Conversation, ConversationBusy, StoreError
 from .._event_loop import EventLoop
 from .._turn.turn import Turn
-from ._database import Append, Database, Deletion, Head, Held, Listed, Outcome
+from ._database import Append, Database, Deletion, Head, Listed, Outcome
+from ._expiry import RENEWALS
+from ._loading import JournalLoader
 from ._threads import Reader, Ticker, Writer
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 _MAX_ID_BYTES = 2000  # PostgreSQL cannot index much more
-_RENEWALS = 10  # in the time of one lease
-_LARGE_JOURNAL_BYTES = 2**18  # a smaller one is replayed in a few milliseconds
-_REPLAY_THREADS = 4
+_INTEREST_SECONDS = 1  # longer than the pause between a worker's looks, or a caller's claims
 
 
 class LeaseState(Enum):
@@ -43,7 +45,8 @@ class Lease:
     """One conversation's right to append, and where its journal ended when we last saw it.
 
     Attributes:
-        before_append: Stores what must never lag behind the journal.
+        before_append: Stores the events that must be durable before the next entries are.
+        turn: Has the journal in memory. The reference is weak, since the turn refers to the lease.
     """
 
     def __init__(self, id: str) -> None:
@@ -59,6 +62,7 @@ class Lease:
             )
         self.head = Head()
         self.state = LeaseState.UNCLAIMED
+        self.turn: Callable[[], Turn | None] = lambda: None
         self.before_append: Callable[[], Awaitable[None]] | None = None
 
 
@@ -83,16 +87,23 @@ class Holder:
         # Renewal covers all our leases, so one whose release failed must be released again.
         self._unreleased: set[bytes] = set()
         self._releasing_again = False
-        self._replays = anyio.CapacityLimiter(_REPLAY_THREADS)
+        self._reconnections_seen = 0
+        self._has_claimed = False
+        self._last_refusal = -math.inf  # when a claim last met another holder's lease
+        self._last_look = -math.inf  # when the tables of turns were last read
         self._reader = Reader(loop, timeout)
+        self._loader = JournalLoader(database, self._reader)
         self._writer = Writer(loop, timeout, close=self._disconnect)
-        self._ticker = Ticker(lease / _RENEWALS, self._keep_leases)
+        self._ticker = Ticker(lease / RENEWALS, self._keep_leases)
 
     async def connect(self) -> None:
-        """Reach the database. After a failure or a cancellation, the holder is closed."""
+        """Reach the database. After a failure or a cancellation, the holder is closed.
+
+        There is one try, since a wrong address looks like an outage.
+        """
         try:
             with self._failing_to("be opened"):
-                await self._reader.call(self._database.connect)
+                await self._reader.call_once(self._database.connect, self.timeout)
         except BaseException:
             self.is_closed = True
             self._writer.stop()
@@ -106,7 +117,7 @@ class Holder:
 
     @contextmanager
     def reserve(self, lease: Lease) -> Iterator[None]:
-        """The database knows a store as one holder, so its own tasks are kept apart here."""
+        """Keep this store's other tasks out, since the database cannot tell them apart."""
         if lease.key in self._reserved:
             raise ConversationBusy(f"Conversation {lease.id!r} is already open in this process.")
         self._reserved.add(lease.key)
@@ -127,7 +138,8 @@ class Holder:
         try:
             head = await self._acquire(lease, wait)
             lease.state = LeaseState.HELD
-            yield head
+            async with self._restoring(lease):
+                yield head
         finally:
             is_released = lease.state is LeaseState.ENDED
             lease.state = LeaseState.ENDED
@@ -136,32 +148,18 @@ class Holder:
 
     async def load(self, lease: Lease) -> Conversation:
         """Read and replay a journal. The conversation's new entries go through `lease`."""
-
-        def replay(head: Head, lines: bytes) -> Conversation:
-            if head != Head(lines.count(b"\n"), crc32(lines)):
-                raise ValueError(
-                    "it is damaged, for its entries do not match their count and checksum"
-                )
-            conversation = Conversation()
-            append = partial(self.append, lease)
-            conversation.turn = Turn.load(_entries(lines), append, checks_blocks=False)
-            return conversation
-
-        def read() -> tuple[Head, Conversation | bytes]:
-            head, lines = self._database.read(lease.key)
-            return head, lines if len(lines) > _LARGE_JOURNAL_BYTES else replay(head, lines)
-
         with self._failing_to(f"read conversation {lease.id!r}"):
-            lease.head, journal = await self._reader.call(read)
-            if isinstance(journal, Conversation):
-                return journal
-            # In a thread of its own, so that other conversations can be read meanwhile.
-            return await anyio.to_thread.run_sync(
-                replay, lease.head, journal, abandon_on_cancel=True, limiter=self._replays
-            )
+            lease.head, turn = await self._loader.load(lease.key, partial(self.append, lease))
+        lease.turn = weakref.ref(turn)
+        conversation = Conversation()
+        conversation.turn = turn
+        return conversation
 
     async def append(self, lease: Lease, position: int, entries: list[bytes]) -> None:
-        """Make `entries` durable, all or none, if the journal still ends where `lease` saw it."""
+        """Make `entries` durable, all or none, if the journal still ends where `lease` saw it.
+
+        A turn calls this in a task that nothing cancels, so `lease.head` follows each write.
+        """
         if lease.state is not LeaseState.HELD:
             raise StoreError(
                 f"Conversation {lease.id!r} cannot be changed, since {lease.state.value}. "
@@ -173,10 +171,11 @@ class Holder:
         after = Head(position + len(entries), crc32(lines, lease.head.checksum))
         append = Append(lease.key, lease.head, after, lines)
         with self._failing_to(f"save conversation {lease.id!r}"):
-            if await self._writer.call(self._database.append, append) is Outcome.REFUSED:
-                raise RuntimeError(
-                    "its lease was lost, or it has changed since it was read. Open it again."
-                )
+            while await self._writer.call(self._database.append, append) is Outcome.REFUSED:
+                if not await self._restore(lease):
+                    raise RuntimeError(
+                        "its lease was lost, or it has changed since it was read. Open it again."
+                    )
         lease.head = after
 
     async def delete(self, lease: Lease, head: Head) -> None:
@@ -200,6 +199,7 @@ class Holder:
 
     async def read(self, action: str, function: Callable[[], T]) -> T:
         """Call `function` on the reader's thread. `action` says what for, should it fail."""
+        self._last_look = monotonic()
         with self._failing_to(action):
             return await self._reader.call(function)
 
@@ -212,19 +212,56 @@ class Holder:
 
     async def _acquire(self, lease: Lease, wait: bool) -> Head:
         give_up = anyio.current_time() + self.lease_seconds + self.timeout
-        first_seen: Held | None = None
+        expires = math.inf
+        self._has_claimed = True
         while True:
             with self._failing_to(f"open conversation {lease.id!r}"):
                 answer = await self._writer.call(self._database.claim, lease.key)
             if isinstance(answer, Head):
                 return answer
-            # A holder that renews is alive. One that does not will expire, and is worth the wait.
-            first_seen = first_seen or answer
-            has_renewed = answer is not None and answer != first_seen
+            self._last_refusal = monotonic()
+            # A holder that renews is alive. A dead one's lease will expire, and is worth the wait.
+            has_renewed = answer is not None and answer.expires > expires
             if has_renewed or not wait or anyio.current_time() > give_up:
                 state = "open in another process or store" if answer else "locked in the database"
                 raise ConversationBusy(f"Conversation {lease.id!r} is {state}.")
-            await anyio.sleep(self.lease_seconds / _RENEWALS / 2)
+            expires = answer.expires if answer else expires
+            await anyio.sleep(self.lease_seconds / RENEWALS / 2)
+
+    @asynccontextmanager
+    async def _restoring(self, lease: Lease) -> AsyncIterator[None]:
+        """After a block in which a failover may have happened, restore what that has lost."""
+        reconnections = self._database.reconnections
+        has_failed = False
+        try:
+            yield
+        except Exception:
+            has_failed = True
+            raise
+        finally:
+            is_in_doubt = has_failed or self._database.reconnections != reconnections
+            if is_in_doubt and lease.state is LeaseState.HELD and not self.is_closed:
+                with suppress(Exception):  # the block's own outcome is what its caller must see
+                    await self._restore(lease)
+
+    async def _restore(self, lease: Lease) -> bool:
+        """Store again the entries that a failover has lost, and say whether there were any.
+
+        Without them, the next holder would repeat the calls that they record.
+        """
+        turn = lease.turn()
+        if turn is None:
+            return False
+        stored = await self._reader.call(partial(self._database.head, lease.key))
+        lost = turn.journal.entries[stored.length : lease.head.length]
+        lines = b"".join(msgspec.json.encode(entry) + b"\n" for entry in lost)
+        if not lost or crc32(lines, stored.checksum) != lease.head.checksum:
+            return False  # the stored journal is not a shorter form of ours
+        # The claim may be lost too. An empty journal is not claimed, as it may have been deleted.
+        if stored.length:
+            await self._writer.call(self._database.claim, lease.key)
+        append = Append(lease.key, stored, lease.head, lines)
+        return await self._writer.call(self._database.append, append) is Outcome.DONE
 
     async def _release(self, lease: Lease) -> None:
         released = False
@@ -238,15 +275,31 @@ class Holder:
 
     def _keep_leases(self) -> None:
         """On the ticker's thread."""
-        if self._unreleased and not self._releasing_again:
+        has_reconnected = self._database.reconnections != self._reconnections_seen
+        if (
+            self._has_claimed
+            and (self._unreleased or has_reconnected)
+            and not self._releasing_again
+        ):
             self._releasing_again = True
             self._writer.post(self._release_again, None)
-        if self._reserved:
+        if self._should_renew():
             self._database.renew()
+
+    def _should_renew(self) -> bool:
+        """Renewals keep our own leases, and also show whether another's has truly expired."""
+        recently = monotonic() - max(self.lease_seconds, _INTEREST_SECONDS)
+        if (self._has_claimed and self._reserved) or self._last_refusal > recently:
+            return True
+        return self._last_look > recently and self._database.has_irregular_lease()
 
     def _release_again(self, requests: list[None]) -> list[None]:
         """On the writer's thread, so that it cannot overtake a new claim of the same lease."""
         self._releasing_again = False
+        reconnections = self._database.reconnections
+        if reconnections != self._reconnections_seen:  # a failover may have lost some releases
+            self._unreleased.update(self._database.held())
+            self._reconnections_seen = reconnections
         keys = list(self._unreleased - self._reserved)
         if keys:
             for key, released in zip(keys, self._database.release(keys), strict=True):
@@ -271,7 +324,7 @@ class Holder:
 
     @contextmanager
     def _failing_to(self, action: str) -> Iterator[None]:
-        """Around each use of the database."""
+        """Raise each failure of the block as a `StoreError` that names `action`."""
         self._check_usable()
         try:
             yield
@@ -282,12 +335,3 @@ class Holder:
 def is_damage(error: StoreError) -> bool:
     """Whether what is stored is at fault, so that another try cannot help."""
     return isinstance(error.__cause__, ValueError)
-
-
-def _entries(lines: bytes) -> Iterator[bytes]:
-    """A journal's entries, for a replay that leaves other threads their turn."""
-    for number, line in enumerate(io.BytesIO(lines), start=1):
-        yield line[:-1]
-        if number % 256 == 0:
-            # An append needs the GIL many times, and would wait 5 ms for it each time.
-            time.sleep(0)

@@ -3,9 +3,12 @@
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from . import _postgres_schema as schema
 from . import _postgres_sql as sql
 from ._database import Append, Deletion, Head, Held, Listed, Outcome
+from ._expiry import ExpiryHorizon
 from ._format import FORMAT_VERSION, check_version, new_holder_name
 from ._postgres_turns import PostgresTurns
 from ._store import Store
@@ -53,7 +56,7 @@ class _Postgres:
     def __init__(self, settings: dict[str, Any], *, lease: float, timeout: float) -> None:
         from ._postgres_link import Link
 
-        # An operation must have time for a second try, and so must a lease.
+        # A silent connection is given up in time for a second try, within `timeout` or `lease`.
         patience = min(timeout / 3, _LONGEST_SILENCE)
         renewal_patience = min(patience, lease / 4)
         self._writer = Link(settings, patience=patience, last_patience=timeout)
@@ -62,7 +65,12 @@ class _Postgres:
         holder = new_holder_name(lease)
         self._identity = {"holder": holder, "lease": float(lease)}
         self.turns = PostgresTurns(self._writer, self._reader, holder)
-        self._has_claimed = False
+        self._horizon = ExpiryHorizon(lease)
+        self._has_lease = False
+
+    @property
+    def reconnections(self) -> int:
+        return self._writer.reconnections + self._reader.reconnections + self._renewer.reconnections
 
     def connect(self) -> None:
         # Looked up first, so that a role which may not create tables can use those that are there.
@@ -75,9 +83,10 @@ class _Postgres:
             self._writer.run(schema.MIGRATE)
 
     def claim(self, ids: list[bytes]) -> list[Head | Held | None]:
-        self._has_claimed = True
+        self._has_lease = True
         answers: dict[bytes, Head | Held] = {}
-        for id, length, checksum, expires in self._write(sql.CLAIM, ids=ids):
+        rows = self._write(sql.CLAIM, ids=ids, horizon=self._horizon.time)
+        for id, length, checksum, expires in rows:
             if length is not None:
                 answers[id] = Head(length, checksum)
             elif expires is not None:
@@ -131,13 +140,33 @@ class _Postgres:
         return [Outcome.DONE] * len(ids)
 
     def renew(self) -> None:
-        if self._has_claimed:
-            self._renewer.run(sql.RENEW, self._identity)
+        self._has_lease = True
+        [(now,)] = self._renewer.run(sql.RENEW, self._identity | {"horizon": self._horizon.time})
+        self._horizon.note_renewal(now)
 
-    def read(self, id: bytes) -> tuple[Head, bytes]:
-        rows = self._reader.run(sql.READ, {"id": id})
-        length, checksum, lines = rows[0] if rows else (0, 0, None)
-        return Head(length, checksum), lines or b""
+    def has_irregular_lease(self) -> bool:
+        [(found,)] = self._renewer.run(sql.HAS_IRREGULAR_LEASE, self._identity)
+        return bool(found)
+
+    def held(self) -> list[bytes]:
+        return [id for (id,) in self._write(sql.HELD)]
+
+    def head(self, id: bytes) -> Head:
+        rows = self._reader.run(sql.HEAD, {"id": id})
+        return Head(*rows[0]) if rows else Head()
+
+    def read(self, id: bytes, max_bytes: int) -> tuple[Head, bytes | None]:
+        rows = self._reader.run(sql.READ, {"id": id, "max_bytes": max_bytes})
+        length, checksum, lines = rows[0] if rows else (0, 0, b"")
+        return Head(length, checksum), lines
+
+    def sizes(self, id: bytes, length: int) -> dict[int, int]:
+        [(sizes,)] = self._reader.run(sql.SIZES, {"id": id, "length": length})
+        return msgspec.json.decode(sizes or "{}", type=dict[int, int])
+
+    def lines(self, id: bytes, first: int, last: int) -> bytes:
+        [(lines,)] = self._reader.run(sql.LINES, {"id": id, "first": first, "last": last})
+        return lines or b""
 
     def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[Listed]:
         values = {"low": low, "high": high, "limit": limit, "offset": offset}
@@ -145,8 +174,8 @@ class _Postgres:
 
     def close(self) -> None:
         try:
-            if self._has_claimed:
-                self._write(sql.RESIGN)
+            if self._has_lease:
+                self._write(sql.RESIGN, horizon=self._horizon.time)
         finally:
             for link in (self._writer, self._reader, self._renewer):
                 link.close()

@@ -12,7 +12,14 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.errors import ReadOnlySqlTransaction
 
+from ._database import Outage
+
 T = TypeVar("T")
+
+# Classes and codes of SQLSTATE: a broken connection, a deadlock, a lack of resources, a shutdown or
+# a statement's timeout, a lock's timeout, and a server that has become read-only.
+_PASSING_STATES = ("08", "40", "53", "57", "55P03", "25006")
+_SECONDS_BETWEEN_CONNECTS = 0.05  # so that many callers cannot flood a server that is starting
 
 _WHO_AM_I = "SELECT pid, backend_start FROM pg_stat_get_activity(pg_backend_pid())"
 _END_BACKEND = """
@@ -20,7 +27,7 @@ _END_BACKEND = """
 """
 
 
-class _Connection(psycopg.Connection[Any]):
+class _ImpatientConnection(psycopg.Connection[Any]):
     """Raises `OperationalError` once the server has been silent for `patience` seconds.
 
     TCP's own timeouts miss a proxy or a frozen server, which acknowledge but never answer.
@@ -74,20 +81,37 @@ class Link:
             **settings,
         }
         self._must_be_writable = self._settings["target_session_attrs"] == "read-write"
+        self.reconnections = 0
+        self._has_connected = False
+        self._last_outage = ""
+        self._next_connect = -math.inf
         self._patience = patience
         self._last_patience = last_patience
-        self._connection: _Connection | None = None
+        self._connection: _ImpatientConnection | None = None
         # The id and start time of our server process, unless a pooler stands between.
         self._backend: tuple[Any, ...] | None = None
 
     def run(self, statement: str, values: Mapping[str, Any] | None = None) -> list[Any]:
-        """The rows of `statement`. It must be safe to repeat, for it may be sent twice."""
+        """The rows of `statement`. It must be safe to repeat, for it may be sent twice.
+
+        Raises `Outage` for a failure that may pass.
+        """
         if self._connection:
             try:
                 return self._execute(self._connection, statement, values, self._patience)
-            except (psycopg.OperationalError, ReadOnlySqlTransaction):
-                pass
-        return self._execute(self._connect(), statement, values, self._last_patience)
+            except psycopg.Error as error:
+                if not _may_pass(error):
+                    raise
+        if monotonic() < self._next_connect:
+            raise Outage(self._last_outage)
+        try:
+            return self._execute(self._connect(), statement, values, self._last_patience)
+        except psycopg.Error as error:
+            if not _may_pass(error):
+                raise
+            self._last_outage = str(error)
+            self._next_connect = monotonic() + _SECONDS_BETWEEN_CONNECTS
+            raise Outage(self._last_outage) from error
 
     def close(self) -> None:
         """Disconnect, if connected."""
@@ -97,7 +121,7 @@ class Link:
 
     def _execute(
         self,
-        connection: _Connection,
+        connection: _ImpatientConnection,
         statement: str,
         values: Mapping[str, Any] | None,
         patience: float,
@@ -107,8 +131,9 @@ class Link:
             cursor = connection.shared_cursor.execute(statement, values)
             if self._is_demoted(connection):
                 raise ReadOnlySqlTransaction("the server has become read-only")
-        except (psycopg.OperationalError, ReadOnlySqlTransaction):
-            self.close()
+        except psycopg.Error as error:
+            if _may_pass(error):
+                self.close()
             raise
         if cursor.pgresult is None or cursor.rownumber is None:
             return []
@@ -116,13 +141,15 @@ class Link:
         cursor.pgresult.clear()  # it may be a whole journal, which the cursor would keep
         return rows
 
-    def _is_demoted(self, connection: _Connection) -> bool:
+    def _is_demoted(self, connection: _ImpatientConnection) -> bool:
         """Reads still work on a former primary, but they give old data."""
         read_only = connection.pgconn.parameter_status(b"default_transaction_read_only")
         return self._must_be_writable and read_only == b"on"
 
-    def _connect(self) -> _Connection:
-        connection = _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
+    def _connect(self) -> _ImpatientConnection:
+        connection = _ImpatientConnection.connect(
+            autocommit=True, prepare_threshold=None, **self._settings
+        )
         connection.patience = self._last_patience
         try:
             self._set_up(connection)
@@ -130,9 +157,11 @@ class Link:
             connection.close()
             raise
         self._connection = connection
+        self.reconnections += self._has_connected
+        self._has_connected = True
         return connection
 
-    def _set_up(self, connection: _Connection) -> None:
+    def _set_up(self, connection: _ImpatientConnection) -> None:
         # A statement that we gave up may still wait in the server, for a lock on a table perhaps.
         if self._backend:
             connection.execute(_END_BACKEND, self._backend)
@@ -146,3 +175,9 @@ class Link:
         # Planning an append takes longer than running it.
         connection.execute("SET plan_cache_mode = force_generic_plan")
         connection.prepare_threshold = 2
+
+
+def _may_pass(error: psycopg.Error) -> bool:
+    if error.sqlstate is None:  # the error arose on this side, as when the server cannot be reached
+        return isinstance(error, psycopg.OperationalError)
+    return error.sqlstate.startswith(_PASSING_STATES)

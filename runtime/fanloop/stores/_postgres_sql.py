@@ -5,9 +5,13 @@ holds no lock that would keep others from taking over. Rows are locked with SKIP
 are changed, so one that somebody else has locked is left out, and the rest go ahead.
 """
 
+from ._expiry import OVERDUE
+
 NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
 _WANTED = "id = ANY (%(ids)b::bytea[])"
 _OURS = f"{_WANTED} AND holder = %(holder)s"
+_EXPIRED = f"expires <= least({NOW}, %(horizon)s)"
+_LEASE_SECONDS = "split_part(name, '/', 1)::float8"
 
 _RENEWED = f"""
     renewed AS (
@@ -22,7 +26,33 @@ _RENEWED = f"""
         ON CONFLICT DO NOTHING
     )
 """
-RENEW = f"WITH {_RENEWED} SELECT 1"
+RENEW = f"""
+    WITH {_RENEWED},
+    shortened AS (
+        UPDATE fanloop_leases SET expires = {NOW} + {_LEASE_SECONDS} WHERE name IN (
+            SELECT name FROM fanloop_leases
+            WHERE name != %(holder)s AND expires > {NOW} + {_LEASE_SECONDS} FOR UPDATE SKIP LOCKED
+        )
+    ),
+    removed AS (
+        DELETE FROM fanloop_leases WHERE name IN (
+            SELECT name FROM fanloop_leases
+            WHERE name != %(holder)s AND {_EXPIRED} FOR UPDATE SKIP LOCKED
+        )
+    )
+    SELECT {NOW}
+"""
+
+HAS_IRREGULAR_LEASE = f"""
+    SELECT EXISTS (
+        SELECT FROM fanloop_turns JOIN fanloop_journals ON key = conversation
+        JOIN fanloop_leases ON name = holder
+        WHERE queued IS NOT NULL AND name != %(holder)s
+        AND (expires - {NOW}) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1
+    )
+"""
+
+HELD = "SELECT id FROM fanloop_journals WHERE holder = %(holder)s"
 
 # A lease is taken only from the holder that this statement's snapshot shows to be gone: one that
 # came meanwhile has no row in that snapshot either. A holder whose row is locked cannot renew, so
@@ -36,7 +66,7 @@ CLAIM = f"""
     ),
     expired AS (
         SELECT name FROM fanloop_leases
-        WHERE name IN (SELECT holder FROM seen WHERE expires <= {NOW}) AND expires <= {NOW}
+        WHERE name IN (SELECT holder FROM seen WHERE {_EXPIRED}) AND {_EXPIRED}
         FOR UPDATE SKIP LOCKED
     ),
     free AS (
@@ -124,12 +154,24 @@ HEADS = f"""
     SELECT id, holder = %(holder)s, length, checksum FROM fanloop_journals WHERE {_WANTED}
 """
 
-READ = """
-    SELECT length, checksum, (
-        SELECT string_agg(lines, '' ORDER BY position) FROM fanloop_appends WHERE conversation = key
-    )
+HEAD = "SELECT length, checksum FROM fanloop_journals WHERE id = %(id)b"
+
+_APPENDS = """
+    fanloop_appends WHERE conversation = (SELECT key FROM fanloop_journals WHERE id = %(id)b)
+"""
+_LINES = f"SELECT coalesce(string_agg(lines, '' ORDER BY position), '') FROM {_APPENDS}"
+READ = f"""
+    SELECT length, checksum, CASE
+        WHEN (SELECT coalesce(sum(octet_length(lines)), 0) FROM {_APPENDS}) <= %(max_bytes)s
+        THEN ({_LINES})
+    END
     FROM fanloop_journals WHERE id = %(id)b
 """
+SIZES = f"""
+    SELECT json_object_agg(position, octet_length(lines))::text FROM {_APPENDS}
+    AND position < %(length)s
+"""
+LINES = f"{_LINES} AND position BETWEEN %(first)s AND %(last)s"
 
 SELECT = """
     SELECT id, updated, length FROM fanloop_journals
@@ -139,7 +181,7 @@ SELECT = """
 
 RESIGN = f"""
     DELETE FROM fanloop_leases WHERE name IN (
-        SELECT name FROM fanloop_leases WHERE name = %(holder)s OR expires < {NOW}
+        SELECT name FROM fanloop_leases WHERE name = %(holder)s OR {_EXPIRED}
         FOR UPDATE SKIP LOCKED
     )
 """

@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from ._database import Append, Deletion, Head, Held, Listed, Outcome
+from ._expiry import OVERDUE, ExpiryHorizon
 from ._format import new_holder_name
 from ._sqlite_file import File
 from ._sqlite_turns import SQLiteTurns
@@ -25,12 +26,33 @@ _MOVE_HEAD = f"""
 """
 # With SELECT in place of VALUES, the view's trigger would cost a temporary table each time.
 _INSERT = "INSERT INTO appends VALUES ((SELECT key FROM journals WHERE id = ?), ?, ?)"
+_LEASE_SECONDS = "CAST(name AS REAL)"
+_SHORTEN_LEASES = f"""
+    UPDATE leases SET expires = ? + {_LEASE_SECONDS} WHERE expires > ? + {_LEASE_SECONDS}
+"""
+_IRREGULAR_LEASE = f"""
+    SELECT 1 FROM turns CROSS JOIN journals ON key = conversation CROSS JOIN leases ON name = holder
+    WHERE queued IS NOT NULL AND name != ?
+    AND (expires - ?) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1 LIMIT 1
+"""
 _READ = """
-    SELECT length, checksum, (
-        SELECT CAST(group_concat(lines, '') AS BLOB)
-        FROM (SELECT lines FROM appends WHERE conversation = key ORDER BY position)
-    )
+    SELECT length, checksum, CASE
+        WHEN (SELECT total(size) FROM slots_of_entries WHERE conversation = key) <= ? THEN (
+            SELECT CAST(coalesce(group_concat(lines, ''), '') AS BLOB)
+            FROM (SELECT lines FROM appends WHERE conversation = key ORDER BY position)
+        )
+    END
     FROM journals WHERE id = ?
+"""
+_OF_JOURNAL = "conversation = (SELECT key FROM journals WHERE id = ?)"
+_SIZES = f"""
+    SELECT group_concat(position || ':' || size) FROM slots_of_entries
+    WHERE {_OF_JOURNAL} AND position < ?
+"""
+_LINES = f"""
+    SELECT CAST(group_concat(lines, '') AS BLOB) FROM (
+        SELECT lines FROM appends WHERE {_OF_JOURNAL} AND position BETWEEN ? AND ? ORDER BY position
+    )
 """
 _SELECT = """
     SELECT id, updated, length FROM journals WHERE id >= ? AND id < ? AND length > 0
@@ -57,11 +79,14 @@ class SQLiteStore(Store):
 class _SQLite:
     """A `Database` in a file."""
 
+    reconnections = 0
+
     def __init__(self, path: str, *, lease: float, timeout: float) -> None:
         self._file = File(path, timeout)
         self._lease = lease
         self._holder = new_holder_name(lease)
-        self._has_claimed = False
+        self._horizon = ExpiryHorizon(lease)
+        self._has_lease = False
         self.turns = SQLiteTurns(self._file, self._holder)
 
     def connect(self) -> None:
@@ -69,11 +94,7 @@ class _SQLite:
 
     def claim(self, ids: list[bytes]) -> list[Head | Held]:
         with self._file.transaction():
-            self._has_claimed = True
             self._renew()
-            self._file.run(
-                "DELETE FROM leases WHERE expires < ? AND name != ?", time.time(), self._holder
-            )
             return [self._claim(id) for id in ids]
 
     def append(self, appends: list[Append]) -> list[Outcome]:
@@ -96,28 +117,53 @@ class _SQLite:
         return [Outcome.DONE if self._file.empty_log() else Outcome.LOCKED] * len(ids)
 
     def renew(self) -> None:
-        if self._has_claimed:
-            with self._file.transaction():
-                self._renew()
+        with self._file.transaction():
+            now = self._renew()
+            self._file.run(_SHORTEN_LEASES, now, now)
+        self._horizon.note_renewal(now)
 
-    def read(self, id: bytes) -> tuple[Head, bytes]:
-        rows = self._file.query(_READ, id)
-        length, checksum, lines = rows[0] if rows else (0, 0, None)
-        return Head(length, checksum), lines or b""
+    def has_irregular_lease(self) -> bool:
+        return bool(self._file.query(_IRREGULAR_LEASE, self._holder, time.time()))
+
+    def held(self) -> list[bytes]:
+        rows = self._file.query("SELECT id FROM journals WHERE holder = ?", self._holder)
+        return [id for (id,) in rows]
+
+    def head(self, id: bytes) -> Head:
+        rows = self._file.query("SELECT length, checksum FROM journals WHERE id = ?", id)
+        return Head(*rows[0]) if rows else Head()
+
+    def read(self, id: bytes, max_bytes: int) -> tuple[Head, bytes | None]:
+        rows = self._file.query(_READ, max_bytes, id)
+        length, checksum, lines = rows[0] if rows else (0, 0, b"")
+        return Head(length, checksum), lines
+
+    def sizes(self, id: bytes, length: int) -> dict[int, int]:
+        [(found,)] = self._file.query(_SIZES, id, length)
+        pairs = (pair.split(":") for pair in found.split(",")) if found else ()
+        return {int(position): int(size) for position, size in pairs}
+
+    def lines(self, id: bytes, first: int, last: int) -> bytes:
+        [(lines,)] = self._file.query(_LINES, id, first, last)
+        return lines or b""
 
     def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[Listed]:
         return [Listed(*row) for row in self._file.query(_SELECT, low, high, limit, offset)]
 
     def close(self) -> None:
         try:
-            if self._has_claimed:
+            if self._has_lease:
                 self._file.run("DELETE FROM leases WHERE name = ?", self._holder)
         finally:
             self._file.close()
 
-    def _renew(self) -> None:
-        expires = time.time() + self._lease
-        self._file.run("INSERT OR REPLACE INTO leases VALUES (?, ?)", self._holder, expires)
+    def _renew(self) -> float:
+        """Extend our lease, remove those that have expired, and return the time."""
+        self._has_lease = True
+        now = time.time()
+        self._file.run("DELETE FROM leases WHERE expires <= ?", min(now, self._horizon.time))
+        self._file.run("REPLACE INTO leases VALUES (?, ?)", self._holder, now + self._lease)
+        return now
 
     def _claim(self, id: bytes) -> Head | Held:
         row = self._file.run(_HEAD_AND_OTHER_HOLDER, self._holder, id).fetchone()

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import anyio
 
 from .._event_loop import EventLoop, Flag, wait_through_cancellation
-from ._database import Outcome
+from ._database import Outage, Outcome
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -27,7 +27,7 @@ _READ_SECONDS = 0.005  # reads that end within this time share one wake-up of th
 
 
 @dataclass(slots=True, eq=False)
-class _Job:
+class _ThreadCall:
     """One call. It is `over` once it has an outcome, or once its caller has given up."""
 
     function: Callable[..., Any]
@@ -35,18 +35,20 @@ class _Job:
     item: Any = None
     value: Any = None
     error: Exception | None = None
+    outage: Outage | None = None  # why the last try failed, if another is to come
     over: bool = False
 
     def outcome(self, timeout: float) -> Any:
         if not self.over:
             problem = "still locked after" if self.value is Outcome.LOCKED else "no answer within"
-            raise TimeoutError(f"{problem} timeout={timeout} seconds")
+            cause = f": {self.outage}" if self.outage else ""
+            raise TimeoutError(f"{problem} timeout={timeout} seconds{cause}") from self.outage
         if self.error:
             raise self.error
         return self.value
 
 
-def _finish(jobs: list[_Job], loop: EventLoop) -> None:
+def _finish(jobs: list[_ThreadCall], loop: EventLoop) -> None:
     """From a thread, wake the tasks that wait for these jobs."""
 
     def wake() -> None:
@@ -65,20 +67,32 @@ class Reader:
     def __init__(self, loop: EventLoop, timeout: float) -> None:
         self._timeout = timeout
         self._loop = loop
-        self._inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_ThreadCall | None] = SimpleQueue()
         self._last_success = -math.inf
         self._thread = _start_thread(self._work, "reader")
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Have `function` called. Cancellation returns at once.
+        """Have `function` called, and again during an outage. Cancellation returns at once."""
+        give_up = monotonic() + self._timeout
+        seconds = self._timeout
+        while True:
+            try:
+                return await self.call_once(function, seconds)
+            except Outage:
+                seconds = give_up - monotonic() - _RETRY_SECONDS
+                if seconds < _RETRY_SECONDS:
+                    raise
+            await anyio.sleep(_RETRY_SECONDS)
 
-        A long queue is no failure, so the timeout runs from the last call that worked.
+    async def call_once(self, function: Callable[[], T], seconds: float) -> T:
+        """Have `function` called, and wait for `seconds`. Cancellation returns at once.
+
+        A long queue is no failure, so the wait goes on until `timeout` after any call has worked.
         """
         finished = self._loop.flag()
-        job = _Job(function, finished)
+        job = _ThreadCall(function, finished)
         self._inbox.put(job)
         try:
-            seconds = self._timeout
             while seconds > 0:
                 with anyio.move_on_after(seconds):
                     await finished.wait()
@@ -122,17 +136,17 @@ class Reader:
 class Writer:
     """A thread that commits in batches: what queues up during one commit shares the next.
 
-    An item that comes back as `Outcome.LOCKED` is set aside and tried again until its caller gives
-    up, so it holds up nobody else. The thread's last act is to call `close`.
+    An item that meets an `Outage` or comes back as `Outcome.LOCKED` is set aside, so that it holds
+    up no other, and is tried again until its caller gives up. The thread ends by calling `close`.
     """
 
     def __init__(self, loop: EventLoop, timeout: float, close: Callable[[], None]) -> None:
         self._timeout = timeout
         self._loop = loop
-        self._inbox: SimpleQueue[_Job] = SimpleQueue()
+        self._inbox: SimpleQueue[_ThreadCall] = SimpleQueue()
         self._stopped = loop.flag()
-        self._closing = _Job(close, self._stopped)
-        self._locked: list[_Job] = []
+        self._closing = _ThreadCall(close, self._stopped)
+        self._to_retry: list[_ThreadCall] = []
         self._retry_at = 0.0
         _start_thread(self._work, "writer")
 
@@ -142,7 +156,7 @@ class Writer:
         Cancellation waits for the answer or the timeout, so that the caller knows what was written.
         """
         finished = self._loop.flag()
-        job = _Job(function, finished, item)
+        job = _ThreadCall(function, finished, item)
         self._inbox.put(job)
         try:
             await self._wait(finished)
@@ -152,7 +166,7 @@ class Writer:
 
     def post(self, function: Callable[[list[Item]], Sequence[object]], item: Item) -> None:
         """As `call`, from any thread, without waiting for the answer."""
-        self._inbox.put(_Job(function, None, item))
+        self._inbox.put(_ThreadCall(function, None, item))
 
     def stop(self) -> None:
         """End the thread after the work that it has."""
@@ -179,7 +193,7 @@ class Writer:
     def _write_what_waits(self) -> bool:
         """Wait for work, and say whether to go on."""
         jobs = self._take_jobs()
-        batches: defaultdict[Any, list[_Job]] = defaultdict(list)
+        batches: defaultdict[Any, list[_ThreadCall]] = defaultdict(list)
         for job in jobs:
             if job is not self._closing:
                 batches[job.function].append(job)
@@ -188,24 +202,32 @@ class Writer:
                 self._commit(function, batch[start : start + _MAX_BATCH])
         return self._closing not in jobs
 
-    def _take_jobs(self) -> list[_Job]:
+    def _take_jobs(self) -> list[_ThreadCall]:
         jobs = []
-        patience = max(0, self._retry_at - monotonic()) if self._locked else None
+        patience = max(0, self._retry_at - monotonic()) if self._to_retry else None
         with suppress(Empty):
             jobs.append(self._inbox.get(timeout=patience))
         while not self._inbox.empty():
             jobs.append(self._inbox.get())
-        if self._locked and monotonic() >= self._retry_at:
-            jobs += self._locked
-            self._locked = []
+        if self._to_retry and monotonic() >= self._retry_at:
+            jobs += self._to_retry
+            self._to_retry = []
         return jobs
 
-    def _commit(self, function: Callable[[list[Any]], Sequence[Any]], jobs: list[_Job]) -> None:
+    def _commit(
+        self, function: Callable[[list[Any]], Sequence[Any]], jobs: list[_ThreadCall]
+    ) -> None:
         jobs = [job for job in jobs if not job.over]
         if not jobs:
             return
         try:
             values = function([job.item for job in jobs])
+        except Outage as outage:
+            for job in jobs:
+                job.outage = outage
+                if job.finished:  # a posted call has no caller who would give up
+                    self._set_aside(job)
+            return
         except Exception as error:
             for job in jobs:
                 job.error = error
@@ -214,16 +236,17 @@ class Writer:
         done = []
         for job, value in zip(jobs, values, strict=True):
             job.value = value
+            job.outage = None
             if value is Outcome.LOCKED:
                 self._set_aside(job)
             else:
                 done.append(job)
         _finish(done, self._loop)
 
-    def _set_aside(self, job: _Job) -> None:
-        if not self._locked:
+    def _set_aside(self, job: _ThreadCall) -> None:
+        if not self._to_retry:
             self._retry_at = monotonic() + _RETRY_SECONDS
-        self._locked.append(job)
+        self._to_retry.append(job)
 
 
 class Ticker:
