@@ -19,13 +19,13 @@ class Head(NamedTuple):
     checksum: int = 0
 
 
-class Held(NamedTuple):
+class TakenLease(NamedTuple):
     """The answer to a claim that failed: another holder has the lease until `expires`."""
 
     expires: float
 
 
-class Outcome(Enum):
+class WriteOutcome(Enum):
     """What became of one conversation's part in a write."""
 
     DONE = auto()
@@ -33,7 +33,7 @@ class Outcome(Enum):
     LOCKED = auto()  # somebody else's transaction is in the way, so it is worth another try
 
 
-class Append(NamedTuple):
+class JournalAppend(NamedTuple):
     """New `lines` for a journal, which move its head from `before` to `after`."""
 
     id: bytes
@@ -76,19 +76,19 @@ class Database(Protocol):
     def connect(self) -> None:
         """Make the tables, or migrate older ones. Refuse a newer format, without writing."""
 
-    def claim(self, ids: list[bytes]) -> Sequence[Head | Held | None]:
+    def claim(self, ids: list[bytes]) -> Sequence[Head | TakenLease | None]:
         """Renew, and take each lease that no living holder has. `None` says to ask again."""
 
-    def append(self, appends: list[Append]) -> Sequence[Outcome]:
+    def append(self, appends: list[JournalAppend]) -> Sequence[WriteOutcome]:
         """Extend each journal whose lease is ours."""
 
     def release(self, ids: list[bytes]) -> Sequence[bool]:
         """Give up our leases, and forget empty conversations. False where a lease is still ours."""
 
-    def delete(self, deletions: list[Deletion]) -> Sequence[Outcome]:
+    def delete(self, deletions: list[Deletion]) -> Sequence[WriteOutcome]:
         """Remove each conversation whose lease is ours."""
 
-    def purge(self, ids: list[bytes]) -> Sequence[Outcome]:
+    def purge(self, ids: list[bytes]) -> Sequence[WriteOutcome]:
         """Remove what copies of these deleted conversations a client is able to remove."""
 
     def renew(self) -> None:

@@ -11,7 +11,7 @@ import anyio
 
 from .._turn.turn import Append, Turn
 from ._database import Database, Head
-from ._threads import Reader
+from ._threads import ReadThread
 
 _SMALL_JOURNAL_BYTES = 2**18  # this much is replayed in a few milliseconds
 _PIECE_BYTES = 2**23  # neither database can return a value of more than 1 GB
@@ -21,7 +21,7 @@ _REPLAY_THREADS = 4
 class JournalLoader:
     """Owns the threads that replay large journals. Cancellation returns at once."""
 
-    def __init__(self, database: Database, reader: Reader) -> None:
+    def __init__(self, database: Database, reader: ReadThread) -> None:
         self._database = database
         self._reader = reader
         self._replays = anyio.CapacityLimiter(_REPLAY_THREADS)

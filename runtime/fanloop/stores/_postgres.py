@@ -7,7 +7,7 @@ import msgspec
 
 from . import _postgres_schema as schema
 from . import _postgres_sql as sql
-from ._database import Append, Deletion, Head, Held, Listed, Outcome
+from ._database import Deletion, Head, JournalAppend, Listed, TakenLease, WriteOutcome
 from ._expiry import ExpiryHorizon
 from ._format import FORMAT_VERSION, check_version, new_holder_name
 from ._postgres_turns import PostgresTurns
@@ -54,14 +54,16 @@ class _Postgres:
     """A `Database` with a connection for each of the three threads that call it."""
 
     def __init__(self, settings: dict[str, Any], *, lease: float, timeout: float) -> None:
-        from ._postgres_link import Link
+        from ._postgres_connection import PrimaryConnection
 
         # A silent connection is given up in time for a second try, within `timeout` or `lease`.
         patience = min(timeout / 3, _LONGEST_SILENCE)
         renewal_patience = min(patience, lease / 4)
-        self._writer = Link(settings, patience=patience, last_patience=timeout)
-        self._reader = Link(settings, patience=patience, last_patience=timeout)
-        self._renewer = Link(settings, patience=renewal_patience, last_patience=renewal_patience)
+        self._writer = PrimaryConnection(settings, patience=patience, last_patience=timeout)
+        self._reader = PrimaryConnection(settings, patience=patience, last_patience=timeout)
+        self._renewer = PrimaryConnection(
+            settings, patience=renewal_patience, last_patience=renewal_patience
+        )
         holder = new_holder_name(lease)
         self._identity = {"holder": holder, "lease": float(lease)}
         self.turns = PostgresTurns(self._writer, self._reader, holder)
@@ -82,18 +84,18 @@ class _Postgres:
         if version < FORMAT_VERSION:
             self._writer.run(schema.MIGRATE)
 
-    def claim(self, ids: list[bytes]) -> list[Head | Held | None]:
+    def claim(self, ids: list[bytes]) -> list[Head | TakenLease | None]:
         self._has_lease = True
-        answers: dict[bytes, Head | Held] = {}
+        answers: dict[bytes, Head | TakenLease] = {}
         rows = self._write(sql.CLAIM, ids=ids, horizon=self._horizon.time)
         for id, length, checksum, expires in rows:
             if length is not None:
                 answers[id] = Head(length, checksum)
             elif expires is not None:
-                answers[id] = Held(expires)
+                answers[id] = TakenLease(expires)
         return [answers.get(id) for id in ids]
 
-    def append(self, appends: list[Append]) -> list[Outcome]:
+    def append(self, appends: list[JournalAppend]) -> list[WriteOutcome]:
         rows = self._write(
             sql.APPEND,
             ids=[append.id for append in appends],
@@ -106,11 +108,11 @@ class _Postgres:
         moved = {id for (id,) in rows}
         heads = self._heads([append.id for append in appends if append.id not in moved])
 
-        def outcome(append: Append) -> Outcome:
+        def outcome(append: JournalAppend) -> WriteOutcome:
             if append.id in moved:
-                return Outcome.DONE
+                return WriteOutcome.DONE
             could_have_moved = heads.get(append.id) in (append.before, append.after)
-            return Outcome.LOCKED if could_have_moved else Outcome.REFUSED
+            return WriteOutcome.LOCKED if could_have_moved else WriteOutcome.REFUSED
 
         return [outcome(append) for append in appends]
 
@@ -118,7 +120,7 @@ class _Postgres:
         kept = {id for (id,) in self._write(sql.RELEASE, ids=ids)}
         return [id not in kept for id in ids]
 
-    def delete(self, deletions: list[Deletion]) -> list[Outcome]:
+    def delete(self, deletions: list[Deletion]) -> list[WriteOutcome]:
         ids = [deletion.id for deletion in deletions]
         self._write(
             sql.DELETE,
@@ -128,16 +130,18 @@ class _Postgres:
         )
         heads = self._heads(ids)
 
-        def outcome(deletion: Deletion) -> Outcome:
+        def outcome(deletion: Deletion) -> WriteOutcome:
             if deletion.id not in heads:
-                return Outcome.DONE
-            return Outcome.LOCKED if heads[deletion.id] == deletion.head else Outcome.REFUSED
+                return WriteOutcome.DONE
+            return (
+                WriteOutcome.LOCKED if heads[deletion.id] == deletion.head else WriteOutcome.REFUSED
+            )
 
         return [outcome(deletion) for deletion in deletions]
 
-    def purge(self, ids: list[bytes]) -> list[Outcome]:
+    def purge(self, ids: list[bytes]) -> list[WriteOutcome]:
         """The server alone decides when its dead rows and its log go."""
-        return [Outcome.DONE] * len(ids)
+        return [WriteOutcome.DONE] * len(ids)
 
     def renew(self) -> None:
         self._has_lease = True
@@ -177,8 +181,8 @@ class _Postgres:
             if self._has_lease:
                 self._write(sql.RESIGN, horizon=self._horizon.time)
         finally:
-            for link in (self._writer, self._reader, self._renewer):
-                link.close()
+            for connection in (self._writer, self._reader, self._renewer):
+                connection.close()
 
     def _write(self, statement: str, **values: Any) -> list[Any]:
         return self._writer.run(statement, self._identity | values)

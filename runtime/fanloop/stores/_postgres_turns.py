@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ._database import Outcome
+from ._database import WriteOutcome
 from ._postgres_sql import NOW
 from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
 if TYPE_CHECKING:
-    from ._postgres_link import Link
+    from ._postgres_connection import PrimaryConnection
 
 _EVENT_COLUMNS = "key bigint, before bigint, after bigint, start integer, size integer"
 _LINE = "substring(%(lines)b::bytea FROM start FOR size)"
@@ -171,26 +171,30 @@ _EXPIRED = f"""
 class PostgresTurns:
     """The `TurnTables` of the holder with this name."""
 
-    def __init__(self, writer: "Link", reader: "Link", holder: str) -> None:
+    def __init__(
+        self, writer: "PrimaryConnection", reader: "PrimaryConnection", holder: str
+    ) -> None:
         self._writer = writer
         self._reader = reader
         self._holder = holder
 
-    def change(self, changes: list[TurnChange]) -> list[Outcome]:
+    def change(self, changes: list[TurnChange]) -> list[WriteOutcome]:
         rows, lines = _rows_and_lines(change.events for change in changes)
         for row, change in zip(rows, changes, strict=True):
             row.update(change._asdict(), events=None)
         outcomes = self._write(_CHANGE, rows=_json(rows), lines=lines)
-        return [outcomes.get(change.events.key, Outcome.REFUSED) for change in changes]
+        return [outcomes.get(change.events.key, WriteOutcome.REFUSED) for change in changes]
 
-    def publish(self, groups: list[list[Events]]) -> list[list[Outcome]]:
+    def publish(self, groups: list[list[Events]]) -> list[list[WriteOutcome]]:
         rows, lines = _rows_and_lines(events for group in groups for events in group)
         outcomes = self._write(_PUBLISH, rows=_json(rows), lines=lines)
-        return [[outcomes.get(events.key, Outcome.REFUSED) for events in group] for group in groups]
-
-    def post(self, postings: list[Posting]) -> list[Outcome]:
         return [
-            self._write(_POST, **posting._asdict()).get(posting.key, Outcome.REFUSED)
+            [outcomes.get(events.key, WriteOutcome.REFUSED) for events in group] for group in groups
+        ]
+
+    def post(self, postings: list[Posting]) -> list[WriteOutcome]:
+        return [
+            self._write(_POST, **posting._asdict()).get(posting.key, WriteOutcome.REFUSED)
             for posting in postings
         ]
 
@@ -225,9 +229,9 @@ class PostgresTurns:
     def expired(self, limit: int) -> list[Pruning]:
         return [Pruning(*row) for row in self._reader.run(_EXPIRED, {"limit": limit})]
 
-    def _write(self, statement: str, **values: Any) -> dict[int, Outcome]:
+    def _write(self, statement: str, **values: Any) -> dict[int, WriteOutcome]:
         [(done, locked)] = self._writer.run(statement, {"holder": self._holder, **values})
-        return dict.fromkeys(locked, Outcome.LOCKED) | dict.fromkeys(done, Outcome.DONE)
+        return dict.fromkeys(locked, WriteOutcome.LOCKED) | dict.fromkeys(done, WriteOutcome.DONE)
 
 
 def _rows_and_lines(all_events: Iterable[Events]) -> tuple[list[dict[str, Any]], bytes]:

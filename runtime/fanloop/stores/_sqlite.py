@@ -4,10 +4,10 @@ import os
 import time
 from functools import partial
 
-from ._database import Append, Deletion, Head, Held, Listed, Outcome
+from ._database import Deletion, Head, JournalAppend, Listed, TakenLease, WriteOutcome
 from ._expiry import OVERDUE, ExpiryHorizon
 from ._format import new_holder_name
-from ._sqlite_file import File
+from ._sqlite_file import SQLiteFile
 from ._sqlite_turns import SQLiteTurns
 from ._store import Store
 
@@ -82,7 +82,7 @@ class _SQLite:
     reconnections = 0
 
     def __init__(self, path: str, *, lease: float, timeout: float) -> None:
-        self._file = File(path, timeout)
+        self._file = SQLiteFile(path, timeout)
         self._lease = lease
         self._holder = new_holder_name(lease)
         self._horizon = ExpiryHorizon(lease)
@@ -92,12 +92,12 @@ class _SQLite:
     def connect(self) -> None:
         self._file.open()
 
-    def claim(self, ids: list[bytes]) -> list[Head | Held]:
+    def claim(self, ids: list[bytes]) -> list[Head | TakenLease]:
         with self._file.transaction():
             self._renew()
             return [self._claim(id) for id in ids]
 
-    def append(self, appends: list[Append]) -> list[Outcome]:
+    def append(self, appends: list[JournalAppend]) -> list[WriteOutcome]:
         with self._file.transaction():
             return [self._append(append) for append in appends]
 
@@ -109,12 +109,12 @@ class _SQLite:
                 self._file.run(f"UPDATE journals SET holder = NULL WHERE {_OURS}", *ours)
         return [True] * len(ids)
 
-    def delete(self, deletions: list[Deletion]) -> list[Outcome]:
+    def delete(self, deletions: list[Deletion]) -> list[WriteOutcome]:
         with self._file.transaction():
             return [self._delete(deletion) for deletion in deletions]
 
-    def purge(self, ids: list[bytes]) -> list[Outcome]:
-        return [Outcome.DONE if self._file.empty_log() else Outcome.LOCKED] * len(ids)
+    def purge(self, ids: list[bytes]) -> list[WriteOutcome]:
+        return [WriteOutcome.DONE if self._file.empty_log() else WriteOutcome.LOCKED] * len(ids)
 
     def renew(self) -> None:
         with self._file.transaction():
@@ -165,11 +165,11 @@ class _SQLite:
         self._file.run("REPLACE INTO leases VALUES (?, ?)", self._holder, now + self._lease)
         return now
 
-    def _claim(self, id: bytes) -> Head | Held:
+    def _claim(self, id: bytes) -> Head | TakenLease:
         row = self._file.run(_HEAD_AND_OTHER_HOLDER, self._holder, id).fetchone()
         length, checksum, expires = row or (0, 0, None)
         if expires is not None:
-            return Held(expires)
+            return TakenLease(expires)
         self._file.run(_TAKE, id, self._holder)
         return Head(length, checksum)
 
@@ -183,19 +183,19 @@ class _SQLite:
         key, length, checksum = row
         return key, Head(length, checksum)
 
-    def _append(self, append: Append) -> Outcome:
+    def _append(self, append: JournalAppend) -> WriteOutcome:
         moved = self._file.run(
             _MOVE_HEAD, *append.after, time.time(), append.id, self._holder, *append.before
         )
         if not moved.rowcount:
             _, head = self._find_ours(append.id)
-            return Outcome.DONE if head == append.after else Outcome.REFUSED
+            return WriteOutcome.DONE if head == append.after else WriteOutcome.REFUSED
         self._file.run(_INSERT, append.id, append.before.length, append.lines)
-        return Outcome.DONE
+        return WriteOutcome.DONE
 
-    def _delete(self, deletion: Deletion) -> Outcome:
+    def _delete(self, deletion: Deletion) -> WriteOutcome:
         key, head = self._find_ours(deletion.id)
         if head != deletion.head:
-            return Outcome.REFUSED
+            return WriteOutcome.REFUSED
         self._file.run("DELETE FROM journals WHERE key = ?", key)
-        return Outcome.DONE
+        return WriteOutcome.DONE

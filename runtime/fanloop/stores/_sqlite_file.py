@@ -16,12 +16,12 @@ _IDENTIFY = """
     SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version
 """
 _LONGEST_TIMEOUT = 86400  # SQLite counts milliseconds in 32 bits
-_CHECKPOINT_WAIT_MS = 20  # every writer to the file waits with it
+_CHECKPOINT_WAIT_MS = 20  # short, since a waiting checkpoint blocks every writer
 
 _creating_a_file = threading.Lock()
 
 
-class File:
+class SQLiteFile:
     """Owns one connection that writes and one that reads, each behind a lock.
 
     A file has one writer at a time, so renewals would gain nothing from a connection of their own.
@@ -89,7 +89,7 @@ class File:
         return self._commits, self.query("PRAGMA data_version")
 
     def empty_log(self) -> bool:
-        """Copy the pages that a deletion has zeroed home from the log, and empty that.
+        """Copy the pages that a deletion has zeroed from the log to the file, and empty the log.
 
         Says whether it worked. It cannot while another connection reads from an older snapshot.
         """
@@ -118,7 +118,7 @@ class File:
         return int(version)
 
     def _turn_on_wal(self) -> None:
-        """For this one statement, SQLite does not always wait for other processes."""
+        """Retry while the file is busy, since this statement can ignore SQLite's busy timeout."""
         give_up = time.monotonic() + self._timeout
         while True:
             try:

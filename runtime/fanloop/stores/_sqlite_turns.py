@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from ._database import Outcome
-from ._sqlite_file import File
+from ._database import WriteOutcome
+from ._sqlite_file import SQLiteFile
 from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
 _OUR_HEADS = """
@@ -105,15 +105,15 @@ _EXPIRED = """
 class SQLiteTurns:
     """The `TurnTables` of the holder with this name."""
 
-    def __init__(self, file: File, holder: str) -> None:
+    def __init__(self, file: SQLiteFile, holder: str) -> None:
         self._file = file
         self._holder = holder
 
-    def change(self, changes: list[TurnChange]) -> list[Outcome]:
+    def change(self, changes: list[TurnChange]) -> list[WriteOutcome]:
         with self._file.transaction():
             return [self._change(change) for change in changes]
 
-    def publish(self, groups: list[list[Events]]) -> list[list[Outcome]]:
+    def publish(self, groups: list[list[Events]]) -> list[list[WriteOutcome]]:
         everything = [events for group in groups for events in group]
         with self._file.transaction():
             keys = _json([events.key for events in everything])
@@ -121,13 +121,13 @@ class SQLiteTurns:
             heads = msgspec.json.decode(found, type=dict[int, int])
             self._add_events([each for each in everything if heads.get(each.key) == each.before])
 
-        def outcome(events: Events) -> Outcome:
+        def outcome(events: Events) -> WriteOutcome:
             is_stored = heads.get(events.key) in (events.before, events.after)
-            return Outcome.DONE if is_stored else Outcome.REFUSED
+            return WriteOutcome.DONE if is_stored else WriteOutcome.REFUSED
 
         return [list(map(outcome, group)) for group in groups]
 
-    def post(self, postings: list[Posting]) -> list[Outcome]:
+    def post(self, postings: list[Posting]) -> list[WriteOutcome]:
         with self._file.transaction():
             return [self._post(posting) for posting in postings]
 
@@ -165,7 +165,7 @@ class SQLiteTurns:
         [(found,)] = self._file.query(_EXPIRED, time.time(), limit)
         return msgspec.json.decode(found, type=list[Pruning])
 
-    def _change(self, change: TurnChange) -> Outcome:
+    def _change(self, change: TurnChange) -> WriteOutcome:
         key = change.events.key
         now = time.time()
         changed = self._file.run(
@@ -183,7 +183,7 @@ class SQLiteTurns:
             change.handled,
         )
         if not changed.rowcount:
-            return Outcome.REFUSED
+            return WriteOutcome.REFUSED
         if change.events.line:
             self._add_events([change.events])
         if change.handled:
@@ -194,7 +194,7 @@ class SQLiteTurns:
             )
         if change.release:
             self._file.run("UPDATE journals SET holder = NULL WHERE key = ?", key)
-        return Outcome.DONE
+        return WriteOutcome.DONE
 
     def _add_events(self, rows: list[Events]) -> None:
         places = []
@@ -204,11 +204,11 @@ class SQLiteTurns:
             start += len(events.line)
         self._file.run(_PUBLISH, b"".join(events.line for events in rows), _json(places))
 
-    def _post(self, posting: Posting) -> Outcome:
+    def _post(self, posting: Posting) -> WriteOutcome:
         if not self._file.run(_POST, posting.key, posting.posted, posting.length).rowcount:
-            return Outcome.REFUSED
+            return WriteOutcome.REFUSED
         self._file.run(_ADD_COMMAND, posting.line, posting.key)
-        return Outcome.DONE
+        return WriteOutcome.DONE
 
 
 def _json(value: Any) -> str:

@@ -11,7 +11,7 @@ from .. import Conversation, StoreError
 from .._event_loop import EventLoop
 from .._settings import require_at_least
 from ._database import Database
-from ._holder import Holder, Lease
+from ._open_store import Lease, OpenStore
 from ._turn_store import TurnStore
 
 _NO_LIMIT = 2**53  # more than any store holds, and within the integers of every database
@@ -31,7 +31,7 @@ class Store:
 
     Enter it once, with `async with`, and use it from any task of that event loop. Every failure of
     the database is a `StoreError`. A read can be cancelled at once. A write that has begun is not
-    cancelled, but takes at most `timeout` seconds.
+    cancelled. Both are repeated through an outage, and take at most `timeout` seconds.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Store:
         self._new_database = new_database
         self._lease = lease
         self._timeout = timeout
-        self._opened: tuple[Holder, TurnStore] | None = None
+        self._opened: tuple[OpenStore, TurnStore] | None = None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._name}>"
@@ -56,10 +56,10 @@ class Store:
         if self._opened:
             raise RuntimeError(f"{self!r} is already open. Enter it once, and share it.")
         database = self._new_database()
-        holder = Holder(self._name, database, loop, lease=self._lease, timeout=self._timeout)
-        self._opened = holder, TurnStore(holder)
+        store = OpenStore(self._name, database, loop, lease=self._lease, timeout=self._timeout)
+        self._opened = store, TurnStore(store)
         try:
-            await holder.connect()
+            await store.connect()
         except BaseException:
             self._opened = None
             raise
@@ -67,12 +67,12 @@ class Store:
 
     async def __aexit__(self, *_: object) -> None:
         if self._opened:
-            holder, turns = self._opened
+            store, turns = self._opened
             self._opened = None
             try:
                 await turns.close()
             finally:
-                await holder.close()
+                await store.close()
 
     @property
     def turns(self) -> TurnStore:
@@ -80,10 +80,10 @@ class Store:
         return self._require_open()[1]
 
     @property
-    def _open_holder(self) -> Holder:
+    def _open_store(self) -> OpenStore:
         return self._require_open()[0]
 
-    def _require_open(self) -> tuple[Holder, TurnStore]:
+    def _require_open(self) -> tuple[OpenStore, TurnStore]:
         if self._opened is None:
             raise StoreError(
                 f"{self!r} is not open. "
@@ -99,13 +99,13 @@ class Store:
         lease to expire. A cancellation leaves no lease behind.
         """
         lease = Lease(id)
-        holder = self._open_holder
-        with holder.reserve(lease):
+        store = self._open_store
+        with store.reserve(lease):
             # Read before the claim, which is a write, so that a damaged file is left as it is.
-            conversation = await holder.load(lease)
-            async with holder.claim(lease) as head:
+            conversation = await store.load(lease)
+            async with store.claim(lease) as head:
                 if head != lease.head:
-                    conversation = await holder.load(lease)
+                    conversation = await store.load(lease)
                 yield conversation
 
     async def read(self, id: str) -> Conversation:
@@ -114,7 +114,7 @@ class Store:
         Raises `KeyError` if there is none. Cancellation returns at once.
         """
         lease = Lease(id)
-        conversation = await self._open_holder.load(lease)
+        conversation = await self._open_store.load(lease)
         if not lease.head.length:
             raise KeyError(id)
         return conversation
@@ -130,16 +130,16 @@ class Store:
             )
         entries = conversation.entries
         lease = Lease(id)
-        holder = self._open_holder
-        with holder.reserve(lease):
-            async with holder.claim(lease) as head:
+        store = self._open_store
+        with store.reserve(lease):
+            async with store.claim(lease) as head:
                 if head.length:
                     raise ValueError(
                         f"Conversation {id!r} already exists. "
                         "Delete it first, or choose another id."
                     )
                 if entries:
-                    await holder.append(lease, 0, entries)
+                    await store.append(lease, 0, entries)
 
     async def list(
         self, prefix: str = "", *, limit: int | None = None, offset: int = 0
@@ -151,7 +151,7 @@ class Store:
         require_at_least(0, limit=limit, offset=offset)
         if not isinstance(prefix, str):
             raise TypeError(f"prefix takes a str, not {type(prefix).__name__}.")
-        rows = await self._open_holder.select(
+        rows = await self._open_store.select(
             prefix,
             limit=_NO_LIMIT if limit is None else int(min(limit, _NO_LIMIT)),
             offset=int(min(offset or 0, _NO_LIMIT)),
@@ -171,8 +171,8 @@ class Store:
         Raises `ConversationBusy` as `open` does. After a cancellation, call it again to be sure.
         """
         lease = Lease(id)
-        holder = self._open_holder
-        with holder.reserve(lease):
-            async with holder.claim(lease) as head:
-                await holder.delete(lease, head)
+        store = self._open_store
+        with store.reserve(lease):
+            async with store.claim(lease) as head:
+                await store.delete(lease, head)
         return head.length > 0

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import anyio
 
 from .._event_loop import EventLoop, Flag, wait_through_cancellation
-from ._database import Outage, Outcome
+from ._database import Outage, WriteOutcome
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -40,7 +40,9 @@ class _ThreadCall:
 
     def outcome(self, timeout: float) -> Any:
         if not self.over:
-            problem = "still locked after" if self.value is Outcome.LOCKED else "no answer within"
+            problem = (
+                "still locked after" if self.value is WriteOutcome.LOCKED else "no answer within"
+            )
             cause = f": {self.outage}" if self.outage else ""
             raise TimeoutError(f"{problem} timeout={timeout} seconds{cause}") from self.outage
         if self.error:
@@ -61,7 +63,7 @@ def _finish(jobs: list[_ThreadCall], loop: EventLoop) -> None:
     loop.call_from_thread(wake)
 
 
-class Reader:
+class ReadThread:
     """A thread that calls functions one after the other."""
 
     def __init__(self, loop: EventLoop, timeout: float) -> None:
@@ -133,11 +135,11 @@ class Reader:
         return job is not None
 
 
-class Writer:
+class WriteThread:
     """A thread that commits in batches: what queues up during one commit shares the next.
 
-    An item that meets an `Outage` or comes back as `Outcome.LOCKED` is set aside, so that it holds
-    up no other, and is tried again until its caller gives up. The thread ends by calling `close`.
+    An item that meets an `Outage` or a lock is set aside, so that it holds up no other, and is
+    tried again until its caller gives up. The thread ends by calling `close`.
     """
 
     def __init__(self, loop: EventLoop, timeout: float, close: Callable[[], None]) -> None:
@@ -237,7 +239,7 @@ class Writer:
         for job, value in zip(jobs, values, strict=True):
             job.value = value
             job.outage = None
-            if value is Outcome.LOCKED:
+            if value is WriteOutcome.LOCKED:
                 self._set_aside(job)
             else:
                 done.append(job)
@@ -265,7 +267,7 @@ class Ticker:
 
     def _work(self) -> None:
         while not self._stopping.wait(self._interval):
-            # The next tick tries again, and the next write reports what is wrong.
+            # A failure needs no report here: the next tick tries again, and a write would raise it.
             with suppress(Exception):
                 self._tick()
 

@@ -11,8 +11,8 @@ import anyio
 from .. import Conversation, StoreError
 from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
-from ._database import Outcome
-from ._holder import Holder, Lease, LeaseState, is_damage
+from ._database import WriteOutcome
+from ._open_store import Lease, LeaseState, OpenStore, is_damage
 from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
 __all__ = [
@@ -51,11 +51,11 @@ class TurnStore:
         lease_seconds: The store's `lease`, and `timeout` likewise.
     """
 
-    def __init__(self, holder: Holder) -> None:
-        self.lease_seconds = holder.lease_seconds
-        self.timeout = holder.timeout
-        self._holder = holder
-        self._tables = holder.turns
+    def __init__(self, store: OpenStore) -> None:
+        self.lease_seconds = store.lease_seconds
+        self.timeout = store.timeout
+        self._store = store
+        self._tables = store.turns
         self._services: dict[object, Any] = {}
         self._tasks: list[tuple[anyio.CancelScope, anyio.Event]] = []
         self._is_closed = False
@@ -84,9 +84,9 @@ class TurnStore:
         With `wait`, it waits for the lease of a holder that has died, as `Store.open` does.
         """
         lease = Lease(id)
-        with self._holder.reserve(lease):
-            async with self._holder.claim(lease, wait=wait):
-                yield TurnLease(self._holder, lease)
+        with self._store.reserve(lease):
+            async with self._store.claim(lease, wait=wait):
+                yield TurnLease(self._store, lease)
 
     async def read(self, id: str, *, commands_after: int | None = 0) -> StoredTurn | None:
         """A conversation's row, or `None` if there is no such conversation.
@@ -94,12 +94,12 @@ class TurnStore:
         It has the commands whose numbers are above `commands_after`, and with `None` it has none.
         """
         read = partial(self._tables.read, Lease(id).key, commands_after)
-        return await self._holder.read(f"read the turn of {id!r}", read)
+        return await self._store.read(f"read the turn of {id!r}", read)
 
     async def events(self, key: int, after: int, *, limit: int = _NO_LIMIT) -> bytes:
         """The first `limit` lines that hold a conversation's events after a position, in order."""
         read = partial(self._tables.events, key, after, limit)
-        return await self._holder.read("read events", read)
+        return await self._store.read("read events", read)
 
     async def news(self, heads: Mapping[int, int], since: object) -> tuple[object, News | None]:
         """A stamp, and what has happened since these conversations had these heads.
@@ -111,34 +111,36 @@ class TurnStore:
             stamp = self._tables.stamp()
             return stamp, None if stamp == since else self._tables.news(heads)
 
-        return await self._holder.read("look for new events", read)
+        return await self._store.read("look for new events", read)
 
     async def due(self, queue: str, limit: int) -> list[tuple[str, int]]:
         """The ids and tries of the active turns that nobody holds, in the order to take them."""
         find = partial(self._tables.due, queue, limit)
-        due = await self._holder.read("find turns to work on", find)
+        due = await self._store.read("find turns to work on", find)
         return [(id.decode(errors="surrogatepass"), tries) for id, tries in due]
 
     async def expired(self, limit: int) -> list[Pruning]:
         """The events that have been kept for long enough."""
-        return await self._holder.read("find old events", partial(self._tables.expired, limit))
+        return await self._store.read("find old events", partial(self._tables.expired, limit))
 
     async def publish(self, rows: list[Events]) -> list[bool | None]:
         """Add events to turns whose leases are ours, in one commit. This is safe to repeat.
 
         Says of each row whether it was accepted, with `None` for one that is locked for now.
         """
-        outcomes = await self._holder.write("store events", self._tables.publish, rows)
-        return [None if each is Outcome.LOCKED else each is Outcome.DONE for each in outcomes]
+        outcomes = await self._store.write("store events", self._tables.publish, rows)
+        return [
+            None if each is WriteOutcome.LOCKED else each is WriteOutcome.DONE for each in outcomes
+        ]
 
     async def post(self, posting: Posting) -> bool:
         """Store a command, unless its turn has stopped or is not as `posting` expects."""
-        outcome = await self._holder.write("store a command", self._tables.post, posting)
-        return outcome is Outcome.DONE
+        outcome = await self._store.write("store a command", self._tables.post, posting)
+        return outcome is WriteOutcome.DONE
 
     async def prune(self, prunings: list[Pruning]) -> None:
         """Remove events, but for those that somebody has locked."""
-        await self._holder.write("prune events", self._tables.prune, prunings)
+        await self._store.write("prune events", self._tables.prune, prunings)
 
     def _start(self, service: Service) -> None:
         scope = anyio.CancelScope()
@@ -159,22 +161,22 @@ class TurnStore:
 class TurnLease:
     """The right to change one conversation and its turn, within `TurnStore.lease`."""
 
-    def __init__(self, holder: Holder, lease: Lease) -> None:
+    def __init__(self, store: OpenStore, lease: Lease) -> None:
         self.id = lease.id
-        self._holder = holder
+        self._store = store
         self._lease = lease
 
     async def read(self, *, commands_after: int = 0) -> StoredTurn:
         """The turn's row, with the commands whose numbers are above `commands_after`."""
-        read = partial(self._holder.turns.read, self._lease.key, commands_after)
-        row = await self._holder.read(f"read the turn of {self.id!r}", read)
+        read = partial(self._store.turns.read, self._lease.key, commands_after)
+        row = await self._store.read(f"read the turn of {self.id!r}", read)
         if row is None:
             raise StoreError(f"The lease of conversation {self.id!r} was lost.")
         return row
 
     async def load(self) -> Conversation:
         """The conversation, whose new entries are stored under this lease."""
-        return await self._holder.load(self._lease)
+        return await self._store.load(self._lease)
 
     def before_append(self, write: Callable[[], Awaitable[None]]) -> None:
         """From now on, each write to the journal first waits for `write`."""
@@ -183,7 +185,8 @@ class TurnLease:
     async def change(self, change: TurnChange) -> bool:
         """Store the turn's new row, unless the lease is lost or a command forbids a stop."""
         action = f"change the turn of {self.id!r}"
-        if await self._holder.write(action, self._holder.turns.change, change) is Outcome.REFUSED:
+        outcome = await self._store.write(action, self._store.turns.change, change)
+        if outcome is WriteOutcome.REFUSED:
             return False
         if change.release:
             self._lease.state = LeaseState.ENDED

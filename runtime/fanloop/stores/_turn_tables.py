@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from ._database import Outcome
+from ._database import WriteOutcome
 
 
 class StoredTurn(NamedTuple):
@@ -106,13 +106,13 @@ class News(NamedTuple):
 class TurnTables(Protocol):
     """The part of a `Database` that `Runs` uses. The writer calls the methods that take a list."""
 
-    def change(self, changes: list[TurnChange]) -> Sequence[Outcome]:
+    def change(self, changes: list[TurnChange]) -> Sequence[WriteOutcome]:
         """Change each turn whose lease is ours."""
 
-    def publish(self, groups: list[list[Events]]) -> Sequence[Sequence[Outcome]]:
+    def publish(self, groups: list[list[Events]]) -> Sequence[Sequence[WriteOutcome]]:
         """Add events at the head of each turn whose lease is ours, unless it has them."""
 
-    def post(self, postings: list[Posting]) -> Sequence[Outcome]:
+    def post(self, postings: list[Posting]) -> Sequence[WriteOutcome]:
         """Add each command whose turn is active. Repeating this may add one twice."""
 
     def prune(self, groups: list[list[Pruning]]) -> Sequence[None]:

@@ -21,10 +21,10 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 from .. import Conversation, ConversationBusy, StoreError
 from .._event_loop import EventLoop
 from .._turn.turn import Turn
-from ._database import Append, Database, Deletion, Head, Listed, Outcome
+from ._database import Database, Deletion, Head, JournalAppend, Listed, WriteOutcome
 from ._expiry import RENEWALS
 from ._loading import JournalLoader
-from ._threads import Reader, Ticker, Writer
+from ._threads import ReadThread, Ticker, WriteThread
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -66,7 +66,7 @@ class Lease:
         self.before_append: Callable[[], Awaitable[None]] | None = None
 
 
-class Holder:
+class OpenStore:
     """Owns a store's database, threads and leases, from when the store is entered until it is left.
 
     Renewals, writes and reads have a thread each, so none of them waits for another. Every failure
@@ -84,20 +84,20 @@ class Holder:
         self._loop = loop
         self.is_closed = False
         self._reserved: set[bytes] = set()
-        # Renewal covers all our leases, so one whose release failed must be released again.
+        # One renewal extends all our leases, so a lease whose release failed would never expire.
         self._unreleased: set[bytes] = set()
         self._releasing_again = False
         self._reconnections_seen = 0
         self._has_claimed = False
         self._last_refusal = -math.inf  # when a claim last met another holder's lease
         self._last_look = -math.inf  # when the tables of turns were last read
-        self._reader = Reader(loop, timeout)
+        self._reader = ReadThread(loop, timeout)
         self._loader = JournalLoader(database, self._reader)
-        self._writer = Writer(loop, timeout, close=self._disconnect)
+        self._writer = WriteThread(loop, timeout, close=self._disconnect)
         self._ticker = Ticker(lease / RENEWALS, self._keep_leases)
 
     async def connect(self) -> None:
-        """Reach the database. After a failure or a cancellation, the holder is closed.
+        """Reach the database. After a failure or a cancellation, the store is closed.
 
         There is one try, since a wrong address looks like an outage.
         """
@@ -131,7 +131,7 @@ class Holder:
         """Hold a reserved lease for the block, and give the journal's head.
 
         With `wait`, another holder is watched until it shows to be alive or dead. A block that
-        gives the lease up in a write of its own says so by setting the lease's state.
+        gives the lease up in a write of its own must set the lease's state to `ENDED`.
         """
         self._check_usable()
         await checkpoint_if_cancelled()
@@ -169,9 +169,9 @@ class Holder:
             await lease.before_append()
         lines = b"\n".join([*entries, b""])
         after = Head(position + len(entries), crc32(lines, lease.head.checksum))
-        append = Append(lease.key, lease.head, after, lines)
+        append = JournalAppend(lease.key, lease.head, after, lines)
         with self._failing_to(f"save conversation {lease.id!r}"):
-            while await self._writer.call(self._database.append, append) is Outcome.REFUSED:
+            while await self._writer.call(self._database.append, append) is WriteOutcome.REFUSED:
                 if not await self._restore(lease):
                     raise RuntimeError(
                         "its lease was lost, or it has changed since it was read. Open it again."
@@ -182,7 +182,7 @@ class Holder:
         """Remove a claimed conversation whose journal ends at `head`."""
         with self._failing_to(f"delete conversation {lease.id!r}"):
             deletion = Deletion(lease.key, head)
-            if await self._writer.call(self._database.delete, deletion) is Outcome.REFUSED:
+            if await self._writer.call(self._database.delete, deletion) is WriteOutcome.REFUSED:
                 raise RuntimeError("its lease was lost")
         with self._failing_to(
             f"erase the last copy of deleted conversation {lease.id!r}. "
@@ -260,8 +260,8 @@ class Holder:
         # The claim may be lost too. An empty journal is not claimed, as it may have been deleted.
         if stored.length:
             await self._writer.call(self._database.claim, lease.key)
-        append = Append(lease.key, stored, lease.head, lines)
-        return await self._writer.call(self._database.append, append) is Outcome.DONE
+        append = JournalAppend(lease.key, stored, lease.head, lines)
+        return await self._writer.call(self._database.append, append) is WriteOutcome.DONE
 
     async def _release(self, lease: Lease) -> None:
         released = False

@@ -62,7 +62,7 @@ class _ImpatientConnection(psycopg.Connection[Any]):
             return result
 
 
-class Link:
+class PrimaryConnection:
     """One thread's way to the primary server. It connects when it is first used.
 
     Args:
@@ -162,7 +162,7 @@ class Link:
         return connection
 
     def _set_up(self, connection: _ImpatientConnection) -> None:
-        # A statement that we gave up may still wait in the server, for a lock on a table perhaps.
+        # End our previous server process, which may still be running a statement that we gave up.
         if self._backend:
             connection.execute(_END_BACKEND, self._backend)
         [(pid, started)] = connection.execute(_WHO_AM_I).fetchall()
