@@ -18,9 +18,8 @@ from ._errors import (
     UnexpectedStop,
 )
 from ._request.client import Client
-from ._request.middleware import ModelNext, passes_replies
+from ._request.middleware import ModelNext, ModelRequest, passes_replies
 from ._request.reply import ModelReply
-from ._request.request import ModelRequest
 from ._run.handle import Run
 from ._run.result import Result
 from ._settings import Budget, Limits, Retry

@@ -7,13 +7,14 @@ import os
 import resource
 import sys
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import trio
 import uvloop
 
 from fanloop import Agent, Limits, Retry
-from fanloop._request import turns
+from fanloop._request import connection_limit
 
 MODEL = "claude-sonnet-5-6"
 
@@ -38,7 +39,7 @@ def run(backend, job, ending="shutdown"):
 def burst(backend):
     """More streams than descriptors, of which the application holds some, and then quiet."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    turns.IDLE_SECONDS = 0.2
+    connection_limit.IDLE_SECONDS = 0.2
     agent = Agent(MODEL, retry=Retry(attempts=1), limits=Limits(idle_timeout=5))
     answers = []
 
@@ -84,6 +85,56 @@ def shortage(backend):
                 while True:
                     held.append(os.open(os.devnull, os.O_RDONLY))
             return (await agent.run("go", on_event=free)).text, reasons
+
+    return run(backend, job)
+
+
+def nested(backend):
+    """More runs than connections, and each one's `on_event` awaits another run in mid-stream."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    agent = Agent(MODEL)
+    answers = []
+
+    async def moderate(event):
+        if event.type == "text_delta" and event.text == "first":
+            await agent.run("go")
+
+    async def ask():
+        answers.append((await agent.run("in parts", on_event=moderate)).outcome)
+
+    async def job():
+        with anyio.move_on_after(10):
+            async with anyio.create_task_group() as runs:
+                for _ in range(40):
+                    runs.start_soon(ask)
+        return answers.count("answered")
+
+    return run(backend, job)
+
+
+def regrowth(backend):
+    """How many streams are open at once, after a shortage at the event loop's first request."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    agent = Agent(MODEL)
+    streaming = set()
+
+    async def job():
+        held = [os.open(os.devnull, os.O_RDONLY) for _ in range(240 - count_open())]
+        await agent.run("go")
+        for each in held:
+            os.close(each)
+        with anyio.move_on_after(5) as scope:
+
+            def count(event):
+                if event.type == "text_delta":
+                    streaming.add(event.run_id)
+                    if len(streaming) == 40:
+                        scope.cancel()
+
+            async with anyio.create_task_group() as runs:
+                for _ in range(40):
+                    runs.start_soon(partial(agent.run, "hang", on_event=count))
+        return len(streaming)
 
     return run(backend, job)
 

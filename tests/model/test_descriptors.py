@@ -26,6 +26,9 @@ def respond(request):
     prompt = request["messages"][0]["content"][0]["text"]
     if prompt == "hang":
         return Reply("So far", Fault.SILENCE)
+    if prompt == "in parts":
+        pause = partial(anyio.sleep, 0.1)
+        return Reply("first", pause, "more", pause, "more", pause, "done")
     return Reply(partial(anyio.sleep, 0.2 if prompt == "slow" else 0), "done")
 
 
@@ -59,6 +62,16 @@ async def test_a_burst_waits_its_turn_and_its_connections_close_afterwards(job, 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 async def test_a_request_that_finds_no_descriptor_says_so_and_is_retried(job, backend):
     assert await job("shortage", backend) == ["done", ["too many open files"]]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+async def test_paused_streams_keep_no_connection_from_the_runs_that_they_wait_for(job, backend):
+    assert await job("nested", backend) == 40
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+async def test_a_shortage_that_has_passed_limits_no_later_requests(job, backend):
+    assert await job("regrowth", backend) == 40
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

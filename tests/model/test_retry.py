@@ -244,14 +244,28 @@ async def test_runs_cancelled_in_the_queue_hold_nobody_up():
         assert await many(agent, 20) == {"done": 20}
 
 
-@both_transports
-async def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it(transport):
+def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it():
     step = Failure(529)
     model = ScriptedModel(respond=lambda request: step)
     retry = Retry(attempts=8, first_delay=0.001, max_delay=0.002)
-    async with rig(model=model, transport=transport, retry=retry) as (agent, _):
+
+    async def work(agent):
+        nonlocal step
         assert await many(agent, 100) == {"unavailable": 100}
         assert len(model.requests) < 100 * retry.attempts / 2
+        step = "done"
+        assert await many(agent, 100) == {"done": 100}
+
+    on_a_virtual_clock(model, work, retry=retry)
+    assert not (model.open_responses or model.rejected)
+
+
+async def test_real_connections_recover_after_an_outage():
+    step = Failure(529)
+    model = ScriptedModel(respond=lambda request: step)
+    retry = Retry(attempts=8, first_delay=0.001, max_delay=0.002)
+    async with rig(model=model, transport="loopback", retry=retry) as (agent, _):
+        assert await many(agent, 100) == {"unavailable": 100}
         step = "done"
         assert await many(agent, 100) == {"done": 100}
 

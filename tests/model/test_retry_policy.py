@@ -4,13 +4,13 @@ import pytest
 
 from fanloop import Retry
 from fanloop._request.failures import FailureKind, Transient
-from fanloop._request.retry import Attempts, RetryLimiter
+from fanloop._request.retry import Backoff, RetryLimiter
 
 OVERLOAD = Transient("HTTP 529", kind=FailureKind.OVERLOADED)
 
 
 def attempts(limiter=None, has_fallback=False, **settings):
-    return Attempts(Retry(**settings), limiter or RetryLimiter(), has_fallback=has_fallback)
+    return Backoff(Retry(**settings), limiter or RetryLimiter(), has_fallback=has_fallback)
 
 
 def fail(request, now=0, failure=OVERLOAD):
@@ -48,8 +48,8 @@ def test_the_default_attempts_last_about_two_minutes(retry_after):
 @pytest.mark.parametrize("kind", [FailureKind.OVERLOADED, FailureKind.COSTLY, FailureKind.OTHER])
 def test_attempts_that_were_set_are_exactly_what_is_sent(count, kind):
     request = attempts(attempts=count)
-    delays(request, Transient("failed", kind=kind, retry_after=30))
-    assert request.sent == count
+    waits = delays(request, Transient("failed", kind=kind, retry_after=30))
+    assert len(waits) + 1 == count
 
 
 def test_long_waits_get_eight_attempts_by_default():

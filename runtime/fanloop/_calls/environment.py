@@ -7,14 +7,10 @@ from typing import Any
 import msgspec
 
 from .._async import Abort
-from .._emitter import Emitter
-from .._event_loop import EventLoop
 from .._journal.content import Block
-from .._settings import Limits
+from .._parts import RunParts
 from .._tools.context import Call, ToolMiddleware
 from .._tools.tool import Tool
-from .._turn.ledger import Ledger
-from .._turn.turn import Turn
 from .drain import Drain
 from .toolset_locks import ToolsetLocks
 
@@ -48,8 +44,8 @@ class Toolbox:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Environment:
-    """One run, as its calls and their sub-agents need it. It owns none of these parts.
+class Environment(RunParts):
+    """A run's parts, with those that only its calls and their sub-agents need.
 
     Attributes:
         client: The agent's own, or else its parent's. A sub-agent that has none gets this one.
@@ -57,14 +53,8 @@ class Environment:
 
     toolbox: Toolbox
     client: Any
-    limits: Limits
-    deps: Any
-    loop: EventLoop
     abort: Abort
     drain: Drain
-    emitter: Emitter
-    ledger: Ledger
-    turn: Turn
     toolset_locks: ToolsetLocks
 
     def call(self, block: Block) -> Call:

@@ -1,15 +1,18 @@
 """One attempt: send the request and read its stream, under an idle limit and a deadline."""
 
+from collections.abc import Mapping
+from time import perf_counter
+
 import anyio
 
-from .._emitter import Emitter
 from .._errors import RunError
-from .._event_loop import EventLoop
-from .._settings import Limits
-from .failures import ErrorEvent, FailureKind, Transient, event_failure
+from .._parts import RunParts
+from .admission import Permit
+from .failures import ErrorEvent, FailureKind, Transient, event_failure, request_id_of
 from .reader import ReplyReader
 from .reply import ModelReply
-from .transports.protocol import Transport, WireRequest
+from .request import Request
+from .transports.protocol import Transport
 
 # How long to wait after the reply for the end of the body, which frees the connection for reuse.
 _LINGER = 0.1
@@ -22,64 +25,68 @@ class Attempt:
     It runs once.
 
     Attributes:
-        has_answer: The server has answered, if only with an error.
         request_id: The server's id for the request, once it has answered.
+        duration: Its seconds, once it has ended.
     """
 
-    def __init__(
-        self, reader: ReplyReader, limits: Limits, loop: EventLoop, emitter: Emitter
-    ) -> None:
+    def __init__(self, request: Request, permit: Permit, parts: RunParts) -> None:
+        self.request = request
+        self.reader = ReplyReader(parts.limits, request.preview)
         self.request_id: str | None = None
-        self.has_answer = False
-        self.max_bytes = limits.reply_bytes
-        self._reader = reader
-        self._limits = limits
-        self._loop = loop
-        self._emitter = emitter
+        self.duration = 0.0
+        self.max_bytes = parts.limits.reply_bytes
+        self._permit = permit
+        self._limits = parts.limits
+        self._loop = parts.loop
+        self._emitter = parts.emitter
+        self._has_begun = False
         self._cancel = anyio.CancelScope()
-        self._last_heard = loop.now()
-        self._deadline = self._last_heard + limits.reply_timeout
-        self._timeout: str | None = None  # which one has passed
+        self._last_heard = parts.loop.now()
+        self._deadline = self._last_heard + parts.limits.reply_timeout
+        self._timeout: str | None = None  # which of the two timeouts has passed
         self._waiting_for_consumer = False
 
-    async def run(self, transport: Transport, request: WireRequest) -> ModelReply:
+    async def run(self, transport: Transport) -> ModelReply:
         """Get the whole reply, or raise `Transient` or a `RunError`.
 
         Cancellation closes the response, and leaves what has come so far in the reader.
         """
+        began = perf_counter()
+        self.request.preview.reader = self.reader
         first_look = min(self._limits.idle_timeout, self._limits.reply_timeout)
         self._timer = self._loop.call_later(first_look, self._watch)
         try:
             with self._cancel:
-                await transport.send(request, self)
+                await transport.send(self.request, self)
         except ErrorEvent as event:
             raise event_failure(event, self.request_id) from None
         except (Transient, RunError) as error:
             self.request_id = self.request_id or error.request_id
-            self.has_answer = self.has_answer or getattr(error, "status", None) is not None
             raise
         except Exception as error:
-            if not self.has_answer:
-                raise  # not the stream's, but such as a middleware's own
-            if not self._reader.is_whole:
+            if not self._has_begun:
+                raise  # no stream has broken: the error is from SDK middleware, for example
+            if not self.reader.is_whole:
                 detail = f"{type(error).__name__}: {error}"
                 raise self._broken("the stream broke", detail) from error
         finally:
             self._timer.cancel()
-            self._reader.detach()
-        if not self._reader.is_whole:
+            self.reader.detach()
+            self.duration = perf_counter() - began
+        if not self.reader.is_whole:
             raise self._broken(self._timeout or "the stream ended early")
         try:
-            return self._reader.reply()
+            return self.reader.reply()
         except Exception as error:
             raise self._broken("the stream was damaged", repr(error)) from error
 
-    def begin(self, request_id: str | None) -> None:
-        self.has_answer = True
-        self.request_id = request_id
+    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        self._has_begun = True
+        self.request_id = request_id_of(headers)
+        self._permit.begin(status, headers)
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
-        reader = self._reader
+        reader = self.reader
         had_ended = reader.has_ended
         self._last_heard = self._loop.now()
         reader.feed(chunk)
@@ -96,14 +103,14 @@ class Attempt:
     async def room(self) -> None:
         """A slow consumer is not a slow server, so its time counts towards neither timeout."""
         self._waiting_for_consumer = True
-        await self._emitter.room()
+        await self._permit.pause(self._emitter.room)
         self._waiting_for_consumer = False
         now = self._loop.now()
         self._deadline += now - self._last_heard
         self._last_heard = now
 
     def _broken(self, reason: str, detail: str = "") -> Transient:
-        is_costly = self._timeout or self._reader.usage.total_tokens >= _COSTLY_TOKENS
+        is_costly = self._timeout or self.reader.usage.total_tokens >= _COSTLY_TOKENS
         kind = FailureKind.COSTLY if is_costly else FailureKind.OTHER
         return Transient(reason, detail, kind=kind, request_id=self.request_id)
 

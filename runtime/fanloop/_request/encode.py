@@ -11,19 +11,25 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from msgspec.json import encode
 
 from .._journal.content import Block, Message, calling_code, text_block, without
-from .._journal.history import History
 from .._journal.late_results import WAIT_TOOL
 
 _MAX_MARKERS = 4
 _PIECE_BYTES = 2**17
 EPHEMERAL = {"type": "ephemeral"}
 # What changes from request to request goes last. Fields that are not named here have place 0.
-_PLACES = {"model": -1, "system": 1, "tools": 2, "stream": 3, "messages": 4, "container": 5}
+_PLACES = {
+    "model": -1,
+    "system": 1,
+    "tools": 2,
+    "max_tokens": 3,
+    "stream": 4,
+    "messages": 5,
+    "container": 6,
+}
 _EXPONENT = re.compile(rb"e-?\d+[,}\]]")
 _STRING_OR_FLOAT = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|(\d+[.e][-\d.e]+)')
 
@@ -47,6 +53,8 @@ class EncodedSettings:
         self.params = params
         fields = {key: value for key, value in params.items() if value is not None}
         self.betas: Sequence[str] = fields.pop("betas", ())
+        self._max_tokens = fields.pop("max_tokens", None)
+        fields.pop("stream", None)
         self._container = fields.pop("container", None)
         self._top_level_marker = params.get("cache_control")
         self._adds_markers = self._top_level_marker is not None or "cache_control" not in params
@@ -83,14 +91,16 @@ class EncodedSettings:
         return EncodedSettings(self.system, tools, self.params)
 
     def body(
-        self, model: str, history: "EncodedHistory", container_id: str | None, *, is_reused: bool
+        self,
+        model: str,
+        history: "EncodedHistory",
+        *,
+        container_id: str | None,
+        max_tokens: int | None,
+        is_streamed: bool,
+        is_reused: bool,
     ) -> list[bytes]:
-        """The request, in pieces.
-
-        Args:
-            is_reused: A later request can read the messages from the cache. Writing them there
-                costs more than plain input.
-        """
+        """The JSON of a `Request` with these fields, in pieces. `history` must be up to date."""
         history.limit_markers(self.free_markers)
         parts = history.recent.copy()
         if self._adds_markers and is_reused:
@@ -105,7 +115,11 @@ class EncodedSettings:
         elif container_id:
             container = container_id
         head = self._head if history.marked else self._marked_head
-        start = [b'{"model":', encode(model), head, b',"messages":[']
+        max_tokens = self._max_tokens if max_tokens is None else max_tokens
+        start = [b'{"model":', encode(model), head]
+        if max_tokens is not None:
+            start += b',"max_tokens":', encode(max_tokens)
+        start += b',"stream":', encode(is_streamed), b',"messages":['
         end = b'],"container":%b}' % encode(container) if container else b"]}"
         if not history.sealed:
             return [b"".join([*start, *parts.values(), end])]
@@ -200,18 +214,6 @@ class EncodedHistory:
         return index == 0 or not any(map(calling_code, _blocks(self.messages[index - 1])))
 
 
-_encodings: WeakKeyDictionary[History, EncodedHistory] = WeakKeyDictionary()
-
-
-def encoding_of(history: History) -> EncodedHistory:
-    """The encoding that is kept with a history, from run to run, until that is rewritten."""
-    encoded = _encodings.get(history)
-    if encoded is None or encoded.edition != history.edition:
-        encoded = EncodedHistory(history.messages, history.edition)
-        _encodings[history] = encoded
-    return encoded
-
-
 def in_wire_order(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A request's fields in the order in which they are sent. Their values stay as they are."""
     names = sorted(fields, key=lambda name: (_PLACES.get(name, 0), name))
@@ -232,7 +234,8 @@ def _respell(token: re.Match[bytes]) -> bytes:
 
 def _encode_head(fields: Mapping[str, Any], system: object, tools: object) -> bytes:
     given = {key: value for key, value in (("system", system), ("tools", tools)) if value}
-    return b"," + _encode_as_the_sdk(in_wire_order({**fields, **given, "stream": True}))[1:-1]
+    members = _encode_as_the_sdk(in_wire_order({**fields, **given}))[1:-1]
+    return b"," + members if members else b""
 
 
 def _marking(blocks: Sequence[Block], chosen: Block) -> list[Block]:

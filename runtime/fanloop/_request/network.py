@@ -1,8 +1,6 @@
-"""What the requests of one event loop share: connections, and what they know of servers."""
+"""The connections that the requests of one event loop share."""
 
 import os
-from collections import Counter
-from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,11 +11,10 @@ from .._async import spawn_detached
 from .._errors import RequestRejected
 from .._event_loop import THREADS, EventLoop, Resource
 from .client import VARIABLES, Client, ClientSettings
+from .connection_limit import IDLE_SECONDS, ConnectionLimit, affordable_connections
 from .failures import NO_KEY, sdk_failure
-from .retry_queue import RetryQueue
-from .transports.protocol import IDLE_SECONDS, Transport
-from .transports.sdk import SdkTransport, is_tracing
-from .turns import Turns, connection_limit
+from .transports.protocol import Transport
+from .transports.sdk import SdkClientState, SdkTransport, is_tracing
 
 if TYPE_CHECKING:
     from .transports.curl import Connections
@@ -34,68 +31,53 @@ class _Choice(NamedTuple):
 
 
 class Network:
-    """Chooses each request's transport. Owns the connections of `Client`s, and the retry queues.
+    """Chooses each request's transport, and owns the connections of `Client`s.
 
-    Both belong to an event loop, so there is one of these for each, closed with the loop.
-
-    Attributes:
-        answering: The addresses from which some response has come, if only an error.
+    Connections belong to an event loop, so there is one of these for each, closed with the loop.
     """
 
     def __init__(self, loop: EventLoop) -> None:
         loop.at_shutdown(self.close, self._abandon)
-        self.answering: set[str] = set()
         self._loop = loop.without_context()
         self._threads = loop.get(THREADS)
         self._making = anyio.Lock()
-        self._turns: Turns | None = None
+        self._limit: ConnectionLimit | None = None
         self._connections: Connections | None = None
         self._own_sdk: dict[_Choice, SdkTransport] = {}
-        self._borrowers: Counter[Transport] = Counter()
-        self._queues: WeakKeyDictionary[object, dict[str, RetryQueue]] = WeakKeyDictionary()
+        # Users own these clients, so this table must not keep them alive.
+        self._users_sdk: WeakKeyDictionary[Any, SdkClientState] = WeakKeyDictionary()
 
-    def retry_queue(self, transport: Transport, model: str) -> RetryQueue:
-        """The queue for one model and one account, as rate limits are."""
-        queues = self._queues.setdefault(transport.account, {})
-        if model not in queues:
-            queues[model] = RetryQueue(self._loop.now)
-        return queues[model]
-
-    async def borrow(self, client: Any, *, traced: bool) -> Transport:
+    async def borrow(self, client: Any, *, is_traced: bool) -> Transport:
         """The transport for an agent's `client`, in the environment as it is now.
 
         It stays open until `give_back`. Cancellation waits for what is being made, and borrows
         nothing.
         """
         client = client or _DEFAULT_CLIENT
-        if not isinstance(client, Client):
-            # A cassette brings a transport of its own.
-            return client if isinstance(client, Transport) else SdkTransport(client)
-        settings = client.settings
-        # libcurl makes no span, so it does not take the place of an SDK client that would.
-        needs_span = not (traced or settings.has_credentials) and is_tracing()
-        if not needs_span and (endpoint := settings.endpoint()):
-            connections = self._connections or await self._open_connections()
-            transport: Transport = connections.transport(endpoint)
-        else:
+        if isinstance(client, Client):
+            settings = client.settings
+            # libcurl makes no span, so it does not take the place of an SDK client that would.
+            needs_span = not (is_traced or settings.has_credentials) and is_tracing()
+            if not needs_span and (endpoint := settings.endpoint()):
+                connections = self._connections or await self._open_connections()
+                return connections.transport(endpoint)
             transport = await self._sdk_transport(settings)
-        self._borrowers[transport] += 1
+        elif isinstance(client, Transport):
+            return client  # a cassette's
+        else:
+            transport = SdkTransport(client, self._users_sdk.setdefault(client, SdkClientState()))
+        transport.state.borrowers += 1
         return transport
 
     def give_back(self, transport: Transport) -> None:
         """End one `borrow`."""
-        self._borrowers[transport] -= 1
-        if self._borrowers[transport] <= 0:
-            del self._borrowers[transport]
-
-    def turn(self, transport: Transport) -> AbstractAsyncContextManager[None]:
-        """Around an attempt: waits for a free connection. A user's SDK client has its own limit."""
-        return self._turns if self._turns and transport in self._borrowers else nullcontext()
+        if isinstance(transport, SdkTransport):
+            transport.state.borrowers -= 1
 
     async def close(self) -> None:
         """Close all connections but those of users' SDK clients. The caller shields this."""
-        if self._turns:
-            self._turns.close()
+        if self._limit:
+            self._limit.close()
         if self._connections:
             self._connections.pool.close()
         while self._own_sdk:
@@ -116,15 +98,21 @@ class Network:
             if not transport.client.credentials:
                 spawn_detached(partial(self._close_sdk, choice), name="fanloop idle connections")
 
-    async def _connection_limit(self) -> int:
+    def _grow_pool(self, size: int) -> None:
+        if self._connections:
+            self._connections.pool.set_limit(size)
+
+    async def _connection_limit(self) -> ConnectionLimit:
         """The caller holds `_making`."""
-        if self._turns is None:
-            limit = await anyio.to_thread.run_sync(connection_limit, limiter=self._threads)
-            self._turns = Turns(self._loop, limit, self._close_idle)
-        return self._turns.limit
+        if self._limit is None:
+            size = await anyio.to_thread.run_sync(affordable_connections, limiter=self._threads)
+            self._limit = ConnectionLimit(
+                self._loop, size, on_growth=self._grow_pool, on_quiet=self._close_idle
+            )
+        return self._limit
 
     async def _open_connections(self) -> "Connections":
-        def load(limit: int) -> "Connections":
+        def load(limit: ConnectionLimit) -> "Connections":
             from .transports.curl import Connections
 
             return Connections(self._loop, limit)
@@ -158,19 +146,20 @@ class Network:
     async def _close_sdk(self, choice: _Choice) -> None:
         """Close one of our SDK clients, unless it is borrowed or gone."""
         transport = self._own_sdk.get(choice)
-        if transport and not self._borrowers[transport]:
+        if transport and not transport.state.borrowers:
             del self._own_sdk[choice]
             with anyio.CancelScope(shield=True):
                 await transport.close()
 
 
-def _make_sdk_transport(settings: ClientSettings, limit: int) -> SdkTransport:
+def _make_sdk_transport(settings: ClientSettings, limit: ConnectionLimit) -> SdkTransport:
     """This blocks: it imports the SDK, and reads certificates and profiles."""
     import anthropic
     import httpx2
 
+    # `limit` bounds the connections, and may grow, which the pool's own bound could not.
     limits = httpx2.Limits(
-        max_connections=limit, max_keepalive_connections=1000, keepalive_expiry=IDLE_SECONDS
+        max_connections=None, max_keepalive_connections=1000, keepalive_expiry=IDLE_SECONDS
     )
     try:
         client = anthropic.AsyncAnthropic(
@@ -183,7 +172,7 @@ def _make_sdk_transport(settings: ClientSettings, limit: int) -> SdkTransport:
     headers = {name.lower() for name in client.default_headers}
     if not (client.credentials or headers & {"authorization", "x-api-key"}):
         raise RequestRejected(NO_KEY)
-    return SdkTransport(client)
+    return SdkTransport(client, SdkClientState(), limit)
 
 
 NETWORK = Resource(Network)

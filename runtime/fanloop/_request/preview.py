@@ -23,7 +23,7 @@ from .reader import ReplyReader
 from .reply import ModelReply
 
 
-class Calls(Protocol):
+class CallFollower(Protocol):
     """Follows the calls of a reply while it streams, and may start them."""
 
     def offer(self, block: Block) -> None: ...
@@ -54,7 +54,7 @@ class Preview:
         emitter: Emitter,
         *,
         is_live: bool = False,
-        calls: Calls | None = None,
+        calls: CallFollower | None = None,
         output: OutputParser | None = None,
         server_calls: Mapping[str, Block] | None = None,
         on_lost: Callable[[list[Block]], Message | None] = lambda blocks: None,

@@ -88,6 +88,11 @@ class ReplyReader:
         return [each.block for each in self._blocks]
 
     @property
+    def stop_reason(self) -> str:
+        """That of a whole reply. Some gateways give none."""
+        return self.message.get("stop_reason") or "end_turn"
+
+    @property
     def text_so_far(self) -> str:
         texts = [each for each in self._blocks if each.field == "text"]
         return "".join(piece for each in texts for piece in each.pieces)
@@ -130,7 +135,7 @@ class ReplyReader:
         container = _field(self.message, "container", dict) or {}
         reply = ModelReply(
             content=[block for block in self.blocks if block["type"] not in _USERS_BLOCKS],
-            stop_reason=self.message.get("stop_reason") or "end_turn",
+            stop_reason=self.stop_reason,
             model=_field(self.message, "model", str) or "",
             usage=self.usage,
             container=container if _field(container, "id", str) else None,

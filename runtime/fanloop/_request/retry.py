@@ -1,6 +1,6 @@
 """The retry policy. It has no `await`, clock or network: it is told what happened, and when.
 
-`Attempts` is one request's backoff. `RetryLimiter` is what the requests to one model share, so that
+`Backoff` belongs to one request. `RetryLimiter` is what the requests to one model share, so that
 their retries make no storm. Together they keep these rules:
 
 - A first attempt is never held. A rejection may concern one tenant or one request alone, and
@@ -114,7 +114,7 @@ class RetryLimiter:
         """
         # Twice as long as this attempt took is long enough for another to fail in the same way.
         time_to_fail = 2 * (now - ticket.began)
-        # So one that is older than that is getting its reply.
+        # An attempt that has been in flight for longer is therefore getting its reply.
         self._is_full = now - next(iter(self._in_flight)).began > time_to_fail
         del self._in_flight[ticket]
         # A refill must leave the last one's retries the time to fail.
@@ -134,22 +134,22 @@ class RetryLimiter:
         return is_stray
 
 
-class Attempts:
+class Backoff:
     """The attempts of one request on one model: how many are left, and how long to wait.
 
     Attributes:
-        sent: How many attempts have been started.
-        delay: Seconds to wait before the next one.
+        failure: That of the last attempt.
+        delay: Seconds to wait before the next attempt.
         exhausted: The request should give up on this model.
     """
 
     def __init__(self, retry: Retry, limiter: RetryLimiter, *, has_fallback: bool) -> None:
-        self.sent = 0
+        self.failure: Transient | None = None
         self.delay = 0.0
         self.exhausted = False
         self._retry = retry
         self._limiter = limiter
-        self._has_fallback = has_fallback
+        self.has_fallback = has_fallback
         self._left = retry.attempts
         # The default is high to ride out an outage, in which attempts are quick and free. It must
         # not multiply the price of broken replies, nor long waits, nor errors that may never pass.
@@ -179,15 +179,15 @@ class Attempts:
         return self._fewest_left <= 1
 
     def start(self, now: float) -> Ticket:
-        """Count an attempt as sent."""
-        self.sent += 1
+        """Tell the limiter that an attempt is being sent."""
         return self._limiter.start(now, is_retry=self._used > 0)
 
     def failed(self, ticket: Ticket, failure: Transient, now: float) -> None:
         """Count a failed attempt, and work out `delay` and `exhausted`."""
+        self.failure = failure
         self._was_stale = failure.kind is FailureKind.STALE
         if self._was_stale:
-            # That says nothing about the server, and the pool may hold many more like it.
+            # A stale connection says nothing about the server, and the pool may hold many more.
             self._limiter.abandoned(ticket)
             self.delay = 0
             return
@@ -217,7 +217,7 @@ class Attempts:
     def _use_up(self, failure: Transient, now: float) -> None:
         asked = self._asked_to_wait(failure)
         self.delay = max(
-            self._backoff() * random.uniform(0.5, 1),
+            self._doubled_delay() * random.uniform(0.5, 1),
             min(asked * random.uniform(1, 1.2), self._retry.max_retry_after),
         )
         self._left -= 1
@@ -232,11 +232,11 @@ class Attempts:
         self.exhausted = self._fewest_left == 0 or self._should_fall_back(now)
 
     def _should_fall_back(self, now: float) -> bool:
-        if not (self._has_fallback and self._overloads_in_a_row):
+        if not (self.has_fallback and self._overloads_in_a_row):
             return False
         return self._overloads_in_a_row >= _OVERLOADS_BEFORE_FALLBACK or self._limiter.is_down(now)
 
-    def _backoff(self) -> float:
+    def _doubled_delay(self) -> float:
         doublings = min(self._used, 30)
         return min(self._retry.first_delay * 2.0**doublings, self._retry.max_delay)
 

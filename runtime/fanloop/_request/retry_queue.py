@@ -5,7 +5,7 @@ from collections.abc import Callable
 import anyio
 
 from .failures import Transient
-from .retry import Attempts, RetryLimiter
+from .retry import Backoff, RetryLimiter
 
 _SHORTEST_WAIT = 0.001  # delays of zero must not make a waiter spin
 
@@ -29,28 +29,28 @@ class RetryQueue:
         self._now = now
         self._waiters: dict[_Waiter, None] = {}  # an ordered set
 
-    async def wait(self, attempts: Attempts, failure: Transient) -> None:
-        """Wait until the attempt after `failure` may be sent, or `attempts` are exhausted.
+    async def wait(self, backoff: Backoff, failure: Transient) -> None:
+        """Wait until the attempt after `failure` may be sent, or `backoff` is exhausted.
 
         Cancellation gives up the place in the queue.
         """
-        await anyio.sleep(attempts.delay)
-        attempts.reconsider(self._now())
-        if attempts.exhausted or not attempts.needs_token:
+        await anyio.sleep(backoff.delay)
+        backoff.reconsider(self._now())
+        if backoff.exhausted or not backoff.needs_token:
             return
         waiter = _Waiter()
         self._waiters[waiter] = None
         try:
-            while not attempts.exhausted:
+            while not backoff.exhausted:
                 failures_before = self.limiter.outage_failures
-                patience = max(attempts.delay, self.limiter.interval, _SHORTEST_WAIT)
+                patience = max(backoff.delay, self.limiter.interval, _SHORTEST_WAIT)
                 await self._wait_for_token(waiter, deadline=self._now() + patience)
                 if waiter.admitted:
                     return
                 if self.limiter.outage_failures > failures_before:
-                    if attempts.is_last:
+                    if backoff.is_last:
                         return
-                    attempts.skip(failure, self._now())
+                    backoff.skip(failure, self._now())
         finally:
             self._waiters.pop(waiter, None)
             self.advance()

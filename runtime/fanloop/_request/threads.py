@@ -5,15 +5,14 @@ any way, the whole history is sent again, so a thread can fail without losing an
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from .._errors import RequestRejected
 from .._journal.content import SERVER_CALLS, Message, is_result
 from .._usage import fallback_model
 from .encode import EPHEMERAL, EncodedHistory, EncodedSettings
-from .model import Exchange
 from .reply import ModelReply
+from .request import Request
 
 _BETA = "message-threads-2026-08-12"
 _MENDED_BY_A_NEW_THREAD = (
@@ -26,7 +25,7 @@ _CACHE_LOOKBACK = 20  # blocks
 _LEAST_SHARE = 0.9  # of the last request's tokens, since the server may drop some thinking
 _LEAST_BYTES_PER_TOKEN = 2
 
-Ask = Callable[[str, Exchange], Awaitable[ModelReply]]
+Ask = Callable[[Request], Awaitable[ModelReply]]
 
 
 class _ServerCopy(NamedTuple):
@@ -52,69 +51,66 @@ class Thread:
         self._was_just_lost = False  # the last `continue` found no thread
         self._has_been_continued = False  # so the server does keep threads
 
-    async def ask(self, ask: Ask, model: str, exchange: Exchange) -> ModelReply:
+    async def ask(self, ask: Ask, request: Request) -> ModelReply:
         """Get a reply, with as little of the history as the server can do with."""
         copy = self._copy
         self._copy = None
-        messages = list(exchange.history.messages)
+        messages = list(request.history.messages)
         try:
-            if copy and _can_continue(copy, model, exchange.settings, messages):
-                reply = await self._continue(ask, copy, exchange, messages)
+            if copy and _can_continue(copy, request.model, request.settings, messages):
+                reply = await self._continue(ask, copy, request, messages)
                 if reply:
                     return reply
             if not self._is_given_up:
-                settings = _threaded(exchange.settings, {"type": "create"})
-                reply = await ask(model, replace(exchange, settings=settings))
-                self._remember(reply, model, exchange, messages, least_input_tokens=0)
+                settings = _threaded(request.settings, {"type": "create"})
+                reply = await ask(request.replace(settings=settings))
+                self._remember(reply, request, messages, least_input_tokens=0)
                 return reply
         except RequestRejected as error:
             if error.status not in (400, 404, 422):
                 raise
-            await exchange.preview.discard("the thread was refused")
-        reply = await ask(model, exchange)
-        self._is_given_up = True  # it works without, so the thread was the trouble
+            await request.preview.discard("the thread was refused")
+        reply = await ask(request)
+        self._is_given_up = True  # the request works without a thread, so the thread was at fault
         return reply
 
     async def _continue(
-        self, ask: Ask, copy: _ServerCopy, exchange: Exchange, messages: list[Message]
+        self, ask: Ask, copy: _ServerCopy, request: Request, messages: list[Message]
     ) -> ModelReply | None:
         """Gives `None` if the whole history has to be sent."""
         news = EncodedHistory(messages[len(copy.messages) :])
         if not (self._has_been_continued or _would_show_a_lost_history(copy, news.messages)):
             return None
         step = {"type": "continue", "previous_message_id": copy.reply_id}
-        fields = _threaded(exchange.settings, step, repeats_setup=False)
+        fields = _threaded(request.settings, step, repeats_setup=False)
         try:
-            reply = await ask(
-                copy.model, replace(exchange, settings=fields, history=news, is_reused=False)
-            )
+            reply = await ask(request.replace(settings=fields, history=news, is_reused=False))
         except RequestRejected as error:
             if error.error_code not in _MENDED_BY_A_NEW_THREAD:
                 raise
             is_lost = error.error_code == "thread_not_found"
             self._is_given_up = is_lost and self._was_just_lost
             self._was_just_lost = is_lost
-            await exchange.preview.discard("the thread has ended")
+            await request.preview.discard("the thread has ended")
             return None
         self._was_just_lost = False
         # A gateway that ignores `thread` answers the news alone. Only the count shows it.
         if _input_tokens(reply) < copy.least_input_tokens * _LEAST_SHARE:
             self._is_given_up = True
-            await exchange.preview.discard("the server has no thread")
+            await request.preview.discard("the server has no thread")
             return None
         self._has_been_continued = True
-        self._remember(reply, copy.model, exchange, messages, copy.least_input_tokens)
+        self._remember(reply, request, messages, copy.least_input_tokens)
         return reply
 
     def _remember(
         self,
         reply: ModelReply,
-        model: str,
-        exchange: Exchange,
+        request: Request,
         messages: list[Message],
         least_input_tokens: int,
     ) -> None:
-        reader = exchange.preview.reader
+        reader = request.preview.reader
         reply_id = reader.message.get("id") if reader and reader.has_ended else None
         if not (reader and isinstance(reply_id, str)) or fallback_model(reader.wire_usage):
             return
@@ -123,8 +119,8 @@ class Thread:
             least_input_tokens = _input_tokens(reply)
         self._copy = _ServerCopy(
             reply_id=reply_id,
-            model=model,
-            settings=exchange.settings,
+            model=request.model,
+            settings=request.settings,
             messages=[*messages, {"role": "assistant", "content": reply.content}],
             least_input_tokens=least_input_tokens,
         )
@@ -141,7 +137,8 @@ def _can_continue(
         return False
     if not _cache_marker(settings):
         return True
-    # Past this, only a marker where the last request ended finds the cache, and it needs a create.
+    # The API looks back only so far for a cached prefix. After more blocks than that, the request
+    # needs a marker where the last one ended, which only a new thread can have.
     since_the_last_request = messages[len(copy.messages) - 1 :]
     return sum(len(message["content"]) for message in since_the_last_request) < _CACHE_LOOKBACK
 

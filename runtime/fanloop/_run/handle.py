@@ -18,11 +18,11 @@ from .._journal.entries import Entry
 from .._journal.journal import Journal
 from .._journal.media import prompt_blocks
 from .._outbox import Outbox
+from .._request.compaction import check_can_compact
 from .._turn import commands
 from .._turn.decisions import Decision
 from .._turn.supervisor import DEFAULT_GRACE
 from ..events import Event
-from .compaction import check_can_compact
 from .nesting import config_inside_a_call, enclosing_call, identify
 from .result import Out, Result
 from .task import RunTask

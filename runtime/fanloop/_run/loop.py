@@ -20,7 +20,6 @@ from .._request.reply import ModelReply
 from .._turn import closing, replies
 from ..events import RoundFinished, RoundStarted
 from .answers import InvalidAnswer, parse_answer, validate_answer
-from .recovery import Question
 from .requester import Requester
 
 _BUDGET_LIMITS = ("max_rounds", "tokens", "usd", "seconds")
@@ -165,11 +164,8 @@ class Loop:
         settings = self._config.settings_after(turns[-1].called if turns else set())
         # The next round reads this one from the cache, unless its `tool_choice` is another.
         has_next_round = bool(settings.tools) and not self._config.forces_a_call(settings)
-        question = Question(
-            settings=settings,
-            is_reused=self._continues or has_next_round,
-        )
-        await self._judge(await self._requester.ask(question))
+        is_reused = self._continues or has_next_round
+        await self._judge(await self._requester.ask(settings, is_reused=is_reused))
 
     async def _judge(self, reply: ModelReply) -> None:
         """Record a reply, and raise if the run cannot go on after it."""
@@ -201,8 +197,7 @@ class Loop:
         self._turn.extend(replies.note(self._journal, text))
         settings = self._config.settings
         settings = settings.with_params(tool_choice={"type": "none"} if settings.tools else None)
-        question = Question(settings=settings, is_reused=False, is_budgeted=False)
-        reply = await self._requester.ask(question)
+        reply = await self._requester.ask(settings, is_reused=False, is_budgeted=False)
         stop = stop_for(reply.stop_reason)
         self._requester.record(reply, OwnStop.LAST_ANSWER if stop.keep else None)
         self.gave_last_answer = stop.then is Then.ANSWER

@@ -1,6 +1,5 @@
 """From the journal to the model's next reply, and from that reply back into the journal."""
 
-from dataclasses import replace
 from functools import partial
 from logging import WARNING
 from time import perf_counter, time
@@ -14,15 +13,18 @@ from .._errors import ContextOverflow, Refused, RequestRejected, RunError
 from .._journal.content import Block, Message, text_block
 from .._journal.stops import OwnStop, stop_for
 from .._log import log
+from .._request import compaction
+from .._request.async_tools import ASYNC_TOOL_SUPPORT
+from .._request.carryover import encoded_history
+from .._request.encode import EncodedSettings
 from .._request.middleware import judges_replies
+from .._request.model import Model
 from .._request.preview import Preview
+from .._request.recovery import Recovery, blames_content
 from .._request.reply import ModelReply
+from .._request.request import Request
 from .._turn import replies
 from .._turn.turn import Turn
-from . import compaction
-from .async_tools import LACKS
-from .recovery import Question, Recovery, blames_content
-from .sender import Sender
 
 
 class Requester:
@@ -38,15 +40,21 @@ class Requester:
         stop_reason, replied_at: Set once that reply is whole. The time is by `perf_counter`.
     """
 
-    def __init__(
-        self, config: RunConfig, environment: Environment, sender: Sender, scheduler: Scheduler
-    ) -> None:
+    def __init__(self, config: RunConfig, environment: Environment, scheduler: Scheduler) -> None:
         self.text = ""
         self._config = config
         self._environment = environment
         self._turn = environment.turn
         self._journal = environment.turn.journal
-        self._sender = sender
+        self._model = Model(
+            environment,
+            client=config.client,
+            retry=config.retry,
+            middleware=config.model_middleware,
+            uses_threads=config.uses_threads,
+        )
+        observers = environment.emitter.observers
+        self._is_traced = any(getattr(each, "traces_requests", False) for each in observers)
         self._scheduler = scheduler
         self._setup = config.settings.fingerprint  # of the last request
         self._compact_at = config.limits.compact_at
@@ -60,13 +68,18 @@ class Requester:
 
     @property
     def request_id(self) -> str | None:
-        return self._sender.request_id
+        return self._model.request_id
 
-    async def ask(self, question: Question) -> ModelReply:
-        """The next reply, not yet recorded. When cancelled, it records the text so far."""
+    async def ask(
+        self, settings: EncodedSettings, *, is_reused: bool, is_budgeted: bool = True
+    ) -> ModelReply:
+        """The next reply, not yet recorded. When cancelled, it records the text so far.
+
+        The arguments are those of a `Request`.
+        """
         journal = self._journal
-        question = self._as_the_server_takes_it(question)
-        self._setup = question.settings.fingerprint
+        settings = self._as_the_server_takes_them(settings)
+        self._setup = settings.fingerprint
         self._turn.extend(replies.prepare_request(journal, self._setup))
         self.preview = Preview(
             self._environment.emitter,
@@ -76,7 +89,7 @@ class Requester:
             server_calls=journal.history.server_calls,
             on_lost=partial(_tell_of_lost_calls, self._turn),
         )
-        recovery = Recovery(self._config, self._environment, self._sender, question, self.preview)
+        recovery = self._begin_request(settings, is_reused=is_reused, is_budgeted=is_budgeted)
         try:
             if self._compact_at is not None:
                 await self._summarise_ahead(recovery, self._compact_at)
@@ -88,7 +101,8 @@ class Requester:
         if recovery.wait_rejection:
             self._do_without_wait(recovery.settings.fingerprint, recovery.wait_rejection)
         elif self.uses_wait:
-            self._environment.loop.get(LACKS).clear(self._config.client, self._config.model)
+            support = self._environment.loop.get(ASYNC_TOOL_SUPPORT)
+            support.clear(self._config.client, self._config.model)
         self.stop_reason = reply.stop_reason
         self.replied_at = perf_counter()
         return reply
@@ -120,23 +134,40 @@ class Requester:
         ends_in_reply = history.messages[-1]["role"] == "assistant"
         split = compaction.Split(history.messages, self._journal.turns, keeps_answer=ends_in_reply)
         settings = self._config.unforced_settings or self._config.settings
-        question = Question(settings=settings, is_reused=False, is_budgeted=False)
-        question = self._as_the_server_takes_it(question)
-        recovery = Recovery(self._config, self._environment, self._sender, question, self.preview)
-        await recovery.summarise(split, fits=True)
+        settings = self._as_the_server_takes_them(settings)
+        recovery = self._begin_request(settings, is_reused=False, is_budgeted=False)
+        await recovery.summarise(split, in_place=self._allows_plain_text(settings))
         recovery.keep_changes()
 
+    def _begin_request(
+        self, settings: EncodedSettings, *, is_reused: bool, is_budgeted: bool
+    ) -> Recovery:
+        request = Request(
+            model=self._config.model,
+            settings=settings,
+            history=encoded_history(self._turn),
+            preview=self.preview,
+            is_reused=is_reused,
+            is_budgeted=is_budgeted,
+            is_traced=self._is_traced,
+        )
+        return Recovery(self._environment, self._model, request)
+
+    def _allows_plain_text(self, settings: EncodedSettings) -> bool:
+        return not (self._config.output or self._config.forces_a_call(settings))
+
     async def _summarise_ahead(self, recovery: Recovery, limit: int) -> None:
-        """Such a summary only saves money, so the run goes on without it, and tries no other."""
+        """An early summary only saves money. If it fails, the run goes on and tries no other."""
         try:
-            await recovery.summarise_ahead(limit)
+            in_place = self._allows_plain_text(recovery.settings)
+            await recovery.summarise_ahead(limit, in_place=in_place)
         except (ContextOverflow, Refused) as error:
             self._compact_at = None
             run_id = self._environment.emitter.run_id
             log(WARNING, "summary_failed", run_id=run_id, error=type(error).__name__)
 
     def _record_failure(self, error: BaseException, recovery: Recovery) -> None:
-        """A summary is kept unless the request was turned down, as it may quote what was."""
+        """Keep a summary, unless the request was turned down: it may quote the cause."""
         if isinstance(error, ContextOverflow):
             self.record(ModelReply([], OwnStop.TOO_LARGE))
         elif isinstance(error, RequestRejected) and blames_content(error):
@@ -161,17 +192,17 @@ class Requester:
             self._turn.extend(replies.tell_of_lost_calls(reader.blocks))
 
     def _is_known_to_lack_wait(self) -> bool:
-        """A turn that began without `wait` stays so, since other tools would cost its thinking."""
+        """A turn that began without `wait` stays so, since a change of tools voids its thinking."""
         journal = self._journal
         is_under_way = bool(journal.turns) and journal.turns[-1].has_reply
         if is_under_way and journal.history.setup == self._config.settings.without_wait.fingerprint:
             return True
-        return self._environment.loop.get(LACKS).has(self._config.client, self._config.model)
+        support = self._environment.loop.get(ASYNC_TOOL_SUPPORT)
+        return support.is_lacking(self._config.client, self._config.model)
 
-    def _as_the_server_takes_it(self, question: Question) -> Question:
-        if self._config.toolbox.has_wait and not self.uses_wait:
-            return replace(question, settings=question.settings.without_wait)
-        return question
+    def _as_the_server_takes_them(self, settings: EncodedSettings) -> EncodedSettings:
+        lacks_wait = self._config.toolbox.has_wait and not self.uses_wait
+        return settings.without_wait if lacks_wait else settings
 
     def _do_without_wait(self, setup: str, rejection: RequestRejected) -> None:
         environment = self._environment
@@ -180,7 +211,7 @@ class Requester:
         self._setup = setup
         log(WARNING, "background_calls_off", run_id=environment.emitter.run_id, model=model)
         if not self._config.retry.fallback_models:  # or a fallback may have drawn the rejection
-            environment.loop.get(LACKS).report(self._config.client, model, rejection)
+            environment.loop.get(ASYNC_TOOL_SUPPORT).report(self._config.client, model, rejection)
 
 
 def _tell_of_lost_calls(turn: Turn, blocks: list[Block]) -> Message | None:

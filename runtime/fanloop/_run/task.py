@@ -25,7 +25,6 @@ from .._event_loop import Cancellable, EventLoop
 from .._journal.content import Block
 from .._journal.entries import Entry
 from .._outbox import Outbox
-from .._request.model import Model
 from .._turn import commands
 from .._turn.decisions import Decision
 from .._turn.ledger import Ledger, Payer
@@ -34,7 +33,6 @@ from ..events import RunFinished, RunOutcome, RunPaused, RunStarted
 from .loop import Loop
 from .requester import Requester
 from .result import Result
-from .sender import Sender
 
 _STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellation keeps the caller
 _TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
@@ -215,19 +213,10 @@ class RunTask:
         self._report(run_loop, "failed" if error else outcome, error, perf_counter() - began)
 
     def _make_loop(self, scheduler: Scheduler) -> Loop:
-        config = self._config
-        environment = self._environment
-        model = Model(
-            client=config.client,
-            retry=config.retry,
-            limits=config.limits,
-            loop=environment.loop,
-            emitter=environment.emitter,
-            ledger=environment.ledger,
-            turn=environment.turn,
+        requester = Requester(self._config, self._environment, scheduler)
+        return Loop(
+            self._config, self._environment, requester, scheduler, continues=self._continues
         )
-        requester = Requester(config, environment, Sender(config, environment, model), scheduler)
-        return Loop(config, environment, requester, scheduler, continues=self._continues)
 
     def _check_depth(self) -> None:
         allowed = self._config.limits.subagent_depth

@@ -46,12 +46,14 @@ class Turn:
     Attributes:
         supervisor: Is told of the runs on this turn.
         memory: What tools keep from call to call.
+        carryover: What requests keep from run to run. Only `_request/carryover.py` reads it.
         reply_number: Counts the replies that runs have asked for since the conversation was loaded.
     """
 
     def __init__(self) -> None:
         self.supervisor: Supervisor | None = None
         self.memory: dict[Hashable, Any] = {}
+        self.carryover: object = None
         self.reply_number = 0
         self._journal = WritableJournal()
         self._append: Append | None = None

@@ -18,11 +18,13 @@ import pycurl
 from ..._errors import RequestRejected, RunError
 from ..._event_loop import EventLoop
 from ..client import Endpoint
+from ..connection_limit import IDLE_SECONDS, ConnectionLimit
 from ..failures import FailureKind, Transient, descriptor_shortage, status_failure, untrusted
+from ..request import Request
 from .pool import Pool
-from .protocol import IDLE_SECONDS, Receiver, WireRequest, trace_headers
+from .protocol import Receiver, trace_headers
 from .proxies import Proxies
-from .transfer import Transfer
+from .transfer import REDIRECTS, Transfer
 
 _MOST_REDIRECTS = 10
 
@@ -61,11 +63,12 @@ class Connections:
     Making one blocks, as it reads those settings.
     """
 
-    def __init__(self, loop: EventLoop, limit: int) -> None:
+    def __init__(self, loop: EventLoop, limit: ConnectionLimit) -> None:
+        self.limit = limit
         self._loop = loop
         self._options = _OPTIONS | _supported(_trust_options())
         self._proxies = Proxies()
-        self.pool = Pool(loop, limit)
+        self.pool = Pool(loop, limit.size)
 
     def transport(self, endpoint: Endpoint) -> "CurlTransport":
         """A transport on these connections."""
@@ -134,20 +137,23 @@ class CurlTransport:
     def __init__(self, endpoint: Endpoint, connections: Connections) -> None:
         self.account = endpoint
         self.address = endpoint.address
+        self.connection_limit = connections.limit
         self._connections = connections
 
-    async def send(self, request: WireRequest, receiver: Receiver) -> None:
+    async def send(self, request: Request, receiver: Receiver) -> None:
         url = self.account.url
-        trace = trace_headers() if request.traced and _may_propagate() else {}
+        trace = trace_headers() if request.is_traced and _may_propagate() else {}
         # Not libcurl's own redirects, which would give another host all headers but the key.
         for _ in range(_MOST_REDIRECTS + 1):
-            headers = self.account.headers_for(url, request.betas, trace)
-            transfer = self._connections.prepare(url, headers, request.body, receiver)
+            headers = self.account.headers_for(url, request.settings.betas, trace)
+            transfer = self._connections.prepare(url, headers, request.body(), receiver)
             try:
                 await transfer.run()
                 if transfer.is_success and transfer.code == pycurl.E_OK:
                     return
                 if not (target := _redirect_target(transfer, url)):
+                    if transfer.status in REDIRECTS:
+                        receiver.begin(transfer.status, transfer.headers)
                     raise self._failure(transfer)
                 url = target
             finally:
@@ -184,8 +190,8 @@ def _may_propagate() -> bool:
 
 
 def _redirect_target(transfer: Transfer, url: str) -> str | None:
-    """Where to send the request again. Other redirects than these would drop its body."""
-    if transfer.status not in (307, 308):
+    """Where to send the request again, if anywhere."""
+    if transfer.status not in REDIRECTS:
         return None
     target: str = transfer.handle.getinfo(pycurl.REDIRECT_URL) or ""
     try:

@@ -69,6 +69,11 @@ class Pool:
         """Have the event loop call this once libcurl has returned. It must not raise."""
         self._deferred.append(callback)
 
+    def set_limit(self, limit: int) -> None:
+        """Keep at most this many connections open."""
+        self._limit = limit
+        self._apply_limit(self._multi)
+
     def close_if_idle(self) -> None:
         """Close all connections, unless a transfer is under way. The pool stays usable."""
         if not self._jobs:
@@ -100,11 +105,14 @@ class Pool:
 
     def _new_multi(self) -> pycurl.CurlMulti:
         multi = pycurl.CurlMulti()
-        multi.setopt(pycurl.M_MAXCONNECTS, self._limit)  # libcurl's default shrinks while tools run
-        multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, self._limit)  # idle ones give way to new ones
+        self._apply_limit(multi)
         multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
         multi.setopt(pycurl.M_TIMERFUNCTION, self._on_timeout_changed)
         return multi
+
+    def _apply_limit(self, multi: pycurl.CurlMulti) -> None:
+        multi.setopt(pycurl.M_MAXCONNECTS, self._limit)  # libcurl's default shrinks while tools run
+        multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, self._limit)  # idle ones give way to new ones
 
     # What libcurl calls
 

@@ -1,28 +1,12 @@
 """What passes between an attempt and a transport."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
-IDLE_SECONDS = 30  # that a connection is kept; with fewer, a slow tool would cost a TLS handshake
+from ..connection_limit import ConnectionLimit
+from ..request import Request
+
 STALE_WITHIN = 2  # seconds; a pooled connection that took longer to drop may have been served
-
-
-@dataclass(kw_only=True, slots=True)
-class WireRequest:
-    """A request as a transport takes it.
-
-    Attributes:
-        body: Its JSON in pieces, so that a long history is never copied. The transport may empty
-            the list once the response has begun.
-        traced: It has a span already, so that the SDK's would be a duplicate. That span is current
-            in the task that sends, and its context goes out with the request.
-    """
-
-    body: list[bytes]
-    betas: Sequence[str]
-    traced: bool
-    is_retry: bool
 
 
 def trace_headers() -> dict[str, str]:
@@ -35,7 +19,7 @@ def trace_headers() -> dict[str, str]:
 
 
 class Receiver(Protocol):
-    """Takes a successful response as it arrives.
+    """Takes a response as it arrives: the headers of any, and the body of a success.
 
     `begin` and `feed` may be called from outside any task, but always with the context variables of
     the task that sent the request. What they raise comes out of `Transport.send`.
@@ -46,8 +30,8 @@ class Receiver(Protocol):
 
     max_bytes: int
 
-    def begin(self, request_id: str | None) -> None:
-        """The response's headers have come."""
+    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        """The response's headers have come. Look them up by their names in lower case."""
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
         """Take more of the body. Returns whether the transport must await `room` before more."""
@@ -68,10 +52,14 @@ class Transport(Protocol):
     def address(self) -> str:
         """The server's host and port."""
 
-    async def send(self, request: WireRequest, receiver: Receiver) -> None:
+    @property
+    def connection_limit(self) -> ConnectionLimit | None:
+        """The limit that its connections count towards, unless it keeps a limit of its own."""
+
+    async def send(self, request: Request, receiver: Receiver) -> None:
         """Return at the end of the response's body. Cancellation drops the connection.
 
-        After `receiver.begin`, a broken stream may raise any exception. Before it:
+        Once a success has begun, a broken stream may raise any exception. Otherwise:
 
         Raises:
             Transient: Another attempt may succeed.

@@ -6,34 +6,52 @@ has a client has paid for the import already.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import anyio
 import msgspec
 from opentelemetry import trace
 
 from ..._errors import RequestRejected
+from ..connection_limit import ConnectionLimit
 from ..encode import in_wire_order
-from ..failures import FailureKind, Transient, request_id_of, sdk_failure
-from .protocol import STALE_WITHIN, Receiver, WireRequest, trace_headers
+from ..failures import FailureKind, Transient, sdk_failure
+from ..request import Request
+from .protocol import STALE_WITHIN, Receiver, trace_headers
 
 if TYPE_CHECKING:
     import httpx2
 
-# For each client, its copy without retries, after the settings from which that was made.
-_copies: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
-# The SDK's HTTP libraries neither retry a stale connection nor say whether a request took a pooled
-# one. So this is an estimate from above: each response leaves one, and each request takes one.
-_idle_connections: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+@dataclass(slots=True)
+class SdkClientState:
+    """What is known of one SDK client from request to request. It does not refer to the client.
+
+    Attributes:
+        idle_connections: An estimate from above: each response leaves one, and each request takes
+            one. The SDK's HTTP libraries neither retry a stale connection, nor say whether a
+            request took a pooled one.
+        copy: The client without retries, made when its settings were `copied_settings`.
+        borrowers: How many requests are using the client.
+    """
+
+    idle_connections: int = 0
+    copy: Any = None
+    copied_settings: object = None
+    borrowers: int = 0
 
 
 class SdkTransport:
-    """A `Transport` on any async client of the SDK. It keeps nothing but the client."""
+    """A `Transport` on any async client of the SDK."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(
+        self, client: Any, state: SdkClientState, connection_limit: ConnectionLimit | None = None
+    ) -> None:
         self.client = client
+        self.state = state
+        self.connection_limit = connection_limit
 
     @property
     def account(self) -> object:
@@ -43,11 +61,11 @@ class SdkTransport:
     def address(self) -> str:
         return str(self.client.base_url.netloc.decode())
 
-    async def send(self, request: WireRequest, receiver: Receiver) -> None:
-        response = await self._open(request)
+    async def send(self, request: Request, receiver: Receiver) -> None:
+        response = await self._open(request, receiver)
         chunks = response.aiter_bytes()
         try:
-            receiver.begin(request_id_of(response.headers))
+            receiver.begin(response.status_code, response.headers)
             while chunk := await anext(chunks, b""):
                 if receiver.feed(chunk):
                     await receiver.room()
@@ -60,16 +78,20 @@ class SdkTransport:
         """Close the client. Only whoever made it may call this."""
         await self.client.close()
 
-    async def _open(self, request: WireRequest) -> "httpx2.Response":
-        was_pooled = _idle_connections.get(self.client, 0) > 0
+    async def _open(self, request: Request, receiver: Receiver) -> "httpx2.Response":
+        import anthropic
+
+        was_pooled = self.state.idle_connections > 0
         self._count_idle(-1)
         began = monotonic()
         try:
             response: httpx2.Response = await self._post(request)
         except Exception as error:
+            if isinstance(error, anthropic.APIStatusError):
+                receiver.begin(error.status_code, error.response.headers)
             # After a 401 the SDK drops a cached token, so one more attempt sends a new one.
             has_token = getattr(self.client, "credentials", None) is not None
-            may_refresh_token = has_token and not request.is_retry
+            may_refresh_token = has_token and request.attempt == 1
             failure = sdk_failure(error, self.address, may_refresh_token=may_refresh_token)
             if failure is None:
                 raise
@@ -83,7 +105,7 @@ class SdkTransport:
         return response
 
     def _count_idle(self, change: int) -> None:
-        _idle_connections[self.client] = max(_idle_connections.get(self.client, 0) + change, 0)
+        self.state.idle_connections = max(self.state.idle_connections + change, 0)
 
     def _beta_header(self, betas: Sequence[str]) -> dict[str, str]:
         """A request's header replaces the client's, so it has to repeat the client's betas."""
@@ -96,14 +118,13 @@ class SdkTransport:
         ]
         return {"anthropic-beta": ",".join([*configured, *betas])}
 
-    async def _post(self, request: WireRequest) -> Any:
+    async def _post(self, request: Request) -> Any:
         import httpx2
 
-        body = b"".join(request.body)
-        request.body.clear()
-        headers = self._beta_header(request.betas)
-        if not self._needs_fields(traced=request.traced):
-            if request.traced and self.client.open_telemetry["propagation"]:
+        body = b"".join(request.body())
+        headers = self._beta_header(request.settings.betas)
+        if not self._needs_fields(is_traced=request.is_traced):
+            if request.is_traced and self.client.open_telemetry["propagation"]:
                 headers |= trace_headers()
             return await self.client.post(
                 "/v1/messages",
@@ -114,13 +135,15 @@ class SdkTransport:
             )
         fields = msgspec.json.decode(body)
         required = {key: fields.pop(key) for key in ("model", "max_tokens", "messages", "stream")}
-        messages = _without_retries(self.client, traced=request.traced).beta.messages
+        messages = _without_retries(
+            self.client, self.state, is_traced=request.is_traced
+        ).beta.messages
         raw = await messages.with_raw_response.create(
             **required, extra_body=fields, extra_headers=headers
         )
         return raw.http_response
 
-    def _needs_fields(self, *, traced: bool) -> bool:
+    def _needs_fields(self, *, is_traced: bool) -> bool:
         """Whether ready bytes would skip something: middleware, a cloud's rewriting, or a span."""
         import anthropic
 
@@ -130,10 +153,10 @@ class SdkTransport:
             self.client, anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
         ):
             return True
-        if traced and hasattr(self.client, "aws_region"):
+        if is_traced and hasattr(self.client, "aws_region"):
             return True  # the SDK keeps trace headers, which others may replace, out of a signature
         tracing = self.client.open_telemetry
-        if traced or not tracing["traces"]["enabled"]:
+        if is_traced or not tracing["traces"]["enabled"]:
             return False
         return is_tracing(tracing.get("tracer_provider"))
 
@@ -160,27 +183,25 @@ def is_tracing(provider: object = None) -> bool:
     return not is_idle or trace.get_current_span().get_span_context().is_valid
 
 
-def _without_retries(client: Any, *, traced: bool) -> Any:
+def _without_retries(client: Any, state: SdkClientState, *, is_traced: bool) -> Any:
     """A copy that shares the client's connections.
 
     It caches a cloud's tokens, so it is kept until a string on the client, such as a key, changes.
     """
-    settings = (traced, [value for value in vars(client).values() if isinstance(value, str)])
-    if client in _copies:
-        copied_settings, copy = _copies[client]
-        if copied_settings == settings:
-            return copy
+    settings = (is_traced, [value for value in vars(client).values() if isinstance(value, str)])
+    if state.copied_settings == settings:
+        return state.copy
     # With any middleware, the SDK also turns the binary frames of Bedrock into server-sent events.
     options: dict[str, Any] = {"max_retries": 0, "middleware": [*client.middleware, _keep_order]}
-    if traced:
+    if is_traced:
         # With this provider the SDK makes no span, and sends the context of the current one.
         options["open_telemetry"] = {
             "tracer_provider": trace.NoOpTracerProvider(),
             "propagation": client.open_telemetry["propagation"],
         }
-    copy = client.with_options(**options)
-    _copies[client] = (settings, copy)
-    return copy
+    state.copy = client.with_options(**options)
+    state.copied_settings = settings
+    return state.copy
 
 
 async def _keep_order(request: Any, call_next: Any) -> Any:

@@ -1,16 +1,16 @@
 """One HTTP exchange through libcurl: its body out, and its response in."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 
 import pycurl
 
 from ..._event_loop import EventLoop
-from ..failures import request_id_of
 from .pool import Pool
 from .protocol import STALE_WITHIN, Receiver
 
+REDIRECTS = (307, 308)  # the others would drop the request's body
 _ERROR_BYTES = 2**16
 _SMALL_BUFFER = 2**14  # the least that libcurl takes
 _LARGE_BUFFER = 2**18
@@ -56,6 +56,27 @@ class Upload:
         return int(pycurl.SEEKFUNC_OK)
 
 
+class ResponseHeaders(Mapping[str, str]):
+    """Headers by their names in lower case. Only those that are looked up are parsed."""
+
+    def __init__(self, lines: list[bytes]) -> None:
+        self._text = b"".join(lines).decode("latin-1")
+        self._lowered = self._text.lower()
+
+    def __getitem__(self, name: str) -> str:
+        start = self._lowered.rfind(f"\n{name}:")
+        if start < 0:
+            raise KeyError(name)
+        return self._text[start + len(name) + 2 :].partition("\n")[0].strip()
+
+    def __iter__(self) -> Iterator[str]:
+        lines = self._lowered.split("\n")[1:]  # the first has the status
+        return iter({line.partition(":")[0]: None for line in lines if ":" in line})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 class Transfer:
     """Owns a libcurl handle, and the bytes that it has read and the receiver has not yet had.
 
@@ -81,6 +102,7 @@ class Transfer:
         self._chunks: list[bytes] = []
         self._room = max(receiver.max_bytes, _ERROR_BYTES)
         self._has_ended = False
+        self._is_delivery_due = False
         self._is_done = False  # the receiver is to get no more
         self._error: BaseException | None = None
         self._wake = loop.flag()
@@ -95,7 +117,7 @@ class Transfer:
         self.handle.setopt(pycurl.POSTFIELDSIZE_LARGE, size)
         self.handle.setopt(pycurl.READFUNCTION, self.upload.read)
         self.handle.setopt(pycurl.SEEKFUNCTION, self.upload.rewind)
-        self.handle.setopt(pycurl.HEADERFUNCTION, self._header_lines.append)
+        self.handle.setopt(pycurl.HEADERFUNCTION, self._on_header)
         self.handle.setopt(pycurl.WRITEFUNCTION, self._on_chunk)
 
     @property
@@ -103,10 +125,8 @@ class Transfer:
         return 200 <= self.status < 300
 
     @property
-    def headers(self) -> dict[str, str]:
-        """The response's headers, by their names in lower case."""
-        fields = (line.decode("latin-1").partition(":") for line in self._header_lines)
-        return {name.lower(): value.strip() for name, _, value in fields}
+    def headers(self) -> ResponseHeaders:
+        return ResponseHeaders(self._header_lines)
 
     @property
     def error_body(self) -> bytes:
@@ -130,7 +150,7 @@ class Transfer:
             self._is_done = True
             self._pool.stop(self)
             if not self.status:
-                self._begin()  # headers may have come with no body, and they name the request
+                self._begin()  # the headers may have come since the last delivery
         if self._error:
             raise self._error
 
@@ -138,19 +158,30 @@ class Transfer:
         self.code = code
         self.message = message
         self._has_ended = True
-        self._pool.defer(self._deliver)
+        self._deliver_soon()
+
+    def _on_header(self, line: bytes) -> None:
+        self._header_lines.append(line)
+        if line.isspace():  # the end of the headers
+            self._deliver_soon()
 
     def _on_chunk(self, chunk: bytes) -> int | None:
         """libcurl calls this for each HTTP chunk. The receiver gets those of one read as one."""
         if self._room < 0:
             return 0  # which ends the transfer: a small read of gzip can hold a huge body
         if not self._chunks:
-            self._pool.defer(self._deliver)
+            self._deliver_soon()
         self._chunks.append(chunk)
         self._room -= len(chunk)
         return None
 
+    def _deliver_soon(self) -> None:
+        if not self._is_delivery_due:
+            self._is_delivery_due = True
+            self._pool.defer(self._deliver)
+
     def _deliver(self) -> None:
+        self._is_delivery_due = False
         if self._is_done:
             return
         try:
@@ -162,9 +193,11 @@ class Transfer:
             self._wake.set()
 
     def _feed_receiver(self) -> None:
-        if not self.status:
+        has_more = self._chunks or self._has_ended
+        # After an interim response, such as 103, the final headers may have come only in part.
+        if not self.status and (has_more or self._header_lines[-1].isspace()):
             self._begin()
-        if not self.is_success:
+        if not (has_more and self.is_success):
             return
         chunk = b"".join(self._chunks)
         self._chunks.clear()
@@ -175,9 +208,12 @@ class Transfer:
 
     def _begin(self) -> None:
         status = self.handle.getinfo(pycurl.RESPONSE_CODE)
-        self.status = status if status >= 200 else 0
+        if status < 200:
+            return
+        self.status = status
         if self.is_success:
             self._body.clear()
-            self._receiver.begin(request_id_of(self.headers))
         else:
             self._room = min(self._room, _ERROR_BYTES)
+        if status not in REDIRECTS:  # the transport may follow it, to the response that counts
+            self._receiver.begin(status, self.headers)

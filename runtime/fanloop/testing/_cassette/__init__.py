@@ -1,5 +1,5 @@
 """Record real runs once, and replay them offline.
 
-`cassette` is what users hold. Inside its block, a `Recorder` or a `Player` amends the settings of
-each run that begins. `tape` is the file, and `difference` says how a request departs from it.
+`cassette` is what users hold. Inside its block, a `TapeRecorder` or a `Player` amends the settings
+of each run that begins. `tape` is the file, and `difference` says how a request departs from it.
 """

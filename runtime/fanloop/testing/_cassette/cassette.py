@@ -12,14 +12,14 @@ from anyio import to_thread
 
 from ..._config import amendment
 from .player import Player, RunTools
-from .recorder import Recorder
+from .recorder import TapeRecorder
 from .tape import Tape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Block(NamedTuple):
-    deck: Recorder | Player
+    deck: TapeRecorder | Player
     token: Token[Any]
 
 
@@ -119,21 +119,21 @@ class Cassette:
     def _begin(self, tape: Tape | None) -> None:
         if _block.get():
             raise RuntimeError("Another cassette's block is open, and covers these runs already.")
-        deck: Recorder | Player
+        deck: TapeRecorder | Player
         if tape is None or self._record:
-            deck = Recorder()
+            deck = TapeRecorder()
         else:
             deck = Player(tape, name=str(self.path), paced=self._paced, run_tools=self._run_tools)
         _block.set(_Block(deck, amendment.set(deck)))
 
-    def _end(self, error: BaseException | None) -> Recorder | None:
+    def _end(self, error: BaseException | None) -> TapeRecorder | None:
         """Check a replay, or give the recorder whose tape is to be saved."""
         block = _block.get()
         assert block is not None
         deck = block.deck
         amendment.reset(block.token)
         _block.set(None)
-        if isinstance(deck, Recorder):
+        if isinstance(deck, TapeRecorder):
             if error is None:
                 return deck
             if self._record is None and isinstance(error, Exception):
@@ -144,7 +144,7 @@ class Cassette:
             raise deck.mismatch  # it is the cause of whatever has gone wrong since
         return None
 
-    def _save(self, recorder: Recorder) -> None:
+    def _save(self, recorder: TapeRecorder) -> None:
         tape = recorder.tape()
         if not tape.exchanges:
             # An empty cassette would pass for ever, while the runs that it misses stay live.

@@ -13,7 +13,8 @@ from ..._config import RunConfig
 from ..._errors import ToolError
 from ..._journal.content import content_text
 from ..._request.failures import status_failure
-from ..._request.transports.protocol import Receiver, WireRequest
+from ..._request.request import Request
+from ..._request.transports.protocol import Receiver
 from ..._tools.context import Call, ToolMiddleware, ToolNext
 from .._script import Failure, Json
 from .difference import describe, nearest
@@ -37,6 +38,7 @@ class Player:
     """
 
     address = "the cassette"
+    connection_limit = None
 
     def __init__(self, tape: Tape, *, name: str, paced: bool, run_tools: RunTools) -> None:
         self.account = self
@@ -79,12 +81,13 @@ class Player:
                 f"from number {missed[0]} on. {_ADVICE}"
             )
 
-    async def send(self, request: WireRequest, receiver: Receiver) -> None:
+    async def send(self, request: Request, receiver: Receiver) -> None:
         began = anyio.current_time()
         exchange = self._take(comparable(request))
         if exchange.error:
+            receiver.begin(exchange.error.status, {})
             raise _as_exception(exchange.error)
-        receiver.begin(exchange.request_id)
+        receiver.begin(200, {"request-id": exchange.request_id} if exchange.request_id else {})
         for seconds, text in exchange.chunks:
             await (anyio.sleep_until(began + seconds) if self._paced else checkpoint())
             if receiver.feed(text.encode()):

@@ -1,6 +1,7 @@
 """Takes down what passes between runs and their real model, and how each call ended."""
 
 import codecs
+from collections.abc import Mapping
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -10,9 +11,10 @@ import anyio
 from ..._config import RunConfig
 from ..._errors import ContextOverflow, RequestRejected
 from ..._event_loop import EventLoop
-from ..._request.failures import Transient
+from ..._request.failures import Transient, request_id_of
 from ..._request.network import NETWORK
-from ..._request.transports.protocol import Receiver, WireRequest
+from ..._request.request import Request
+from ..._request.transports.protocol import Receiver
 from ...events import Event
 from .tape import (
     CallRecord,
@@ -27,7 +29,7 @@ from .tape import (
 _ABOUT_CREDENTIALS = (401, 403)
 
 
-class Recorder:
+class TapeRecorder:
     """Owns the exchanges and calls of one block, as they happen."""
 
     def __init__(self) -> None:
@@ -70,19 +72,20 @@ class Recorder:
 class _RecordingTransport:
     """A `Transport` that sends by the run's own client, and adds to a list of exchanges.
 
-    It lies above the client, so it never sees a header, a URL or a key.
+    It lies above the client, so it never sees a request's headers, its URL or its key.
     """
 
     address = "the recorded server"
+    connection_limit = None
 
     def __init__(self, client: Any, exchanges: list[Exchange], *, account: object) -> None:
         self.account = account
         self._client = client
         self._exchanges = exchanges
 
-    async def send(self, request: WireRequest, receiver: Receiver) -> None:
+    async def send(self, request: Request, receiver: Receiver) -> None:
         network = (await EventLoop.current()).get(NETWORK)
-        transport = await network.borrow(self._client, traced=request.traced)
+        transport = await network.borrow(self._client, is_traced=request.is_traced)
         exchange = Exchange(call_id=enclosing_call_id(), request=comparable(request))
         self._exchanges.append(exchange)
         try:
@@ -108,9 +111,9 @@ class _RecordingReceiver:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._began = perf_counter()
 
-    def begin(self, request_id: str | None) -> None:
-        self._exchange.request_id = request_id
-        self._receiver.begin(request_id)
+    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        self._exchange.request_id = request_id_of(headers)
+        self._receiver.begin(status, headers)
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
         if text := self._decoder.decode(chunk, is_last):

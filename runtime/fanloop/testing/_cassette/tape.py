@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from ..._calls.execution import current_execution
-from ..._request.transports.protocol import WireRequest
+from ..._request.request import Request
 from .._rules.request import unmarked
 from .._script import Json
 
@@ -108,9 +108,9 @@ class Tape:
             draft.unlink(missing_ok=True)
 
 
-def comparable(request: WireRequest) -> Json:
+def comparable(request: Request) -> Json:
     """A request without credentials, and without cache markers, which change no reply."""
-    body: Json = msgspec.json.decode(b"".join(request.body))
+    body: Json = msgspec.json.decode(b"".join(request.body()))
     holders = [(body, "system"), (body, "tools")]
     holders += [(message, "content") for message in body["messages"]]
     for holder, field in holders:
@@ -121,8 +121,8 @@ def comparable(request: WireRequest) -> Json:
     # A system prompt becomes a block when it gets a marker.
     if isinstance(body.get("system"), str):
         body["system"] = [{"type": "text", "text": body["system"]}]
-    if request.betas:
-        body["betas"] = sorted(request.betas)
+    if request.settings.betas:
+        body["betas"] = sorted(request.settings.betas)
     body["messages"] = body.pop("messages")  # last, for whoever reads the file
     return body
 

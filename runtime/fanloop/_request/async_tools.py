@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from .._errors import RequestRejected
 from .._event_loop import EventLoop, Resource
-from .._request.client import Client
-from .._request.transports.protocol import Transport
+from .client import Client
+from .transports.protocol import Transport
 
 _REMEMBERED_SECONDS = 600  # a gateway may be upgraded, or route to another backend
 _ABOUT_ASYNC_TOOLS = re.compile(r"wait_20|async.tool|\btools[.\[]\d|\.status\b", re.I)
@@ -20,7 +20,7 @@ class _Evidence(NamedTuple):
     is_convincing: bool
 
 
-class Lacks:
+class AsyncToolSupport:
     """Owns the evidence that a model lacks async tools, for each client apart.
 
     A request that was rejected with `wait` and then succeeded without may have met a passing fault.
@@ -31,7 +31,7 @@ class Lacks:
         self._now = loop.now
         self._evidence: dict[Hashable, _Evidence] = {}
 
-    def has(self, client: Any, model: str) -> bool:
+    def is_lacking(self, client: Any, model: str) -> bool:
         evidence = self._evidence.get(_key(client, model))
         return evidence is not None and evidence.is_convincing and self._now() < evidence.until
 
@@ -57,4 +57,4 @@ def _key(client: Any, model: str) -> Hashable:
     return weakref.ref(client.account if isinstance(client, Transport) else client), model
 
 
-LACKS = Resource(Lacks)
+ASYNC_TOOL_SUPPORT = Resource(AsyncToolSupport)

@@ -5,24 +5,22 @@ without async tools, and taking out what the API objects to.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from .._calls.environment import Environment
-from .._config import RunConfig
 from .._errors import ContextOverflow, ModelUnavailable, RequestRejected
 from .._journal import revisions
 from .._journal.entries import Restart, Revision
 from .._journal.late_results import WAIT_TOOL, as_ordinary_calls
 from .._journal.stops import OwnStop, stop_for
-from .._request.encode import EncodedSettings, encoding_of
-from .._request.model import Exchange
-from .._request.preview import Preview
-from .._request.reply import ModelReply
+from .._parts import RunParts
 from .._turn import replies
 from ..events import HistoryCompacted
 from . import compaction
+from .carryover import encoded_history
 from .draft import Draft
-from .sender import Sender
+from .encode import EncodedHistory, EncodedSettings
+from .model import Model
+from .reply import ModelReply
+from .request import Request
 from .summaries import Summariser
 
 _NOT_ABOUT_THE_HISTORY = (None, 401, 402, 429)
@@ -31,47 +29,24 @@ _MAX_COMPLAINTS = 50
 _CONVINCING_ATTEMPTS = 8
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Question:
-    """How to ask for one reply.
-
-    Attributes:
-        is_reused: A later request can read this one's messages from the prompt cache.
-        is_budgeted: The budget is checked before each attempt.
-    """
-
-    settings: EncodedSettings
-    is_reused: bool
-    is_budgeted: bool = True
-
-
 class Recovery:
     """Owns the draft on which one reply is asked for.
 
     Attributes:
         draft: With the changes that have helped so far.
-        settings: Those of the question, or the same without `wait` if only that has worked.
+        settings: Those of the request, or the same without `wait` if only that has worked.
         wait_rejection: What the server said to the request with `wait`, in that case.
     """
 
-    def __init__(
-        self,
-        config: RunConfig,
-        environment: Environment,
-        sender: Sender,
-        question: Question,
-        preview: Preview,
-    ) -> None:
-        self._turn = environment.turn
-        self._journal = environment.turn.journal
+    def __init__(self, parts: RunParts, model: Model, request: Request) -> None:
+        self._turn = parts.turn
+        self._journal = parts.turn.journal
         self.draft = Draft(self._journal.history)
-        self.settings = question.settings
+        self.settings = request.settings
         self.wait_rejection: RequestRejected | None = None
-        self._config = config
-        self._environment = environment
-        self._sender = sender
-        self._question = question
-        self._preview = preview
+        self._parts = parts
+        self._model = model
+        self._request = request
 
     def keep_changes(self) -> None:
         self._turn.extend(self.draft.changes)
@@ -84,7 +59,7 @@ class Recovery:
 
     async def ask(self) -> ModelReply:
         """The reply. Each time that the history overflows the window, a summary comes first."""
-        for _ in range(self._config.limits.compactions):
+        for _ in range(self._parts.limits.compactions):
             if len(self.draft.history.messages) < 2:
                 break
             try:
@@ -93,23 +68,27 @@ class Recovery:
                     return reply
             except ContextOverflow:
                 pass
-            await self._preview.discard("model_context_window_exceeded")
+            await self._request.preview.discard("model_context_window_exceeded")
             self._begin_changes()
             split = compaction.Split(self.draft.history.messages, self._journal.turns)
-            await self.summarise(split, fits=False)
+            await self.summarise(split, in_place=False)
         return await self._ask_with_or_without_wait()
 
-    async def summarise(self, split: compaction.Split, *, fits: bool) -> None:
-        """`fits`: the history is not yet too large, so the request can read it from the cache."""
-        summariser = Summariser(
-            self._config, self._environment, self._sender, is_budgeted=self._question.is_budgeted
-        )
-        summary = await summariser.in_place(self.draft.history, self.settings) if fits else None
+    async def summarise(self, split: compaction.Split, *, in_place: bool) -> None:
+        """Put a summary in the place of the older messages, on the draft.
+
+        Args:
+            in_place: First ask within the conversation, which is cached. The history must still fit
+                the window, and the settings must leave the model free to answer in plain text.
+        """
+        request = self._request.replace(settings=self.settings)
+        summariser = Summariser(self._parts, self._model, request)
+        summary = await summariser.in_place(self.draft.history) if in_place else None
         summary = summary or await split.summarise_transcript(summariser.of_transcript)
         self.draft = self.draft.then(split.restart(summary))
-        self._environment.emitter.emit(HistoryCompacted, len(split.older), summary)
+        self._parts.emitter.emit(HistoryCompacted, len(split.older), summary)
 
-    async def summarise_ahead(self, limit: int) -> None:
+    async def summarise_ahead(self, limit: int, *, in_place: bool) -> None:
         """Summarise if the request would have more than `limit` tokens."""
         history = self._journal.history
         is_mid_reply = history.server_calls or history.messages[-1]["role"] == "assistant"
@@ -118,12 +97,12 @@ class Recovery:
         split = compaction.Split(history.messages, self._journal.turns)
         # Otherwise a large system prompt or task would bring a summary in every round.
         if split.tokens_freed >= limit // 4:
-            await self.summarise(split, fits=True)
+            await self.summarise(split, in_place=in_place)
 
     # A server without async tools
 
     async def _ask_with_or_without_wait(self) -> ModelReply:
-        """No error says for certain that async tools are lacking. Doing without them shows it."""
+        """No error proves that a server lacks async tools, so try the request without them."""
         try:
             return await self._ask_with_remedies()
         except RequestRejected as error:
@@ -191,10 +170,10 @@ class Recovery:
             yield from revisions.last_resorts(draft.history, self._journal.recent_input)
 
     def _suspects(self) -> Iterator[Revision]:
-        """What may be gone, and draw a plain 500 for ever."""
+        """Drop a container or a file, since the API may answer 500 for one that is gone."""
         has_failed_before = ModelUnavailable.__name__ in self._journal.failures[-1:]
         # After only a few attempts, one more may well succeed by chance.
-        is_lasting = has_failed_before or self._config.retry.attempts >= _CONVINCING_ATTEMPTS
+        is_lasting = has_failed_before or self._model.retry.attempts >= _CONVINCING_ATTEMPTS
         if is_lasting and self._container_id(self.draft):
             yield Revision("container")
         if has_failed_before:
@@ -207,7 +186,7 @@ class Recovery:
     ) -> ModelReply:
         """Ask with some changes, and adopt them if a reply comes."""
         settings = settings or self.settings
-        await self._preview.discard(OwnStop.REJECTED)
+        await self._request.preview.discard(OwnStop.REJECTED)
         reply = await self._send(candidate, settings, may_retry=may_retry)
         self.draft = candidate
         self.settings = settings
@@ -216,16 +195,17 @@ class Recovery:
     async def _send(
         self, draft: Draft, settings: EncodedSettings, *, may_retry: bool = True
     ) -> ModelReply:
-        exchange = Exchange(
+        if draft.changes:
+            history = EncodedHistory(draft.history.messages)
+        else:
+            history = encoded_history(self._turn)
+        request = self._request.replace(
             settings=settings,
-            history=encoding_of(draft.history),
-            preview=self._preview,
+            history=history,
             container_id=self._container_id(draft),
-            is_reused=self._question.is_reused,
-            is_budgeted=self._question.is_budgeted,
             may_retry=may_retry,
         )
-        return await self._sender.send(exchange, "reply")
+        return await self._model.ask(request)
 
     def _container_id(self, draft: Draft) -> str | None:
         if self._journal.container_id is None or not draft.has_container:
