@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 import anyio
 import pytest
 import trio
-from rig import assert_paired, both_transports, eventually, rig
+from rig import assert_paired, both_transports, rig
 from support import MODEL, QUICK, of_type
 from trio.testing import MockClock
 
@@ -229,19 +229,28 @@ async def test_a_new_run_does_not_wait_out_the_retry_after_of_another():
         assert len(model.requests) == 2
 
 
-async def test_runs_cancelled_in_the_queue_hold_nobody_up():
-    release = anyio.Event()
-    model = ScriptedModel(
-        respond=lambda request: Reply(release.wait, "done"), max_concurrent=1, retry_after=0.01
-    )
-    async with rig(model=model, rejects=True) as (agent, _):
+def test_runs_cancelled_in_the_queue_hold_nobody_up():
+    first_request = trio.Event()
+    release = trio.Event()
+
+    def respond(request):
+        first_request.set()
+        return Reply(release.wait, "done")
+
+    model = ScriptedModel(respond=respond, max_concurrent=1, retry_after=0.01)
+
+    async def work(agent):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(many, agent, 20)
-            await eventually(lambda: len(model.rejected) >= 19)
-            await anyio.wait_all_tasks_blocked()
+            await first_request.wait()
+            await anyio.sleep(0.05)  # long enough for the retries to have used up their tokens
+            assert len(model.rejected) >= 19
             tasks.cancel_scope.cancel()
         release.set()
         assert await many(agent, 20) == {"done": 20}
+
+    on_a_virtual_clock(model, work, retry=QUICK)
+    assert not model.open_responses
 
 
 def test_in_an_outage_every_run_ends_and_the_client_recovers_after_it():
