@@ -103,10 +103,10 @@ class BlockIndex:
 
 def _mend(block: Block) -> None:
     """Gateways fill in fields that a block does not have, and make ids that the API refuses."""
-    if not block.get("tool_use_id"):
-        block.pop("tool_use_id", None)
-    if not isinstance(block.get("caller"), dict | None):
+    if "caller" in block and not isinstance(block["caller"], dict | None):
         del block["caller"]
+    if "tool_use_id" in block and not block["tool_use_id"]:
+        del block["tool_use_id"]
     id_field = "id" if block["type"] in SERVER_CALLS else "tool_use_id"
     if block.get(id_field):
         block[id_field] = with_legal_characters(str(block[id_field]))

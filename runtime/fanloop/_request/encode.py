@@ -203,8 +203,9 @@ class EncodedHistory:
         # The content goes last, for a marker to be spliced in at the end.
         fields = without(message, "content") if len(message) > 2 else {"role": message["role"]}
         fields["content"] = blocks
-        # Floats come in the inputs of calls. The user's messages have large files instead.
-        encoded = _encode_as_the_sdk(fields) if fields["role"] == "assistant" else encode(fields)
+        # The search for floats is slow, so it skips a user's large files and a reply's long texts.
+        has_floats = fields["role"] == "assistant" and _has_odd_floats(encode(_data_in(blocks)))
+        encoded = _encode_as_the_sdk(fields) if has_floats else encode(fields)
         return (b"," if index else b"") + encoded
 
     def _is_markable(self, index: int, blocks: Sequence[Block]) -> bool:
@@ -223,9 +224,18 @@ def in_wire_order(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _encode_as_the_sdk(value: object) -> bytes:
     """msgspec differs only in very large and very small floats: `1e16` for `1e+16`, and so on."""
     encoded = encode(value)
-    if b"0.0000" in encoded or _EXPONENT.search(encoded):
-        return _STRING_OR_FLOAT.sub(_respell, encoded)
-    return encoded
+    return _STRING_OR_FLOAT.sub(_respell, encoded) if _has_odd_floats(encoded) else encoded
+
+
+def _has_odd_floats(encoded: bytes) -> bool:
+    return b"0.0000" in encoded or _EXPONENT.search(encoded) is not None
+
+
+def _data_in(blocks: Sequence[Block]) -> list[object]:
+    """The parts of a reply that may hold floats: its calls' inputs, and what the server adds."""
+    return [
+        block.get("input", block) for block in blocks if block["type"] not in ("text", "thinking")
+    ]
 
 
 def _respell(token: re.Match[bytes]) -> bytes:

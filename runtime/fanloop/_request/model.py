@@ -73,7 +73,8 @@ class Model:
         try:
             while True:
                 model, *fallbacks = models[self._fallbacks_taken :]
-                request = request.replace(model=model, attempt=1)
+                if self._fallbacks_taken:
+                    request = request.replace(model=model, attempt=1)
                 backoff = self._admission.backoff(
                     request, transport, retry, has_fallback=bool(fallbacks) and request.may_retry
                 )

@@ -14,6 +14,7 @@ from .failures import ErrorEvent
 from .reply import ModelReply, check_reply
 from .sse import EventDecoder
 
+_NOTHING_YET = Usage(requests=1)
 _UNCOUNTABLE = (ValueError, TypeError, KeyError, OverflowError)
 # Some gateways report the work of their own tools in these, which no assistant message may hold.
 _USERS_BLOCKS = ("tool_result", "document")
@@ -65,7 +66,7 @@ class ReplyReader:
     def __init__(self, limits: Limits, listener: ReplyListener | None = None) -> None:
         self.message: dict[str, Any] = {}
         self.wire_usage: dict[str, Any] = {}
-        self.usage = Usage(requests=1)
+        self.usage = _NOTHING_YET
         self.is_whole = False
         self.has_ended = False
         self._limits = limits

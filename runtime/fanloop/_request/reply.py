@@ -9,6 +9,9 @@ from .._journal.repair import is_fresh_id
 from .._journal.shapes import check_blocks
 from .._usage import Usage
 
+_CALLS = frozenset({"tool_use", *SERVER_CALLS})
+_REPAIRED_LATER = {"id": "", "input": {}}  # so a call may have anything in these fields here
+
 
 class ModelReply(msgspec.Struct, frozen=True):
     """A reply before it enters the conversation.
@@ -39,30 +42,23 @@ def check_reply(reply: ModelReply) -> None:
     """Raise for a malformed reply, which once in the journal would fail every later request."""
     container_id = "" if reply.container is None else reply.container["id"]
     is_sound = (
-        _are_text(reply.stop_reason, reply.model, container_id)
+        type(reply.stop_reason) is str
+        and type(reply.model) is str
+        and type(container_id) is str
         and isinstance(reply.stop_details, dict | None)
         and all(map(_may_be_sent_back, reply.content))
     )
     if not is_sound:
         raise ValueError("the reply has a field or a block that cannot be sent back")
-    # A call's id and input are repaired later, so they may be anything here.
-    check_blocks([{**b, "id": "", "input": {}} if _is_call(b) else b for b in reply.content])
-
-
-def _is_call(block: Block) -> bool:
-    return block["type"] == "tool_use" or block["type"] in SERVER_CALLS
+    check_blocks([b | _REPAIRED_LATER if b["type"] in _CALLS else b for b in reply.content])
 
 
 def _may_be_sent_back(block: Block) -> bool:
     kind = block["type"]
-    if kind in ("tool_result", "document"):
-        return False
-    if kind == "tool_use" and not _are_text(block.get("name")):
-        return False
-    if kind in SERVER_CALLS and not is_fresh_id(block.get("id"), ()):
-        return False
-    return _are_text(kind, block.get("signature") or "")
-
-
-def _are_text(*values: object) -> bool:
-    return all(type(value) is str for value in values)
+    if kind == "tool_use":
+        is_sound = type(block.get("name")) is str
+    elif kind in SERVER_CALLS:
+        is_sound = is_fresh_id(block.get("id"), ())
+    else:
+        is_sound = kind not in ("tool_result", "document")
+    return is_sound and type(kind) is str and type(block.get("signature") or "") is str

@@ -39,6 +39,7 @@ def _keep_alive(fd: int, purpose: int) -> int:
 
 
 _OPTIONS = {
+    pycurl.POST: True,
     pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
     # With HTTP/2, many replies would share the fate of one connection.
     pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
@@ -66,7 +67,9 @@ class Connections:
     def __init__(self, loop: EventLoop, limit: ConnectionLimit) -> None:
         self.limit = limit
         self._loop = loop
-        self._options = _OPTIONS | _supported(_trust_options())
+        self._template = pycurl.Curl()  # copying a handle costs less than setting its options
+        for option, value in (_OPTIONS | _supported(_trust_options())).items():
+            self._template.setopt(option, value)
         self._proxies = Proxies()
         self.pool = Pool(loop, limit.size)
 
@@ -79,10 +82,8 @@ class Connections:
     ) -> Transfer:
         """A POST that is ready to run. The caller closes its handle."""
         proxy = self._proxies.choose(url)
-        transfer = Transfer(self.pool, self._loop, body, receiver)
-        handle = transfer.handle
-        for option, value in self._options.items():
-            handle.setopt(option, value)
+        handle = self._template.duphandle()
+        transfer = Transfer(handle, self.pool, self._loop, body, receiver)
         handle.setopt(pycurl.URL, url.encode())
         handle.setopt(pycurl.PROXY, os.fsencode(proxy))
         # To libcurl, `name;` is an empty header, and `name:` removes one of its own.

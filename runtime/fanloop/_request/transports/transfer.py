@@ -87,7 +87,14 @@ class Transfer:
         code: libcurl's error, with `message`, or `E_OK`.
     """
 
-    def __init__(self, pool: Pool, loop: EventLoop, body: list[bytes], receiver: Receiver) -> None:
+    def __init__(
+        self,
+        handle: pycurl.Curl,
+        pool: Pool,
+        loop: EventLoop,
+        body: list[bytes],
+        receiver: Receiver,
+    ) -> None:
         self.upload = Upload(body)
         self.status = 0
         self.code = pycurl.E_OK
@@ -111,9 +118,8 @@ class Transfer:
         # Each bufferful takes a turn of the event loop, but libcurl keeps the buffer while the
         # reply streams. So it is as large as the request, within bounds.
         buffer_size = min(max(size + _HEADER_BYTES, _SMALL_BUFFER), _LARGE_BUFFER)
-        self.handle = pycurl.Curl()
+        self.handle = handle
         self.handle.setopt(pycurl.UPLOAD_BUFFERSIZE, buffer_size)
-        self.handle.setopt(pycurl.POST, True)
         self.handle.setopt(pycurl.POSTFIELDSIZE_LARGE, size)
         self.handle.setopt(pycurl.READFUNCTION, self.upload.read)
         self.handle.setopt(pycurl.SEEKFUNCTION, self.upload.rewind)
