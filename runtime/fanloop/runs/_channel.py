@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 
 import anyio
 
@@ -12,6 +13,7 @@ from ._batches import Batch
 from ._snapshot import SharedSnapshot
 
 _RECENT_BATCHES = 32  # a watcher that is further behind reads from the store
+_END = attrgetter("end")
 
 
 class Channel:
@@ -102,7 +104,7 @@ class Channel:
 
 
 def _find(batches: Sequence[Batch], position: int) -> Batch | None:
-    index = bisect_right(batches, position, key=lambda batch: batch.end)
+    index = bisect_right(batches, position, key=_END)
     if index < len(batches) and batches[index].start <= position:
         return batches[index]
     return None

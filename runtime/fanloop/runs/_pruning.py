@@ -2,7 +2,7 @@
 
 from ..stores import Store
 
-_AT_ONCE = 50  # conversations, since every other write waits meanwhile
+_AT_ONCE = 50  # conversations in one commit; few, since other writes wait for that commit
 
 
 async def prune(store: Store) -> None:

@@ -213,19 +213,22 @@ class Publisher:
             log.end_try(failure)
 
     async def _store(self, logs: list[EventLog]) -> None:
-        rows = {}
+        offers = []
+        rows = []
         for log in logs:
+            batch = log.offer()
             try:
-                rows[log] = _batches.encode(log.offer(), log.head)
+                rows.append(_batches.encode(batch, log.head))
+                offers.append((log, batch))
             except Exception as error:
                 log.close(f"A turn's events could not be written as JSON: {error}")
         if not rows:
             return
-        accepted = await self._turns.publish(list(rows.values()))
+        accepted = await self._turns.publish(rows)
         prunings = []
-        for log, is_accepted in zip(rows, accepted, strict=True):
+        for (log, batch), is_accepted in zip(offers, accepted, strict=True):
             if is_accepted:
-                log.confirm(log.offer())
+                log.confirm(batch)
                 if pruning := log.take_pruning():
                     prunings.append(pruning)
             elif is_accepted is False:

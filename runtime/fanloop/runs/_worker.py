@@ -49,7 +49,7 @@ class Worker:
         self._attempts = attempts
         self._pruning_interval = min(max(keep_events / 2, _LOOK_SECONDS), _LONGEST_PRUNING_INTERVAL)
         self._turns: dict[str, HeldTurn | None] = {}  # `None` until its lease is ours
-        self._resting: set[str] = set()  # the store has just failed these, so they wait a while
+        self._resting: set[str] = set()  # turns that were just interrupted, and wait a while
         self._suspect: str | None = None  # the turn that is having its last try
         self._has_backlog = False
         self._look_again = anyio.Event()
