@@ -218,7 +218,7 @@ async def test_a_release_that_a_failover_has_lost_is_made_again(dsn):
             await fail_over()
             relay.drop()
             await store.list()
-            held = "SELECT FROM fanloop_journals WHERE holder IS NOT NULL"
+            held = "SELECT id FROM fanloop_journals WHERE holder IS NOT NULL"
             with anyio.fail_after(10):
                 while await anyio.to_thread.run_sync(execute, dsn, held):
                     await anyio.sleep(0.05)
