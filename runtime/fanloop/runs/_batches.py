@@ -93,8 +93,7 @@ def storable(event: Event) -> Event:
 
 def encode(batch: Batch, head: int) -> Events:
     """The row for a batch of storable events, which moves its turn's head on from `head`."""
-    stamped = zip(batch.events, batch.stamps, strict=True)
-    tagged = [(event.type, event, stamp) for event, stamp in stamped]
+    tagged = [(event.type, event, batch.stamps[n]) for n, event in enumerate(batch.events)]
     line = msgspec.json.encode((batch.key, batch.end, batch.stops, tagged, batch.author))
     return Events(batch.key, head, batch.end, line + b"\n")
 
