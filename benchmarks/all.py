@@ -1,8 +1,8 @@
 """Run the benchmarks one after another, and rewrite each one's tables in docs/benchmarks.md.
 
 A part is published as soon as it is done. One that fails leaves its tables as they were, and the
-rest still run. Unless FANLOOP_TEST_POSTGRES names a test server, the parts that need PostgreSQL get
-a throwaway one from .ci/services.
+rest still run. A part that needs PostgreSQL runs under .ci/services, unless the variable by which it
+finds a test server or the server's programs is set.
 """
 
 import argparse
@@ -18,7 +18,11 @@ from . import report
 from .rig import ROOT
 
 PARTS = ["suite", "soak", "crash", "stores", "features", "service", "interfaces", "runs"]
-NEED_POSTGRES = ("crash", "stores", "runs")
+POSTGRES_VARIABLES = {
+    "crash": "FANLOOP_TEST_POSTGRES_BIN",
+    "stores": "FANLOOP_TEST_POSTGRES",
+    "runs": "FANLOOP_TEST_POSTGRES",
+}
 WITH_SERVICES = ["bash", "-c", 'source .ci/services >&2 && trap stop_services EXIT && "$@"', "-"]
 
 
@@ -28,7 +32,7 @@ def run_part(part, out, options):
         command = [sys.executable, "-m", __package__, "--out", out, *options]
         return subprocess.run(command, cwd=ROOT).returncode == 0
     command = [sys.executable, "-m", f"{__package__}.{part}", *options]
-    if part in NEED_POSTGRES and not os.getenv("FANLOOP_TEST_POSTGRES"):
+    if part in POSTGRES_VARIABLES and not os.getenv(POSTGRES_VARIABLES[part]):
         command = [*WITH_SERVICES, *command]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(done.stdout, flush=True)

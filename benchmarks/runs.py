@@ -27,7 +27,7 @@ import anyio
 from fanloop import Agent, Client
 from fanloop.runs import Runs
 
-from .crash import databases, empty_database
+from .databases import databases, empty_database
 from .workloads import LIVE, MODEL
 
 

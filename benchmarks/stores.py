@@ -41,7 +41,7 @@ def fanloop_contender(stored, dsn):
     from fanloop import Agent
 
     from .contenders import ours
-    from .crash import empty_database
+    from .databases import empty_database
 
     @asynccontextmanager
     async def connect(setup):
@@ -226,7 +226,7 @@ def main():
             fanloop_contender if options.worker == "fanloop" else langgraph_contender
         )
 
-    from .crash import databases, empty_database
+    from .databases import databases, empty_database
 
     compare(chosen := databases(options.postgres), options)
     rounds, conversations = (20, 10) if options.tiny else (1000, 2000)

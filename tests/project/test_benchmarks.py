@@ -128,9 +128,8 @@ async def test_one_part_rewrites_its_own_table_only(tmp_path):
 
 
 async def test_a_part_that_fails_is_not_published(tmp_path):
-    nowhere = f"host={tmp_path}"  # a folder with no server's socket in it
     arguments = ["-m", "benchmarks.all", "crash", "--tiny", "--out", tmp_path]
-    code, output = await python(*arguments, FANLOOP_TEST_POSTGRES=nowhere)
+    code, output = await python(*arguments, FANLOOP_TEST_POSTGRES_BIN=str(tmp_path))  # no programs
     assert code == 1 and "Failed: crash" in output
     assert not (tmp_path / "benchmarks.md").exists()
 

@@ -1,43 +1,33 @@
-"""Stop workers at random moments, race them for approvals, and check the stores and the effects.
+"""Stop a worker at random moments, and check the store against the ledger.
 
-    python -m benchmarks.crash [--stops 300] [--races 20] [--postgres DSN]
-
-A worker runs endless conversations, with sub-agents, approvals, steering and a budget for each turn.
-A ledger, a plain file, gets each effect of its tools, each request and each result that its model
-is shown. Half of the stops are SIGKILL. The rest are SIGTERM, on which a worker either suspends or
-cancels its runs. The exit status is 1 if the ledger and the store disagree.
+A worker runs endless conversations through `store.open`. The ledger gets each effect of its tools,
+each request and each result that its model is shown. Half of the stops are SIGKILL. The rest are
+SIGTERM, on which a worker either suspends or cancels its runs.
 """
 
-import argparse
 import enum
 import json
-import multiprocessing
-import os
 import random
 import signal
 import sys
-import tempfile
-import time
-import uuid
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import cycle, islice
-from pathlib import Path
 
 import anyio
 
-from fanloop import Agent, Budget, Context, Conversation, LimitReached, tool
-from fanloop.stores import ConversationBusy, PostgresStore, SQLiteStore
-from fanloop.testing import Reply, ScriptedModel, call, thinking
+from fanloop import Conversation, LimitReached
+
+from ..databases import empty_database
+from .agent import BUDGET_TOKENS, build_agent
+from .ledger import empty_ledger, read_ledger
+from .processes import processes, started
+from .races import race
 
 LEASE = 0.1
 STOPS_A_LIFE = 10  # then the conversations are run to their end, and new ones begin
 IDS = ["a", "b", "c"]
-processes = multiprocessing.get_context("fork")  # so that no worker pays for imports
-REQUEST_TOKENS = 1000
-BUDGET_TOKENS = 8 * REQUEST_TOKENS  # it runs out inside a sub-agent
 OUT_OF_BUDGET = "The sub-agent stopped with LimitReached."
 RESUMABLE = ("look", "upsert", "steer", "clerk")
 
@@ -47,91 +37,6 @@ class Stop(enum.Enum):
     SUSPEND = enum.auto()
     CANCEL = enum.auto()
     FINISH = enum.auto()  # the model answers, and the worker ends by itself
-
-
-@contextmanager
-def empty_database(dsn):
-    """A function that makes stores: on a new schema of the server at `dsn`, or without one on a new SQLite file."""
-    if dsn is None:
-        with tempfile.TemporaryDirectory() as folder:
-            yield partial(SQLiteStore, Path(folder, "store.db"))
-        return
-    import psycopg
-
-    with psycopg.connect(dsn, autocommit=True) as connection:
-        connection.execute(f"CREATE SCHEMA {(schema := f'benchmark_{uuid.uuid4().hex}')}")
-        try:
-            yield partial(
-                PostgresStore,
-                psycopg.conninfo.make_conninfo(dsn, options=f"-c search_path={schema}"),
-            )
-        finally:
-            connection.execute(f"DROP SCHEMA {schema} CASCADE")
-
-
-def databases(dsn):
-    if not dsn:
-        print("PostgreSQL is left out: give --postgres, or `source .ci/services`.", file=sys.stderr)
-    return {"SQLite": None} | ({"PostgreSQL": dsn} if dsn else {})
-
-
-def build_agent(ledger, *, finish, steer=None):
-    """`steer(conversation_id, text)` returns once the text is stored."""
-    file = os.open(ledger, os.O_WRONLY | os.O_APPEND)
-
-    def write(*fields):
-        os.write(file, json.dumps(fields).encode() + b"\n")
-
-    def make(name, **options):
-        async def work(ctx: Context[None], task: str) -> str:
-            await anyio.sleep(random.uniform(0, 0.002))
-            write("ran", ctx.call_id, name, task)
-            if name == "steer" and steer:
-                text = f"Steering {ctx.call_id}."
-                await steer(conversation_of(task), text)
-                write("steered", text)
-            await anyio.sleep(random.uniform(0, 0.002))
-            return f"done by {os.getpid()}"
-
-        return tool(name=name, **options)(work)
-
-    def agent_with(tools, max_steps):
-        def respond(request):
-            messages = request["messages"]
-            task = messages[0]["content"][0]["text"]
-            write("asked", conversation_of(task))
-            for block in messages[-1]["content"]:
-                if block["type"] == "tool_result":
-                    write("shown", block["tool_use_id"], block["content"])
-            usage = {"input_tokens": REQUEST_TOKENS, "output_tokens": 0}
-            step = sum(message["content"][-1]["type"] == "tool_use" for message in messages)
-            if finish or step >= max_steps:
-                return Reply("Finished.", usage=usage)
-            # A task is named by its place, so it is also noticed if a lost reply is asked for
-            # again, or a sub-agent begins anew, under new call ids.
-            calls = [call(each.name, task=f"{task}/{step}") for each in tools]
-            return Reply(thinking("Next."), *calls, usage=usage)
-
-        client = ScriptedModel(respond=respond, record=False).client()
-        # Every other worker is, in effect, a new release.
-        system = f"Release {os.getpid() % 2}."
-        return Agent("claude-sonnet-5-6", client=client, tools=tools, system=system)
-
-    effects = [make("write"), make("upsert", idempotent=True)]
-    pay = make("pay", approval=True)
-    tools = [
-        make("look", read_only=True),
-        *effects,
-        make("migrate", exclusive=True),
-        make("steer", exclusive=True, idempotent=True),  # no other call's write takes it along
-        pay,
-        agent_with([*effects, pay], max_steps=1).as_tool("clerk", "Does a part of the work."),
-    ]
-    return agent_with(tools, max_steps=10**6).replace(budget=Budget(tokens=BUDGET_TOKENS))
-
-
-def conversation_of(task):
-    return task.partition("/")[0]
 
 
 class Worker:
@@ -192,17 +97,6 @@ def work(new_store, ledger, ready, stop):
     anyio.run(main)
 
 
-@contextmanager
-def started(target, *arguments):
-    process = processes.Process(target=target, args=arguments)
-    process.start()
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.join()
-
-
 async def stored(new_store):
     async with new_store() as store:
         listed = await store.list()
@@ -210,14 +104,6 @@ async def stored(new_store):
             each.id: [json.loads(entry) for entry in (await store.read(each.id)).entries]
             for each in listed
         }
-
-
-def read_ledger(ledger, kind):
-    return [
-        fields[1:]
-        for fields in map(json.loads, ledger.read_text().splitlines())
-        if fields[0] == kind
-    ]
 
 
 def of_type(journals, kind):
@@ -350,52 +236,6 @@ def live(new_store, ledger, stops, draw):
     return tally + check_life(before, ledger)
 
 
-def approve(new_store, ledger, barrier, ids):
-    async def main():
-        agent = build_agent(ledger, finish=True)
-        async with new_store() as store:
-            for number, id in enumerate(ids):
-                call_id = (await store.read(id)).pending[number % 2].id  # odd: a sub-agent's
-                barrier.wait(60)
-                with suppress(ConversationBusy):
-                    async with store.open(id) as conversation:
-                        with suppress(ValueError):  # already decided
-                            await conversation.approve(call_id)
-                        await agent.run(conversation=conversation)
-
-    anyio.run(main)
-
-
-def race(new_store, ledger, races):
-    """Two workers, who have both seen a call wait, approve it and run it at the same moment."""
-
-    async def pause():
-        agent = build_agent(ledger, finish=False)
-        async with new_store() as store:
-            for id in ids:
-                async with store.open(id) as conversation:
-                    await agent.run(id, conversation=conversation)
-
-    ids, barrier = [f"race {number}" for number in range(races)], processes.Barrier(2)
-    anyio.run(pause)
-    with ExitStack() as stack:
-        workers = [
-            stack.enter_context(started(approve, new_store, ledger, barrier, ids)) for _ in range(2)
-        ]
-        for worker in workers:
-            worker.join(60)
-    if any(worker.exitcode for worker in workers):
-        sys.exit("A racing worker failed.")
-    paid = Counter(step for _, name, step in read_ledger(ledger, "ran") if name == "pay")
-    return Counter(races=races, once=list(paid.values()).count(1))
-
-
-@contextmanager
-def empty_ledger():
-    with tempfile.NamedTemporaryFile() as file:
-        yield Path(file.name)
-
-
 COLUMNS = {
     Stop.KILL: "SIGKILLs",
     Stop.SUSPEND: "SIGTERMs, suspended",
@@ -414,7 +254,7 @@ COLUMNS = {
     "races": "approval races",
     "once": "run exactly once",
 }
-FAULTS = ("lost", "uncharged", "overspent", "repeated", "wrong")
+FAULTS = ("lost", "uncharged", "overspent", "repeated", "wrong", "not once")
 
 
 def try_store(dsn, stop_count, races, draw):
@@ -425,39 +265,6 @@ def try_store(dsn, stop_count, races, draw):
         with empty_database(dsn) as new_store, empty_ledger() as ledger:
             tally += live(new_store, ledger, stops[first : first + STOPS_A_LIFE], draw)
     with empty_database(dsn) as new_store, empty_ledger() as ledger:
-        return tally + race(new_store, ledger, races)
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--stops", type=int, default=300, help="shared out among the stores")
-    parser.add_argument("--races", type=int, default=20, help="for each store")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tiny", action="store_true", help="16 stops and 3 races")
-    parser.add_argument(
-        "--postgres",
-        metavar="DSN",
-        default=os.getenv("FANLOOP_TEST_POSTGRES"),
-        help="a test server",
-    )
-    options = parser.parse_args()
-    stops = 16 if options.tiny else options.stops
-    races = 3 if options.tiny else options.races
-    anyio.run(build_agent(os.devnull, finish=True).run, "Warm up.")
-    draw = random.Random(options.seed)
-    chosen = databases(options.postgres)
-    has_failed = False
-    began = time.monotonic()
-    print(f"| store | {' | '.join(COLUMNS.values())} |\n|---|{'--:|' * len(COLUMNS)}")
-    for name, dsn in chosen.items():
-        tally = try_store(dsn, stops // len(chosen), races, draw)
-        print(f"| {name} | {' | '.join(str(tally[key]) for key in COLUMNS)} |", flush=True)
-        has_failed |= any(tally[key] for key in FAULTS) or tally["once"] != races
-    print(f"{time.monotonic() - began:.0f} s", file=sys.stderr)
-    sys.exit(has_failed)
-
-
-if __name__ == "__main__":
-    main()
+        tally += race(new_store, ledger, races)
+    tally["not once"] = races - tally["once"]
+    return tally

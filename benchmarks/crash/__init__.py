@@ -1,0 +1,8 @@
+"""Break workers and databases at random moments, and count what goes wrong.
+
+`stops` and `races` try a store alone. `trials` tries `Runs` and its watchers under `disruptions`.
+"""
+
+from . import clock
+
+clock.install()

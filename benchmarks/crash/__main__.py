@@ -1,0 +1,100 @@
+"""Break workers and databases at random moments, and count what goes wrong.
+
+The first table stops workers that use a store directly, and races them for approvals. The second
+disrupts a service on `Runs`. All PostgreSQL servers are the benchmark's own. The exit status is 1
+if any count of faults is not zero.
+"""
+
+import argparse
+import logging
+import os
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import anyio
+
+from . import stops, trials
+from .agent import build_agent
+from .disruptions import DISRUPTIONS
+from .postgres import new_server
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
+    parser.add_argument("--stops", type=int, default=300, help="shared out among the stores")
+    parser.add_argument("--races", type=int, default=20, help="for each store")
+    parser.add_argument("--trials", type=int, default=3, help="for each row of the second table")
+    names = sorted({each.name for each in DISRUPTIONS})
+    parser.add_argument(
+        "--only", nargs="+", choices=names, help="only these rows of the second table"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tiny", action="store_true", help="only check that it works")
+    parser.add_argument(
+        "--postgres-bin",
+        metavar="FOLDER",
+        type=Path,
+        default=os.getenv("FANLOOP_TEST_POSTGRES_BIN"),
+        help="the folder of initdb and pg_ctl",
+    )
+    options = parser.parse_args()
+    if not options.postgres_bin:
+        parser.error("give --postgres-bin, or `source .ci/services`")
+    if options.tiny:
+        options.stops = 16
+        options.races = 3
+        options.trials = 1
+    return options
+
+
+def rows_of_stops(options, server, draw):
+    for name, dsn in (("SQLite", None), ("PostgreSQL", server.dsn)):
+        yield [name], stops.try_store(dsn, options.stops // 2, options.races, draw)
+
+
+def rows_of_trials(options, server, draw):
+    chosen = [each for each in DISRUPTIONS if not options.only or each.name in options.only]
+    if options.tiny:  # one row for each way to strike
+        chosen = {each.strike: each for each in chosen}.values()
+    for disruption in chosen:
+        strikes = 1 if options.tiny else disruption.strikes
+        tally = Counter()
+        for _ in range(options.trials):
+            tally += trials.try_disruption(disruption, server, strikes, draw)
+        yield [disruption.name, disruption.store], tally
+
+
+def print_table(headings, columns, faults, rows):
+    """Print each row as soon as it is measured. Returns the number of faults."""
+    print(f"| {' | '.join([*headings, *columns.values()])} |")
+    print(f"|{'---|' * len(headings)}{'--:|' * len(columns)}", flush=True)
+    found = 0
+    for labels, tally in rows:
+        print(f"| {' | '.join([*labels, *(str(tally[key]) for key in columns)])} |", flush=True)
+        found += sum(tally[key] for key in faults)
+    print()
+    return found
+
+
+def main():
+    options = parse_options()
+    logging.disable()  # all failures here are meant, and their log lines would bury the tables
+    anyio.run(build_agent(os.devnull, finish=True).run, "Warm up.")
+    draw = random.Random(options.seed)
+    began = time.monotonic()
+    found = 0
+    with new_server(options.postgres_bin) as server:
+        if not options.only:
+            rows = rows_of_stops(options, server, draw)
+            found += print_table(["store"], stops.COLUMNS, stops.FAULTS, rows)
+        rows = rows_of_trials(options, server, draw)
+        found += print_table(["disruption", "store"], trials.COLUMNS, trials.FAULTS, rows)
+    print(f"{time.monotonic() - began:.0f} s", file=sys.stderr)
+    sys.exit(found > 0)
+
+
+if __name__ == "__main__":
+    main()
