@@ -22,7 +22,13 @@ from ._batches import Batch
 from ._mailbox import Mailbox
 from ._poller import LocalTurn, Poller
 from ._publisher import EventLog
-from ._reconcile import closing_events, finish_without_a_run, has_progress, lacks_stamps
+from ._reconcile import (
+    closing_events,
+    finish_without_a_run,
+    has_progress,
+    lacks_events,
+    lacks_stamps,
+)
 from ._states import State, Step
 from ._supervisor import TurnSupervisor
 
@@ -220,13 +226,16 @@ class HeldTurn:
     async def _take(self) -> None:
         """Take the turn. If its last worker was lost, tell watchers what that worker could not."""
         self._advance(Step.TAKE)
-        if not self.stored.tries:
+        row = self.stored
+        # A failover can lose the count of tries, but the journal then shows that a worker was here.
+        if not (row.tries or (row.is_active and row.length < row.entries)):
             return
-        batches = await self._events.read(after=self.stored.first)
-        if lacks_stamps(batches):
+        entries = self._turn.journal.entries
+        batches = await self._events.read(after=row.first)
+        if lacks_stamps(batches) or lacks_events(batches, entries, since=row.length):
             await self._write(self.stored, batch=self._events.gap())  # watchers take a snapshot
             return
-        for event in closing_events(batches, self._turn.journal.entries):
+        for event in closing_events(batches, entries):
             self._supervisor.on_event(event)
 
     async def _attempt(self, resume: Resume) -> Exception | None:

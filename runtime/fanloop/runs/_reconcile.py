@@ -1,8 +1,9 @@
 """Compares a turn's events with its journal.
 
-Events are stored before the entries that they lead to, so they may be ahead of the journal but
-never behind it. An event's stamp is the journal's position when it happened. So the event came
-before the entry with the index `i` if its stamp is at most `i`, whatever any clock says.
+Events are stored before the entries that they lead to, so they may be ahead of the journal. Only
+a failover leaves them behind it. An event's stamp is the journal's position when it happened. So
+the event came before the entry with the index `i` if its stamp is at most `i`, whatever any clock
+says.
 """
 
 import os
@@ -41,6 +42,35 @@ def lacks_stamps(batches: Sequence[Batch]) -> bool:
     if not batches or batches[-1].author:
         return False
     return batches[-1].events[-1].type != "run_finished"
+
+
+def lacks_events(batches: Sequence[Batch], entries: Sequence[Entry], *, since: int) -> bool:
+    """Whether the journal ends with a reply or a result that no stored event tells of.
+
+    After a failover, a holder stores its lost entries again, but not their events.
+
+    Args:
+        since: The events of the entries before this position are known to be stored.
+    """
+    finished_calls = set()
+    finished_requests: dict[_Path, int] = {}  # the stamp of each agent's last
+    for batch in batches:
+        for outer, stamp in zip(batch.events, batch.stamps, strict=True):
+            path, event = _unwrap(outer)
+            since = max(since, stamp)
+            if event.type == "tool_finished":
+                finished_calls.add(event.call_id)
+            elif event.type == "request_finished" and event.stop_reason:
+                finished_requests[path] = stamp
+    replies = last_replies(entries[:since])
+    for index, (path, entry) in enumerate(map(_unnest, entries[since:]), since):
+        if isinstance(entry, CallResult) and entry.id not in finished_calls:
+            return True
+        if isinstance(entry, Reply):
+            if finished_requests.get(path, -1) <= replies.get(path, -1):
+                return True
+            replies[path] = index
+    return False
 
 
 def closing_events(batches: Sequence[Batch], entries: Sequence[Entry]) -> list[Event]:
