@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from ..stores._turn_store import Events
 _UNSTORED = ("value", "exception")  # they may hold secrets, and need not be JSON
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct, frozen=True, gc=False):
     """Events of the conversation `key`, of which the last has the position `end`.
 
     Attributes:
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     end: int
     stops: bool
     events: list[Event]
-    stamps: list[int]
+    stamps: tuple[int, ...]
     author: str
 
     @property
@@ -108,7 +108,7 @@ def decode(lines: bytes) -> list[Batch]:
         with suppress(ValueError, KeyError, RecursionError):
             line = _decode_line(text)
             events = [_DECODERS[each.type](each.fields) for each in line.events]
-            stamps = [each.stamp for each in line.events]
+            stamps = tuple(each.stamp for each in line.events)
             batches.append(Batch(line.key, line.end, line.stops, events, stamps, line.author))
     return sorted(batches, key=lambda batch: batch.end)
 

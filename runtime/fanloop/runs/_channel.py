@@ -82,8 +82,10 @@ class Channel:
         """The batch with the event that follows `position`, or `None` if that is not stored."""
         if batch := _find(self._recent, position):
             if self.watchers == 1:  # the only watcher has caught up
-                self._backlog = []
+                self._backlog.clear()
                 self.snapshot = None
+                while self._recent[0] is not batch:
+                    self._recent.popleft()
             return batch
         if batch := _find(self._backlog, position):
             return batch

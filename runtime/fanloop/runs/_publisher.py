@@ -85,11 +85,11 @@ class EventLog:
     def last_batch(self, events: list[Event], stamp: int) -> Batch:
         """The batch with which the turn stops. The holder stores it with the row, after a flush."""
         end = self.head + len(events)
-        return Batch(self.key, end, True, events, [stamp] * len(events), self._author)
+        return Batch(self.key, end, True, events, (stamp,) * len(events), self._author)
 
     def gap(self) -> Batch:
         """A batch that skips a position, which has every watcher take a snapshot."""
-        return Batch(self.key, self.head + 1, False, [], [], self._author)
+        return Batch(self.key, self.head + 1, False, [], (), self._author)
 
     def no_row(self) -> Events:
         """What a change of the row carries when it adds no events."""
@@ -128,7 +128,7 @@ class EventLog:
         if self._offered is None:
             events = self._pending.copy()
             end = self.head + len(events)
-            self._offered = Batch(self.key, end, False, events, self._stamps.copy(), self._author)
+            self._offered = Batch(self.key, end, False, events, tuple(self._stamps), self._author)
         return self._offered
 
     def end_try(self, failure: StoreError | None) -> None:
