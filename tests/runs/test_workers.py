@@ -7,6 +7,7 @@ import anyio
 import pytest
 from runs_support import Gate, outcomes, payer, shown_text, watched, words
 from services import empty_schema, sql
+from structlog.testing import capture_logs
 from support import scripted
 
 from fanloop import Context, ConversationBusy, StoreError, tool
@@ -169,24 +170,19 @@ async def test_a_worker_that_has_lost_its_lease_adds_nothing(new_store):
 
 async def test_a_turn_and_its_watcher_sit_out_a_failing_store(new_store):
     gate = Gate()
-    ended = anyio.Event()
     agent, _ = scripted(["Lost ", gate, "words."], "Found.")
-
-    async def run(id, conversation):
-        try:
-            await agent.run(conversation=conversation)
-        finally:
-            ended.set()
-
-    async with new_store(lease=0.1) as store, Runs(store, run) as runs:
+    async with new_store(lease=0.1) as store, Runs(store, agent) as runs:
         await runs.start("a", "Go.")
         stream = runs.watch("a")
         events = []
         while not shown_text(events):
             events.append((await anext(stream))[1])
         await sql(new_store, "ALTER TABLE @journals RENAME TO gone")
-        gate.open()
-        await ended.wait()
+        with capture_logs() as logs:
+            gate.open()
+            # Until it lets go, the worker would still store the reply if the store came back.
+            while not any(line["event"] == "turn_interrupted" for line in logs):
+                await anyio.sleep(0.005)
         await sql(new_store, "ALTER TABLE gone RENAME TO @journals")
         events += [event async for _, event in stream]
     assert shown_text(events) == "Found."
