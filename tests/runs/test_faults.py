@@ -255,14 +255,16 @@ async def test_a_watcher_gets_entries_that_outlived_their_events(new_store, has_
     agent, _ = scripted(["Kept.", call("pay", amount=1)], "Found.", tools=[payer(gate)[0]])
     async with new_store(lease=0.1) as store, Runs(store, agent) as runs:
         await runs.start("a", "Go.")
+        _, first = await watched(runs, "a", until="run_started")  # the gap will take its position
         await watched(runs, "a", until="tool_started")
         await lose_all_events(new_store)
         if has_lost_the_take:
             await sql(new_store, "UPDATE @turns SET tries = 0")
         gate.open()
         await runs.wait("a")
-        events, _ = await watched(runs, "a")
-    assert screen(events) == "Kept.Found."
+        for after in (None, first):
+            events, _ = await watched(runs, "a", after)
+            assert screen(events) == "Kept.Found."
 
 
 async def test_a_watcher_ends_when_the_database_has_lost_the_start_of_its_turn(new_store):

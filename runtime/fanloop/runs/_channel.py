@@ -98,8 +98,13 @@ class Channel:
         """Whether the store has another author's event at `position`. If so, it has gone back."""
         async with self.reading:
             lines = await self._turns.events(self.key, position - 1, limit=1)
-            stored = _find(_batches.decode(lines), position - 1)
-        if stored is None or stored.author == author:
+        # A batch without events marks a gap, and takes up the position at which it ends.
+        covering = [
+            batch
+            for batch in _batches.decode(lines)
+            if batch.start < position or batch.end == position
+        ]
+        if not covering or covering[0].author == author:
             return False
         self.go_back_to(self.head)
         return True
