@@ -8,6 +8,7 @@ import resource
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 
 import anyio
 import trio
@@ -39,6 +40,7 @@ def run(backend, job, ending="shutdown"):
 def burst(backend):
     """More streams than descriptors, of which the application holds some, and then quiet."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    import_module("fanloop._request.transports.curl")  # first, so that libcurl keeps the real value
     connection_limit.IDLE_SECONDS = 0.2
     agent = Agent(MODEL, retry=Retry(attempts=1), limits=Limits(idle_timeout=5))
     answers = []
