@@ -142,6 +142,27 @@ def test_a_reload_in_mid_reply_loses_and_repeats_nothing(page, url):
     expect(page.locator(".assistant").last).to_contain_text("The parcel is at the depot.")
 
 
+@pytest.mark.parametrize("skew", [-3600, 3600])
+def test_live_text_is_shown_once_whatever_the_clocks_say(page, url, skew):
+    def shift_times(route):
+        response = route.fetch()
+        conversation = response.json()
+        for item in conversation.get("items", []):
+            item["time"] = item["time"] and item["time"] + skew
+        route.fulfill(response=response, json=conversation)
+
+    page.route(re.compile("/conversations/[^/]+$"), shift_times)
+    page.goto(url)
+    replies = "[...document.querySelectorAll('.assistant')].map((each) => each.textContent)"
+    once_it_says(page, "Here is", f"window.midway = {replies}")
+    say(page, "Check A-1001 and A-1002")
+    expect(page.locator(".assistant").last).to_contain_text("The parcel is at the depot.")
+    expect_status(page, "Ready")
+    _, live = page.evaluate("window.midway")
+    assert len(live) < len(page.locator(".assistant").last.text_content())
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_the_page_stops_a_turn_carries_on_and_lists_its_conversations(page, url):
     page.goto(url)
     once_it_says(page, "Running", "setTimeout(() => document.querySelector('#stop').click())")

@@ -27,7 +27,8 @@ let conversations = []; // one more than is listed, if there are older ones
 let listed = LIST_STEP;
 let isOffline = false;
 let source = null; // the EventSource, while a turn is watched
-let drafts = []; // the text of each request of the turn, and when it was sent
+const drafts = new Map(); // the text of each reply that the events tell of, by run and round
+let repliesBeforeDrafts = 0; // how many replies the conversation had where the events begin
 let isRetrying = false;
 const progress = new Map();
 const outbox = new Outbox(id);
@@ -53,6 +54,15 @@ function statusText() {
   return STATUSES[stored.status];
 }
 
+const hasText = (item) => item.type === "reply" && item.text.trim() !== "";
+
+/** Replies are stored in the order of their drafts, so a count tells which drafts the conversation has by now. */
+function unstoredReplies() {
+  const storedDrafts = stored.items.filter(hasText).length - repliesBeforeDrafts;
+  const replies = [...drafts.values()].map((text) => ({ type: "reply", text }));
+  return replies.filter(hasText).slice(Math.max(storedDrafts, 0));
+}
+
 function shownItems() {
   const working = isWorking();
   const items = (stored ?? EMPTY).items.map((item, place, all) => {
@@ -60,10 +70,8 @@ function shownItems() {
     if (item.type !== "call") return item;
     return { ...item, state: stateOf(item, working), progress: progress.get(item.id), isPosting: posting.has(item.id) };
   });
-  const lastStored = items.findLast((item) => item.type === "reply")?.time ?? 0;
-  const unstored = working ? drafts.filter((draft) => draft.since > lastStored) : [];
   const unsent = outbox.messages.map((message) => ({ type: "unsent", ...message, isPosting: posting.has(message.id) }));
-  return [...items, ...unstored.map(({ text }) => ({ type: "reply", text })), ...unsent];
+  return [...items, ...(working ? unstoredReplies() : []), ...unsent];
 }
 
 function shownLinks() {
@@ -124,15 +132,21 @@ function poll() {
   refreshList();
 }
 
+const draftKey = ({ run_id, round }) => `${run_id} ${round}`;
+
+function beginDraftsAfter(items) {
+  drafts.clear();
+  repliesBeforeDrafts = items.filter(hasText).length;
+}
+
 const handlers = {
-  request_started: ({ time }) => drafts.push({ since: time, text: "" }),
-  text_delta({ text }) {
+  text_delta(event) {
     isRetrying = false;
-    if (drafts.length) drafts.at(-1).text += text;
+    drafts.set(draftKey(event), (drafts.get(draftKey(event)) ?? "") + event.text);
   },
-  reply_discarded({ retry_in }) {
-    drafts.pop();
-    isRetrying = retry_in !== null;
+  reply_discarded(event) {
+    drafts.delete(draftKey(event));
+    isRetrying = event.retry_in !== null;
   },
   tool_progress: ({ call_id, data }) => progress.set(call_id, data),
   round_finished() {
@@ -143,13 +157,17 @@ const handlers = {
   tool_started: refresh,
   tool_finished: refresh,
   run_finished: refresh,
-  turn_snapshot: refresh,
+  turn_snapshot({ items }) {
+    beginDraftsAfter(items);
+    refresh();
+  },
 };
 
 /** The browser reconnects by itself and misses nothing, until the server says that the turn is over. */
 function watch() {
   if (source) return;
-  drafts = [];
+  const lastPrompt = stored.items.findLastIndex((item) => item.source === "prompt");
+  beginDraftsAfter(stored.items.slice(0, lastPrompt));
   source = new EventSource(`${url}/events`);
   for (const [type, handler] of Object.entries(handlers)) {
     source.addEventListener(type, ({ data }) => {
