@@ -290,3 +290,64 @@ async def test_an_old_process_refuses_the_new_format_even_if_it_was_connected(
         await old.process.stdin.send(b"\n")
         assert "format version 3, and this fanloop reads version" in await old.line()
         assert await old.process.wait() == 0
+
+
+OLD_WORKER = """
+import sys, anyio
+from fanloop import Agent, Context, stores, tool
+from fanloop.runs import Runs
+from fanloop.testing import ScriptedModel, call
+
+async def main():
+    @tool(read_only=True)
+    async def work(ctx: Context[None]) -> str:
+        print("working", flush=True)
+        await anyio.to_thread.run_sync(input)
+        ctx.progress("After.")
+        for attempt in (runs.send("turn/queued", "After."), runs.cancel("turn/queued")):
+            try:
+                with anyio.move_on_after(2):
+                    await attempt
+                outcomes.append("it worked")
+            except stores.StoreError as error:
+                outcomes.append(repr(error))
+        done.set()
+        return "worked"
+
+    done, outcomes = anyio.Event(), []
+    agent = Agent("claude-sonnet-5-6", tools=[work], client=ScriptedModel(call("work")).client())
+    async with getattr(stores, sys.argv[1])(sys.argv[2]) as store:
+        async with Runs(store, agent, queue="old") as runs:
+            await runs.start("old", "Work.")
+            await done.wait()
+    print(*outcomes, sep="\\n", flush=True)
+
+anyio.run(main)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "anyio_backend"), [(2, "asyncio")])
+async def test_an_old_worker_stores_no_command_and_no_event(new_store, tmp_path, anyio_backend):
+    read = partial(anyio.to_thread.run_sync, contents_of, new_store)
+    arguments = (OLD_WORKER, new_store.func.__name__, new_store.args[0])
+    async with Child("-c", *arguments, path=released_code(tmp_path, 2)) as old:
+        assert await old.line() == "working"
+        async with new_store():
+            pass
+        before = await read()
+        await old.process.stdin.send(b"\n")
+        refusals = 0
+        while refusals < 2:
+            line = await old.line()
+            assert line != "it worked"
+            refusals += line.startswith("StoreError") and "format version 3" in line
+        assert await read() == before
+
+
+@pytest.mark.parametrize(("kind", "version"), [("sqlite", 2)])
+async def test_a_file_that_an_earlier_release_has_migrated_migrates_again(new_store):
+    retired = 'CREATE VIEW holders AS SELECT * FROM "the store now has format version 2"'
+    await sql(new_store, retired)
+    async with new_store() as store:
+        assert (await Runs(store, None).read("turn/paused")).status == "paused"

@@ -537,3 +537,11 @@ async def test_a_cancelled_write_leaves_the_conversation_and_the_store_in_step(
                         await conversation.add_prompt("Two.")
             await conversation.add_prompt("Three.")
             assert (await store.read("a")).entries == conversation.entries
+
+
+async def test_a_write_that_is_too_large_is_refused_and_stores_nothing(store, monkeypatch):
+    monkeypatch.setattr("fanloop.stores._open_store.MAX_APPEND_BYTES", 1000)
+    with pytest.raises(StoreError, match="one write takes at most 1,000 bytes"):
+        await store.add("a", chat("x" * 1000))
+    assert await store.list() == []
+    await store.add("a", chat("Small."))

@@ -10,6 +10,7 @@ from postgres_support import Relay, execute, pgbouncer, primary_and_standby, tra
 from services import empty_schema
 from support import scripted
 
+from fanloop import Conversation
 from fanloop.stores import ConversationBusy, PostgresStore, StoreError
 from fanloop.testing import call
 
@@ -231,3 +232,12 @@ async def test_errors_name_the_server_and_never_the_password():
         *traceback.format_exception(malformed.value),
     ]
     assert password not in "".join(shown)
+
+
+async def test_writes_that_are_too_large_together_go_one_by_one(dsn, monkeypatch):
+    monkeypatch.setattr("fanloop.stores._postgres.MAX_APPEND_BYTES", 1500)
+    conversation = Conversation.from_messages([{"role": "user", "content": "x" * 1000}])
+    async with PostgresStore(dsn) as store, anyio.create_task_group() as tasks:
+        for number in range(20):
+            tasks.start_soon(store.add, str(number), conversation)
+    assert execute(dsn, "SELECT count(DISTINCT xmin::text) FROM fanloop_appends") == [(20,)]

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     from ._turn_tables import TurnTables
 
+MAX_APPEND_BYTES = 900_000_000  # neither database takes a value of more than 1 GB
+
 
 class Outage(Exception):
     """The database is away or overloaded. That may pass, so the call is worth repeating."""
@@ -61,8 +63,8 @@ class Database(Protocol):
     """One holder of leases, and its connections. All methods block.
 
     Three threads call it: one renews leases, one reads, and one makes all the other writes.
-    A method that takes a list commits it as one and answers in the same order. No id is in a list
-    twice. Every method is safe to repeat, and none waits for a lock on a single conversation.
+    A method that takes a list commits it as one if it can, and answers in the same order. No id is
+    in a list twice. Every method is safe to repeat, and none waits for a lock on one conversation.
     """
 
     @property

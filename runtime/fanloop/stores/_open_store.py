@@ -21,7 +21,15 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 from .. import Conversation, ConversationBusy, StoreError
 from .._event_loop import EventLoop
 from .._turn.turn import Turn
-from ._database import Database, Deletion, Head, JournalAppend, Listed, WriteOutcome
+from ._database import (
+    MAX_APPEND_BYTES,
+    Database,
+    Deletion,
+    Head,
+    JournalAppend,
+    Listed,
+    WriteOutcome,
+)
 from ._expiry import RENEWALS
 from ._loading import JournalLoader
 from ._threads import ReadThread, Ticker, WriteThread
@@ -96,6 +104,10 @@ class OpenStore:
         self._writer = WriteThread(loop, timeout, close=self._disconnect)
         self._ticker = Ticker(lease / RENEWALS, self._keep_leases)
 
+    @property
+    def reconnections(self) -> int:
+        return self._database.reconnections
+
     async def connect(self) -> None:
         """Reach the database. After a failure or a cancellation, the store is closed.
 
@@ -164,6 +176,12 @@ class OpenStore:
             raise StoreError(
                 f"Conversation {lease.id!r} cannot be changed, since {lease.state.value}. "
                 "Use store.open() for that."
+            )
+        size = sum(map(len, entries)) + len(entries)
+        if size > MAX_APPEND_BYTES:
+            raise StoreError(
+                f"Conversation {lease.id!r} cannot be saved: one write takes at most "
+                f"{MAX_APPEND_BYTES:,} bytes, and this one has {size:,}."
             )
         if lease.before_append:
             await lease.before_append()

@@ -7,7 +7,15 @@ import msgspec
 
 from . import _postgres_schema as schema
 from . import _postgres_sql as sql
-from ._database import Deletion, Head, JournalAppend, Listed, TakenLease, WriteOutcome
+from ._database import (
+    MAX_APPEND_BYTES,
+    Deletion,
+    Head,
+    JournalAppend,
+    Listed,
+    TakenLease,
+    WriteOutcome,
+)
 from ._expiry import ExpiryHorizon
 from ._format import FORMAT_VERSION, check_version, new_holder_name
 from ._postgres_turns import PostgresTurns
@@ -96,6 +104,9 @@ class _Postgres:
         return [answers.get(id) for id in ids]
 
     def append(self, appends: list[JournalAppend]) -> list[WriteOutcome]:
+        if len(appends) > 1 and sum(len(append.lines) for append in appends) > MAX_APPEND_BYTES:
+            # One statement sends all its lines as one value.
+            return [outcome for append in appends for outcome in self.append([append])]
         rows = self._write(
             sql.APPEND,
             ids=[append.id for append in appends],

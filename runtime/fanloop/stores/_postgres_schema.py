@@ -67,13 +67,14 @@ _FROM_1_TO_2 = (
     + _TABLES_OF_RUNS
 )
 
-# A process of format 2 can then neither read nor extend a journal, and cannot take a lease.
+# A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
 # A publication refuses updates of a table that has no primary key.
 _FROM_2_TO_3 = f"""
     LOCK fanloop_leases;
     DELETE FROM fanloop_leases;
     ALTER TABLE fanloop_leases ADD CONSTRAINT "{NEWER_FORMAT}" CHECK (strpos(name, '/') > 0);
-    {_rename_and_refuse(2, fanloop_entries="fanloop_appends")}
+    {_rename_and_refuse(2, fanloop_entries="fanloop_appends", fanloop_turns="fanloop_last_turns")}
+    UPDATE fanloop_journals SET holder = NULL WHERE holder IS NOT NULL;
     ALTER TABLE fanloop_format ADD PRIMARY KEY (version);
 """
 

@@ -45,7 +45,7 @@ RENEW = f"""
 
 HAS_IRREGULAR_LEASE = f"""
     SELECT EXISTS (
-        SELECT FROM fanloop_turns JOIN fanloop_journals ON key = conversation
+        SELECT FROM fanloop_last_turns JOIN fanloop_journals ON key = conversation
         JOIN fanloop_leases ON name = holder
         WHERE queued IS NOT NULL AND name != %(holder)s
         AND (expires - {NOW}) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1

@@ -26,11 +26,11 @@ _PUBLISH = f"""
     WITH given AS (SELECT * FROM json_to_recordset(%(rows)s::json) AS given ({_EVENT_COLUMNS})),
     ours AS ({_OURS}),
     free AS (
-        SELECT conversation AS key FROM fanloop_turns WHERE conversation = ANY (ARRAY(TABLE ours))
-        FOR NO KEY UPDATE SKIP LOCKED
+        SELECT conversation AS key FROM fanloop_last_turns
+        WHERE conversation = ANY (ARRAY(TABLE ours)) FOR NO KEY UPDATE SKIP LOCKED
     ),
     moved AS (
-        UPDATE fanloop_turns SET head = after FROM given
+        UPDATE fanloop_last_turns SET head = after FROM given
         WHERE conversation = ANY (ARRAY(TABLE free)) AND conversation = key
         AND head IN (before, after)
         RETURNING given.*
@@ -49,19 +49,19 @@ _CHANGE = f"""
     ),
     ours AS ({_OURS}),
     held AS ({_OURS} FOR NO KEY UPDATE SKIP LOCKED),
-    known AS (SELECT conversation FROM fanloop_turns WHERE conversation = {_KEYS}),
+    known AS (SELECT conversation FROM fanloop_last_turns WHERE conversation = {_KEYS}),
     unlocked AS (
-        SELECT conversation FROM fanloop_turns WHERE conversation = {_KEYS}
+        SELECT conversation FROM fanloop_last_turns WHERE conversation = {_KEYS}
         FOR NO KEY UPDATE SKIP LOCKED
     ),
     free AS (TABLE held EXCEPT (TABLE known EXCEPT TABLE unlocked)),
     changed AS (
-        INSERT INTO fanloop_turns AS t SELECT
+        INSERT INTO fanloop_last_turns AS t SELECT
             key, queue, CASE WHEN is_active THEN {NOW} END,
             CASE WHEN NOT is_active THEN {NOW} + keep END, first, after, tries, length, handled
         FROM given JOIN free USING (key)
         WHERE entries = (SELECT j.length FROM fanloop_journals j WHERE j.key = given.key)
-        AND coalesce((SELECT head FROM fanloop_turns WHERE conversation = key), 0)
+        AND coalesce((SELECT head FROM fanloop_last_turns WHERE conversation = key), 0)
             IN (before, after)
         ON CONFLICT (conversation) DO UPDATE SET
             queue = excluded.queue, prune_at = excluded.prune_at, first = excluded.first,
@@ -88,13 +88,13 @@ _CHANGE = f"""
     SELECT ARRAY(TABLE changed), ARRAY(TABLE ours EXCEPT TABLE free)
 """
 _POSTABLE = """
-    SELECT conversation FROM fanloop_turns
+    SELECT conversation FROM fanloop_last_turns
     WHERE conversation = %(key)s AND queued IS NOT NULL
     AND posted = coalesce(%(posted)s, posted) AND length = coalesce(%(length)s, length)
 """
 _POST = f"""
     WITH counted AS (
-        UPDATE fanloop_turns SET posted = posted + 1
+        UPDATE fanloop_last_turns SET posted = posted + 1
         WHERE conversation = ({_POSTABLE} FOR NO KEY UPDATE SKIP LOCKED)
         RETURNING conversation, posted
     ),
@@ -113,8 +113,8 @@ _PRUNE = f"""
             ) AS old
         ))
     )
-    UPDATE fanloop_turns SET prune_at = NULL WHERE conversation = ANY (ARRAY(
-        SELECT conversation FROM fanloop_turns
+    UPDATE fanloop_last_turns SET prune_at = NULL WHERE conversation = ANY (ARRAY(
+        SELECT conversation FROM fanloop_last_turns
         WHERE conversation = {_KEYS} AND (conversation, head) IN (TABLE given)
         FOR NO KEY UPDATE SKIP LOCKED
     ))
@@ -127,7 +127,7 @@ _READ = f"""
             SELECT coalesce(string_agg(lines, '' ORDER BY position), '') FROM fanloop_commands
             WHERE conversation = key AND position > %(commands_after)s::bigint
         )
-    FROM fanloop_journals j LEFT JOIN fanloop_turns t ON conversation = key
+    FROM fanloop_journals j LEFT JOIN fanloop_last_turns t ON conversation = key
     LEFT JOIN fanloop_leases ON name = holder WHERE id = %(id)b
 """
 _EVENTS = """
@@ -154,17 +154,18 @@ _NEWS = f"""
             ) AS last
             WHERE (SELECT holder FROM fanloop_journals j WHERE j.key = conversation) = %(holder)s
         )
-    FROM given LEFT JOIN fanloop_turns ON conversation = key AND conversation = {_KEYS}
+    FROM given LEFT JOIN fanloop_last_turns ON conversation = key AND conversation = {_KEYS}
     WHERE head IS DISTINCT FROM seen OR queued IS NULL
 """
 _DUE = f"""
-    SELECT id, tries FROM fanloop_turns JOIN fanloop_journals ON key = conversation
+    SELECT id, tries FROM fanloop_last_turns JOIN fanloop_journals ON key = conversation
     LEFT JOIN fanloop_leases ON name = holder
     WHERE queue = %(queue)s AND queued IS NOT NULL AND coalesce(expires, 0) < {NOW}
     ORDER BY queued LIMIT %(limit)s
 """
 _EXPIRED = f"""
-    SELECT conversation, head FROM fanloop_turns WHERE prune_at <= (SELECT {NOW}) LIMIT %(limit)s
+    SELECT conversation, head FROM fanloop_last_turns
+    WHERE prune_at <= (SELECT {NOW}) LIMIT %(limit)s
 """
 
 

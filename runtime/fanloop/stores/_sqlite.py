@@ -31,7 +31,8 @@ _SHORTEN_LEASES = f"""
     UPDATE leases SET expires = ? + {_LEASE_SECONDS} WHERE expires > ? + {_LEASE_SECONDS}
 """
 _IRREGULAR_LEASE = f"""
-    SELECT 1 FROM turns CROSS JOIN journals ON key = conversation CROSS JOIN leases ON name = holder
+    SELECT 1 FROM last_turns CROSS JOIN journals ON key = conversation
+    CROSS JOIN leases ON name = holder
     WHERE queued IS NOT NULL AND name != ?
     AND (expires - ?) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1 LIMIT 1
 """

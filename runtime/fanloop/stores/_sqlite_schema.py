@@ -68,6 +68,42 @@ def _table_of_lines(name: str) -> list[str]:
     ]
 
 
+def _table_of_turns(name: str) -> list[str]:
+    """The table, and the indexes and triggers that name it."""
+    return [
+        f"""
+        CREATE TABLE {name} (
+            conversation INTEGER PRIMARY KEY, queue TEXT NOT NULL, queued REAL, prune_at REAL,
+            first INTEGER NOT NULL, head INTEGER NOT NULL, tries INTEGER NOT NULL,
+            length INTEGER NOT NULL, posted INTEGER NOT NULL DEFAULT 0
+        )
+        """,
+        f"CREATE INDEX active_turns ON {name} (queue, queued) WHERE queued IS NOT NULL",
+        f"CREATE INDEX turns_to_prune ON {name} (prune_at) WHERE prune_at IS NOT NULL",
+        f"""
+        CREATE TRIGGER move_head AFTER INSERT ON slots_of_events BEGIN
+            UPDATE {name} SET head = new.position WHERE conversation = new.conversation;
+        END
+        """,
+        f"""
+        CREATE TRIGGER delete_conversation AFTER DELETE ON journals BEGIN
+            DELETE FROM slots_of_entries WHERE conversation = old.key;
+            DELETE FROM slots_of_events WHERE conversation = old.key;
+            DELETE FROM slots_of_commands WHERE conversation = old.key;
+            DELETE FROM {name} WHERE conversation = old.key;
+        END
+        """,
+    ]
+
+
+def _refuse_format_2(name: str, write: str, holder: str) -> str:
+    """A trigger that refuses a write for a holder of format 2, whose name has no slash."""
+    return f"""
+        CREATE TRIGGER refuse_old_{name} BEFORE {write} WHEN NOT instr({holder}, '/')
+        BEGIN SELECT RAISE(ABORT, '{NEWER_FORMAT}'); END
+    """
+
+
 _FROM_NOTHING_TO_2 = [
     "CREATE TABLE leases (name TEXT PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID",
     """
@@ -76,15 +112,6 @@ _FROM_NOTHING_TO_2 = [
         length INTEGER NOT NULL DEFAULT 0, checksum INTEGER NOT NULL DEFAULT 0, updated REAL
     )
     """,
-    """
-    CREATE TABLE turns (
-        conversation INTEGER PRIMARY KEY, queue TEXT NOT NULL, queued REAL, prune_at REAL,
-        first INTEGER NOT NULL, head INTEGER NOT NULL, tries INTEGER NOT NULL,
-        length INTEGER NOT NULL, posted INTEGER NOT NULL DEFAULT 0
-    )
-    """,
-    "CREATE INDEX active_turns ON turns (queue, queued) WHERE queued IS NOT NULL",
-    "CREATE INDEX turns_to_prune ON turns (prune_at) WHERE prune_at IS NOT NULL",
     "CREATE TABLE slots (slot INTEGER PRIMARY KEY, bytes BLOB NOT NULL)",
     """
     CREATE TABLE free_slots (capacity INTEGER, slot INTEGER, PRIMARY KEY (capacity, slot))
@@ -93,23 +120,11 @@ _FROM_NOTHING_TO_2 = [
     *_table_of_lines("entries"),
     *_table_of_lines("events"),
     *_table_of_lines("commands"),
-    """
-    CREATE TRIGGER move_head AFTER INSERT ON slots_of_events BEGIN
-        UPDATE turns SET head = new.position WHERE conversation = new.conversation;
-    END
-    """,
-    """
-    CREATE TRIGGER delete_conversation AFTER DELETE ON journals BEGIN
-        DELETE FROM slots_of_entries WHERE conversation = old.key;
-        DELETE FROM slots_of_events WHERE conversation = old.key;
-        DELETE FROM slots_of_commands WHERE conversation = old.key;
-        DELETE FROM turns WHERE conversation = old.key;
-    END
-    """,
+    *_table_of_turns("turns"),
     f"PRAGMA application_id = {APPLICATION_ID}",
 ]
 
-# A process of format 2 can then neither read nor extend a journal, and cannot take a lease.
+# A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
 _FROM_2_TO_3 = [
     "DROP TABLE leases",
     f"""
@@ -118,12 +133,27 @@ _FROM_2_TO_3 = [
         expires REAL NOT NULL
     ) WITHOUT ROWID
     """,
+    _refuse_format_2("release", "UPDATE OF holder ON journals", "coalesce(new.holder, old.holder)"),
+    _refuse_format_2("deletion", "DELETE ON journals", "old.holder"),
+    _refuse_format_2(
+        "events",
+        "INSERT ON slots_of_events",
+        "(SELECT holder FROM journals WHERE key = new.conversation)",
+    ),
+    # The turns are copied, since SQLite renames no table in a file that has views of retired names.
+    "DROP INDEX active_turns",
+    "DROP INDEX turns_to_prune",
+    "DROP TRIGGER move_head",
+    "DROP TRIGGER delete_conversation",
+    *_table_of_turns("last_turns"),
+    "INSERT INTO last_turns SELECT * FROM turns",
+    "DROP TABLE turns",
     "DROP VIEW entries",
     *_view_of_slots("appends", "slots_of_entries"),
 ]
 
 # By format, the names that its processes use and today's do not.
-_RETIRED_NAMES = {1: ["conversations", "holders"], 2: ["entries"]}
+_RETIRED_NAMES = {1: ["conversations", "holders"], 2: ["entries", "turns"]}
 
 
 def migrate(connection: sqlite3.Connection, stored: int) -> None:

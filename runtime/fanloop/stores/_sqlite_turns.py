@@ -16,7 +16,8 @@ from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
 
 _OUR_HEADS = """
     SELECT json_group_object(CAST(j.key AS TEXT), head) FROM json_each(?)
-    CROSS JOIN journals j ON j.key = value CROSS JOIN turns ON conversation = j.key WHERE holder = ?
+    CROSS JOIN journals j ON j.key = value CROSS JOIN last_turns ON conversation = j.key
+    WHERE holder = ?
 """
 _PUBLISH = """
     INSERT INTO events SELECT
@@ -25,7 +26,7 @@ _PUBLISH = """
     FROM json_each(?)
 """
 _CHANGE = """
-    INSERT INTO turns (conversation, queue, queued, prune_at, first, head, tries, length)
+    INSERT INTO last_turns (conversation, queue, queued, prune_at, first, head, tries, length)
     SELECT key, ?, ?, ?, ?, 0, ?, ? FROM journals WHERE key = ? AND holder = ? AND length = ?
     ON CONFLICT (conversation) DO UPDATE SET
         queue = excluded.queue, prune_at = excluded.prune_at, first = excluded.first,
@@ -34,12 +35,12 @@ _CHANGE = """
     WHERE head = ? AND (excluded.queued IS NOT NULL OR posted = ?)
 """
 _POST = """
-    UPDATE turns SET posted = posted + 1
+    UPDATE last_turns SET posted = posted + 1
     WHERE conversation = ? AND queued IS NOT NULL
     AND posted = coalesce(?, posted) AND length = coalesce(?, length)
 """
 _ADD_COMMAND = """
-    INSERT INTO commands SELECT conversation, posted, ? FROM turns WHERE conversation = ?
+    INSERT INTO commands SELECT conversation, posted, ? FROM last_turns WHERE conversation = ?
 """
 _PRUNED = "SELECT json_extract(value, '$[0]') AS key, json_extract(value, '$[1]') AS last"
 _PRUNE = f"""
@@ -49,7 +50,8 @@ _PRUNE = f"""
     )
 """
 _NOTE_PRUNED = f"""
-    UPDATE turns SET prune_at = NULL WHERE (conversation, head) IN ({_PRUNED} FROM json_each(?))
+    UPDATE last_turns SET prune_at = NULL
+    WHERE (conversation, head) IN ({_PRUNED} FROM json_each(?))
 """
 _READ = """
     SELECT key, j.length, coalesce(expires > ?, 0), queued IS NOT NULL, coalesce(queue, ''),
@@ -62,7 +64,7 @@ _READ = """
                 ORDER BY position
             )
         )
-    FROM journals j LEFT JOIN turns t ON conversation = key LEFT JOIN leases ON name = holder
+    FROM journals j LEFT JOIN last_turns t ON conversation = key LEFT JOIN leases ON name = holder
     WHERE id = ?
 """
 _EVENTS = """
@@ -86,19 +88,19 @@ _NEWS = """
                 CROSS JOIN journals j ON j.key = conversation WHERE holder = ? GROUP BY conversation
             )
         )
-    FROM json_each(?) seen LEFT JOIN turns t ON t.conversation = CAST(seen.key AS INTEGER)
+    FROM json_each(?) seen LEFT JOIN last_turns t ON t.conversation = CAST(seen.key AS INTEGER)
     WHERE head IS NOT seen.value OR queued IS NULL
 """
 _DUE = """
     SELECT json_group_array(json_array(hex(id), tries)) FROM (
-        SELECT id, tries FROM turns CROSS JOIN journals ON key = conversation
+        SELECT id, tries FROM last_turns CROSS JOIN journals ON key = conversation
         LEFT JOIN leases ON name = holder
         WHERE queue = ? AND queued IS NOT NULL AND coalesce(expires, 0) < ? ORDER BY queued LIMIT ?
     )
 """
 _EXPIRED = """
     SELECT json_group_array(json_array(conversation, head))
-    FROM (SELECT conversation, head FROM turns WHERE prune_at <= ? LIMIT ?)
+    FROM (SELECT conversation, head FROM last_turns WHERE prune_at <= ? LIMIT ?)
 """
 
 

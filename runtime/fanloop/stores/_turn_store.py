@@ -60,6 +60,11 @@ class TurnStore:
         self._tasks: list[tuple[anyio.CancelScope, anyio.Event]] = []
         self._is_closed = False
 
+    @property
+    def reconnections(self) -> int:
+        """How often a connection was replaced. Each time, a failover may have lost commits."""
+        return self._store.reconnections
+
     def service(self, kind: Callable[["TurnStore"], S]) -> S:
         """This store's one service of a kind. It runs from its first use until the store closes."""
         if self._is_closed:

@@ -73,6 +73,7 @@ class Posting(NamedTuple):
     """A command for an active turn, whose `posted` and `length` must be these if they are given.
 
     A decision changes one of the two: `posted` if it is a command, and otherwise `length`.
+    A turn that ends and is started again changes `length`.
     """
 
     key: int
