@@ -14,7 +14,7 @@ from support import scripted
 
 from fanloop import Context, ConversationBusy, Decision, StoreError, tool
 from fanloop.runs import Runs, _batches, _commands
-from fanloop.stores import SQLiteStore
+from fanloop.stores import PostgresStore, SQLiteStore
 from fanloop.stores._turn_store import TurnLease
 from fanloop.testing import Reply, call
 
@@ -124,7 +124,7 @@ async def test_lost_workers_add_up_only_while_a_turn_gets_nowhere(new_store, has
     first_agent, _ = scripted(*steps, [gate], tools=[pay])
     async with new_store(lease=600) as first, new_store() as second:
         await Runs(first, None).start("a", "Go.")
-        await sql(new_store, "UPDATE @turns SET tries = 4")
+        await sql(new_store, "UPDATE @last_turns SET tries = 4")
         async with Runs(first, first_agent, max_turns=1):
             await gate.reached.wait()
             await sql(new_store, "UPDATE @leases SET expires = 0")
@@ -220,7 +220,7 @@ async def test_a_snapshot_bridges_a_lost_run_of_format_2(new_store, monkeypatch)
 async def lose_all_events(new_store):
     table = "slots_of_events" if new_store.func is SQLiteStore else "@events"
     await sql(new_store, f"DELETE FROM {table}")
-    await sql(new_store, "UPDATE @turns SET head = 0")
+    await sql(new_store, "UPDATE @last_turns SET head = 0")
 
 
 @pytest.mark.parametrize("answer", ["Found.", "Found, and at some length."])
@@ -259,7 +259,7 @@ async def test_a_watcher_gets_entries_that_outlived_their_events(new_store, has_
         await watched(runs, "a", until="tool_started")
         await lose_all_events(new_store)
         if has_lost_the_take:
-            await sql(new_store, "UPDATE @turns SET tries = 0")
+            await sql(new_store, "UPDATE @last_turns SET tries = 0")
         gate.open()
         await runs.wait("a")
         for after in (None, first):
@@ -272,15 +272,53 @@ async def test_a_watcher_ends_when_the_database_has_lost_the_start_of_its_turn(n
         async with Runs(store, scripted("Hi.")[0]) as runs:
             await runs.start("a", "Hello.")
             await runs.wait("a")
-        await sql(new_store, "UPDATE @turns SET queued = 1")
+        await sql(new_store, "UPDATE @last_turns SET queued = 1")
         _, cursor = await watched(runs, "a", until="run_started")
         async with aclosing(runs.watch("a", cursor)) as stream:
             while (await anext(stream))[1].type != "run_finished":
                 pass
-            await sql(new_store, "UPDATE @turns SET queued = NULL")
+            await sql(new_store, "UPDATE @last_turns SET queued = NULL")
             with anyio.fail_after(5):
                 [snapshot] = [event async for _, event in stream]
     assert snapshot.status == "answered"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("new_store", ["postgres"], indirect=True)
+async def test_a_command_that_takes_the_number_of_a_lost_one_arrives(new_store):
+    from stores.postgres_support import Relay
+
+    gate = Gate()
+    delivered = anyio.Event()
+    agent, _ = scripted([gate, "One."], "Two.", "Three.")
+    relay = Relay()
+
+    async def run(id, conversation):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(notice_steering, conversation)
+            await agent.run(conversation=conversation)
+            tasks.cancel_scope.cancel()
+
+    async def notice_steering(conversation):
+        while "Lost." not in words(conversation):
+            await anyio.sleep(0.002)
+        delivered.set()
+
+    async with (
+        relay.to(new_store.args[0]) as relayed,
+        PostgresStore(relayed) as store,
+        Runs(store, run) as runs,
+    ):
+        await runs.start("a", "Go.")
+        await gate.reached.wait()
+        await runs.send("a", "Lost.")
+        await delivered.wait()
+        await sql(new_store, "DELETE FROM @commands")
+        await sql(new_store, "UPDATE @last_turns SET posted = 0")
+        relay.drop()
+        await runs.send("a", "New.")
+        gate.open()
+        assert "New." in words(await runs.wait("a"))
 
 
 async def test_a_turn_does_not_stop_on_an_answer_that_the_database_has_lost(new_store):
@@ -334,7 +372,7 @@ async def test_a_timeout_does_not_part_the_row_from_the_journal(
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(None) as timeout:
                 await getattr(runs, action)("a", pending[0].id if pending else "More.")
-        assert await sql(new_store, "SELECT 1 FROM @turns WHERE queued IS NOT NULL")
+        assert await sql(new_store, "SELECT 1 FROM @last_turns WHERE queued IS NOT NULL")
         assert (await runs.read("a")).status == "unfinished"
 
 
@@ -383,6 +421,53 @@ async def test_an_answer_that_races_a_cancel_is_stored_or_raises(new_store, monk
         conversation = await runs.wait("a")
     assert conversation.status == "cancelled"
     assert conversation.has_recorded(decision) == has_returned
+
+
+@pytest.mark.parametrize("prompt", ["Next.", None])
+async def test_a_cancel_that_is_posted_again_spares_the_next_turn(new_store, monkeypatch, prompt):
+    first, second = Gate(), Gate()
+    agent, _ = scripted([first], [second, "Done."])
+
+    async def post_and_lose_the_answer(posting):
+        monkeypatch.setattr(store.turns, "post", post)
+        assert await post(posting)
+        assert (await worker.wait("a")).status == "cancelled"
+        await worker.start("a", prompt)
+        await second.reached.wait()
+        return await post(posting)
+
+    async with new_store() as store, new_store() as other, Runs(other, agent) as worker:
+        await worker.start("a", "Go.")
+        await first.reached.wait()
+        post = store.turns.post
+        monkeypatch.setattr(store.turns, "post", post_and_lose_the_answer)
+        await Runs(store, None).cancel("a")
+        second.open()
+        assert (await worker.wait("a")).status == "answered"
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_a_cancel_follows_a_turn_that_moves_on_meanwhile(new_store, monkeypatch, pauses):
+    first, second = Gate(), Gate()
+    pay, _ = payer(approval=True)
+    agent, _ = scripted([first, call("pay", amount=1)], [second], tools=[pay])
+
+    async def post_late(posting):
+        monkeypatch.setattr(store.turns, "post", post)
+        first.open()
+        [pending] = (await runs.wait("a")).pending
+        if not pauses:
+            await runs.approve("a", pending.id)
+            await second.reached.wait()
+        return await post(posting)
+
+    async with new_store() as store, Runs(store, agent) as runs:
+        await runs.start("a", "Go.")
+        await first.reached.wait()
+        post = store.turns.post
+        monkeypatch.setattr(store.turns, "post", post_late)
+        await runs.cancel("a")
+        assert (await runs.read("a")).status == "cancelled"
 
 
 async def test_a_start_can_require_the_conversation_as_it_was_read(engine):

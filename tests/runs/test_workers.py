@@ -255,7 +255,7 @@ async def test_a_locked_turn_holds_up_no_other():
         async with PostgresStore(dsn) as store, Runs(store, agent) as runs:
             await runs.start("locked", "Go.")
             await gate.reached.wait()
-            with transaction(dsn, "SELECT FROM fanloop_turns FOR UPDATE"):
+            with transaction(dsn, "SELECT FROM fanloop_last_turns FOR UPDATE"):
                 gate.open()
                 await runs.start("free", "Go.")
                 assert shown_text((await watched(runs, "free"))[0]) == "Free."

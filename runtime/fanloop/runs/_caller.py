@@ -19,7 +19,7 @@ from .._turn import commands
 from ..events import Event
 from ..stores import Store
 from ..stores._turn_store import Posting, StoredTurn
-from . import _commands
+from . import _batches, _commands
 from ._commands import Cancel, Command, Decide, Send
 from ._cursors import format_cursor
 from ._held import KEEP_EVENTS, HeldTurn, hold
@@ -175,7 +175,7 @@ class Caller:
                 raise ValueError(f"The turn of {id!r} is being cancelled, so no call waits.")
             conversation = await read_conversation(self._store, id, turn)
             conversation.turn.extend(_commands.entries_of(command, conversation.turn.journal))
-            return await self._post(turn, command, if_unchanged=True)
+            return await self._post(turn, command, posted=turn.posted, length=turn.length)
 
         async def when_stopped(turn: HeldTurn) -> None:
             entries = _commands.entries_of(command, turn.conversation.turn.journal)
@@ -190,12 +190,22 @@ class Caller:
         It does nothing to any other. `start` can resume a cancelled turn.
         """
         command = Cancel(uuid4().hex)
+        target: StoredTurn | None = None  # the row for which the command was first posted
+
+        # The store repeats a posting whose answer was lost, and by then the first may have ended
+        # its turn. So a posting names the row's length, and a refused one spares any later turn.
+        async def when_active(turn: StoredTurn) -> bool:
+            nonlocal target
+            if target and await self._has_ended(target, turn):
+                return True
+            target = target or turn
+            return await self._post(turn, command, length=turn.length)
 
         async def when_stopped(turn: HeldTurn) -> None:
-            if turn.can_go_on:
+            if turn.can_go_on and not (target and await self._has_ended(target, turn.stored)):
                 await _despite_cancellation(turn.stop_now)
 
-        await self._act(id, lambda turn: self._post(turn, command), when_stopped)
+        await self._act(id, when_active, when_stopped)
         turns = self._store.turns
         while (turn := await read_turn(turns, id)) and _is_waiting(command, turn):
             if not turn.is_held:  # it is queued, or its worker has died
@@ -265,17 +275,27 @@ class Caller:
                     return held.stored.is_active
 
     async def _post(
-        self, turn: StoredTurn, command: Command, *, if_unchanged: bool = False
+        self,
+        turn: StoredTurn,
+        command: Command,
+        *,
+        posted: int | None = None,
+        length: int | None = None,
     ) -> bool:
         """Store a command for an active turn, and say whether the store has taken it."""
         turns = self._store.turns
-        posting = Posting(turn.key, _commands.encode(command))
-        if if_unchanged:
-            posting = posting._replace(posted=turn.posted, length=turn.length)
-        if not await turns.post(posting):
+        if not await turns.post(Posting(turn.key, _commands.encode(command), posted, length)):
             return False
         turns.service(Poller).report_posted(turn.key, turn.posted + 1)
         return True
+
+    async def _has_ended(self, earlier: StoredTurn, now: StoredTurn) -> bool:
+        """Whether a turn has been answered, cancelled or failed between two reads of its row."""
+        if (now.key, now.first) != (earlier.key, earlier.first):
+            return True
+        batches = _batches.decode(await self._store.turns.events(now.key, earlier.head))
+        endings = (batch.events[-1] for batch in batches if batch.stops)
+        return any(last.type == "run_finished" and last.outcome != "paused" for last in endings)
 
     async def _has_prompt(self, id: str, prompt_id: str | None) -> bool:
         if prompt_id is None:

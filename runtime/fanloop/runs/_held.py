@@ -311,6 +311,8 @@ class HeldTurn:
     async def _handle_commands(self) -> bool:
         """Between runs, move the commands into the journal. Says whether that has changed it."""
         mailbox = self._mailbox
+        if mailbox.is_in_doubt:
+            await mailbox.fetch()
         if self._supervisor.is_cancelled and self.stored.is_active and not mailbox.has_cancel:
             await mailbox.post_cancel()
         start = self._turn.position
