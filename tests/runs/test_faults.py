@@ -470,6 +470,21 @@ async def test_a_cancel_follows_a_turn_that_moves_on_meanwhile(new_store, monkey
         assert (await runs.read("a")).status == "cancelled"
 
 
+async def test_a_stop_that_the_store_repeats_counts_as_done(new_store, monkeypatch):
+    change = TurnLease.change
+
+    async def lose_the_first_answer(lease, row):
+        await change(lease, row)
+        return await change(lease, row)
+
+    async with new_store() as store:
+        runs = Runs(store, None)
+        await runs.start("a", "Go.")
+        monkeypatch.setattr(TurnLease, "change", lose_the_first_answer)
+        await runs.cancel("a")
+        assert outcomes((await watched(runs, "a"))[0]) == ["cancelled"]
+
+
 async def test_a_start_can_require_the_conversation_as_it_was_read(engine):
     async with engine.worker(scripted("One.", "Two.", "Three.")[0]) as runs:
         await runs.start("a", "First.")

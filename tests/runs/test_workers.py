@@ -142,7 +142,7 @@ async def test_events_and_commands_are_deleted_with_their_conversation(new_store
             await runs.start("a", "Go.")
             await watched(runs, "a", until="text_delta")
         await runs.send("a", "a secret command")
-        tables = ("turns", "events", "commands")
+        tables = ("last_turns", "events", "commands")
         assert all([await sql(new_store, f"SELECT 1 FROM @{table}") for table in tables])
         await store.delete("a")
         assert not any([await sql(new_store, f"SELECT 1 FROM @{table}") for table in tables])

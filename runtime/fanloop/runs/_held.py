@@ -154,7 +154,7 @@ class HeldTurn:
                 await self._write(row._replace(is_active=True, queue=queue, tries=0), row.entries)
                 self._advance(Step.ENQUEUE)
             elif row.length == row.entries < self._turn.position:
-                await self._write(row, row.entries)  # its events still tell how the turn stands
+                await self._write(row, row.entries)  # so watchers still get the turn's events
 
         self._lease.before_append(write_row)
         try:
@@ -194,7 +194,7 @@ class HeldTurn:
                     await self._hand_on()
                     return None
                 if removed < self._mailbox.handled:
-                    # Callers must not take a cancel that came too late for one of the next run.
+                    # Remove handled commands, since `decide` refuses while a cancel is stored.
                     await self._write(self.stored)
                     removed = self._mailbox.handled
                 error = await self._attempt(resume)
@@ -305,7 +305,7 @@ class HeldTurn:
     async def _deliver_commands(self) -> None:
         while True:
             await self._mailbox.wait()
-            with suppress(StoreError):  # the poller tells of them again, and so does a refused stop
+            with suppress(StoreError):  # the next poll, or a refused stop, fetches them
                 self._supervisor.deliver(await self._mailbox.fetch())
 
     async def _handle_commands(self) -> bool:
@@ -381,7 +381,8 @@ class HeldTurn:
             keep=self._keep_events,
             release=self._state is State.RELEASING,
         )
-        if not await self._lease.change(change):
+        # The store repeats a commit whose answer was lost, which is refused if it ended the lease.
+        if not (await self._lease.change(change) or (batch and await self._events.has(batch))):
             return False
         self.stored = row._replace(length=length)
         if batch:

@@ -69,7 +69,7 @@ class Mailbox:
         return new
 
     async def post_cancel(self) -> None:
-        """Give the holder's own cancel a place in the order, after which callers cannot decide."""
+        """Store the holder's own cancel as a command, so that later decisions are refused."""
         await self._turns.post(Posting(self._key, _commands.encode(Cancel(uuid4().hex))))
         await self.fetch()
 

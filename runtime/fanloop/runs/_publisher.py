@@ -20,7 +20,7 @@ _INTERVAL = 0.05  # seconds between two commits, unless a journal waits for one
 # A commit that a journal waits for is put off this long for each turn that has events, so that on a
 # busy worker many turns share it.
 _DELAY_PER_TURN = 0.0002
-_FEW_TURNS = 5  # for which no delay is worth it
+_FEW_TURNS = 5  # up to this many, a commit is not put off
 _RETRY_SECONDS = 0.005
 
 
@@ -81,6 +81,11 @@ class EventLog:
         """The stored batches after a position that lead up to the head without a gap."""
         batches = _batches.decode(await self._turns.events(self.key, after))
         return _batches.leading_up_to(self.head, batches)
+
+    async def has(self, batch: Batch) -> bool:
+        """Whether the store has this batch, which follows the head."""
+        stored = _batches.decode(await self._turns.events(self.key, self.head, limit=1))
+        return any((each.end, each.author) == (batch.end, batch.author) for each in stored)
 
     def last_batch(self, events: list[Event], stamp: int) -> Batch:
         """The batch with which the turn stops. The holder stores it with the row, after a flush."""
