@@ -1,0 +1,50 @@
+"""What a holder must pass on: to its run, to its watchers, and to the next holder."""
+
+import anyio
+from runs_support import Gate, payer, shown_text, watched
+from services import sql
+from support import noting, said, scripted
+
+from fanloop.runs import Runs
+from fanloop.testing import call
+
+
+async def test_steering_that_comes_before_the_run_begins_reaches_that_run(new_store):
+    gate = Gate()
+    agent, _ = scripted(
+        respond=lambda request: "Done." if "Stop." in said(request) else call("look"),
+        tools=[noting("look", [])],
+    )
+
+    async def run(id, conversation):
+        await gate()
+        await agent.run(conversation=conversation)
+
+    async with new_store() as store, Runs(store, run) as runs:
+        await runs.start("a", "Look until I say so.")
+        await gate.reached.wait()
+        await runs.send("a", "Stop.")
+        for _ in range(3):  # the holder reads the command meanwhile, and gives no sign of that
+            await runs.read("a")
+        gate.open()
+        assert (await runs.wait("a")).status == "answered"
+
+
+async def test_a_stored_reply_that_middleware_held_back_is_not_withdrawn_after_a_crash(new_store):
+    async def review(request, next):
+        return await next(request)
+
+    gate = Gate()
+    pay, _ = payer(gate)
+    agent, _ = scripted(["Kept.", call("pay", amount=1)], tools=[pay], model_middleware=[review])
+    async with (
+        new_store(lease=600) as first,
+        new_store() as second,
+        Runs(first, agent, max_turns=1, grace=0) as runs,
+    ):
+        await runs.start("a", "Go.")
+        await gate.reached.wait()
+        await sql(new_store, "UPDATE @leases SET expires = 0")
+        async with Runs(second, scripted("Found.", tools=[pay])[0]) as heir:
+            events, _ = await watched(heir, "a")
+    assert shown_text(events) == "Kept.Found."
