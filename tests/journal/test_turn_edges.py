@@ -2,7 +2,7 @@
 
 import anyio
 import pytest
-from support import Disk, Held, finish, noting, said, scripted
+from support import Disk, Held, finish, noting, on_a_virtual_clock, said, scripted
 
 from fanloop import Conversation, Decision
 from fanloop.testing import Failure, call, thinking
@@ -105,3 +105,21 @@ async def test_thinking_that_a_rewind_brings_back_is_not_sent_with_another_syste
     assert "One." in said(model.requests[-1])
     assert "Hm." not in said(model.requests[-1])
     assert not model.rejected
+
+
+async def test_only_the_answer_that_was_given_counts_as_recorded():
+    agent, _ = scripted(call("ask"), tools=[noting("ask", [], external=True)])
+    conversation = (await agent.run("Go.")).conversation
+    [pending] = conversation.pending
+    await conversation.answer(pending.id, "Yes.")
+    assert conversation.has_recorded(Decision(pending.id, "answer", "Yes."))
+    assert not conversation.has_recorded(Decision(pending.id, "answer", "No."))
+
+
+@on_a_virtual_clock
+async def test_a_rewind_does_not_say_that_a_call_which_timed_out_has_failed():
+    agent, model = scripted(call("pay"), "Hm.", "Edited.", tools=[Held("pay", timeout=1).tool])
+    conversation = (await agent.run("Go.")).conversation
+    await conversation.rewind()
+    await agent.run("Edit.", conversation=conversation)
+    assert "pay({}): outcome unknown" in said(model.requests[-1])

@@ -1,7 +1,6 @@
 """What a holder must pass on: to its run, to its watchers, and to the next holder."""
 
-import anyio
-from runs_support import Gate, payer, shown_text, watched
+from runs_support import Gate, payer, shown_text, watched, words
 from services import sql
 from support import noting, said, scripted
 
@@ -48,3 +47,14 @@ async def test_a_stored_reply_that_middleware_held_back_is_not_withdrawn_after_a
         async with Runs(second, scripted("Found.", tools=[pay])[0]) as heir:
             events, _ = await watched(heir, "a")
     assert shown_text(events) == "Kept.Found."
+
+
+async def test_steering_leaves_a_paused_turn_at_rest(new_store):
+    agent, _ = scripted(call("pay", amount=1), tools=[payer(approval=True)[0]])
+    async with new_store() as store:
+        async with Runs(store, agent) as runs:
+            await runs.start("a", "Go.")
+            await runs.wait("a")
+        await runs.send("a", "Hurry.")
+        await runs.start("a", "Never mind.")  # a queued turn would refuse this
+        assert words(await runs.read("a"))[-2:] == ["Hurry.", "Never mind."]
