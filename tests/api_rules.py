@@ -144,6 +144,15 @@ REFUSED = [
     ("thinking.type.disabled", request(**NO_THINKING, model="claude-fable-5")),
     ("thinking.type.enabled", request(**BUDGETED, model="claude-opus-4-7")),
     ("max_tokens: Field required", {"model": "m", "messages": [HI]}),
+    ("at least 0", request(max_tokens=-1)),
+    ("0 cannot be combined with stream", request(max_tokens=0, stream=True)),
+    ("0 cannot be combined with thinking", request(**BUDGETED | {"max_tokens": 0}, model=SMALL)),
+    ("0 cannot be combined with output_config", with_output(closed(a=TEXT), max_tokens=0)),
+    ("0 cannot be combined with a forced", request(**FORCED, max_tokens=0, model=SMALL)),
+    (
+        "0 cannot be combined with compaction",
+        request(max_tokens=0, compaction={"type": "summarize"}),
+    ),
     ("temperature", request(temperature=0)),
     ("between 1 and", request(messages=[])),
     ("wrong type", request("Hi")),
@@ -369,6 +378,11 @@ THREAD_ERRORS = [
     ),
 ]
 
+CITABLE = {
+    "type": "document",
+    "source": {"type": "text", "media_type": "text/plain", "data": "It rains."},
+    "citations": {"enabled": True},
+}
 LONG = "Be exact and brief. " * 500
 
 
@@ -384,7 +398,9 @@ def cached(first_word="Note"):
 # A change to `cached()`, and how many of its three levels are still read.
 CACHE_CHANGES = [
     ({"max_tokens": 50}, 3),
+    ({"max_tokens": 0}, 3),
     ({"tool_choice": {"type": "auto"}}, 3),
+    ({"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}, 2),
     ({"messages": [user(LONG), assistant("Yes"), user(marked())]}, 3),
     ({"messages": [user("Hi", text(LONG) | MARKER)]}, 2),
     ({"messages": [user(text(LONG) | MARKER, IMAGE)]}, 2),
@@ -392,6 +408,8 @@ CACHE_CHANGES = [
     ({"output_config": {"effort": "low"}}, 2),
     ({"system": [text("Hi"), text(LONG) | MARKER]}, 1),
     ({"output_config": {"format": {"type": "json_schema", "schema": closed(a=TEXT)}}}, 1),
+    ({"tools": [{"type": "web_search_20250305", "name": "web_search"}, *cached()["tools"]]}, 1),
+    ({"messages": [user(text(LONG) | MARKER, CITABLE)]}, 1),
     ({"tools": [definition("g", description=LONG, **MARKER)]}, 0),
     ({"model": OLDER}, 0),
 ]

@@ -3,8 +3,20 @@
 import anyio
 import pytest
 import trio.testing
-from api_rules import CACHE_CHANGES, HI, LONG, MARKER, assistant, cached, marked, request, user
-from support import scripted
+from api_rules import (
+    CACHE_CHANGES,
+    HI,
+    LONG,
+    MARKER,
+    assistant,
+    cached,
+    marked,
+    request,
+    result,
+    use,
+    user,
+)
+from support import on_a_virtual_clock, scripted
 
 from fanloop.testing import Failure, Reply, ScriptedModel, call, text
 
@@ -49,6 +61,73 @@ async def test_a_marker_looks_at_twenty_blocks(blocks_after, hits):
     await usage(model, request(user(text(LONG) | MARKER)))
     later = request(user(LONG, *["x"] * (blocks_after - 1), marked()))
     assert bool(await read(model, later)) == hits
+
+
+@pytest.mark.parametrize(
+    ("path", "hits"),
+    [("/v1/messages", True), ("/publishers/anthropic/models/claude-sonnet-5-6:rawPredict", False)],
+)
+async def test_a_run_of_calls_or_results_is_one_position_only_on_the_claude_api(path, hits):
+    client = new_model().client()
+    first = user(text(LONG) | MARKER)
+    calls = assistant(*(use(f"c{n}") for n in range(30)))
+    results = user(*(result(f"c{n}") for n in range(30)), marked())
+    await client.post(path, body=request(first), cast_to=object)
+    reply = await client.post(path, body=request(user(LONG), calls, results), cast_to=object)
+    assert bool(reply["usage"]["cache_read_input_tokens"]) == hits
+
+
+async def test_another_beta_voids_the_messages():
+    model = new_model()
+    written = (await usage(model, cached()))["cache_creation_input_tokens"]
+    reply = await model.client().messages.create(**cached(), extra_headers={"anthropic-beta": "a"})
+    assert round(3 * reply.usage.cache_read_input_tokens / written) == 2
+
+
+async def test_a_read_renews_the_entries_along_its_prefix():
+    model = new_model()
+    short = request(user(text(LONG) | MARKER))
+    await usage(model, request(user(text(LONG) | MARKER, marked())))
+    model.advance(200)
+    await usage(model, request(user(LONG, marked())))
+    model.advance(200)
+    assert await read(model, short) > 0
+
+
+@on_a_virtual_clock
+async def test_a_lifetime_runs_from_the_start_of_the_request():
+    model = new_model(Reply("Yes", first_token=200))
+    await usage(model, cached())
+    await anyio.sleep(101)
+    assert await read(model, cached()) == 0
+
+
+@on_a_virtual_clock
+async def test_only_uncached_input_delays_the_first_token():
+    model = new_model(Reply("Yes", first_token=1), prefill=lambda uncached: uncached / 1000)
+    start = anyio.current_time()
+    first = await usage(model, cached())
+    second = await usage(model, cached())
+    uncached = first["input_tokens"] + first["cache_creation_input_tokens"] + second["input_tokens"]
+    assert anyio.current_time() - start == pytest.approx(1 + uncached / 1000)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+async def test_a_refresh_keeps_the_cache_warm_and_uses_no_step(max_tokens):
+    model = ScriptedModel("Yes")
+    refresh = cached() | {"max_tokens": max_tokens, "thinking": {"type": "adaptive"}}
+    reply = await model.client().post("/v1/messages", body=refresh, cast_to=object)
+    assert reply["stop_reason"] == "max_tokens"
+    assert len(reply["content"]) == reply["usage"]["output_tokens"] == max_tokens
+    written = reply["usage"]["cache_creation_input_tokens"]
+
+    real = refresh | {"max_tokens": 100}
+    for body in (refresh, real, refresh):
+        model.advance(290)
+        assert await read(model, body) == written > 0
+    assert (model.requests, model.refreshes) == ([real], [refresh] * 3)
+    assert model.totals["refreshes"] == 3
+    assert model.totals["cache_read_input_tokens"] == 3 * written
 
 
 async def test_entries_are_only_where_markers_stood():

@@ -2,6 +2,7 @@
 
 from ._cassette.cassette import Cassette
 from ._cassette.player import CassetteMismatch
+from ._limits import RateLimits
 from ._model import ScriptedModel
 from ._rules import check_request
 from ._script import PING, Failure, Fault, Reply, Step, call, text, thinking, within
@@ -12,6 +13,7 @@ __all__ = [
     "CassetteMismatch",
     "Failure",
     "Fault",
+    "RateLimits",
     "Reply",
     "ScriptedModel",
     "Step",

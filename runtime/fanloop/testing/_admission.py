@@ -42,6 +42,12 @@ class Request:
     betas: frozenset[str]
     received: float
 
+    @property
+    def is_refresh(self) -> bool:
+        """Whether it asks for no real reply, and so can only be meant to keep the cache warm."""
+        max_tokens = self.body.get("max_tokens")
+        return max_tokens == 0 or (max_tokens == 1 and not self.body.get("stream"))
+
 
 def read_request(path: str, headers: dict[str, str], data: bytes, *, received: float) -> Request:
     """Raises `Refused`. Bedrock and Vertex move some of the body's fields into the path."""

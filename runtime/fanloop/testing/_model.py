@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import itertools
 import secrets
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -17,8 +17,9 @@ import msgspec
 
 from . import _server, _wire
 from ._admission import BYTES_PER_TOKEN, Refused, Request, read_request, refuse_removed
-from ._cache import PromptCache
+from ._cache import Lookup, PromptCache
 from ._clock import Clock
+from ._limits import Charge, Meter, RateLimits
 from ._playback import Playback
 from ._rules import check_request
 from ._rules.async_tools import without_async_tools
@@ -41,8 +42,8 @@ class ScriptedModel:
     """A model that answers from a script, over the Messages API's own protocol.
 
     It owns the steps that are left, the record of requests, and what the real server would hold:
-    the prompt cache, message threads, and which files are gone. Any number of clients and agents
-    can share one.
+    the rate limits, the prompt cache, message threads, and which files are gone. Any number of
+    clients and agents can share one.
 
     Args:
         steps: One for each request, in order: a string, a block, a list of them, a `Reply`, a
@@ -50,10 +51,13 @@ class ScriptedModel:
             the request body to a step.
         respond: A function, sync or async, from the request body to a step. It answers once
             `steps` are used up.
+        rate_limits: Meter each model, with the API's headers and its 429s.
+        prefill: A function from a request's uncached input tokens to seconds, which are added to
+            its reply's `first_token`.
         context_window: Refuse a request of more tokens than this, at four bytes a token.
         max_concurrent: Answer 429 while this many responses are open.
         retry_after: The seconds that such a 429 asks for.
-        record: False keeps `requests`, `headers` and `rejected` empty, for long runs.
+        record: False keeps the lists below empty, for long runs.
         strict: False skips `check_request`, and keeps no prompt cache.
         async_tools: False answers 400 to the `wait` tool. "ignored" drops that tool and each
             result's `status`, as a gateway may, so that the first late result is refused.
@@ -62,7 +66,11 @@ class ScriptedModel:
     Attributes:
         requests: The body of each accepted request.
         headers: Their headers, with names in lower case.
+        refreshes: The body of each request that only kept the cache warm, and used no step. It has
+            `max_tokens: 0`, or `max_tokens: 1` and no stream.
         rejected: Why each other request was refused. A refused request uses no step.
+        totals: How many `requests`, `refreshes` and `rejected` there were, recorded or not, and the
+            sum of each count of tokens in the replies' `usage`.
         open_responses: How many responses have neither ended nor been closed by their client.
     """
 
@@ -70,6 +78,8 @@ class ScriptedModel:
         self,
         *steps: Step,
         respond: Respond | None = None,
+        rate_limits: RateLimits | None = None,
+        prefill: Callable[[int], float] | None = None,
         context_window: int | None = None,
         max_concurrent: int | None = None,
         retry_after: float = 1,
@@ -82,11 +92,16 @@ class ScriptedModel:
             raise ValueError(f"async_tools must be True, False or 'ignored', not {async_tools!r}")
         self.requests: list[Json] = []
         self.headers: list[dict[str, str]] = []
+        self.refreshes: list[Json] = []
         self.rejected: list[str] = []
+        self.totals: Counter[str] = Counter()
         self.open_responses = 0
         self._steps = deque(step if callable(step) else _normalize(step) for step in steps)
         self._script_length = len(steps)
         self._respond = respond
+        self._rate_limits = rate_limits
+        self._meters: dict[str, Meter] = {}
+        self._prefill = prefill
         self._context_window = context_window
         self._max_concurrent = max_concurrent
         self._retry_after = retry_after
@@ -130,7 +145,7 @@ class ScriptedModel:
         self._removed[reference] = failure
 
     def advance(self, seconds: float) -> None:
-        """Let so much time pass at once for the prompt cache and threads, so that they expire."""
+        """Let so much time pass at once for the rate limits, the prompt cache and threads."""
         self._clock.advance(seconds)
 
     def _new_id(self, kind: str) -> str:
@@ -159,6 +174,7 @@ class ScriptedModel:
             return Playback(answer, start=start, on_close=until_closed.pop_all().close)
 
     def _refuse(self, failure: Failure, request_id: str) -> Playback:
+        self.totals["rejected"] += 1
         if self._record:
             self.rejected.append(failure.body["error"]["message"])
         return Playback(_wire.error_response(failure, request_id), start=anyio.current_time())
@@ -178,26 +194,55 @@ class ScriptedModel:
                 request = replace(request, body=without_async_tools(request.body))
         except (KeyError, TypeError, AttributeError) as error:
             raise Refused(Failure(400, message=f"The request is malformed: {error!r}")) from None
-        self._admit(request)
-        if self._record:
+        self._check(request)
+        lookup = self._cache.look_up(request) if self._strict else None
+        charge = self._charge(request, lookup)
+        if charge:
+            until_closed.callback(lambda: charge.close(self._clock.now()))
+        self._note(request, headers)
+
+        step = (
+            _refresh_reply(request) if request.is_refresh else await self._next_step(request.body)
+        )
+        if isinstance(step, Failure):
+            if charge:
+                charge.settle(input=0, output=0, start=request.received, end=request.received)
+            return step
+        if isinstance(step, Reply):
+            with _blaming_the_script():
+                response = self._reply(step, request, lookup, charge)
+        else:
+            response = _wire.raw_response(step, _encoding(request))
+        if charge:
+            first_byte, _ = response.pieces[0]
+            sent_at = max(self._clock.now(), request.received + first_byte)
+            response.headers.update(charge.headers(sent_at=sent_at))
+        return response
+
+    def _charge(self, request: Request, lookup: Lookup | None) -> Charge | None:
+        """Raises `Refused` for a request over the rate limits."""
+        if self._rate_limits is None:
+            return None
+        model = str(request.body.get("model"))
+        if model not in self._meters:
+            self._meters[model] = Meter(self._rate_limits, model, request.received)
+        cached = lookup.usage["cache_read_input_tokens"] if lookup else 0
+        return self._meters[model].admit(
+            uncached=request.tokens - cached,
+            cached=cached,
+            max_tokens=request.body.get("max_tokens", 0),
+            now=request.received,
+        )
+
+    def _note(self, request: Request, headers: dict[str, str]) -> None:
+        self.totals["refreshes" if request.is_refresh else "requests"] += 1
+        if self._record and request.is_refresh:
+            self.refreshes.append(request.sent)
+        elif self._record:
             self.requests.append(request.sent)
             self.headers.append(headers)
-        step = await self._next_step(request.body)
-        if isinstance(step, Failure):
-            return step
 
-        if not request.body.get("stream"):
-            encoding = _wire.Encoding.JSON
-        elif request.platform == "bedrock":
-            encoding = _wire.Encoding.AWS_EVENTS
-        else:
-            encoding = _wire.Encoding.SSE
-        if not isinstance(step, Reply):
-            return _wire.raw_response(step, encoding)
-        with _blaming_the_script():
-            return self._reply(step, request, encoding)
-
-    def _admit(self, request: Request) -> None:
+    def _check(self, request: Request) -> None:
         """Raises `Refused` for a request that must use no step."""
         if self._strict:
             try:
@@ -216,7 +261,7 @@ class ScriptedModel:
         if window is not None and request.tokens > window:
             message = f"prompt is too long: {request.tokens} tokens > {window} maximum"
             raise Refused(Failure(400, message=message))
-        if not self._steps and self._respond is None:
+        if not (self._steps or self._respond or request.is_refresh):
             number = self._script_length + 1
             message = f"The script has run out: no step is left for request {number}"
             raise Refused(Failure(400, message=message))
@@ -236,9 +281,12 @@ class ScriptedModel:
                     step = await step
             return _normalize(step)
 
-    def _reply(self, reply: Reply, request: Request, encoding: _wire.Encoding) -> Response:
+    def _reply(
+        self, reply: Reply, request: Request, lookup: Lookup | None, charge: Charge | None
+    ) -> Response:
         content = self._content(reply, request.body)
         tokens = 1 + len(msgspec.json.encode(content)) // BYTES_PER_TOKEN
+        usage = {**_input_usage(reply, request, lookup), "output_tokens": tokens, **reply.usage}
         has_calls = any(block["type"] == "tool_use" for block in content)
         if reply.stop_reason in ("pause_turn", "compaction"):
             self._paused_texts.add(_text_of(content))
@@ -252,26 +300,30 @@ class ScriptedModel:
             "stop_sequence": None,
             "stop_details": reply.stop_details,
             "container": reply.container,
-            "usage": {**self._input_usage(reply, request), "output_tokens": tokens, **reply.usage},
+            "usage": usage,
         }
 
         def keep_thread() -> None:
             self._threads.keep(request, message, tokens=tokens, now=self._clock.now())
 
-        response = _wire.reply_response(reply, message, encoding)
+        uncached = (usage["input_tokens"] or 0) + (usage["cache_creation_input_tokens"] or 0)
+        first_token = reply.first_token + (self._prefill(uncached) if self._prefill else 0)
+        response = _wire.reply_response(reply, message, _encoding(request), first_token)
+
+        begins = request.received + first_token
+        self._add_to_totals(usage)
+        if lookup:
+            self._cache.commit(lookup, received=request.received, begins=begins)
+        if charge:
+            duration, _ = response.pieces[-1]
+            ends = request.received + duration
+            charge.settle(input=uncached, output=usage["output_tokens"], start=begins, end=ends)
         return replace(response, on_complete=keep_thread) if "thread" in request.body else response
 
-    def _input_usage(self, reply: Reply, request: Request) -> Json:
-        """The counts of input. If the script gives one of them, none is put down to the cache."""
-        if self._strict:
-            usage = self._cache.account(request, first_token=reply.first_token)
-            if _INPUT_COUNTS.isdisjoint(reply.usage):
-                return usage
-        return {
-            "input_tokens": request.tokens,
-            "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": 0,
-        }
+    def _add_to_totals(self, usage: Json) -> None:
+        for name, count in (usage | (usage.get("cache_creation") or {})).items():
+            if name.endswith("_tokens") and isinstance(count, int):
+                self.totals[name] += count
 
     def _content(self, reply: Reply, body: Json) -> list[Json]:
         """Copies of the reply's blocks, with the ids and signatures that the script left out."""
@@ -283,6 +335,28 @@ class ScriptedModel:
             elif block["type"] == "thinking" and "signature" not in block:
                 block["signature"] = sign(body, content, block["thinking"])
         return content
+
+
+def _refresh_reply(request: Request) -> Reply:
+    tokens = request.body["max_tokens"]
+    return Reply(*["I"] * tokens, stop_reason="max_tokens", usage={"output_tokens": tokens})
+
+
+def _encoding(request: Request) -> _wire.Encoding:
+    if not request.body.get("stream"):
+        return _wire.Encoding.JSON
+    return _wire.Encoding.AWS_EVENTS if request.platform == "bedrock" else _wire.Encoding.SSE
+
+
+def _input_usage(reply: Reply, request: Request, lookup: Lookup | None) -> Json:
+    """The counts of input. If the script gives one of them, none is put down to the cache."""
+    if lookup and _INPUT_COUNTS.isdisjoint(reply.usage):
+        return lookup.usage
+    return {
+        "input_tokens": request.tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": 0,
+    }
 
 
 @contextmanager

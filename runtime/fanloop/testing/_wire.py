@@ -66,10 +66,10 @@ def raw_response(parts: Iterable[bytes | Fault], encoding: Encoding) -> Response
     return Response(200, {"content-type": encoding.value}, [(0.0, part) for part in parts])
 
 
-def reply_response(reply: Reply, message: Json, encoding: Encoding) -> Response:
+def reply_response(reply: Reply, message: Json, encoding: Encoding, first_token: float) -> Response:
     """The response that delivers `message`, whose content is the blocks of `reply` as served."""
     frame = _aws_frame if encoding is Encoding.AWS_EVENTS else _sse_frame
-    pieces = _Stream(reply, frame).plan(message)
+    pieces = _Stream(reply, frame, first_token).plan(message)
     if encoding is Encoding.JSON:
         # The stream's holds, faults and duration remain, and the message replaces its events.
         end, _ = pieces[-1]
@@ -86,10 +86,10 @@ def reply_response(reply: Reply, message: Json, encoding: Encoding) -> Response:
 class _Stream:
     """Plans the events of one reply. It keeps the pieces so far, and the time of the last."""
 
-    def __init__(self, reply: Reply, frame: Callable[[Json], bytes]) -> None:
+    def __init__(self, reply: Reply, frame: Callable[[Json], bytes], first_token: float) -> None:
         self._reply = reply
         self._frame = frame
-        self._at = reply.first_token
+        self._at = first_token
         self._pieces: list[Piece] = []
 
     def plan(self, message: Json) -> list[Piece]:

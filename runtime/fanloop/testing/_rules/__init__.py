@@ -10,7 +10,7 @@ from msgspec.json import encode
 
 from .._script import Json
 from .async_tools import check_wait_tool
-from .cache import check_cache_markers
+from .cache import check_cache_markers, check_prewarming
 from .calls import check_calls
 from .messages import check_messages
 from .models import check_ending, check_settings
@@ -45,6 +45,7 @@ def check_request(
     try:
         _check_fields(body)
         check_settings(body)
+        check_prewarming(body)
         check_tools_and_output(body)
         check_toolsets(body.get("tools") or [], betas)
         check_wait_tool(body, platform, supported=async_tools)
@@ -67,5 +68,7 @@ def _check_fields(body: Json) -> None:
     for field in ("temperature", "top_p", "top_k"):
         if field in body:
             raise ValueError(f"{field}: Extra inputs are not permitted")
+    if not isinstance(body["max_tokens"], int) or body["max_tokens"] < 0:
+        raise ValueError("max_tokens: Input should be an integer of at least 0")
     if not 0 < len(body["messages"]) <= _MAX_MESSAGES:
         raise ValueError(f"messages: between 1 and {_MAX_MESSAGES:,} messages are required")

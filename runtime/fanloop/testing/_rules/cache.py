@@ -1,4 +1,4 @@
-"""The rules for `cache_control` markers."""
+"""The rules for `cache_control` markers, and for requests that only warm the cache."""
 
 from .._script import Json
 from .request import Turn, as_blocks
@@ -29,3 +29,19 @@ def check_cache_markers(body: Json, turns: list[Turn]) -> None:
         raise ValueError("cache_control: the top-level ttl must match the marker on the last block")
     if "5m" in ttls and "1h" in ttls[ttls.index("5m") :]:
         raise ValueError("cache_control: a ttl='1h' marker must not come after a ttl='5m' marker")
+
+
+def check_prewarming(body: Json) -> None:
+    """Checks that a request with `max_tokens: 0` has no setting that calls for output."""
+    if body["max_tokens"] != 0:
+        return
+    conflicts = {
+        "stream": body.get("stream"),
+        "thinking.type.enabled": (body.get("thinking") or {}).get("type") == "enabled",
+        "output_config.format": (body.get("output_config") or {}).get("format"),
+        "a forced tool_choice": (body.get("tool_choice") or {}).get("type") in ("any", "tool"),
+        "compaction": body.get("compaction"),
+    }
+    for setting, is_set in conflicts.items():
+        if is_set:
+            raise ValueError(f"max_tokens: 0 cannot be combined with {setting}")
