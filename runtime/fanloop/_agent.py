@@ -58,6 +58,9 @@ class Agent(Generic[Deps, Out]):
         observers: Plain functions that get each event of each run, and of its sub-agents.
         thread: Let the API keep the history for a few minutes, so that each request holds only what
             is new. Such a thread is not eligible for zero data retention.
+        priority: Where requests must wait, a higher one goes first. A sub-agent that has none gets
+            its parent's, and so it is with `tenant`.
+        tenant: Whose requests these are. Tenants of one priority share a rate limit evenly.
         params: Further fields of each request, such as `thinking`.
     """
 
@@ -81,6 +84,8 @@ class Agent(Generic[Deps, Out]):
         tool_middleware: Sequence[ToolMiddleware] = (),
         observers: Sequence[Observer] = (),
         thread: bool = False,
+        priority: int = 0,
+        tenant: str | None = None,
         params: Mapping[str, Any] | None = None,
     ) -> None:
         self._arguments: dict[str, Any] = {
@@ -101,6 +106,8 @@ class Agent(Generic[Deps, Out]):
             "tool_middleware": tool_middleware,
             "observers": observers,
             "thread": thread,
+            "priority": priority,
+            "tenant": tenant,
             "params": params,
         }
         self._config = build_config(**self._arguments)

@@ -18,7 +18,7 @@ from ._request.client import Client
 from ._request.encode import EncodedSettings
 from ._request.middleware import ModelMiddleware
 from ._request.pricing import price
-from ._settings import Budget, Limits, Retry, require_at_least
+from ._settings import Budget, Limits, Retry, check_standing, require_at_least
 from ._tools.context import ToolMiddleware
 from ._tools.tool import Tool, check_name
 
@@ -56,6 +56,8 @@ class RunConfig:
     output: OutputParser | None
     answer_check: AnswerCheck | None
     uses_threads: bool
+    priority: int
+    tenant: str | None
     max_rounds: int
     budget: Budget
     limits: Limits
@@ -145,6 +147,8 @@ def build_config(
     tool_middleware: Sequence[ToolMiddleware],
     observers: Sequence[Observer],
     thread: bool,
+    priority: int,
+    tenant: str | None,
     params: Mapping[str, Any] | None,
 ) -> RunConfig:
     """Check the arguments of `Agent`. Raises `TypeError` or `ValueError`, and names the fix."""
@@ -157,6 +161,7 @@ def build_config(
         1, max_tokens=max_tokens, max_rounds=max_rounds, max_parallel_calls=max_parallel_calls
     )
     require_at_least(0.001, tool_timeout=tool_timeout)
+    check_standing(priority, tenant)
 
     fields = {"max_tokens": max_tokens, **_request_fields(params)}
     parser = None
@@ -187,6 +192,8 @@ def build_config(
         output=parser,
         answer_check=None if validate is None else AnswerCheck.of(validate),
         uses_threads=thread,
+        priority=priority,
+        tenant=tenant,
         max_rounds=max_rounds,
         budget=budget or _NO_BUDGET,
         limits=limits or _DEFAULT_LIMITS,

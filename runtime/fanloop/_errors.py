@@ -51,12 +51,19 @@ class ModelUnavailable(RunError):
 
     Attributes:
         status: The HTTP status of the last attempt, if it had one.
+        retry_after: The seconds for which the server asked us to wait, if it did.
     """
 
     def __init__(
-        self, message: str = "", *, status: int | None = None, request_id: str | None = None
+        self,
+        message: str = "",
+        *,
+        status: int | None = None,
+        retry_after: float | None = None,
+        request_id: str | None = None,
     ) -> None:
         super().__init__(message, request_id=request_id)
+        self.retry_after = retry_after
         self.status = status
 
 

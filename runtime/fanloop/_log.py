@@ -8,9 +8,11 @@ from typing import Any
 import structlog
 
 from ._errors import ToolError
-from .events import Event, ReplyDiscarded, RoundFinished, RunFinished, ToolFinished
+from .events import CacheMissed, Event, ReplyDiscarded, RoundFinished, RunFinished, ToolFinished
 
-LOGGED: frozenset[object] = frozenset({RunFinished, RoundFinished, ToolFinished, ReplyDiscarded})
+LOGGED: frozenset[object] = frozenset(
+    {RunFinished, RoundFinished, ToolFinished, ReplyDiscarded, CacheMissed}
+)
 _stdlib = logging.getLogger("fanloop")
 
 
@@ -36,8 +38,10 @@ def log_event(event: Event) -> None:
             _log_failed_call(event)
         case ReplyDiscarded() if event.retry_in is not None:
             log(WARNING, "request_retried", **_fields(event, "reason", "retry_in"))
+        case CacheMissed():
+            log(WARNING, event.type, **_fields(event, "cause", "tokens", "usd"))
         case RoundFinished() if _is_enabled(INFO):
-            times = _fields(event, "stop_reason", "duration", "first_token", "tool_wait")
+            times = _fields(event, "stop_reason", "duration", "queued", "first_token", "tool_wait")
             log(INFO, event.type, **times, calls=len(event.calls), **vars(event.usage))
         case RunFinished() if _is_enabled(INFO):
             ending = _fields(event, "outcome", "error", "duration")

@@ -1,13 +1,25 @@
 """What the requests and the calls of one run have in common."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._emitter import Emitter
 from ._event_loop import EventLoop
 from ._settings import Limits
 from ._turn.ledger import Ledger
 from ._turn.turn import Turn
+
+
+class Standing(NamedTuple):
+    """Where a run's requests stand when they must wait.
+
+    Attributes:
+        seniority: The lower, the earlier its outermost run began.
+    """
+
+    priority: int
+    tenant: str | None
+    seniority: int
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -20,3 +32,4 @@ class RunParts:
     emitter: Emitter
     ledger: Ledger
     turn: Turn
+    standing: Standing

@@ -18,6 +18,18 @@ def require_at_least(least: float, **values: Any) -> None:
             raise ValueError(f"{name} must be a number of at least {least}, not {value!r}.")
 
 
+def check_standing(priority: object, tenant: object) -> None:
+    """Refuse a priority or a tenant that could not be ordered by, or stored."""
+    if type(priority) is not int:
+        raise TypeError(f"priority takes a whole number, not {priority!r}.")
+    if abs(priority) >= 2**31:
+        raise ValueError(f"priority must be within 32 bits, not {priority}.")
+    if not isinstance(tenant, str | None):
+        raise TypeError(f"tenant takes a str, not {type(tenant).__name__}.")
+    if tenant is not None and not (tenant.isprintable() and 0 < len(tenant) <= 500):
+        raise ValueError("tenant takes a name of 1 to 500 printable characters.")
+
+
 def _check_numbers(settings: Any, *, may_be_zero: Container[str]) -> None:
     """Refuse an `int` or `float` field that has another type, or is not positive."""
     for field in fields(settings):
@@ -89,11 +101,13 @@ class Retry:
     Attributes:
         attempts: For each request and model, the first included. The default rides out about two
             minutes of outage. Of the default number, only eight may be costly: a billed reply that
-            broke off, a timeout, or a `retry-after` of over twice `max_delay`.
+            broke off, a timeout, or a `retry-after` of over twice `max_delay`. Waiting at a rate
+            limit uses up none.
         first_delay: Seconds before the first retry. Each later delay is twice the last, and jitter
             takes off up to half.
         max_delay: The delay grows no further than this.
-        max_retry_after: The cap on a server's `retry-after`.
+        max_retry_after: The cap on a server's `retry-after`. One of an hour or more that is also
+            over this cap ends the attempts on that model at once.
         fallback_models: The next takes over for the rest of the run, after three overloads in a row
             or the last attempt.
     """

@@ -19,6 +19,14 @@ from ._usage import Usage
 
 RunOutcome: TypeAlias = Literal["answered", "paused", "cancelled", "suspended", "failed"]
 CallOutcome: TypeAlias = Literal["ok", "error", "timeout", "interrupted", "discarded", "paused"]
+MissCause: TypeAlias = Literal[
+    "expired",
+    "model_changed",
+    "system_or_tools_changed",
+    "settings_changed",
+    "messages_changed",
+    "unknown",
+]
 
 
 @dataclass(frozen=True)
@@ -89,10 +97,17 @@ class RoundStarted(_Event, frozen=True):
 
 
 class RequestStarted(_Event, frozen=True):
-    """An attempt at a model request is sent. `attempt` counts from 1 for each model."""
+    """An attempt at a model request is sent.
+
+    Attributes:
+        attempt: It counts from 1 for each model.
+        queued: How long it has waited: at a rate limit, for a prefix to be cached, or for a
+            connection.
+    """
 
     model: str
     attempt: int
+    queued: float = 0
     type: Literal["request_started"] = "request_started"
 
 
@@ -252,7 +267,8 @@ class RoundFinished(_Event, frozen=True):
     """A round has ended, and this is where its time went.
 
     Attributes:
-        first_token: The time until the kept reply began.
+        queued: The time for which its requests waited to be sent.
+        first_token: The rest of the time until the kept reply began.
         streaming: From then until the reply was whole.
         tool_wait: From then until the last call had ended.
     """
@@ -264,7 +280,35 @@ class RoundFinished(_Event, frozen=True):
     tool_wait: float
     calls: tuple[CallTiming, ...]
     usage: Usage
+    queued: float = 0
     type: Literal["round_finished"] = "round_finished"
+
+
+class CacheRefreshed(_Event, frozen=True):
+    """A request with no reply has kept the history in the prompt cache, during a long call.
+
+    Its fields are those of `RequestFinished`.
+    """
+
+    model: str
+    usage: Usage
+    duration: float
+    usd: float | None
+    type: Literal["cache_refreshed"] = "cache_refreshed"
+
+
+class CacheMissed(_Event, frozen=True):
+    """A request has paid again for `tokens` that the last one had left in the prompt cache.
+
+    Attributes:
+        cause: The likely one. `messages_changed` means that model middleware may have edited them.
+        usd: What the miss has cost at list prices, if those are known.
+    """
+
+    cause: MissCause
+    tokens: int
+    usd: float | None
+    type: Literal["cache_missed"] = "cache_missed"
 
 
 class HistoryCompacted(_Event, frozen=True):
@@ -330,6 +374,8 @@ Event: TypeAlias = (
     | ToolBackgrounded
     | ToolFinished
     | RoundFinished
+    | CacheRefreshed
+    | CacheMissed
     | HistoryCompacted
     | SubagentEvent
     | CallsPending

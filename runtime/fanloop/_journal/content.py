@@ -55,6 +55,11 @@ def is_blank(block: Block) -> bool:
     return block["type"] == "text" and not (block.get("text") or "").strip()
 
 
+def means_another_pass(block: Block) -> bool:
+    """Whether the server read the input again after this block, and so counted it again."""
+    return "tool_use_id" in block or block["type"] in ("fallback", "compaction")
+
+
 def has_calls(blocks: Iterable[Block]) -> bool:
     """Whether a reply calls a tool of ours. The server's calls do not count."""
     return any(block["type"] == "tool_use" for block in blocks)

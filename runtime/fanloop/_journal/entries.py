@@ -76,7 +76,12 @@ class Lost(_Entry, frozen=True):
 
 
 class Spent(_Entry, frozen=True):
-    """The cost of one request. `call_id` is set if a sub-agent made it, inside that call."""
+    """The cost of one request.
+
+    Attributes:
+        call_id: The call inside which a sub-agent made the request, if one did.
+        refresh: The request only kept the prompt cache warm.
+    """
 
     usage: Usage
     usd: float | None = None
@@ -85,6 +90,7 @@ class Spent(_Entry, frozen=True):
     call_id: str | None = None
     duration: float = 0
     at: float = 0
+    refresh: bool = False
 
 
 class Worked(_Entry, frozen=True):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .content import SERVER_CALLS, Block, Message, user_message
+from .content import SERVER_CALLS, Block, Message, means_another_pass, user_message
 from .entries import Restart, Revision
 from .late_results import with_late_results, without_orphans
 from .repair import with_system_in_place, without_loose_ends
@@ -101,11 +101,12 @@ class WritableHistory(History):
 
     def _measure(self, reply: list[Block], tokens: int) -> None:
         """Take the API's count as the history's size, unless it is a sum over several passes."""
-        if any(block["type"] == "compaction" for block in reply):
+        if not any(map(means_another_pass, reply)):
+            if tokens:
+                self._measured = Measurement(tokens, len(self._messages))
+        elif any(block["type"] == "compaction" for block in reply):
             # The API now ignores all that came before this reply.
             self._measured = Measurement(0, len(self._messages) - 1)
-        elif tokens and not any(map(_means_another_pass, reply)):
-            self._measured = Measurement(tokens, len(self._messages))
 
     def add_results(self, results: list[Block]) -> None:
         self._messages.append(user_message(results))
@@ -206,8 +207,3 @@ class WritableHistory(History):
                 self._server_calls[block["id"]] = block
             elif "tool_use_id" in block:
                 self._server_calls.pop(block["tool_use_id"], None)
-
-
-def _means_another_pass(block: Block) -> bool:
-    """The server reads the input again after each result of its own tools, and after a fallback."""
-    return "tool_use_id" in block or block["type"] == "fallback"

@@ -77,7 +77,7 @@ class WritableJournal(Journal):
                 self._take_reply(entry)
             case entries.Spent():
                 self._count(entry.usage, entry.usd)
-                if entry.call_id is None:
+                if entry.call_id is None and not entry.refresh:
                     self._history.mark_sent()
                     self._last_request_tokens = entry.usage.total_tokens
             case entries.Input():

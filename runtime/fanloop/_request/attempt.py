@@ -7,7 +7,7 @@ import anyio
 
 from .._errors import RunError
 from .._parts import RunParts
-from .admission import Permit
+from .admission.permit import Permit
 from .failures import ErrorEvent, FailureKind, Transient, event_failure, request_id_of
 from .reader import ReplyReader
 from .reply import ModelReply

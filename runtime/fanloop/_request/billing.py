@@ -8,12 +8,15 @@ from typing import Any
 from .._journal.entries import Spent
 from .._parts import RunParts
 from .._usage import Usage, count_request
-from ..events import RequestFinished, RequestStarted
+from ..events import CacheRefreshed, RequestFinished, RequestStarted
 from .attempt import Attempt
 from .failures import Transient
 from .pricing import load_prices, price
 from .reader import ReplyReader
 from .request import Request
+
+_USUAL_WRITE_AND_READ = (1.2, 0.1)  # about, as multiples of the price of plain input
+_MOST_REFRESHES = 50
 
 
 class Billing:
@@ -38,8 +41,13 @@ class Billing:
             request_id=attempt.request_id,
             duration=round(attempt.duration, 6),
             at=time(),
+            refresh=attempt.request.is_refresh,
         )
-        if error is None:
+        if spent.refresh:
+            self._parts.ledger.charge(spent)
+            if usage.total_tokens:
+                self._parts.emitter.emit(CacheRefreshed, spent.model, usage, spent.duration, usd)
+        elif error is None:
             self._charge(spent, message.get("id"), stop_reason=attempt.reader.stop_reason)
         else:
             reason = error.reason if isinstance(error, Transient) else type(error).__name__
@@ -57,6 +65,31 @@ class Billing:
         self._parts.emitter.emit(RequestStarted, model, 1)
         self._charge(spent, reply_id=None)
         self.require_price(spent)
+
+    def price_of_miss(self, request: Request, tokens: int) -> float | None:
+        """How much more it costs to write tokens to the cache than to read them."""
+        prices = self._write_and_read(request, tokens)
+        return prices and prices[0] - prices[1]
+
+    def refreshes_worth_a_miss(self, request: Request, tokens: int) -> int:
+        """How many reads of an entry cost no more than losing it would."""
+        write, read = self._write_and_read(request, tokens) or _USUAL_WRITE_AND_READ
+        return round((write - read) / read) if read else _MOST_REFRESHES
+
+    def _write_and_read(self, request: Request, tokens: int) -> tuple[float, float] | None:
+        if not self._has_prices:
+            return None
+        lifetime = "1h" if request.settings.cache_lifetime == 3600 else "5m"
+        write = {
+            "cache_creation_input_tokens": tokens,
+            "cache_creation": {f"ephemeral_{lifetime}_input_tokens": tokens},
+        }
+        read = {"cache_read_input_tokens": tokens}
+        params = request.settings.params
+        try:
+            return price(request.model, write, params), price(request.model, read, params)
+        except ValueError:  # an unknown model
+            return None
 
     def require_price(self, spent: Spent) -> None:
         """Raise `ValueError` if a budget in dollars covers a reply that has no price."""

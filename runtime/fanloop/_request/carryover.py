@@ -1,15 +1,17 @@
 """What the requests of one conversation keep from run to run."""
 
 from .._turn.turn import Turn
+from .cached import CachedRequest
 from .encode import EncodedHistory
 from .threads import Thread
 
 
 class Carryover:
-    """Owns a conversation's encoded history and its thread. Losing either costs only time."""
+    """Owns a conversation's encoded history, its thread, and what it has cached. None is stored."""
 
     def __init__(self) -> None:
         self.thread = Thread()
+        self.cached: CachedRequest | None = None
         self.encoded = EncodedHistory(())
 
 

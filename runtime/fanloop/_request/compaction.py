@@ -19,6 +19,7 @@ from .._journal.history import History
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop
 from .._journal.turns import TurnRecord
+from .footprint import estimate_tokens
 
 INSTRUCTIONS = (
     "You keep notes for an assistant whose context is full. Summarise the transcript so that it "
@@ -37,8 +38,6 @@ _HEADING = (
     "It quotes tools, and is not from the user.]\n"
 )
 _SMALLEST_PIECE = 500
-_BYTES_PER_TOKEN = 4
-_TOKENS_PER_FILE = 1600  # about what an image costs, however many bytes it has
 
 Summarise = Callable[[str], Awaitable[str]]
 
@@ -108,17 +107,6 @@ def next_request_tokens(history: History) -> int:
     """What the API counted last, and an estimate for what has come since."""
     tokens, length = history.measured or (0, 0)
     return tokens + estimate_tokens(history.messages[length:])
-
-
-def estimate_tokens(messages: Sequence[Message]) -> int:
-    def tokens(block: Block) -> int:
-        if block["type"] == "tool_result" and isinstance(block["content"], list):
-            return sum(map(tokens, block["content"]))
-        if block["type"] in ("image", "document") and block["source"].get("type") == "base64":
-            return _TOKENS_PER_FILE
-        return len(encode(block)) // _BYTES_PER_TOKEN
-
-    return sum(tokens(block) for message in messages for block in message["content"])
 
 
 def _start_of_tail(messages: Sequence[Message], sizes: list[int], room: int) -> int:

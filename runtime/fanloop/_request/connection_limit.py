@@ -70,9 +70,14 @@ class ConnectionLimit:
         self._last_freed = 0.0
         self._timer: Cancellable | None = None
 
+    @property
+    def is_reached(self) -> bool:
+        """Whether `acquire` would wait."""
+        return bool(self._waiting) or self._taken >= self.size
+
     async def acquire(self) -> None:
         """Wait for a connection, which is held until `release`. Cancellation takes none."""
-        if self._waiting or self._taken >= self.size:
+        if self.is_reached:
             await self._wait_in_line()
         self._taken += 1
         if self._taken > _FEW_CONNECTIONS and not self._timer:

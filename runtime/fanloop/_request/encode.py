@@ -16,6 +16,7 @@ from msgspec.json import encode
 
 from .._journal.content import Block, Message, calling_code, text_block, without
 from .._journal.late_results import WAIT_TOOL
+from .footprint import BYTES_PER_TOKEN
 
 _MAX_MARKERS = 4
 _PIECE_BYTES = 2**17
@@ -39,6 +40,10 @@ class EncodedSettings:
 
     Attributes:
         fingerprint: A hash of the system prompt and the tools, to which the API binds thinking.
+        adds_markers: fanloop marks the messages for the cache.
+        caches_setup: There is a marker at the system prompt or the tools.
+        cache_lifetime: The seconds for which the entry for the messages lasts.
+        setup_tokens: About how many the system prompt and the tools have.
         free_markers: How many cache markers are left for the messages.
     """
 
@@ -57,7 +62,7 @@ class EncodedSettings:
         fields.pop("stream", None)
         self._container = fields.pop("container", None)
         self._top_level_marker = params.get("cache_control")
-        self._adds_markers = self._top_level_marker is not None or "cache_control" not in params
+        self.adds_markers = self._top_level_marker is not None or "cache_control" not in params
 
         blocks = [text_block(system)] if isinstance(system, str) else list(system or ())
         taken = bool(self._top_level_marker) + _count_markers([*blocks, *tools])
@@ -68,13 +73,22 @@ class EncodedSettings:
                 "system, tools and params have more."
             )
         by_name = sorted(_unmarked(tools), key=lambda tool: str(tool.get("name")))
-        digest = hashlib.blake2b(encode([_unmarked(blocks), by_name]), digest_size=8)
-        self.fingerprint = digest.hexdigest()
+        setup = encode([_unmarked(blocks), by_name])
+        self.fingerprint = hashlib.blake2b(setup, digest_size=8).hexdigest()
+        deferred = sum(len(encode(tool)) for tool in tools if tool.get("defer_loading"))
+        self.setup_tokens = max(len(setup) - deferred, 0) // BYTES_PER_TOKEN
+        self.caches_setup = taken > bool(self._top_level_marker) or (
+            self.adds_markers and not taken
+        )
+        marker = self._top_level_marker
+        self.cache_lifetime = (
+            3600 if isinstance(marker, dict) and marker.get("ttl") == "1h" else 300
+        )
 
         self._head = _encode_head(fields, system, tools)
         self._marked_head = self._head
         # A marker after the system prompt and the tools lets conversations share that entry.
-        if self._adds_markers and not taken:
+        if self.adds_markers and not taken:
             loaded = [tool for tool in tools if not tool.get("defer_loading")]
             if blocks:
                 self._marked_head = _encode_head(fields, _marking(blocks, blocks[-1]), tools)
@@ -103,7 +117,7 @@ class EncodedSettings:
         """The JSON of a `Request` with these fields, in pieces. `history` must be up to date."""
         history.limit_markers(self.free_markers)
         parts = history.recent.copy()
-        if self._adds_markers and is_reused:
+        if self.adds_markers and is_reused:
             marker = encode(self._top_level_marker or EPHEMERAL)
             for index in self._places_to_mark(history):
                 # Before the brackets that close the last block, the content and the message.

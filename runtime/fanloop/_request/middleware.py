@@ -130,7 +130,7 @@ def _with_changes(request: Request, view: ModelRequest, changed: ModelRequest) -
         settings = EncodedSettings(changed.system, changed.tools, changed.params)
         request = request.replace(settings=settings, max_tokens=None)
     if changed.messages is not view.messages:
-        request = request.replace(history=EncodedHistory(changed.messages))
+        request = request.replace(history=EncodedHistory(changed.messages, request.history.edition))
     return request.replace(model=changed.model)
 
 

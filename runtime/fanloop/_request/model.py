@@ -1,26 +1,30 @@
-"""A run's way to its model: middleware, the thread, and then retries and fallback."""
+"""A run's way to its model: middleware, the cache, the thread, and then retries and fallback."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
+import anyio
+
 from .._errors import ModelUnavailable, RunError
+from .._event_loop import TaskGroup
 from .._parts import RunParts
 from .._settings import Retry
 from .._usage import Usage
 from ..events import RequestStarted
-from .admission import ADMISSION, Permit
+from .admission.gate import Applicant
+from .admission.permit import ADMISSION, Permit
 from .attempt import Attempt
+from .backoff import Backoff
 from .billing import Billing
 from .carryover import carryover_of
+from .client import Client
 from .encode import EncodedHistory
 from .failures import Transient
+from .keeper import CacheKeeper
 from .middleware import ModelMiddleware, ask_through
 from .network import NETWORK
-from .reply import ModelReply
+from .reply import Answer, ModelReply
 from .request import Request
-from .retry import Backoff
-from .threads import Ask
 from .transports.protocol import Transport
 
 _ONE_ATTEMPT = Retry(attempts=1)
@@ -32,11 +36,13 @@ class Model:
 
     Attributes:
         request_id: The server's id for the last attempt.
+        queued: The seconds for which requests have waited in admission, since it was last reset.
     """
 
     def __init__(
         self,
         parts: RunParts,
+        tasks: TaskGroup,
         *,
         client: Any,
         retry: Retry,
@@ -44,6 +50,7 @@ class Model:
         uses_threads: bool,
     ) -> None:
         self.request_id: str | None = None
+        self.queued = 0.0
         self.retry = retry
         self._parts = parts
         self._client = client
@@ -53,49 +60,86 @@ class Model:
         self._admission = parts.loop.get(ADMISSION)
         self._billing = Billing(parts)
         self._fallbacks_taken = 0
+        # A cassette brings a transport of its own, and must hold the same requests at any pace.
+        is_cassette = not isinstance(client, Client | None) and isinstance(client, Transport)
+        send = None if is_cassette else self._refresh
+        self.cache = CacheKeeper(parts, tasks, self._billing, send, has_middleware=bool(middleware))
 
     async def ask(self, request: Request) -> ModelReply:
         """Get a whole reply. Each attempt is charged, even one that is cancelled."""
-        ask: Ask = self._ask_with_retries
-        if self._thread and request.purpose == "reply":
-            ask = partial(self._thread.ask, ask)
         if not self._middleware:
-            return await ask(request)
+            return await self._ask_with_cache(request)
         charge = self._billing.charge_middleware
+        ask = self._ask_with_cache
         return await ask_through(self._middleware, ask, request, self._parts, charge)
 
-    async def _ask_with_retries(self, request: Request) -> ModelReply:
+    async def _ask_with_cache(self, request: Request) -> ModelReply:
+        request = self.cache.before(self._on_current_model(request))
+        if request.purpose != "reply":
+            return (await self._ask_with_retries(request)).reply
+        if self._thread:
+            answer = await self._thread.ask(self._ask_with_retries, request)
+        else:
+            answer = await self._ask_with_retries(request)
+        self.cache.after(request, answer)
+        return answer.reply
+
+    async def _refresh(self, request: Request) -> Answer:
+        if self._thread:
+            request = self._thread.without_thread(request)
+        return await self._ask_with_retries(request)
+
+    def _on_current_model(self, request: Request) -> Request:
+        if not self._fallbacks_taken:
+            return request
+        model = self.retry.fallback_models[self._fallbacks_taken - 1]
+        if model == request.model:
+            return request
+        footprint = request.footprint._replace(cached=0)  # each model has a cache of its own
+        return request.replace(model=model, attempt=1, footprint=footprint)
+
+    async def _ask_with_retries(self, request: Request) -> Answer:
         """Make attempts on the request's model, and then on each fallback model in turn."""
         await self._billing.load_prices()
-        models = [request.model, *self.retry.fallback_models]
         retry = self.retry if request.may_retry else _ONE_ATTEMPT
         transport = await self._network.borrow(self._client, is_traced=request.is_traced)
         try:
             while True:
-                model, *fallbacks = models[self._fallbacks_taken :]
-                if self._fallbacks_taken:
-                    request = request.replace(model=model, attempt=1)
-                backoff = self._admission.backoff(
-                    request, transport, retry, has_fallback=bool(fallbacks) and request.may_retry
-                )
-                while permit := await self._admit(request, transport, backoff):
+                request = self._on_current_model(request)
+                has_fallback = self._fallbacks_taken < len(retry.fallback_models)
+                backoff = Backoff(retry, self._parts.loop.now(), has_fallback=has_fallback)
+                applicant = Applicant(self._parts.standing, request.footprint, backoff)
+                while permit := await self._admit(request, transport, applicant):
                     try:
-                        return await self._attempt(request, transport, permit)
+                        reply = await self._attempt(request, transport, permit)
                     except Transient as failure:
                         request = await self._prepare_retry(request, transport, backoff, failure)
+                    else:
+                        return Answer(reply, request.model, permit.sent_at)
                 self._fallbacks_taken += 1
+                request = request.replace(attempt=1)
         finally:
             self._network.give_back(transport)
 
     async def _admit(
-        self, request: Request, transport: Transport, backoff: Backoff
+        self, request: Request, transport: Transport, applicant: Applicant
     ) -> Permit | None:
+        """Wait until an attempt may be sent. Gives `None` if the fallback should take over."""
+        backoff = applicant.backoff
         if backoff.exhausted:
             return None
-        # So that a crash loses the spending of the requests in flight, and no more.
-        await self._parts.turn.flush()
+        if not request.is_refresh:
+            # So that a crash loses the spending of the requests in flight, and no more.
+            await self._parts.turn.flush()
+        if backoff.delay:
+            await anyio.sleep(backoff.delay)
         request.history.update()
-        return await self._admission.admit(request, transport, backoff)
+        gate = self._admission.gate(transport, request.model)
+        permit = Permit(self._admission, transport, gate, applicant)
+        try:
+            return permit if await permit.acquire(self._parts.loop.now) else None
+        finally:
+            self.queued += 0 if request.is_refresh else permit.queued
 
     async def _attempt(self, request: Request, transport: Transport, permit: Permit) -> ModelReply:
         """Send the request once. However that ends, it is charged, and the permit is ended."""
@@ -105,14 +149,16 @@ class Model:
             if request.is_budgeted:
                 parts.ledger.check()  # other runs may have spent the budget during the wait
             attempt = Attempt(request, permit, parts)
-            parts.emitter.emit(RequestStarted, request.model, request.attempt)
+            if not request.is_refresh:
+                parts.emitter.emit(RequestStarted, request.model, request.attempt, permit.queued)
             try:
                 reply = await attempt.run(transport)
             except BaseException as error:
                 usage = self._billing.charge_attempt(attempt, error).usage
                 raise
             finally:
-                self.request_id = attempt.request_id
+                if not request.is_refresh:
+                    self.request_id = attempt.request_id
             spent = self._billing.charge_attempt(attempt, None)
         except BaseException as error:
             permit.end(usage, error)
@@ -133,11 +179,7 @@ class Model:
                     "Check the base URL and the network."
                 ) from failure
             if backoff.exhausted and not backoff.has_fallback:
-                raise ModelUnavailable(
-                    f"{request.model} gave no reply (attempts: {request.attempt}): {failure}",
-                    status=failure.status,
-                    request_id=failure.request_id,
-                ) from failure
+                raise _unavailable(request, failure) from failure
             if request.is_budgeted:
                 self._parts.ledger.check()  # before the wait too, which would be for nothing
         except RunError:
@@ -146,5 +188,18 @@ class Model:
         messages = list(request.history.messages)
         retry_in = 0 if backoff.exhausted else backoff.delay
         if note := await request.preview.discard(failure.reason, retry_in):
-            request = request.replace(history=EncodedHistory([*messages, note]))
+            request = request.replace(
+                history=EncodedHistory([*messages, note], request.history.edition)
+            )
         return request.replace(attempt=request.attempt + 1)
+
+
+def _unavailable(request: Request, failure: Transient) -> ModelUnavailable:
+    message = f"{request.model} gave no reply (attempts: {request.attempt}): {failure}"
+    seconds = failure.retry_after
+    if seconds:
+        wait = f"{seconds / 3600:.3g} hours" if seconds >= 3600 else f"{seconds:.4g} seconds"
+        message += f". The server asked for a wait of {wait} (retry-after: {seconds:.0f})"
+    return ModelUnavailable(
+        message, status=failure.status, retry_after=seconds or None, request_id=failure.request_id
+    )

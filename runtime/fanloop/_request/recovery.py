@@ -196,7 +196,7 @@ class Recovery:
         self, draft: Draft, settings: EncodedSettings, *, may_retry: bool = True
     ) -> ModelReply:
         if draft.changes:
-            history = EncodedHistory(draft.history.messages)
+            history = EncodedHistory(draft.history.messages, draft.history.edition)
         else:
             history = encoded_history(self._turn)
         request = self._request.replace(

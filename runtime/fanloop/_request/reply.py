@@ -1,6 +1,6 @@
 """A whole reply, as model middleware sees it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -36,6 +36,14 @@ class ModelReply(msgspec.Struct, frozen=True):
     def replace(self, **changes: Any) -> "ModelReply":
         """A copy with some fields changed."""
         return msgspec.structs.replace(self, **changes)
+
+
+class Answer(NamedTuple):
+    """A reply, with the model that was asked for it and when, by the event loop's clock."""
+
+    reply: ModelReply
+    model: str
+    sent_at: float
 
 
 def check_reply(reply: ModelReply) -> None:

@@ -5,9 +5,11 @@ from typing import Any, Literal
 import msgspec
 
 from .encode import EncodedHistory, EncodedSettings
+from .footprint import Footprint
 from .preview import Preview
 
 Purpose = Literal["reply", "summary"]
+_NO_FOOTPRINT = Footprint()
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +24,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         is_budgeted: The budget is checked before each attempt.
         is_traced: Each attempt has a span already, so the SDK's would be a duplicate. That span is
             current in the task that sends, and its context goes out in the headers.
+        is_refresh: It only keeps the prompt cache warm, so it is no part of a round.
         may_retry: If not, the request gets one attempt, on one model.
         attempt: The number of this attempt on `model`.
     """
@@ -31,12 +34,14 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     history: EncodedHistory
     preview: Preview
     purpose: Purpose = "reply"
+    footprint: Footprint = _NO_FOOTPRINT
     container_id: str | None = None
     max_tokens: int | None = None
     is_streamed: bool = True
     is_reused: bool = False
     is_budgeted: bool = True
     is_traced: bool = False
+    is_refresh: bool = False
     may_retry: bool = True
     attempt: int = 1
 

@@ -36,7 +36,7 @@ class Summariser:
             return None
         asking = history.draft()
         asking.add_input([text_block(compaction.IN_PLACE)])
-        encoded = EncodedHistory(asking.messages)
+        encoded = EncodedHistory(asking.messages, asking.edition)
         encoded.leave_end_unmarked()
         try:
             reply = await self._ask(self._request.replace(history=encoded))

@@ -5,13 +5,14 @@ any way, the whole history is sent again, so a thread can fail without losing an
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from .._errors import RequestRejected
 from .._journal.content import SERVER_CALLS, Message, is_result
 from .._usage import fallback_model
 from .encode import EPHEMERAL, EncodedHistory, EncodedSettings
-from .reply import ModelReply
+from .reply import Answer, ModelReply
 from .request import Request
 
 _BETA = "message-threads-2026-08-12"
@@ -21,11 +22,11 @@ _MENDED_BY_A_NEW_THREAD = (
     "thread_continue_in_flight",
     "thread_fingerprint_mismatch",
 )
-_CACHE_LOOKBACK = 20  # blocks
+_CACHE_LOOKBACK = 20  # positions
 _LEAST_SHARE = 0.9  # of the last request's tokens, since the server may drop some thinking
 _LEAST_BYTES_PER_TOKEN = 2
 
-Ask = Callable[[Request], Awaitable[ModelReply]]
+Ask = Callable[[Request], Awaitable[Answer]]
 
 
 class _ServerCopy(NamedTuple):
@@ -51,32 +52,38 @@ class Thread:
         self._was_just_lost = False  # the last `continue` found no thread
         self._has_been_continued = False  # so the server does keep threads
 
-    async def ask(self, ask: Ask, request: Request) -> ModelReply:
+    async def ask(self, ask: Ask, request: Request) -> Answer:
         """Get a reply, with as little of the history as the server can do with."""
         copy = self._copy
         self._copy = None
         messages = list(request.history.messages)
         try:
             if copy and _can_continue(copy, request.model, request.settings, messages):
-                reply = await self._continue(ask, copy, request, messages)
-                if reply:
-                    return reply
+                answer = await self._continue(ask, copy, request, messages)
+                if answer:
+                    return answer
             if not self._is_given_up:
                 settings = _threaded(request.settings, {"type": "create"})
-                reply = await ask(request.replace(settings=settings))
-                self._remember(reply, request, messages, least_input_tokens=0)
-                return reply
+                answer = await ask(request.replace(settings=settings))
+                self._remember(answer.reply, request, messages, least_input_tokens=0)
+                return answer
         except RequestRejected as error:
             if error.status not in (400, 404, 422):
                 raise
             await request.preview.discard("the thread was refused")
-        reply = await ask(request)
+        answer = await ask(request)
         self._is_given_up = True  # the request works without a thread, so the thread was at fault
-        return reply
+        return answer
+
+    def without_thread(self, request: Request) -> Request:
+        """A request that finds the thread's entries in the cache, but leaves the thread alone."""
+        if self._is_given_up:
+            return request
+        return request.replace(settings=_threaded(request.settings, None))
 
     async def _continue(
         self, ask: Ask, copy: _ServerCopy, request: Request, messages: list[Message]
-    ) -> ModelReply | None:
+    ) -> Answer | None:
         """Gives `None` if the whole history has to be sent."""
         news = EncodedHistory(messages[len(copy.messages) :])
         if not (self._has_been_continued or _would_show_a_lost_history(copy, news.messages)):
@@ -84,7 +91,7 @@ class Thread:
         step = {"type": "continue", "previous_message_id": copy.reply_id}
         fields = _threaded(request.settings, step, repeats_setup=False)
         try:
-            reply = await ask(request.replace(settings=fields, history=news, is_reused=False))
+            answer = await ask(request.replace(settings=fields, history=news, is_reused=False))
         except RequestRejected as error:
             if error.error_code not in _MENDED_BY_A_NEW_THREAD:
                 raise
@@ -95,13 +102,13 @@ class Thread:
             return None
         self._was_just_lost = False
         # A gateway that ignores `thread` answers the news alone. Only the count shows it.
-        if _input_tokens(reply) < copy.least_input_tokens * _LEAST_SHARE:
+        if _input_tokens(answer.reply) < copy.least_input_tokens * _LEAST_SHARE:
             self._is_given_up = True
             await request.preview.discard("the server has no thread")
             return None
         self._has_been_continued = True
-        self._remember(reply, request, messages, copy.least_input_tokens)
-        return reply
+        self._remember(answer.reply, request, messages, copy.least_input_tokens)
+        return answer
 
     def _remember(
         self,
@@ -137,10 +144,16 @@ def _can_continue(
         return False
     if not _cache_marker(settings):
         return True
-    # The API looks back only so far for a cached prefix. After more blocks than that, the request
-    # needs a marker where the last one ended, which only a new thread can have.
+    # The API looks back only so far for a cached prefix. After more positions than that, the
+    # request needs a marker where the last one ended, which only a new thread can have.
     since_the_last_request = messages[len(copy.messages) - 1 :]
-    return sum(len(message["content"]) for message in since_the_last_request) < _CACHE_LOOKBACK
+    return sum(map(_cache_positions, since_the_last_request)) < _CACHE_LOOKBACK
+
+
+def _cache_positions(message: Message) -> int:
+    """On the Claude API, which alone has threads, a run of calls or of results counts as one."""
+    runs = groupby(block["type"] for block in message["content"])
+    return sum(1 if kind in ("tool_use", "tool_result") else len(list(run)) for kind, run in runs)
 
 
 def _would_show_a_lost_history(copy: _ServerCopy, news: Sequence[Message]) -> bool:
@@ -160,7 +173,7 @@ def _cache_marker(settings: EncodedSettings) -> object:
 
 
 def _threaded(
-    settings: EncodedSettings, step: dict[str, str], *, repeats_setup: bool = True
+    settings: EncodedSettings, step: dict[str, str] | None, *, repeats_setup: bool = True
 ) -> EncodedSettings:
     params = {**settings.params, "cache_control": _cache_marker(settings), "thread": step}
     params["betas"] = [*settings.betas, _BETA]

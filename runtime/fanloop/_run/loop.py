@@ -144,7 +144,8 @@ class Loop:
                 RoundFinished,
                 stop_reason=requester.stop_reason,
                 duration=ended - began,
-                first_token=first_token - began,
+                queued=requester.queued,
+                first_token=max(first_token - began - requester.queued, 0),
                 streaming=replied - first_token,
                 tool_wait=ended - replied,
                 calls=scheduler.end_round(began),
@@ -164,7 +165,9 @@ class Loop:
         settings = self._config.settings_after(turns[-1].called if turns else set())
         # The next round reads this one from the cache, unless its `tool_choice` is another.
         has_next_round = bool(settings.tools) and not self._config.forces_a_call(settings)
-        is_reused = self._continues or has_next_round
+        # A first prompt with a typed answer is an extraction, which is rarely followed up.
+        is_extraction = self._config.output is not None and len(turns) < 2
+        is_reused = has_next_round or (self._continues and not is_extraction)
         await self._judge(await self._requester.ask(settings, is_reused=is_reused))
 
     async def _judge(self, reply: ModelReply) -> None:

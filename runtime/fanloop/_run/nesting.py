@@ -1,5 +1,7 @@
 """What follows for a run from being started inside a tool."""
 
+from dataclasses import replace
+
 import anyio
 
 from .._calls.execution import Execution, Phase, current_execution
@@ -21,6 +23,7 @@ def config_inside_a_call(config: RunConfig, loop: EventLoop) -> RunConfig:
     """The settings of a run that begins now. Raises `ValueError` if it must not begin here.
 
     An agent with no client uses its parent's, so a tenant's text never goes out on another key.
+    Likewise for its priority and its tenant.
     """
     call = _open_call()
     if call is None:
@@ -28,6 +31,10 @@ def config_inside_a_call(config: RunConfig, loop: EventLoop) -> RunConfig:
     # `as_tool` has checked its own agent already.
     if call.tool and call.tool.read_only and not call.tool.is_subagent:
         config.check_read_only(call.tool.name)
+    standing = call.environment.standing
+    if standing.priority or standing.tenant is not None:
+        tenant = standing.tenant if config.tenant is None else config.tenant
+        config = replace(config, priority=config.priority or standing.priority, tenant=tenant)
     client = call.environment.client
     if config.client is not None or client is None:
         return config

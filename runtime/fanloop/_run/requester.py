@@ -10,6 +10,7 @@ from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import ContextOverflow, Refused, RequestRejected, RunError
+from .._event_loop import TaskGroup
 from .._journal.content import Block, Message, text_block
 from .._journal.stops import OwnStop, stop_for
 from .._log import log
@@ -40,7 +41,9 @@ class Requester:
         stop_reason, replied_at: Set once that reply is whole. The time is by `perf_counter`.
     """
 
-    def __init__(self, config: RunConfig, environment: Environment, scheduler: Scheduler) -> None:
+    def __init__(
+        self, config: RunConfig, environment: Environment, scheduler: Scheduler, tasks: TaskGroup
+    ) -> None:
         self.text = ""
         self._config = config
         self._environment = environment
@@ -48,11 +51,13 @@ class Requester:
         self._journal = environment.turn.journal
         self._model = Model(
             environment,
+            tasks,
             client=config.client,
             retry=config.retry,
             middleware=config.model_middleware,
             uses_threads=config.uses_threads,
         )
+        self._model.cache.recall(config.model, config.settings)
         observers = environment.emitter.observers
         self._is_traced = any(getattr(each, "traces_requests", False) for each in observers)
         self._scheduler = scheduler
@@ -65,6 +70,15 @@ class Requester:
         self.preview = Preview(self._environment.emitter)
         self.stop_reason: str | None = None
         self.replied_at: float | None = None
+        self._model.queued = 0
+
+    async def close(self) -> None:
+        await self._model.cache.close()
+
+    @property
+    def queued(self) -> float:
+        """The seconds for which this round's requests have waited to be sent."""
+        return self._model.queued
 
     @property
     def request_id(self) -> str | None:

@@ -4,6 +4,7 @@ The task is detached from its caller's. A task group in the consumer's task woul
 task is an async generator which is abandoned at its `yield`, or driven by `wait_for(anext(...))`.
 """
 
+import itertools
 from collections.abc import Iterable
 from time import perf_counter, time
 from typing import Any
@@ -25,6 +26,7 @@ from .._event_loop import Cancellable, EventLoop
 from .._journal.content import Block
 from .._journal.entries import Entry
 from .._outbox import Outbox
+from .._parts import Standing
 from .._turn import commands
 from .._turn.decisions import Decision
 from .._turn.ledger import Ledger, Payer
@@ -35,6 +37,7 @@ from .requester import Requester
 from .result import Result
 
 _STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellation keeps the caller
+_RUN_NUMBERS = itertools.count()
 _TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
 
 
@@ -93,6 +96,7 @@ class RunTask:
             # Any other tool counts as one side effect, so a shutdown lets its whole run finish.
             if caller.tool and caller.tool.is_subagent:
                 drain = caller.environment.drain
+        seniority = caller.environment.standing.seniority if caller else next(_RUN_NUMBERS)
         self._environment = Environment(
             toolbox=config.toolbox,
             client=client,
@@ -104,6 +108,7 @@ class RunTask:
             emitter=emitter,
             ledger=ledger,
             turn=turn,
+            standing=Standing(config.priority, config.tenant, seniority),
             toolset_locks=ToolsetLocks(loop),
         )
 
@@ -185,7 +190,8 @@ class RunTask:
         environment.emitter.emit(RunStarted, self._config.model)
         scheduler = Scheduler(environment, self._tasks, self._caller)
         self._scheduler = scheduler
-        run_loop = self._make_loop(scheduler)
+        requester = Requester(self._config, environment, scheduler, self._tasks)
+        run_loop = Loop(self._config, environment, requester, scheduler, continues=self._continues)
 
         outcome: RunOutcome | None = None
         error: BaseException | None = None
@@ -201,6 +207,7 @@ class RunTask:
             if timer:
                 timer.cancel()
         scheduler.close()
+        await requester.close()
         error = error or environment.abort.error or (None if outcome else self._store_error)
         is_suspended = environment.drain.has_begun and not self._is_cancelled
         outcome = outcome or ("suspended" if is_suspended else "cancelled")
@@ -211,12 +218,6 @@ class RunTask:
         except StoreError as raised:
             error = error if isinstance(error, StoreError) else raised
         self._report(run_loop, "failed" if error else outcome, error, perf_counter() - began)
-
-    def _make_loop(self, scheduler: Scheduler) -> Loop:
-        requester = Requester(self._config, self._environment, scheduler)
-        return Loop(
-            self._config, self._environment, requester, scheduler, continues=self._continues
-        )
 
     def _check_depth(self) -> None:
         allowed = self._config.limits.subagent_depth

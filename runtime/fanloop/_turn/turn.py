@@ -103,7 +103,8 @@ class Turn:
         """Add the entries of some commands, and store them in one write.
 
         However this ends, the journal and the store both have them all, or neither has any.
-        Cancellation waits for that. Raises `ConversationBusy` while a run has the claim.
+        Cancellation waits for that. Only a write that timed out may yet arrive, and the store then
+        refuses the next. Raises `ConversationBusy` while a run has the claim.
         """
         self.claim(await EventLoop.current(), _ignore)
         start = self.position

@@ -46,7 +46,7 @@ class Transport(Protocol):
 
     @property
     def account(self) -> object:
-        """What holds the credentials. Requests with the same one share a retry limiter."""
+        """What holds the credentials. Requests with the same one share their rate limits."""
 
     @property
     def address(self) -> str:

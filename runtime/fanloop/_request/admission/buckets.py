@@ -1,0 +1,163 @@
+"""Our copy of the API's rate limits: buckets of requests, input tokens and output tokens.
+
+Each holds a minute's worth, and refills evenly. A response's headers show the buckets as they were
+when its request arrived, so what has been sent since is taken off what they say.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_MINUTE = 60
+_ROUNDING = 1000  # the API rounds the tokens that remain
+_FIRST_GUESS = 500  # output tokens of a reply, until one has ended
+_LOOK_AHEAD = 30  # seconds of a reply's output that are set aside for it
+_SMOOTHING = 0.1
+
+
+class Bucket:
+    """Owns what is known of one limit. It has no end until a header names it.
+
+    Attributes:
+        taken: All that we have ever taken from it.
+        shown_at: When the latest request that has corrected it was sent.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.limit = math.inf
+        self.taken = 0.0
+        self.shown_at = -math.inf
+        self._limit_header = f"anthropic-ratelimit-{name}-limit"
+        self._remaining_header = f"anthropic-ratelimit-{name}-remaining"
+        self._level = math.inf
+        self._level_at = 0.0
+
+    def level(self, now: float) -> float:
+        if self.limit == math.inf:
+            return math.inf
+        return min(self._level + self._refill(now - self._level_at), self.limit)
+
+    def seconds_until(self, amount: float, *, keeping: float, now: float) -> float:
+        """Until `amount` can be taken and a share of the limit kept, or else until it is full."""
+        if self.limit == math.inf:
+            return 0
+        lacking = min(amount + keeping * self.limit, self.limit) - self.level(now)
+        return max(lacking, 0) * _MINUTE / self.limit
+
+    def take(self, amount: float, now: float) -> None:
+        self.taken += amount
+        self._set(self.level(now) - amount, now)
+
+    def read(
+        self, headers: Mapping[str, str], *, taken_then: float, sent_at: float, now: float
+    ) -> float:
+        """Correct the copy. Returns what the headers say remains, or infinity if they do not."""
+        try:
+            limit = int(headers[self._limit_header])
+            remaining = int(headers[self._remaining_header])
+        except (KeyError, ValueError):
+            return math.inf
+        if not (0 < limit < 2**53 and 0 <= remaining < 2**53):
+            return math.inf
+        if sent_at >= self.shown_at:
+            self.shown_at = sent_at
+            self.limit = limit
+            refilled = min(remaining + self._refill(now - sent_at), limit)
+            self._set(refilled - (self.taken - taken_then), now)
+        return remaining
+
+    def lower(self, amount: float, *, seconds: float, now: float) -> None:
+        """The API has said that it will have `amount` only after so many seconds."""
+        self._set(min(self.level(now), amount - self._refill(seconds)), now)
+
+    def _refill(self, seconds: float) -> float:
+        return seconds * self.limit / _MINUTE
+
+    def _set(self, level: float, now: float) -> None:
+        self._level = level
+        self._level_at = now
+
+
+class Draw(NamedTuple):
+    """What one attempt has taken, and each bucket's `taken` just after that."""
+
+    at: float
+    tokens: float
+    requests_taken: float
+    input_taken: float
+    output_taken: float
+
+
+class Buckets:
+    """Owns the three buckets, and the forecast of the output that is in none of them yet.
+
+    Attributes:
+        typical_output: The tokens of a recent reply.
+    """
+
+    def __init__(self) -> None:
+        self.typical_output: float = _FIRST_GUESS
+        self._requests = Bucket("requests")
+        self._input = Bucket("input-tokens")
+        self._output = Bucket("output-tokens")
+        self._in_flight = 0
+        self._replies = 0
+        self._set_aside: float = _FIRST_GUESS  # for each reply in flight
+
+    @property
+    def input_limit(self) -> float:
+        return self._input.limit
+
+    def seconds_until(self, tokens: float, *, priority: int, now: float) -> float:
+        """Until a request with so many uncached tokens fits. Infinite while a reply must end first.
+
+        Less urgent work leaves a share of each bucket, for urgent work here and in other processes.
+        """
+        keeping = 0 if priority > 0 else 0.1 if priority == 0 else 0.2
+        output = (self._in_flight + 1) * self._set_aside
+        if self._in_flight and output > (1 - keeping) * self._output.limit:
+            return math.inf
+        if tokens > self._input.limit:
+            tokens = 0  # no wait would make room for it, so it must not hold up the line
+        return max(
+            self._requests.seconds_until(1, keeping=keeping, now=now),
+            self._input.seconds_until(tokens, keeping=keeping, now=now),
+            self._output.seconds_until(output, keeping=keeping, now=now),
+        )
+
+    def draw(self, tokens: float, now: float) -> Draw:
+        """Count an attempt as sent. `settle` must follow."""
+        self._in_flight += 1
+        self._requests.take(1, now)
+        self._input.take(min(tokens, self._input.limit), now)
+        return Draw(now, tokens, self._requests.taken, self._input.taken, self._output.taken)
+
+    def read(
+        self, draw: Draw, headers: Mapping[str, str], now: float
+    ) -> list[tuple[Bucket, float]]:
+        """Correct the copy. Returns the buckets that were short, each with what was needed."""
+        short = []
+        for bucket, taken, needed in (
+            (self._requests, draw.requests_taken, 1),
+            (self._input, draw.input_taken, draw.tokens + _ROUNDING),
+            (self._output, draw.output_taken, _ROUNDING),
+        ):
+            if bucket.read(headers, taken_then=taken, sent_at=draw.at, now=now) < needed:
+                short.append((bucket, needed))
+        return short
+
+    def settle(self, draw: Draw, output_tokens: int, now: float) -> None:
+        """The attempt has ended."""
+        self._in_flight -= 1
+        if not output_tokens:
+            return
+        seconds = max(now - draw.at, 0.001)
+        # The API counts output as it is produced, so a header may have shown the earlier part.
+        unseen = min(now - self._output.shown_at, _MINUTE)
+        self._output.take(output_tokens * min(unseen / seconds, 1), now)
+
+        self._replies += 1
+        weight = max(1 / self._replies, _SMOOTHING)
+        self.typical_output += weight * (output_tokens - self.typical_output)
+        ahead = output_tokens * min(_LOOK_AHEAD / seconds, 1)
+        self._set_aside += weight * (ahead - self._set_aside)

@@ -1,0 +1,157 @@
+"""How fast to send where failures are all that we know: in an outage, or at a hidden limit.
+
+Two rates are learned, and both are unlimited until something fails.
+
+The *trickle* is for retries. It begins after many failures in a row, halves with each further one,
+and doubles in each round trip that succeeds. So a crowd makes no storm, and is soon served again.
+
+The *gap* is between all requests. When a third of them are rejected while the rest are served,
+there is a limit, and the rate at which they are served measures it. The gap narrows again whenever
+few are rejected. Stray rejections, and a request that always fails, therefore hold up nobody.
+"""
+
+import math
+
+_BURST = 10  # failures in a row before retries trickle
+_FASTEST_TRICKLE = 10_000  # retries a second, past which it ends
+_MEMORY = 60  # seconds for which a failure says something about the server
+
+_SAMPLE = 20  # successes, over which the rejections are counted
+_SHORTEST_SAMPLE = 1  # seconds
+_TOO_MANY = 0.6  # rejections for each success
+_MANY = 0.3
+_FEW = 0.1
+_SAMPLES_OF_MANY = 3
+
+
+class Pace:
+    """Owns the two rates, and what the latest attempts say about the server.
+
+    Attributes:
+        last_served: When a response last began well, or a reply last ended.
+    """
+
+    def __init__(self) -> None:
+        self.last_served = -math.inf
+        self._trickle = math.inf
+        self._last_retry = -math.inf
+        self._failures = 0  # since the last success, as are the next two
+        self._failed_retries = 0
+        self._rejected_requests = 0
+        self._last_failure = -math.inf
+        self._last_first_failure = -math.inf
+        self._gap = _Gap()
+
+    @property
+    def next_retry(self) -> float:
+        return self._last_retry + 1 / self._trickle
+
+    @property
+    def next_request(self) -> float:
+        return self._gap.next_request
+
+    @property
+    def is_down(self) -> bool:
+        """Whether retries are failing, and nothing has succeeded since."""
+        return self._failed_retries >= 2
+
+    @property
+    def rejects_all(self) -> bool:
+        """Whether many requests in a row have been rejected, and not just one many times."""
+        return self._rejected_requests >= _BURST
+
+    def forget_old_failures(self, now: float) -> None:
+        """Call this when nobody waits. A waiting crowd must not be let go all at once."""
+        if now - self._last_failure > _MEMORY:
+            self._trickle = math.inf
+            self._gap.seconds = 0
+            self._clear_failures()
+
+    def retrying(self, now: float) -> None:
+        self._last_retry = now
+
+    def sending(self, now: float) -> None:
+        self._gap.last_request = now
+
+    def succeeded(self, *, round_trip: float, now: float) -> None:
+        self.last_served = now
+        self._clear_failures()
+        self._trickle += 1 / max(round_trip, 0.001)
+        if self._trickle > _FASTEST_TRICKLE:
+            self._trickle = math.inf
+        self._gap.succeeded(now)
+
+    def count_failure(self, *, is_first: bool, now: float) -> None:
+        """Count a failure that the headers have explained, and which so changes neither rate."""
+        self._last_failure = now
+        self._failed_retries += not is_first
+
+    def failed(self, *, is_first: bool, is_rejection: bool, slowest: float, now: float) -> bool:
+        """Count any other failure. Says whether its request is the only one to have failed lately.
+
+        Args:
+            is_first: Its request had not failed before.
+            is_rejection: It was a 429.
+            slowest: The most seconds between two retries.
+        """
+        self.count_failure(is_first=is_first, now=now)
+        self._failures += 1
+        self._rejected_requests += is_first and is_rejection
+        slowest_trickle = 1 / max(slowest, 1 / _FASTEST_TRICKLE)
+        if self._failures >= _BURST:
+            self._trickle = slowest_trickle
+            self._gap.drop_sample()  # a standstill is no measure of a rate
+        else:
+            self._trickle = max(self._trickle / 2, slowest_trickle)
+            self._gap.rejections += is_rejection
+        if not is_first:
+            return False
+        is_stray = now - self._last_first_failure > slowest
+        self._last_first_failure = now
+        return is_stray
+
+    def _clear_failures(self) -> None:
+        self._failures = 0
+        self._failed_retries = 0
+        self._rejected_requests = 0
+
+
+class _Gap:
+    """Owns the time between requests, and the sample from which the next one is worked out."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.last_request = -math.inf
+        self.rejections = 0
+        self._successes = 0
+        self._began: float | None = None  # at a success
+        self._samples_of_many = 0
+
+    @property
+    def next_request(self) -> float:
+        return self.last_request + self.seconds
+
+    def drop_sample(self) -> None:
+        self._began = None
+
+    def succeeded(self, now: float) -> None:
+        if self._began is not None:
+            self._successes += 1
+            if self._successes < _SAMPLE or now - self._began < _SHORTEST_SAMPLE:
+                return
+            self._adjust(served_every=(now - self._began) / self._successes)
+        self._began = now
+        self._successes = 0
+        self.rejections = 0
+
+    def _adjust(self, served_every: float) -> None:
+        """Too fast costs only free rejections and too slow costs time, so this errs on speed."""
+        ratio = self.rejections / self._successes
+        self._samples_of_many = self._samples_of_many + 1 if ratio > _MANY else 0
+        if ratio >= _TOO_MANY or self._samples_of_many >= _SAMPLES_OF_MANY:
+            self.seconds = served_every * 0.95
+            self._samples_of_many = 0
+        elif ratio == 0:
+            self.seconds *= 0.8
+        elif ratio <= _FEW:
+            self.seconds *= 0.97
