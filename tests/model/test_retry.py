@@ -1,4 +1,4 @@
-"""One retry policy: backoff, `retry-after`, the limiter that runs share, and fallback models."""
+"""One retry policy: backoff, `retry-after`, what runs learn from each other, and fallback models."""
 
 import random
 import socket
@@ -132,22 +132,30 @@ async def test_there_is_one_retry_layer_through_a_client_with_middleware():
     [
         ({"retry-after": "20"}, 20, 30),
         ({"Retry-After-Ms": "20000", "retry-after": "1"}, 20, 30),
-        ({"retry-after": "86400"}, 60, 60),
-        ({"retry-after": "inf"}, 60, 60),
-        (
-            {"retry-after": format_datetime(datetime.now(UTC) + timedelta(days=1), usegmt=True)},
-            60,
-            60,
-        ),
+        ({"retry-after": "3000"}, 60, 60),
         *[
             ({"retry-after": odd}, 0.1, 0.25)
             for odd in ("0", "-5", "nan", "soon", "Thu, 01 Jan 1970 00:00:00 GMT")
         ],
     ],
-    ids=["seconds", "ms", "a day", "inf", "date", "zero", "negative", "nan", "word", "past"],
+    ids=["seconds", "ms", "under an hour", "zero", "negative", "nan", "word", "past"],
 )
 async def test_retry_after_is_obeyed_up_to_a_cap(headers, least, most, transport):
     assert least <= await first_delay(Failure(429, headers=headers), transport) <= most
+
+
+@both_transports
+@pytest.mark.parametrize("form", ["seconds", "date"])
+async def test_a_retry_after_of_hours_ends_the_run_or_takes_the_fallback_at_once(form, transport):
+    tomorrow = format_datetime(datetime.now(UTC) + timedelta(days=1), usegmt=True)
+    failure = Failure(429, headers={"retry-after": "86400" if form == "seconds" else tomorrow})
+    model = ScriptedModel(respond=lambda request: failure if request["model"] == MODEL else "spare")
+    async with rig(model=model, transport=transport, retry=Retry()) as (agent, _):
+        with pytest.raises(ModelUnavailable, match="24 hours") as raised:
+            await agent.run("go")
+        spared = await agent.replace(retry=Retry(fallback_models=["second"])).run("go")
+    assert raised.value.retry_after == pytest.approx(86400, rel=0.01)
+    assert (spared.text, len(model.requests)) == ("spare", 3)
 
 
 def test_backoff_grows_to_its_cap_with_jitter_and_is_really_waited():

@@ -115,6 +115,12 @@ async def test_a_broken_stream_loses_and_repeats_nothing():
     assert histories[-1] == result.conversation.messages[:-1]
 
 
+async def test_a_wide_round_goes_on_with_its_thread():
+    agent, model, _ = threaded([call("look")] * 30, "Done.")
+    await agent.run("Go")
+    assert kinds(model) == ["create", "continue"]
+
+
 @pytest.mark.parametrize("cause", ["refusal", "middleware", "repair", "setup", "rewind", "wide"])
 async def test_a_history_that_differs_from_the_servers_starts_a_new_thread(cause):
     async def rewrite(request, next):
@@ -124,7 +130,7 @@ async def test_a_history_that_differs_from_the_servers_starts_a_new_thread(cause
     first = {
         "refusal": Reply("No.", stop_reason="refusal"),
         "repair": {**call("look"), "input": '{"a": '},
-        "wide": [call("look")] * 12,
+        "wide": ["And.", call("look")] * 12,
     }.get(cause, "One.")
     middleware = [rewrite] if cause == "middleware" else []
     agent, model, histories = threaded(first, "Two.", model_middleware=middleware)

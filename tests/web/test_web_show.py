@@ -190,7 +190,7 @@ async def test_a_requests_cost_and_id_are_shown_only_when_allowed(settings, fiel
 
 def test_every_type_of_event_has_been_given_a_view():
     blanks = {"pending": (), "event": None}
-    everything = Show(arguments=True, progress=True, thinking=True, citations=True)
+    everything = Show(arguments=True, progress=True, thinking=True, citations=True, cost=True)
     for kind in typing.get_args(Event):
         event = kind(
             **{name: blanks.get(name, 0) for name in kind.__struct_fields__ if name != "type"}

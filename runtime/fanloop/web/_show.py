@@ -34,6 +34,8 @@ _EVENT_FIELDS = {
     "tool_backgrounded": ("call_id", "name"),
     "tool_finished": ("call_id", "name", "outcome", "is_error", "queued", "duration", "attempts"),
     "round_finished": ("stop_reason", "duration", "first_token", "streaming", "tool_wait", "calls"),
+    "cache_refreshed": ("duration", "usd"),
+    "cache_missed": ("cause", "usd"),
     "history_compacted": ("replaced",),
     "subagent_event": ("call_id",),
     "calls_pending": (),
@@ -145,6 +147,8 @@ class Show:
                 return not self.thinking
             case "citation":
                 return not self.citations
+            case "cache_refreshed" | "cache_missed":
+                return not self.cost
             case "tool_input_delta":
                 return not _allows(self.arguments, event.name, event.call_id)
             case "tool_progress":
