@@ -142,7 +142,7 @@ def peak_memory():
 
 def server_report(trial):
     messages = [{"role": "user", "content": json.dumps({"report": trial})}]
-    body = json.dumps({"model": "report", "max_tokens": 1, "messages": messages}).encode()
+    body = json.dumps({"model": "report", "max_tokens": 32_000, "messages": messages}).encode()
     with urllib.request.urlopen(
         f"{os.environ['BENCHMARK_PLAIN_URL']}/v1/messages", body
     ) as response:
