@@ -17,7 +17,7 @@ from pathlib import Path
 from . import report
 from .rig import ROOT
 
-PARTS = ["suite", "soak", "crash", "stores", "features", "service", "interfaces", "runs"]
+PARTS = ["suite", "metered", "soak", "crash", "stores", "features", "service", "interfaces", "runs"]
 POSTGRES_VARIABLES = {
     "crash": "FANLOOP_TEST_POSTGRES_BIN",
     "stores": "FANLOOP_TEST_POSTGRES",

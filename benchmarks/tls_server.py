@@ -10,7 +10,8 @@ import time
 import zlib
 from collections import deque
 from contextlib import asynccontextmanager
-from functools import cache
+from email.utils import formatdate
+from functools import cache, lru_cache
 
 import aiofastnet
 import httptools
@@ -19,6 +20,14 @@ from msgspec.json import decode, encode
 
 from . import script
 from .workloads import DELTA_SIZE, MODEL, filler
+
+# A minute's, and so ample that no workload waits for them.
+RATE_LIMITS = {
+    "requests": 10_000_000,
+    "input-tokens": 100_000_000_000,
+    "output-tokens": 20_000_000_000,
+    "tokens": 120_000_000_000,
+}
 
 _ids = itertools.count()
 _paddings = itertools.cycle([b" " * (7 * n % 16) for n in range(16)])
@@ -73,6 +82,7 @@ class Connection(asyncio.Protocol):
             )
             return
         self.unsent = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
+        self.unsent += limit_headers(int(time.time()))
         self.compressor = None
         if shape.wire == "gzip":  # whether or not it is asked for, so that all decode the same
             self.compressor = zlib.compressobj(1, wbits=31, memLevel=4)
@@ -93,6 +103,17 @@ class Connection(asyncio.Protocol):
                 self.transport.write(b"0\r\n\r\n")
         if self.events:
             self.loop.call_later(self.events[0][0] - elapsed + 0.0005, self.write_due)
+
+
+@lru_cache(maxsize=1)
+def limit_headers(second):
+    """The API sends these with every reply, so reading them is part of a client's work."""
+    reset = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
+    lines = [f"date: {formatdate(second, usegmt=True)}\r\n"]
+    for name, limit in RATE_LIMITS.items():
+        fields = {"limit": limit, "remaining": limit - 1000, "reset": reset}
+        lines += [f"anthropic-ratelimit-{name}-{key}: {value}\r\n" for key, value in fields.items()]
+    return "".join(lines).encode()
 
 
 def plan_reply(body):

@@ -127,6 +127,16 @@ async def test_one_part_rewrites_its_own_table_only(tmp_path):
     assert "| `SSEResponse` |" in text and "stale" not in text
 
 
+async def test_a_turn_alone_costs_and_takes_what_the_metered_ideal_says():
+    program = "from benchmarks.metered import *; print(json.dumps(measure(Workload([Turn()]))))"
+    code, output = await python("-c", f"import json; {program}")
+    assert code == 0, output
+    figures = json.loads(output)
+    assert (figures["answered"], figures["rejected"]) == (1, 0)
+    assert figures["cost"] == pytest.approx(1, abs=0.002)
+    assert figures["time"] == pytest.approx(1.008, abs=0.002)  # It writes the system prompt.
+
+
 async def test_a_part_that_fails_is_not_published(tmp_path):
     arguments = ["-m", "benchmarks.all", "crash", "--tiny", "--out", tmp_path]
     code, output = await python(*arguments, FANLOOP_TEST_POSTGRES_BIN=str(tmp_path))  # no programs
