@@ -108,6 +108,18 @@ async def test_output_is_debited_as_it_is_produced_and_may_overdraw():
 
 
 @on_a_virtual_clock
+async def test_output_counts_in_full_when_the_script_is_slow_to_give_it():
+    async def late(body):
+        await anyio.sleep(10)
+        assert await remaining(model, "output-tokens") == 6000
+        return writing(4000, seconds=5)
+
+    model = metered(late, output_tokens=6000)
+    await send(model)
+    assert await remaining(model, "output-tokens") == 2000
+
+
+@on_a_virtual_clock
 async def test_a_dropped_reply_produces_no_more_and_a_failure_costs_no_input():
     model = metered(
         writing(12_000, seconds=20), Failure(500), input_tokens=9000, output_tokens=6000

@@ -76,8 +76,9 @@ class _Bucket:
         heapq.heappush(self._ahead, (at, amount, 0))
 
     def drain(self, rate: float, *, start: float, end: float) -> None:
-        """Debits so much a second between two times."""
-        heapq.heappush(self._ahead, (start, 0, rate))
+        """Debits so much a second between two times. What is already past is debited at once."""
+        past = max(0, min(end, self._now) - start)
+        heapq.heappush(self._ahead, (start, rate * past, rate))
         heapq.heappush(self._ahead, (end, 0, -rate))
 
     def advance(self, now: float) -> None:
