@@ -4,7 +4,7 @@ import anyio
 import pytest
 from support import Disk, Held, finish, noting, on_a_virtual_clock, said, scripted
 
-from fanloop import Conversation, Decision
+from fanloop import Conversation, Decision, RequestRejected
 from fanloop.testing import Failure, call, thinking
 
 
@@ -123,3 +123,11 @@ async def test_a_rewind_does_not_say_that_a_call_which_timed_out_has_failed():
     await conversation.rewind()
     await agent.run("Edit.", conversation=conversation)
     assert "pay({}): outcome unknown" in said(model.requests[-1])
+
+
+async def test_a_cancel_leaves_a_failed_turn_as_it_is():
+    conversation = Conversation()
+    with pytest.raises(RequestRejected):
+        await scripted(Failure(400))[0].run("Go.", conversation=conversation)
+    await conversation.cancel()
+    assert (conversation.status, conversation.error) == ("failed", "RequestRejected")

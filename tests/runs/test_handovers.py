@@ -1,11 +1,12 @@
 """What a holder must pass on: to its run, to its watchers, and to the next holder."""
 
+import anyio
 from runs_support import Gate, payer, shown_text, watched, words
 from services import sql
 from support import noting, said, scripted
 
 from fanloop.runs import Runs
-from fanloop.testing import call
+from fanloop.testing import Reply, call
 
 
 async def test_steering_that_comes_before_the_run_begins_reaches_that_run(new_store):
@@ -58,3 +59,43 @@ async def test_steering_leaves_a_paused_turn_at_rest(new_store):
         await runs.send("a", "Hurry.")
         await runs.start("a", "Never mind.")  # a queued turn would refuse this
         assert words(await runs.read("a"))[-2:] == ["Hurry.", "Never mind."]
+
+
+async def test_a_worker_makes_one_last_try_at_a_time(new_store):
+    agent, _ = scripted(respond=lambda _: "Done.")
+    gate = Gate()
+    suspects = []
+
+    async def run(id, conversation):
+        if id != "fresh":
+            suspects.append(id)
+            await gate()
+        await agent.run(conversation=conversation)
+
+    async with new_store() as store:
+        for id in "ab":
+            await Runs(store, None).start(id, "Go.")
+        await sql(new_store, "UPDATE @last_turns SET tries = 1")
+        async with Runs(store, run, attempts=2, grace=0) as runs:
+            await gate.reached.wait()
+            await runs.start("fresh", "Go.")
+            await runs.wait("fresh")
+            assert len(suspects) == 1
+            gate.open()
+            assert [(await runs.wait(id)).status for id in "ab"] == ["answered"] * 2
+
+
+async def test_a_reply_that_streams_over_many_commits_is_not_pruned(new_store):
+    gates = [Gate() for _ in range(3)]
+    parts = [part for gate in gates for part in ("x" * 30, gate)]
+    agent, _ = scripted(Reply(*parts, delta_size=1))
+    async with new_store() as store, Runs(store, agent, max_events=8, grace=0) as runs:
+        await runs.start("a", "Go.")
+        cursor = None
+        for gate in gates:
+            for _ in range(30):
+                with anyio.fail_after(5):
+                    _, cursor = await watched(runs, "a", cursor, until="text_delta")
+            rows = await sql(new_store, "SELECT lines FROM @events")
+            gate.open()
+    assert b"".join(lines for (lines,) in rows).count(b'"text":"x"') == 90
