@@ -22,6 +22,7 @@ Attributes = dict[str, Any]
 
 _SCHEMA_URL = "https://opentelemetry.io/schemas/1.41.0"
 _SECONDS_BUCKETS = [0.01 * 2**power for power in range(14)]
+_QUEUE_BUCKETS = [0, *(0.01 * 2**power for power in range(20))]
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _CANCELLATIONS = ("CancelledError", "Cancelled")
 _AGENT_NAME = context.create_key("fanloop.agent_name")
@@ -47,9 +48,16 @@ class _ServerCall:
 
 @dataclass(slots=True)
 class _TracedRun:
-    """A run in progress, and what is open inside it."""
+    """A run in progress, and what is open inside it.
+
+    Attributes:
+        queued: The seconds for which the requests of its finished rounds have waited.
+        queued_in_round: Those for which the attempts that this round has sent have waited.
+    """
 
     operation: _Operation
+    queued: float = 0
+    queued_in_round: float = 0
     request: _Operation | None = None
     calls: dict[str, _Operation] = field(default_factory=dict)
     server_calls: dict[str, _ServerCall] = field(default_factory=dict)
@@ -97,6 +105,12 @@ class Tracing:
             description="Time taken",
             explicit_bucket_boundaries_advisory=_SECONDS_BUCKETS,
         )
+        self._waits = meter.create_histogram(
+            "fanloop.request.queued",
+            unit="s",
+            description="Time for which a request waited to be sent",
+            explicit_bucket_boundaries_advisory=_QUEUE_BUCKETS,
+        )
         self._runs: dict[str, _TracedRun] = {}
         self.providers = (tracer_provider, meter_provider)
 
@@ -132,17 +146,25 @@ class Tracing:
                     if call.started.round == event.round:
                         self._abandon(run.server_calls.pop(call_id), "discarded", event.time)
             case "request_started":
+                run.queued_in_round += event.queued
+                self._record_wait(event.model, event.queued, event)
                 run.request = self._start_request(event)
             case "request_finished" if run.request:
                 self._finish_request(run.request, event)
                 run.request = None
+            case "round_finished":
+                self._finish_round(run, event)
+            case "cache_refreshed":
+                self._record_refresh(run.operation, event)
+            case "cache_missed":
+                run.operation.span.add_event("fanloop.cache_missed", _describe_miss(event))
             case "run_finished":
                 del self._runs[event.run_id]
                 for call in run.server_calls.values():
                     self._abandon(call, "interrupted", event.time)
                 # Not as `gen_ai.usage`, which backends add up over all the spans of a trace.
                 totals = _token_counts(event.usage, "fanloop.usage")
-                details = {"fanloop.outcome": event.outcome, **totals}
+                details = {"fanloop.outcome": event.outcome, "fanloop.queued": run.queued, **totals}
                 self._finish(run.operation, event.duration, event.error, details)
 
     def _start_run(self, event: events.RunStarted) -> _Operation:
@@ -160,6 +182,7 @@ class Tracing:
             "gen_ai.request.stream": True,
             "fanloop.round": event.round,
             "fanloop.attempt": event.attempt,
+            "fanloop.queued": event.queued,
         }
         # Under the current span and not the run's, as middleware may have opened one between them.
         parent = context.get_current()
@@ -172,10 +195,7 @@ class Tracing:
         if event.reply_id:
             request.labels["gen_ai.response.model"] = event.model
             details["gen_ai.response.id"] = event.reply_id
-            details |= _token_counts(event.usage, "gen_ai.usage")
-            for kind in ("input", "output"):
-                labels = request.labels | {"gen_ai.token.type": kind}
-                self._tokens.record(details[f"gen_ai.usage.{kind}_tokens"], labels, request.context)
+            details |= self._count_tokens(event.usage, request.labels, request.context)
         if event.request_id:
             details["fanloop.request.id"] = event.request_id
         if event.usd is not None:
@@ -184,6 +204,47 @@ class Tracing:
             details["gen_ai.response.finish_reasons"] = [event.stop_reason]
         error = None if event.error in _CANCELLATIONS else event.error
         self._finish(request, event.duration, error, details)
+
+    def _count_tokens(
+        self, usage: Usage, labels: Attributes, span_context: context.Context
+    ) -> Attributes:
+        """Add a request's tokens to the metric, and give them as attributes for its span."""
+        counts = _token_counts(usage, "gen_ai.usage")
+        for kind in ("input", "output"):
+            tokens = counts[f"gen_ai.usage.{kind}_tokens"]
+            self._tokens.record(tokens, labels | {"gen_ai.token.type": kind}, span_context)
+        return counts
+
+    def _finish_round(self, run: _TracedRun, event: events.RoundFinished) -> None:
+        unsent = round(event.queued - run.queued_in_round, 6)
+        if unsent > 0 and event.stop_reason is None:  # the run has ended in the queue
+            self._record_wait(run.operation.labels["gen_ai.request.model"], unsent, event)
+        run.queued += event.queued
+        run.queued_in_round = 0
+
+    def _record_wait(self, model: str, seconds: float, ending: Event) -> None:
+        """Record a request's time in the queue, which lasted until the event `ending`."""
+        labels = {"gen_ai.provider.name": self._provider_name, "gen_ai.request.model": model}
+        self._waits.record(seconds, labels)
+        if seconds:
+            attributes = labels | {"fanloop.round": ending.round}
+            began = _nanoseconds(ending.time - seconds)
+            span = self._tracer.start_span(
+                f"queue {model}", attributes=attributes, start_time=began
+            )
+            span.end(_nanoseconds(ending.time))
+
+    def _record_refresh(self, run: _Operation, event: events.CacheRefreshed) -> None:
+        """It has an operation of its own, so that the count and times of `chat` are of replies."""
+        labels = self._labels("refresh_cache") | {"gen_ai.request.model": event.model}
+        title = f"refresh_cache {event.model}"
+        began = _nanoseconds(event.time - event.duration)
+        span = self._tracer.start_span(title, run.context, SpanKind.CLIENT, start_time=began)
+        refresh = _Operation(span, labels, context=trace.set_span_in_context(span, run.context))
+        details = self._count_tokens(event.usage, labels, refresh.context)
+        if event.usd is not None:
+            details["fanloop.usd"] = event.usd
+        self._finish(refresh, event.duration, None, details)
 
     def _start_call(self, run: _Operation, event: events.ToolStarted) -> _Operation:
         labels, details = self._describe_call(event, "function")
@@ -274,6 +335,22 @@ class Tracing:
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _nanoseconds(seconds: float) -> int:
+    return int(seconds * 1e9)
+
+
+def _describe_miss(miss: events.CacheMissed) -> Attributes:
+    details: Attributes = {
+        "fanloop.round": miss.round,
+        "fanloop.cache_miss.cause": miss.cause,
+        "fanloop.cache_miss.tokens": miss.tokens,
+    }
+    if miss.usd is not None:
+        # Not as `fanloop.usd`, since the request's own includes it.
+        details["fanloop.cache_miss.usd"] = miss.usd
+    return details
 
 
 def _token_counts(usage: Usage, prefix: str) -> Attributes:

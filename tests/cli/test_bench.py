@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from cli_support import fanloop
 
-from fanloop.testing import Failure, call
+from fanloop.testing import Failure, Reply, call
 
 APP = """
 from fanloop import Agent, Context, tool
@@ -27,6 +27,7 @@ def pay() -> str:
     return "paid"
 
 two, three = 2, 3
+verbose = Agent("claude-sonnet-5-6", system="Follow the manual. " * 500, tools=[look])
 reader = Agent("claude-sonnet-5-6", tools=[look])
 agent = Agent("claude-sonnet-5-6", tools=[look, reader.replace(tools=[pay]).as_tool("clerk", "Pays.")])
 """
@@ -89,3 +90,20 @@ def test_a_mistake_is_named_before_anything_is_spent(serve, arguments, cause):
     model = serve("Done.")
     code, out, err = fanloop("bench", "app:agent", "Go", "--deps", "app:two", *arguments)
     assert (code, out, model.requests) == (2, "", []) and cause in err
+
+
+@pytest.mark.slow
+def test_the_wait_for_a_cold_prefix_is_queued_time_and_misses_are_reported(serve):
+    def respond(body):
+        if len(body["messages"]) == 1:
+            return Reply(call("look", n=1), first_token=0.2)
+        return Reply("Done.", usage={"input_tokens": 3000})
+
+    serve(respond=respond)
+    options = "--deps", "app:two", "--conversations", "2", "--json", "a.json"
+    code, out, err = fanloop("bench", "app:verbose", "Go", *options)
+    assert (code, err) == (0, "") and re.search(r"^queued +4 ", out, re.M)
+    assert "2 cache misses (unknown)" in out
+    report = json.loads(Path("a.json").read_text())
+    assert report["parts"]["queued"]["p50"] == 0 < report["parts"]["queued"]["p99"]
+    assert report["cache_misses"]["causes"] == {"unknown": 2}

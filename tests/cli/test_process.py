@@ -273,3 +273,21 @@ agent = Agent("m", limits=Limits(event_buffer=1, consumer_timeout=0.05))
             process.wait(1)
         assert b'"answered"' in process.stdout.readlines()[-1]
     assert process.returncode == 0
+
+
+def test_a_terminal_shows_the_wait_at_a_rate_limit_and_a_cache_miss(serve):
+    empty = {
+        "anthropic-ratelimit-requests-limit": "120",
+        "anthropic-ratelimit-requests-remaining": "0",
+    }
+    serve(
+        Failure(429, headers=empty),
+        call("helper", x=1),
+        Reply("Done.", usage={"input_tokens": 3000}),
+    )
+    manual = "Follow the manual. " * 500
+    with Terminal("run", "go", "--system", manual, "--tools", "kit:helper") as terminal:
+        assert terminal.wait() == 0, terminal.text
+    assert re.search(r"waiting +[\d.]+ s  model", terminal.text)
+    assert re.search(r"queued +[\d.]+ m?s  model", terminal.text)
+    assert re.search(r"cache miss \(unknown\): [\d,]+ tokens paid for again, \$0", terminal.text)

@@ -8,6 +8,8 @@ from cli_support import DEFUSED, HOSTILE, assert_inert, fanloop
 
 from fanloop import Usage
 from fanloop.events import (
+    CacheMissed,
+    CacheRefreshed,
     CallTiming,
     RoundFinished,
     SubagentEvent,
@@ -109,3 +111,35 @@ def test_a_background_call_is_drawn_in_each_round_that_it_runs_in(monkeypatch):
     ]
     assert re.findall(r"held up by (.*): ", out) == ["tests", "edit", "tests"]
     assert re.search(r"^edit +1 +0 ", out, re.M)
+
+
+def test_the_timeline_draws_the_queue_apart_and_names_a_cache_miss(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "54")
+    calls = (CallTiming("id", "early", "ok", 3, 0, 0.5),)
+    events = lines_of(
+        CacheRefreshed("run_a", 0, 1, 0, "model", Usage(), 1, 0.01),
+        CacheMissed("run_a", 1, 1, 0, "model_changed", 8000, 0.0276),
+        RoundFinished("run_a", 2, 1, 0, "tool_use", 4, 1, 1, 0, calls, Usage(), queued=2),
+        round_of(),
+    )
+    _, out, _ = fanloop("timeline", "-", stdin=events.encode())
+    miss = "cache miss (model changed): 8,000 tokens paid for again, $0.0276 more"
+    assert out.splitlines()[3:8] == [
+        "  queued     ··········             2.00 s",
+        "  model                ·····═════   2.00 s",
+        "  early                     ■■■     500 ms",
+        "  no call held it up after the reply",
+        f"  {miss}",
+    ]
+    assert out.count("Round 1") == 2
+    summary = f"queued in 1 of 2 rounds: 2.00 s in all, and 2.00 s at most {miss}"
+    assert " ".join(out.split()).endswith(summary)
+
+
+def test_the_timeline_reads_rounds_that_have_no_time_in_the_queue():
+    line = lines_of(round_of())
+    older = line.replace('"queued":0,', "").replace(',"queued":0', "")
+    assert "queued" not in older
+    assert fanloop("timeline", "-", stdin=older.encode()) == fanloop(
+        "timeline", "-", stdin=line.encode()
+    )

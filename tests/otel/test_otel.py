@@ -3,6 +3,7 @@
 import anthropic
 import anyio
 import pytest
+from cache_support import at_a_limit, with_a_long_call, with_a_miss
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -12,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
-from support import MODEL, QUICK, scripted
+from support import MODEL, QUICK, of_type, on_a_virtual_clock, scripted
 from web_support import FOUND, SEARCH, WEB_SEARCH
 
 from fanloop import Agent, Client, RequestRejected, ToolError, tool
@@ -411,3 +412,59 @@ async def test_a_requests_span_has_its_id_and_its_cost(otel):
     [span] = otel.named(CHAT)
     assert span.attributes["fanloop.request.id"] == request.request_id
     assert span.attributes["fanloop.usd"] == request.usd > 0
+
+
+@on_a_virtual_clock
+async def test_time_in_the_queue_has_a_span_of_its_own_before_the_request(otel):
+    seen = []
+    await at_a_limit(observers=otel.tracing())[0].run("go", on_event=seen.append)
+    waits = [event.queued for event in of_type(seen, "request_started")]
+    assert waits[0] == 0 < waits[1]
+    [queue], [run] = otel.named(f"queue {MODEL}"), otel.named("invoke_agent")
+    assert queue.parent.span_id == run.context.span_id
+    assert (queue.end_time - queue.start_time) / 1e9 == pytest.approx(waits[1], abs=1e-5)
+    assert queue.end_time <= otel.named(CHAT)[1].start_time
+    assert [span.attributes["fanloop.queued"] for span in otel.named(CHAT)] == waits
+    [point] = otel.points("fanloop.request.queued")
+    assert (point.count, point.sum, run.attributes["fanloop.queued"]) == (2, waits[1], waits[1])
+
+
+@on_a_virtual_clock
+async def test_a_run_that_ends_in_the_queue_shows_its_wait(otel):
+    with anyio.move_on_after(10):
+        await at_a_limit(observers=otel.tracing())[0].run("go")
+    assert (len(otel.named(CHAT)), len(otel.named(f"queue {MODEL}"))) == (1, 1)
+    [point] = otel.points("fanloop.request.queued")
+    assert point.count == 2 and point.sum > 0
+
+
+@on_a_virtual_clock
+async def test_a_sub_agents_refreshes_are_counted_once_and_as_no_chat(otel):
+    helper, model = with_a_long_call()
+    tools = [helper.as_tool("helper", "Helps.")]
+    agent, _ = scripted(call("helper", task="go"), "Done.", tools=tools, observers=otel.tracing())
+    result = await agent.run("go")
+    refresh = f"invoke_agent > execute_tool helper > invoke_agent helper > refresh_cache {MODEL}"
+    assert otel.paths().count(refresh) == len(model.refreshes) == 2
+    assert len(otel.named(CHAT)) == 4
+
+    def total(name):
+        return sum(span.attributes.get(name, 0) for span in otel.exporter.get_finished_spans())
+
+    tokens = total("gen_ai.usage.input_tokens") + total("gen_ai.usage.output_tokens")
+    assert tokens == result.usage.total_tokens
+    assert sum(point.sum for point in otel.points("gen_ai.client.token.usage")) == tokens
+    assert total("fanloop.usd") == pytest.approx(result.usd)
+
+
+async def test_a_cache_miss_is_an_event_of_the_runs_span(otel):
+    seen = []
+    await with_a_miss(observers=otel.tracing())[0].run("go", on_event=seen.append)
+    [miss], [event] = of_type(seen, "cache_missed"), otel.named("invoke_agent")[0].events
+    assert event.name == "fanloop.cache_missed" and miss.usd > 0
+    assert event.attributes == {
+        "fanloop.round": 2,
+        "fanloop.cache_miss.cause": "unknown",
+        "fanloop.cache_miss.tokens": miss.tokens,
+        "fanloop.cache_miss.usd": miss.usd,
+    }

@@ -5,6 +5,7 @@ import re
 
 import anyio
 import pytest
+from cache_support import with_a_miss
 from runs_support import (
     Gate,
     assert_each_once_in_order,
@@ -532,3 +533,15 @@ async def test_a_reason_that_utf8_cannot_carry_is_spelt_out_on_a_queued_turn(eng
     async with engine.worker(agent):
         await runs.wait("a")
     assert contents(model.requests[1]) == [r"Denied by the user. \udcff"] * 2
+
+
+async def test_a_watcher_elsewhere_gets_a_cache_miss(engine, runs):
+    seen = []
+
+    async def run(id, conversation):
+        await with_a_miss()[0].run(conversation=conversation, on_event=seen.append)
+
+    async with engine.worker(run):
+        await runs.start("a", "Go.")
+        events = [event async for _, event in runs.watch("a")]
+    assert of_type(events, "cache_missed") == of_type(seen, "cache_missed") != []

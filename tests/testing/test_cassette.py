@@ -5,9 +5,10 @@ import json
 import anyio
 import pytest
 import trio.testing
-from support import MODEL, QUICK, scripted
+from cache_support import MANUAL, with_a_long_call
+from support import MODEL, QUICK, of_type, on_a_virtual_clock, scripted
 
-from fanloop import Agent, Client, RequestRejected, ToolError, tool
+from fanloop import Agent, Client, ModelUnavailable, RequestRejected, Retry, ToolError, tool
 from fanloop.testing import (
     Cassette,
     CassetteMismatch,
@@ -283,3 +284,65 @@ async def test_a_failed_block_saves_nothing_and_a_bad_file_is_named(path):
         with pytest.raises(ValueError, match=r"tape\.json cannot be read"):
             async with Cassette(path):
                 pass
+
+
+@on_a_virtual_clock
+async def test_a_long_call_is_recorded_and_replayed_without_a_refresh(path):
+    for _ in ("record", "replay"):
+        agent, model = with_a_long_call()
+        seen = []
+        with Cassette(path):
+            assert (await agent.run("Build.", on_event=seen.append)).text == "Done."
+        assert model.refreshes == of_type(seen, "cache_refreshed") == []
+    assert model.requests == []
+
+
+def rejecting(failure, times):
+    """A model that gives `failure` so many times, except as "spare"."""
+    failures = [failure] * times
+    return ScriptedModel(
+        respond=lambda body: failures.pop() if failures and body["model"] == MODEL else "Done."
+    )
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize(
+    ("retry_after", "times", "answered_by"),
+    [(1, 3, MODEL), (7200, 1, "spare"), (1, 10_000, "spare"), (None, 10_000, "spare")],
+)
+async def test_a_run_that_met_a_rate_limit_replays(path, retry_after, times, answered_by):
+    empty = {
+        "anthropic-ratelimit-requests-limit": "60",
+        "anthropic-ratelimit-requests-remaining": "0",
+    }
+    failure = Failure(429, retry_after=retry_after, headers=empty if retry_after else None)
+    for model in (rejecting(failure, times), ScriptedModel()):
+        agent = Agent(MODEL, client=model.client(), retry=Retry(fallback_models=["spare"]))
+        seen = []
+        with Cassette(path):
+            await agent.run("Go.", on_event=seen.append)
+        assert of_type(seen, "request_started")[-1].model == answered_by
+
+
+async def test_a_replayed_error_says_how_long_the_server_asked_to_wait(path):
+    for steps in ([Failure(429, retry_after=7200)], []):
+        async with Cassette(path):
+            with pytest.raises(ModelUnavailable, match="a wait of 2 hours"):
+                await scripted(*steps)[0].run("Go.")
+
+
+@on_a_virtual_clock
+async def test_in_a_paced_replay_siblings_wait_for_the_first_response_to_begin(path):
+    helper, _ = scripted("One.", "Two.", system=MANUAL)
+    calls = [call("helper", task=task) for task in "ab"]
+    agent, _ = scripted(calls, "Done.", tools=[helper.as_tool("helper", "Helps.")])
+    with Cassette(path):
+        await agent.run("Go.")
+    tape = json.loads(path.read_text())
+    for exchange in tape["exchanges"]:
+        exchange["chunks"] = [(2, text) for _, text in exchange["chunks"]]
+    path.write_text(json.dumps(tape))
+    began = anyio.current_time()
+    with Cassette(path, paced=True):
+        await agent.run("Go.")
+    assert anyio.current_time() - began == pytest.approx(4 * 2)

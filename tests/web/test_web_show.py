@@ -7,7 +7,8 @@ import typing
 import httpx2
 import pytest
 from ag_ui.core import RunAgentInput
-from support import scripted
+from cache_support import at_a_limit, with_a_long_call, with_a_miss
+from support import on_a_virtual_clock, scripted
 from web_support import CITED, FOUND, SEARCH, WEB_SEARCH, events_of, only
 
 from fanloop import Context, Conversation, Event, ToolError, tool
@@ -208,3 +209,34 @@ def test_one_name_in_place_of_a_list_is_refused():
 def test_a_setting_that_holds_no_names_is_refused_at_once(value):
     with pytest.raises(TypeError, match="list of tool names"):
         Show(arguments=value)
+
+
+def data_of(stream):
+    return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: ")]
+
+
+@on_a_virtual_clock
+async def test_the_parts_of_a_round_that_a_browser_gets_include_the_queue():
+    views = data_of(await served("sse", at_a_limit()[0], None))
+    request, round = (
+        [view for view in views if view["type"] == kind][-1]
+        for kind in ("request_started", "round_finished")
+    )
+    assert request["queued"] == round["queued"] > 0
+    parts = [round[name] for name in ("queued", "first_token", "streaming", "tool_wait")]
+    assert sum(parts) == pytest.approx(round["duration"])
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize("protocol", ["sse", "agui"])
+@pytest.mark.parametrize("setting", ["thinking", "usage", "cost"])
+async def test_refreshes_and_misses_are_shown_with_usage_or_with_cost(protocol, setting):
+    show = Show(**{setting: True})
+    for make, kind in ((with_a_long_call, "cache_refreshed"), (with_a_miss, "cache_missed")):
+        stream = await served(protocol, make()[0], show)
+        views = [view.get("value", view) for view in data_of(stream)]
+        views = [view for view in views if view["type"] == kind]
+        assert bool(views) == (setting != "thinking")
+        for view in views:
+            assert ("usd" in view) == (setting == "cost")
+            assert ("usage" in view or "tokens" in view) == (setting == "usage")

@@ -16,10 +16,11 @@ from ..transcript import CallItem, Item, ReplyItem
 View = dict[str, Any]  # JSON-ready data, with only the fields that may be shown
 
 _STAMP = ("type", "run_id", "seq", "round", "time")
+_PARTS_OF_A_ROUND = ("queued", "first_token", "streaming", "tool_wait")
 _EVENT_FIELDS = {
     "run_started": (),
     "round_started": (),
-    "request_started": ("attempt",),
+    "request_started": ("attempt", "queued"),
     "request_finished": ("stop_reason", "duration"),
     "text_delta": ("text",),
     "thinking_delta": ("text",),
@@ -33,9 +34,9 @@ _EVENT_FIELDS = {
     "tool_progress": ("call_id", "name", "data"),
     "tool_backgrounded": ("call_id", "name"),
     "tool_finished": ("call_id", "name", "outcome", "is_error", "queued", "duration", "attempts"),
-    "round_finished": ("stop_reason", "duration", "first_token", "streaming", "tool_wait", "calls"),
-    "cache_refreshed": ("duration", "usd"),
-    "cache_missed": ("cause", "usd"),
+    "round_finished": ("stop_reason", "duration", *_PARTS_OF_A_ROUND, "calls"),
+    "cache_refreshed": ("duration",),
+    "cache_missed": ("cause",),
     "history_compacted": ("replaced",),
     "subagent_event": ("call_id",),
     "calls_pending": (),
@@ -68,7 +69,7 @@ class Show:
         subagent_text: Sub-agents' text. Their last words are also a call's result.
         summaries: The summary that replaces a long history.
         usage: Token counts and model names.
-        cost: What each request cost.
+        cost: What each request cost, and each refresh or miss of the prompt cache.
     """
 
     arguments: bool | Collection[str] = False
@@ -109,11 +110,8 @@ class Show:
                 setting = self.errors if event.is_error else self.results
                 if _allows(setting, event.name, event.call_id):
                     view["content"] = event.content
-            case "request_finished":
-                if self.errors is True:
-                    view |= _fields(event, ("error", "request_id"))
-                if self.cost:
-                    view["usd"] = event.usd
+            case "request_finished" if self.errors is True:
+                view |= _fields(event, ("error", "request_id"))
             case "reply_discarded" if self.errors is True:
                 view["reason"] = event.reason
             case "history_compacted" if self.summaries:
@@ -128,9 +126,9 @@ class Show:
             case "run_finished" if self.errors is True and isinstance(event.exception, RunError):
                 view["message"] = str(event.exception)
         if self.usage:
-            for name in ("model", "usage"):
-                if hasattr(event, name):
-                    view[name] = getattr(event, name)
+            view |= _fields_if_any(event, ("model", "usage", "tokens"))
+        if self.cost:
+            view |= _fields_if_any(event, ("usd",))
         return msgspec.to_builtins(view)  # type: ignore[no-any-return]
 
     def transcript(self, items: Iterable[Item]) -> list[View]:
@@ -148,7 +146,7 @@ class Show:
             case "citation":
                 return not self.citations
             case "cache_refreshed" | "cache_missed":
-                return not self.cost
+                return not (self.usage or self.cost)
             case "tool_input_delta":
                 return not _allows(self.arguments, event.name, event.call_id)
             case "tool_progress":
@@ -216,6 +214,10 @@ def _allows(setting: bool | Collection[str], tool: str, call_id: str) -> bool:
 
 def _fields(source: object, names: Iterable[str]) -> View:
     return {name: getattr(source, name) for name in names}
+
+
+def _fields_if_any(source: object, names: Iterable[str]) -> View:
+    return {name: getattr(source, name) for name in names if hasattr(source, name)}
 
 
 def _inline_images(content: list[dict[str, Any]]) -> list[View]:

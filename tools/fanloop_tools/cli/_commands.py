@@ -18,7 +18,7 @@ from . import _timeline
 from ._drive import run_until_stopped
 from ._exits import BUG, READER_GONE, SIGNALLED, Exit
 from ._pauses import Decider
-from ._report import draw_tools, tool_figures
+from ._report import draw_summary
 from ._run import run_command
 from ._screen import Screen
 from ._setup import DEFAULT_MODEL, Options
@@ -195,7 +195,7 @@ def timeline(events: IO[str], summary: bool, svg: Path | None) -> None:
     console = _timeline.recording_console() if svg else PipeAwareConsole()
     if not summary:
         _timeline.draw_rounds(console, rounds)
-    draw_tools(console, tool_figures(rounds), earlier={})
+    draw_summary(console, rounds)
     if svg:
         _timeline.save_svg(console, svg)
 

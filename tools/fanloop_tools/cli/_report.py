@@ -13,6 +13,7 @@ from rich.text import Text
 from fanloop.events import CallTiming
 
 from ._exits import Exit
+from ._misses import Misses
 from ._rounds import Round
 from ._text import duration, one_line
 
@@ -54,6 +55,7 @@ class Report(msgspec.Struct, kw_only=True):
     cpu_seconds_a_round: float
     parts: dict[str, Spread]
     tools: dict[str, ToolFigures]
+    cache_misses: Misses | None = None
 
 
 class Samples:
@@ -89,18 +91,20 @@ class Samples:
                 name: Spread(len(times), percentile(times, 50), percentile(times, 99))
                 for name, times in parts.items()
             },
-            tools=tool_figures(self._rounds),
+            tools=_tool_figures(self._rounds),
+            cache_misses=_misses_in(self._rounds),
         )
 
 
 def _parts_of(round: Round) -> dict[str, float]:
-    """The ideal round has the same reply and calls, but no queue and no gap after the last call."""
+    """The ideal round has the same reply, but no call is queued and no gap follows the last."""
     event = round.event
     # A call that started after the reply could have started at its end, but not sooner.
     ends = [min(call.start - call.queued, round.reply_end) + call.duration for call in event.calls]
     ends += [call.backgrounded for call in round.ongoing]
     return {
         "round": event.duration,
+        "queued": event.queued,
         "first token": event.first_token,
         "streaming": event.streaming,
         "tool wait": event.tool_wait,
@@ -108,7 +112,12 @@ def _parts_of(round: Round) -> dict[str, float]:
     }
 
 
-def tool_figures(rounds: list[Round]) -> dict[str, ToolFigures]:
+def _misses_in(rounds: list[Round]) -> Misses | None:
+    events = [miss for round in rounds for miss in round.misses]
+    return Misses.of(events) if events else None
+
+
+def _tool_figures(rounds: list[Round]) -> dict[str, ToolFigures]:
     """By the tool's name. The one that took the most time comes first."""
     by_tool: dict[str, list[CallTiming]] = defaultdict(list)
     waits: dict[str, list[float]] = defaultdict(list)
@@ -172,10 +181,25 @@ def draw_report(console: Console, report: Report, earlier: Report | None) -> Non
         table.add_row(Text(name), str(spread.count), *_times(spread, before))
     console.print(table)
     console.line()
-    draw_tools(console, report.tools, earlier.tools if earlier else {})
+    _draw_tools(console, report.tools, earlier.tools if earlier else {})
+    _draw_misses(console, report.cache_misses)
 
 
-def draw_tools(
+def draw_summary(console: Console, rounds: list[Round]) -> None:
+    """Draw the table of tools, and under it any time in the queue and any cache misses."""
+    _draw_tools(console, _tool_figures(rounds), earlier={})
+    if waits := [round.event.queued for round in rounds if round.event.queued]:
+        line = f"queued in {len(waits):,} of {len(rounds):,} rounds: {duration(sum(waits))} in all"
+        console.print(Text(f"{line}, and {duration(max(waits))} at most", "yellow"))
+    _draw_misses(console, _misses_in(rounds))
+
+
+def _draw_misses(console: Console, misses: Misses | None) -> None:
+    if misses:
+        console.print(Text(misses.describe(), "yellow"))
+
+
+def _draw_tools(
     console: Console, tools: dict[str, ToolFigures], earlier: dict[str, ToolFigures]
 ) -> None:
     """Draw a table with a row for each tool."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from fanloop import Event
-from fanloop.events import CallTiming, RoundFinished, ToolStarted
+from fanloop.events import CacheMissed, CallTiming, RoundFinished, ToolStarted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +27,12 @@ class Round:
 
     event: RoundFinished
     ongoing: tuple[Ongoing, ...]
+    misses: tuple[CacheMissed, ...]
     parent_call_id: str | None
 
     @property
     def reply_end(self) -> float:
-        return self.event.first_token + self.event.streaming
+        return self.event.queued + self.event.first_token + self.event.streaming
 
     def held_up_by(self) -> CallTiming | Ongoing | None:
         """The call that the round waited for after the reply had ended."""
@@ -66,10 +67,11 @@ class _OpenCalls:
 
 
 class RoundCollector:
-    """Makes rounds of the events of any number of runs. It owns their open calls."""
+    """Makes rounds of the events of any number of runs. It owns their open calls and misses."""
 
     def __init__(self) -> None:
         self._by_run: dict[str, _OpenCalls] = defaultdict(_OpenCalls)
+        self._misses: dict[str, list[CacheMissed]] = defaultdict(list)
 
     def add(self, event: Event, parent_call_id: str | None = None) -> Round | None:
         """The round that this event ends, if it ends one."""
@@ -79,10 +81,17 @@ class RoundCollector:
             self._by_run[event.run_id].started[event.call_id] = event
         elif event.type == "tool_backgrounded":
             self._by_run[event.run_id].backgrounded_at[event.call_id] = event.time
+        elif event.type == "cache_missed":
+            self._misses[event.run_id].append(event)
         elif event.type == "run_finished":
             self._by_run.pop(event.run_id, None)
         elif event.type == "round_finished":
-            return Round(event=event, ongoing=self._outlast(event), parent_call_id=parent_call_id)
+            return Round(
+                event=event,
+                ongoing=self._outlast(event),
+                misses=tuple(self._misses.pop(event.run_id, ())),
+                parent_call_id=parent_call_id,
+            )
         return None
 
     def _outlast(self, round: RoundFinished) -> tuple[Ongoing, ...]:

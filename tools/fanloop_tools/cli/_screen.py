@@ -15,6 +15,7 @@ from fanloop.events import ReplyDiscarded, ToolInputDelta
 from fanloop.lowlevel import content_text
 
 from ._keyboard import read_line
+from ._misses import Misses
 from ._rounds import RoundCollector
 from ._text import duration, one_line, safe
 from ._views import PipeAwareConsole, View, fit_to
@@ -22,12 +23,14 @@ from ._waterfall import BACKGROUND_COLOUR, COLOURS, draw_round
 
 _REDRAW_SECONDS = 0.1
 _MAX_STATUS_LINES = 12
+_NOTICEABLE_WAIT = 0.5  # seconds in the queue, from which on a request gets a line
 _OUTCOME_WIDTH = 17  # of an outcome and its time together
 
 
 class _Stage(enum.Enum):
     """How far an activity is. The value is the word in its status line."""
 
+    WAITING = "waiting"
     WRITING = "writing"
     RUNNING = "running"
     BACKGROUND = "background"
@@ -78,7 +81,9 @@ class Screen(View):
             event = event.event
         with self._lock:
             self._show_call(event, indent="  " * depth)
+            self._show_request(event, indent="  " * depth)
             if depth == 0:
+                self._show_waiting(event)
                 self._show_reply(event)
             if self._question and self._open_line_style is None:
                 self._flow(self._question, "bold")  # a background call has written over it
@@ -191,6 +196,30 @@ class Screen(View):
         activity = self._activities[key]
         activity.input_length += len(event.text)
         activity.progress = f"{activity.input_length:,} characters"
+
+    def _show_request(self, event: Event, indent: str) -> None:
+        """Write a line for a wait in the queue, and for a refresh or a miss of the cache."""
+        if event.type == "request_started" and event.queued >= _NOTICEABLE_WAIT:
+            heading = _heading("queued", duration(event.queued))
+            self._print_cropped(Text.assemble((heading, "yellow"), f"{indent}model"))
+        elif event.type == "cache_refreshed":
+            price = "" if event.usd is None else f", ${event.usd:.4f}"
+            line = f"  {indent}cache kept warm: {event.usage.total_tokens:,} tokens{price}"
+            self._print_cropped(Text(line, "dim"))
+        elif event.type == "cache_missed":
+            self._make_room()
+            self.console.print(f"  {indent}{Misses.of([event]).describe()}", style="yellow")
+
+    def _show_waiting(self, event: Event) -> None:
+        """Keep a status line for a request that is due and is not yet sent."""
+        key = (event.run_id, None)
+        is_retry = event.type == "reply_discarded" and event.retry_in is not None
+        if is_retry or event.type in ("round_started", "history_compacted"):
+            self._activities[key] = _Activity("model", _Stage.WAITING)
+        elif event.type in ("tool_started", "round_finished"):  # a resumed round has no request
+            activity = self._activities.get(key)
+            if activity and activity.stage is _Stage.WAITING:
+                del self._activities[key]
 
     def _show_reply(self, event: Event) -> None:
         if event.type == "request_started":

@@ -9,14 +9,15 @@ import click
 import msgspec
 from rich.console import Console
 
-from fanloop.events import RoundFinished, ToolBackgrounded, ToolStarted
+from fanloop.events import CacheMissed, RoundFinished, ToolBackgrounded, ToolStarted
 
 from ._exits import Exit
 from ._rounds import Round, RoundCollector
 from ._text import one_line
 from ._waterfall import draw_legend, draw_round
 
-_DRAWN_FROM: dict[str, type[RoundFinished | ToolBackgrounded | ToolStarted]] = {
+_DRAWN_FROM: dict[str, type[CacheMissed | RoundFinished | ToolBackgrounded | ToolStarted]] = {
+    "cache_missed": CacheMissed,
     "round_finished": RoundFinished,
     "tool_backgrounded": ToolBackgrounded,
     "tool_started": ToolStarted,

@@ -9,6 +9,7 @@ from rich.style import Style
 
 from fanloop.events import CallTiming
 
+from ._misses import Misses
 from ._rounds import Ongoing, Round
 from ._text import duration, one_line
 
@@ -77,6 +78,8 @@ def draw_round(console: Console, round: Round, suffix: str = "") -> None:
     lines += [_row(bar, seconds=event.duration, cells=cells, name_width=name_width) for bar in bars]
     if event.calls or round.held_up_by():
         lines.append(_verdict(round))
+    if round.misses:
+        lines.append([(f"  {Misses.of(round.misses).describe()}", "yellow")])
     _print(console, [*lines, []])
 
 
@@ -89,14 +92,25 @@ def _bars(round: Round) -> list[_Bar]:
         return calls
     reply = _Bar(
         name="model",
-        asked=0,
-        start=event.first_token if event.streaming else 0,
+        asked=event.queued,
+        start=event.queued + (event.first_token if event.streaming else 0),
         end=round.reply_end,
         mark=_STREAMING if event.streaming else _WAITING,
         style="blue",
-        seconds_shown=round.reply_end,
+        seconds_shown=event.first_token + event.streaming,
     )
-    return [reply, *calls]
+    if not event.queued:
+        return [reply, *calls]
+    queue = _Bar(
+        name="queued",
+        asked=0,
+        start=0,
+        end=event.queued,
+        mark=_WAITING,
+        style="yellow",
+        seconds_shown=event.queued,
+    )
+    return [queue, reply, *calls]
 
 
 def _finished_bar(call: CallTiming) -> _Bar:

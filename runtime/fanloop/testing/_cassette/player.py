@@ -51,6 +51,8 @@ class Player:
         # The indexes of equal requests, in order. Used ones are dropped when they reach the front.
         self._by_key: dict[bytes, deque[int]] = defaultdict(deque)
         self._by_key_and_call: dict[tuple[bytes, str | None], deque[int]] = defaultdict(deque)
+        # The clock decides how often a request is tried at a rate limit, so any count will do.
+        self._rate_limited: dict[bytes, Exchange] = {}  # the requests that have met one
         for index, key in enumerate(tape.keys):
             self._by_key[key].append(index)
             self._by_key_and_call[key, tape.exchanges[index].call_id].append(index)
@@ -69,11 +71,13 @@ class Player:
         if self.mismatch:
             raise self.mismatch
         exchanges = self._tape.exchanges
+        keys = self._tape.keys
         # A call that is replayed starts none of its sub-agents.
         missed = [
             index + 1
             for index in sorted(self._unused)
-            if self._run_tools == "all" or exchanges[index].call_id is None
+            if (self._run_tools == "all" or exchanges[index].call_id is None)
+            and not (exchanges[index].is_rate_limited and keys[index] in self._rate_limited)
         ]
         if missed:
             raise CassetteMismatch(
@@ -87,6 +91,9 @@ class Player:
         if exchange.error:
             receiver.begin(exchange.error.status, {})
             raise _as_exception(exchange.error)
+        if self._paced and exchange.chunks:
+            # Requests that share a cold prefix wait for this moment, as they did when recorded.
+            await anyio.sleep_until(began + exchange.chunks[0][0])
         receiver.begin(200, {"request-id": exchange.request_id} if exchange.request_id else {})
         for seconds, text in exchange.chunks:
             await (anyio.sleep_until(began + seconds) if self._paced else checkpoint())
@@ -106,7 +113,12 @@ class Player:
                 index = equal.popleft()
                 if index in self._unused:
                     self._unused.remove(index)
-                    return self._tape.exchanges[index]
+                    exchange = self._tape.exchanges[index]
+                    if exchange.is_rate_limited:
+                        self._rate_limited[key] = exchange
+                    return exchange
+        if key in self._rate_limited:
+            return self._rate_limited[key]
         raise self._fail(self._explain(request))
 
     def _explain(self, request: Json) -> str:
@@ -145,4 +157,6 @@ def _as_exception(error: HttpError) -> Exception:
         details={"paths": list(error.paths)},
     )
     headers = {"x-should-retry": "true" if error.is_transient else "false"}
+    if error.retry_after:
+        headers["retry-after"] = str(error.retry_after)
     return status_failure(error.status, headers, failure.body)

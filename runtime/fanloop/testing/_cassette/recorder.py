@@ -126,7 +126,12 @@ class _RecordingReceiver:
 
 def _as_http_error(error: Transient | RequestRejected | ContextOverflow) -> HttpError:
     if isinstance(error, Transient):
-        return HttpError(status=error.status or 500, message=error.reason, is_transient=True)
+        return HttpError(
+            status=error.status or 500,
+            message=error.reason,
+            is_transient=True,
+            retry_after=error.retry_after,
+        )
     if isinstance(error, ContextOverflow):
         return HttpError(status=413, message="The recorded request was too large.")
     status = error.status or 401  # without one, it was never sent for want of credentials or trust

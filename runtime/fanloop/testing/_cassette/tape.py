@@ -24,6 +24,7 @@ class HttpError(msgspec.Struct, omit_defaults=True, kw_only=True):
     error_code: str | None = None
     paths: tuple[str, ...] = ()
     is_transient: bool = False
+    retry_after: float = 0
 
 
 class Exchange(msgspec.Struct, omit_defaults=True, kw_only=True):
@@ -44,6 +45,10 @@ class Exchange(msgspec.Struct, omit_defaults=True, kw_only=True):
     error: HttpError | None = None
     chunks: list[tuple[float, str]] = []
     stalls: bool = False
+
+    @property
+    def is_rate_limited(self) -> bool:
+        return self.error is not None and self.error.is_transient and self.error.status == 429
 
 
 class CallRecord(msgspec.Struct, omit_defaults=True, kw_only=True):
