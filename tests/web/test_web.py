@@ -11,9 +11,10 @@ import anthropic
 import anyio
 import httpx2
 import pytest
+from cache_support import at_a_limit
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import StreamingResponse
-from support import MODEL, contents, scripted
+from support import MODEL, contents, on_a_virtual_clock, scripted
 from web_support import only, post, problems, read_events, serving, text_of, until
 
 from fanloop import Agent, Context, Conversation, Limits, tool
@@ -423,3 +424,23 @@ async def test_500_clients_of_which_a_third_leave(store, caplog, no_blocking_cal
     for n in leaves_at:
         async with store.open(str(n)) as conversation:
             assert (await checker.run("more", conversation=conversation)).text == "Still sendable."
+
+
+@on_a_virtual_clock
+async def test_a_disconnect_takes_a_resumed_run_out_of_the_queue():
+    agent, model = at_a_limit()
+    conversation = Conversation()
+    with anyio.move_on_after(10):
+        await agent.run("go", conversation=conversation)
+
+    async def receive():
+        await anyio.sleep(1)
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        pass
+
+    began = anyio.current_time()
+    scope = {"type": "http", "method": "POST", "headers": []}
+    await SSEResponse(agent, conversation=conversation)(scope, receive, send)
+    assert (anyio.current_time() - began, len(model.requests)) == (1, 1)

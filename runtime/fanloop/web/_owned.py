@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from .. import Agent, Conversation, Event, InvalidOutput, Refused, Run
 from .._journal.entries import Entry
-from .._journal.journal import Journal
+from .._journal.journal import Journal, Step
 from .._journal.media import prompt_blocks
 from .._turn import commands
 from ..lowlevel import log
@@ -52,7 +52,6 @@ class OwnedRun:
         return self._conversation
 
     async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
-        self._in_resumed_round = submission.prompt is None
         try:
             run = await self._record(submission)
         except (TypeError, ValueError) as error:
@@ -109,12 +108,14 @@ class OwnedRun:
         # This checks the prompt and the deps, so it comes before anything is changed.
         agent.stream(submission.prompt, deps=self._deps)
         await conversation.turn.commit(_entries_for(submission, conversation.turn.journal))
+        step = conversation.turn.journal.next_step()
+        self._in_resumed_round = submission.prompt is None and step is Step.RUN_CALLS
         return agent.stream(conversation=conversation, deps=self._deps)
 
     def _follow(self, event: Event) -> None:
         self._run_id = event.run_id
         self._last_type = event.type
-        if self._in_resumed_round and event.type in ("request_started", "round_finished"):
+        if self._in_resumed_round and event.type == "round_finished":
             self._in_resumed_round = False
             if self._stop_wanted:
                 self.stop()
