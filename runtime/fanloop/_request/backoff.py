@@ -40,6 +40,7 @@ class Backoff:
         self._retry = retry
         self._began = now
         self._left = retry.attempts
+        self._is_last = retry.attempts == 1  # no attempt follows the next, whatever its failure
         # The default is high to ride out an outage, in which attempts are quick and free. It must
         # not multiply the price of broken replies, nor long waits, nor errors that may never pass.
         is_default = retry.attempts == DEFAULT_ATTEMPTS
@@ -87,7 +88,7 @@ class Backoff:
 
     def waits_out(self, is_explained: bool, last_served: float, now: float) -> bool:
         """Whether time will lift a 429: its headers say so, or other requests are served."""
-        if self._retry.attempts == 1:
+        if self._is_last:
             return False
         if is_explained:
             return now - max(last_served, self._began) < self._standstill
@@ -108,6 +109,7 @@ class Backoff:
         if now - max(last_served, self._began) < patience:
             return False
         self._left = 1
+        self._is_last = True
         return True
 
     def slowest_trickle(self, failure: Transient) -> float:

@@ -15,8 +15,7 @@ from .pricing import load_prices, price
 from .reader import ReplyReader
 from .request import Request
 
-_USUAL_WRITE_AND_READ = (1.2, 0.1)  # about, as multiples of the price of plain input
-_MOST_REFRESHES = 50
+_USUAL_REFRESHES = 11  # where a read costs a tenth of plain input, which is the dearest
 
 
 class Billing:
@@ -68,28 +67,23 @@ class Billing:
 
     def price_of_miss(self, request: Request, tokens: int) -> float | None:
         """How much more it costs to write tokens to the cache than to read them."""
-        prices = self._write_and_read(request, tokens)
-        return prices and prices[0] - prices[1]
+        is_hour = request.settings.cache_lifetime == 3600
+        by_lifetime = {"ephemeral_1h_input_tokens": tokens if is_hour else 0}
+        write = self._price(request, cache_creation_input_tokens=tokens, cache_creation=by_lifetime)
+        read = self._price(request, cache_read_input_tokens=tokens)
+        return None if write is None or read is None else write - read
 
-    def refreshes_worth_a_miss(self, request: Request, tokens: int) -> int:
-        """How many reads of an entry cost no more than losing it would."""
-        write, read = self._write_and_read(request, tokens) or _USUAL_WRITE_AND_READ
-        return round((write - read) / read) if read else _MOST_REFRESHES
+    def refreshes_worth_a_miss(self, request: Request, *, tokens: int, cached: int) -> int:
+        """How many refreshes of a request cost no more than losing its `cached` tokens would."""
+        miss = self.price_of_miss(request, cached)
+        refresh = self._price(request, cache_read_input_tokens=cached, input_tokens=tokens - cached)
+        return int(miss / refresh) if miss and refresh else _USUAL_REFRESHES
 
-    def _write_and_read(self, request: Request, tokens: int) -> tuple[float, float] | None:
-        if not self._has_prices:
-            return None
-        lifetime = "1h" if request.settings.cache_lifetime == 3600 else "5m"
-        write = {
-            "cache_creation_input_tokens": tokens,
-            "cache_creation": {f"ephemeral_{lifetime}_input_tokens": tokens},
-        }
-        read = {"cache_read_input_tokens": tokens}
-        params = request.settings.params
-        try:
-            return price(request.model, write, params), price(request.model, read, params)
-        except ValueError:  # an unknown model
-            return None
+    def _price(self, request: Request, **usage: object) -> float | None:
+        if self._has_prices:
+            with suppress(ValueError):  # an unknown model
+                return price(request.model, usage, request.settings.params)
+        return None
 
     def require_price(self, spent: Spent) -> None:
         """Raise `ValueError` if a budget in dollars covers a reply that has no price."""

@@ -34,9 +34,8 @@ class Footprint(NamedTuple):
 
     @property
     def is_worth_keeping(self) -> bool:
-        """Whether to lose its own part of the cache would cost more than what is new in it."""
-        own = self.cached - max(self.shared.values(), default=0)
-        return own >= max(self.total - self.cached, LEAST_WORTH_CACHING)
+        """Whether it has much in the cache that no other conversation keeps there."""
+        return self.cached - max(self.shared.values(), default=0) >= LEAST_WORTH_CACHING
 
 
 def estimate_tokens(messages: Sequence[Message]) -> int:

@@ -131,7 +131,8 @@ class CacheKeeper:
         if not (request and last) or self._refreshing or self._parts.loop.now() >= last.until:
             return
         refresh = _as_refresh(request, last, Preview(self._parts.emitter))
-        if refresh and count < self._billing.refreshes_worth_a_miss(request, last.cached):
+        most = self._billing.refreshes_worth_a_miss(request, tokens=last.tokens, cached=last.cached)
+        if refresh and count < most:
             self._refreshing = (anyio.CancelScope(), self._parts.loop.flag())
             self._tasks.create_task(self._refresh(request, refresh, count))
 
@@ -177,7 +178,6 @@ def _as_refresh(request: Request, last: cached.CachedRequest, unseen: Preview) -
         max_tokens=1 if has_format else 0,  # the API refuses 0 with a format
         is_streamed=False,
         is_refresh=True,
-        is_traced=False,
         may_retry=False,
     )
     return refresh.replace(footprint=cached.footprint_of(refresh, last))

@@ -12,6 +12,7 @@ _MINUTE = 60
 _ROUNDING = 1000  # the API rounds the tokens that remain
 _FIRST_GUESS = 500  # output tokens of a reply, until one has ended
 _LOOK_AHEAD = 30  # seconds of a reply's output that are set aside for it
+_EVENLY_FOR = 600  # seconds
 _SMOOTHING = 0.1
 
 
@@ -79,9 +80,14 @@ class Bucket:
 
 
 class Draw(NamedTuple):
-    """What one attempt has taken, and each bucket's `taken` just after that."""
+    """What one attempt has taken, and each bucket's `taken` just after that.
+
+    Attributes:
+        is_hasty: It followed the last one sooner than an even pace at the limit would allow.
+    """
 
     at: float
+    is_hasty: bool
     tokens: float
     requests_taken: float
     input_taken: float
@@ -100,6 +106,8 @@ class Buckets:
         self._requests = Bucket("requests")
         self._input = Bucket("input-tokens")
         self._output = Bucket("output-tokens")
+        self._last_draw = -math.inf
+        self._evenly_until = -math.inf
         self._in_flight = 0
         self._replies = 0
         self._set_aside: float = _FIRST_GUESS  # for each reply in flight
@@ -120,6 +128,7 @@ class Buckets:
         if tokens > self._input.limit:
             tokens = 0  # no wait would make room for it, so it must not hold up the line
         return max(
+            self._next_even_draw - now if now < self._evenly_until else 0,
             self._requests.seconds_until(1, keeping=keeping, now=now),
             self._input.seconds_until(tokens, keeping=keeping, now=now),
             self._output.seconds_until(output, keeping=keeping, now=now),
@@ -130,7 +139,18 @@ class Buckets:
         self._in_flight += 1
         self._requests.take(1, now)
         self._input.take(min(tokens, self._input.limit), now)
-        return Draw(now, tokens, self._requests.taken, self._input.taken, self._output.taken)
+        is_hasty = now < self._next_even_draw
+        self._last_draw = now
+        taken = (self._requests.taken, self._input.taken, self._output.taken)
+        return Draw(now, is_hasty, tokens, *taken)
+
+    def pace_evenly(self, now: float) -> None:
+        """The API may enforce its limit on requests by the second, and no header says so."""
+        self._evenly_until = now + _EVENLY_FOR
+
+    @property
+    def _next_even_draw(self) -> float:
+        return self._last_draw + _MINUTE / self._requests.limit
 
     def read(
         self, draw: Draw, headers: Mapping[str, str], now: float

@@ -26,6 +26,7 @@ class Applicant:
     Attributes:
         least_tokens: What its rejections have shown it to need, whatever we estimate.
         is_stray: It has failed while others did not, so its first retries need not trickle.
+        has_trickled: One of its attempts has waited among the retries.
     """
 
     def __init__(self, standing: Standing, footprint: Footprint, backoff: Backoff) -> None:
@@ -34,6 +35,7 @@ class Applicant:
         self.backoff = backoff
         self.least_tokens = 0.0
         self.is_stray = False
+        self.has_trickled = False
 
 
 class _Wait:
@@ -71,7 +73,8 @@ class Gate:
             return None
         if not self._retries:
             self._pace.forget_old_failures(now)
-        if self._must_trickle(applicant) or self._ready_at(applicant, now) > now:
+        must_trickle = self._pace.is_trickling and self._must_trickle(applicant)
+        if must_trickle or self._ready_at(applicant, now) > now:
             return None
         return self._draw(applicant, now)
 
@@ -137,6 +140,7 @@ class Gate:
             self._retries.remove(wait, wait.applicant.standing, tokens=1)
             self._join(self._line, wait)
             self._pace.retrying(now)
+            wait.applicant.has_trickled = True
         due = self._pace.next_retry if self._retries else math.inf
         while self._line:
             wait = self._line.first(now)
@@ -208,12 +212,15 @@ class Gate:
             self._fails_in_mid_stream = had_stream
             applicant.is_stray |= self._pace.failed(
                 is_first=not backoff.failures,
+                has_trickled=applicant.has_trickled,
                 is_rejection=is_rejection,
                 slowest=backoff.slowest_trickle(failure),
                 now=now,
             )
             if is_rejection:
                 self._raise_estimate(applicant, draw)
+                if draw.is_hasty:
+                    self._buckets.pace_evenly(now)
         last_served = now if self._streams > had_stream else self._pace.last_served
         is_free = is_rejection and backoff.waits_out(is_explained, last_served, now)
         backoff.failed(failure, is_free=is_free, is_down=self._pace.is_down)

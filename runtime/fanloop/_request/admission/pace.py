@@ -2,15 +2,16 @@
 
 Two rates are learned, and both are unlimited until something fails.
 
-The *trickle* is for retries. It begins after many failures in a row, halves with each further one,
-and doubles in each round trip that succeeds. So a crowd makes no storm, and is soon served again.
+The *trickle* is for retries. It begins after many failures in a row, halves with each retry that
+fails, and doubles in each round trip that succeeds. So a crowd makes no storm, and is soon served.
 
-The *gap* is between all requests. When a third of them are rejected while the rest are served,
-there is a limit, and the rate at which they are served measures it. The gap narrows again whenever
-few are rejected. Stray rejections, and a request that always fails, therefore hold up nobody.
+The *gap* is between all requests. When many are rejected while the rest are served, there may be a
+limit, and the rate at which they are served measures it. So that rate is tried. If the rejections
+do not all but stop, load is not their cause and the gap is taken back. Otherwise it slowly narrows.
 """
 
 import math
+from typing import NamedTuple
 
 _BURST = 10  # failures in a row before retries trickle
 _FASTEST_TRICKLE = 10_000  # retries a second, past which it ends
@@ -18,10 +19,12 @@ _MEMORY = 60  # seconds for which a failure says something about the server
 
 _SAMPLE = 20  # successes, over which the rejections are counted
 _SHORTEST_SAMPLE = 1  # seconds
-_TOO_MANY = 0.6  # rejections for each success
-_MANY = 0.3
-_FEW = 0.1
-_SAMPLES_OF_MANY = 3
+_TOO_MANY = 0.25  # rejections for each success, while the gap is what holds requests back
+_FAR_TOO_MANY = 0.75  # otherwise, since a gap that is not needed makes everybody wait
+# The gap's factors. With these it shrinks over time if rejections are random, at whatever rate.
+_AFTER_A_SAMPLE = 0.98
+_AFTER_A_CLEAN_SAMPLE = 0.95
+_AFTER_A_FAILED_TRIAL = 0.85
 
 
 class Pace:
@@ -41,6 +44,10 @@ class Pace:
         self._last_failure = -math.inf
         self._last_first_failure = -math.inf
         self._gap = _Gap()
+
+    @property
+    def is_trickling(self) -> bool:
+        return self._trickle < math.inf
 
     @property
     def next_retry(self) -> float:
@@ -86,11 +93,14 @@ class Pace:
         self._last_failure = now
         self._failed_retries += not is_first
 
-    def failed(self, *, is_first: bool, is_rejection: bool, slowest: float, now: float) -> bool:
+    def failed(
+        self, *, is_first: bool, has_trickled: bool, is_rejection: bool, slowest: float, now: float
+    ) -> bool:
         """Count any other failure. Says whether its request is the only one to have failed lately.
 
         Args:
             is_first: Its request had not failed before.
+            has_trickled: Its attempt had to wait for the trickle.
             is_rejection: It was a 429.
             slowest: The most seconds between two retries.
         """
@@ -102,7 +112,8 @@ class Pace:
             self._trickle = slowest_trickle
             self._gap.drop_sample()  # a standstill is no measure of a rate
         else:
-            self._trickle = max(self._trickle / 2, slowest_trickle)
+            if has_trickled:
+                self._trickle = max(self._trickle / 2, slowest_trickle)
             self._gap.rejections += is_rejection
         if not is_first:
             return False
@@ -116,6 +127,13 @@ class Pace:
         self._rejected_requests = 0
 
 
+class _Trial(NamedTuple):
+    """The gap and the ratio of rejections before the gap was widened."""
+
+    seconds: float
+    ratio: float
+
+
 class _Gap:
     """Owns the time between requests, and the sample from which the next one is worked out."""
 
@@ -125,7 +143,8 @@ class _Gap:
         self.rejections = 0
         self._successes = 0
         self._began: float | None = None  # at a success
-        self._samples_of_many = 0
+        self._trial: _Trial | None = None
+        self._clean_samples = 0
 
     @property
     def next_request(self) -> float:
@@ -147,11 +166,14 @@ class _Gap:
     def _adjust(self, served_every: float) -> None:
         """Too fast costs only free rejections and too slow costs time, so this errs on speed."""
         ratio = self.rejections / self._successes
-        self._samples_of_many = self._samples_of_many + 1 if ratio > _MANY else 0
-        if ratio >= _TOO_MANY or self._samples_of_many >= _SAMPLES_OF_MANY:
-            self.seconds = served_every * 0.95
-            self._samples_of_many = 0
-        elif ratio == 0:
-            self.seconds *= 0.8
-        elif ratio <= _FEW:
-            self.seconds *= 0.97
+        self._clean_samples = self._clean_samples + 1 if ratio == 0 else 0
+        is_binding = self.seconds * (1 + ratio) > served_every * 0.8
+        trial = self._trial
+        self._trial = None
+        if trial and ratio > trial.ratio / 4:
+            self.seconds = trial.seconds * _AFTER_A_FAILED_TRIAL
+        elif ratio >= (_TOO_MANY if is_binding else _FAR_TOO_MANY):
+            self._trial = _Trial(self.seconds, ratio)
+            self.seconds = served_every
+        else:
+            self.seconds *= _AFTER_A_SAMPLE * _AFTER_A_CLEAN_SAMPLE**self._clean_samples

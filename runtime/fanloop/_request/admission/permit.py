@@ -69,13 +69,14 @@ class Permit:
         applicant = self._applicant
         # Waiting for a writer comes first, since its response also tells the limits.
         await self._wait_for_writes()
-        draw = gate.enter_now(applicant) or await self._timed(gate.enter(applicant))
+        at_once = gate.enter_now(applicant)
+        draw = at_once or await self._timed(gate.enter(applicant))
         if draw is None:
             return False
         self._draw = draw
         limit = self._transport.connection_limit
         try:
-            if self.queued:
+            if not at_once:
                 await self._wait_for_writes()  # another request may have left the line just before
             self._writes = gate.prefixes.begin_writes(applicant.footprint, now())
             if limit:
