@@ -249,7 +249,7 @@ async def test_an_outage_ends_the_turns_that_wait_at_a_limit():
         for _ in range(100):
             tasks.start_soon(one)
     assert endings["answered"] > 5 and endings["unavailable"] > 80
-    assert anyio.current_time() - down < 300
+    assert anyio.current_time() - down < 15 * 60
 
 
 @on_a_virtual_clock

@@ -9,7 +9,7 @@
 
 import enum
 from collections.abc import Container, Iterator, Mapping, Sequence, Set
-from typing import Literal, Self, TypeAlias
+from typing import Final, Literal, Self, TypeAlias
 
 from .._usage import Usage
 from .calls import CallState, Effect, Nesting, OpenCall, OpenCalls, WaitingCall
@@ -34,7 +34,16 @@ class Step(enum.Enum):
 
 
 class Journal:
-    """Owns a conversation's entries. All its other state is a function of them."""
+    """Owns a conversation's entries. All its other state is a function of them.
+
+    Attributes:
+        turns: One for each prompt that has not been rewound.
+        calls: The open calls by id, in the model's order.
+        awaited: The ids of those that hold the round up. The others are in the background.
+        call_ids: Every id that was ever used. Sub-agents share the set, so an id names one call.
+        input_ids: The callers' names for all prompts and steering, even those that were rewound.
+        streaming_effects: The tools that the server has begun for a reply that is not recorded.
+    """
 
     def __init__(self, call_ids: set[str] | None = None) -> None:
         self._entries: list[Entry] = []
@@ -58,24 +67,21 @@ class Journal:
         self._ending: Ended | None = None
         self._failures: list[str] = []
 
-    @property
-    def entries(self) -> Sequence[Entry]:
-        return self._entries
-
-    @property
-    def history(self) -> History:
-        return self._history
+        # These views are read many times in each round, and a property would cost a call.
+        self.entries: Final[Sequence[Entry]] = self._entries
+        self.history: Final[History] = self._history
+        self.turns: Final[Sequence[TurnRecord]] = self._turns
+        self.calls: Final[Mapping[str, OpenCall]] = self._calls.by_id
+        self.awaited: Final[Set[str]] = self._calls.awaited
+        self.call_ids: Final[Set[str]] = self._call_ids
+        self.input_ids: Final[Set[str]] = self._input_ids
+        self.streaming_effects: Final[Set[str]] = self._streaming_effects
 
     @property
     def usage(self) -> Usage:
         return self._usage
 
     # Turns
-
-    @property
-    def turns(self) -> Sequence[TurnRecord]:
-        """One for each prompt that has not been rewound."""
-        return self._turns
 
     def turn_index(self, index: int) -> int:
         """The place in `turns` of a prompt that is counted as in a list. Raises if it is absent."""
@@ -139,11 +145,6 @@ class Journal:
 
     # Input
 
-    @property
-    def input_ids(self) -> Set[str]:
-        """The callers' names for all prompts and steering, those that were rewound included."""
-        return self._input_ids
-
     def has_input(self, id: str | None) -> bool:
         """Whether a prompt or steering has this id. Raises for one that could not be read back."""
         check_input_id(id, "A message's id")
@@ -202,21 +203,6 @@ class Journal:
 
     # Calls
 
-    @property
-    def calls(self) -> Mapping[str, OpenCall]:
-        """The open calls by id, in the model's order."""
-        return self._calls.by_id
-
-    @property
-    def awaited(self) -> Set[str]:
-        """The ids of the open calls that hold the round up. The others are in the background."""
-        return self._calls.awaited
-
-    @property
-    def call_ids(self) -> Set[str]:
-        """Every id that was ever used. Sub-agents share the set, so an id names one call."""
-        return self._call_ids
-
     def subagents_of(self, call_id: str) -> Mapping[str, Self]:
         """The journals of the runs that were started inside an open call, by their keys."""
         return self._subagents.get(call_id, {})
@@ -259,11 +245,6 @@ class Journal:
         return history.messages
 
     # Side effects
-
-    @property
-    def streaming_effects(self) -> Set[str]:
-        """The tools that the server has begun for a reply that is not recorded."""
-        return self._streaming_effects
 
     def effects_since(self, count: int) -> list[Effect]:
         """The side effects that were started, but for the first `count` that have ended."""

@@ -224,10 +224,12 @@ class WritableJournal(Journal):
     def _close_call(self, result: entries.CallResult) -> None:
         call = self._calls.by_id[result.id]
         is_unknown = result.failure in ("unknown", "timeout")
-        if result.failure not in ("denied", "not_run"):
+        has_effects = call.may_have_run or self._subagents
+        if has_effects and result.failure not in ("denied", "not_run"):
             self._effects += self._effects_of(call, None if is_unknown else not result.is_error)
-        for subagent in self._subagents.pop(result.id, {}).values():
-            subagent._parent = None  # a run that outlives the call adds nothing more here
+        if result.id in self._subagents:
+            for subagent in self._subagents.pop(result.id).values():
+                subagent._parent = None  # a run that outlives the call adds nothing more here
         block = result_block(call.block, result.content, result.is_error)
         is_late = self._calls.close(result.id, block)
         if is_late:

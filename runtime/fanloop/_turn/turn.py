@@ -197,7 +197,7 @@ class Turn:
     def _is_behind(self) -> bool:
         if self._parent:
             return self._parent._is_behind
-        return self._append is not None and self._stored < self.position
+        return self._append is not None and self._stored < len(self._journal.entries)
 
     def _when_stored(self, on_stored: Callable[[], object], on_failure: OnFailure) -> None:
         """Call one of the two. The claims on this turn and those above hear of a failure first."""

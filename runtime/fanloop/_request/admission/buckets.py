@@ -1,7 +1,8 @@
 """Our copy of the API's rate limits: buckets of requests, input tokens and output tokens.
 
 Each holds a minute's worth, and refills evenly. A response's headers show the buckets as they were
-when its request arrived, so what has been sent since is taken off what they say.
+when its request arrived. They may or may not include what we sent at about the same time, and
+cannot include what we sent later. So they give bounds, within which our own count stands.
 """
 
 import math
@@ -12,6 +13,7 @@ _MINUTE = 60
 _ROUNDING = 1000  # the API rounds the tokens that remain
 _FIRST_GUESS = 500  # output tokens of a reply, until one has ended
 _LOOK_AHEAD = 30  # seconds of a reply's output that are set aside for it
+_BURST_SECONDS = 0.5  # requests that are sent within this time may arrive in any order
 _EVENLY_FOR = 600  # seconds
 _SMOOTHING = 0.1
 
@@ -49,6 +51,9 @@ class Bucket:
         self.taken += amount
         self._set(self.level(now) - amount, now)
 
+    def put_back(self, amount: float, now: float) -> None:
+        self._set(self.level(now) + amount, now)
+
     def read(
         self, headers: Mapping[str, str], *, taken_then: float, sent_at: float, now: float
     ) -> float:
@@ -60,11 +65,12 @@ class Bucket:
             return math.inf
         if not (0 < limit < 2**53 and 0 <= remaining < 2**53):
             return math.inf
-        if sent_at >= self.shown_at:
-            self.shown_at = sent_at
-            self.limit = limit
-            refilled = min(remaining + self._refill(now - sent_at), limit)
-            self._set(refilled - (self.taken - taken_then), now)
+        own_count = limit - self.taken if self.limit == math.inf else self.level(now)
+        self.limit = limit
+        self.shown_at = max(self.shown_at, sent_at)
+        most = min(remaining + self._refill(now - sent_at), limit)
+        least = most - (self.taken - taken_then)
+        self._set(min(max(own_count, least), most), now)
         return remaining
 
     def lower(self, amount: float, *, seconds: float, now: float) -> None:
@@ -80,7 +86,7 @@ class Bucket:
 
 
 class Draw(NamedTuple):
-    """What one attempt has taken, and each bucket's `taken` just after that.
+    """What one attempt has taken, and each bucket's `taken` from before its burst.
 
     Attributes:
         is_hasty: It followed the last one sooner than an even pace at the limit would allow.
@@ -108,6 +114,8 @@ class Buckets:
         self._output = Bucket("output-tokens")
         self._last_draw = -math.inf
         self._evenly_until = -math.inf
+        self._burst_began = -math.inf
+        self._before_burst = (0.0, 0.0, 0.0)
         self._in_flight = 0
         self._replies = 0
         self._set_aside: float = _FIRST_GUESS  # for each reply in flight
@@ -125,24 +133,32 @@ class Buckets:
         output = (self._in_flight + 1) * self._set_aside
         if self._in_flight and output > (1 - keeping) * self._output.limit:
             return math.inf
-        if tokens > self._input.limit:
-            tokens = 0  # no wait would make room for it, so it must not hold up the line
         return max(
             self._next_even_draw - now if now < self._evenly_until else 0,
             self._requests.seconds_until(1, keeping=keeping, now=now),
-            self._input.seconds_until(tokens, keeping=keeping, now=now),
+            self._input.seconds_until(self._fitting(tokens), keeping=keeping, now=now),
             self._output.seconds_until(output, keeping=keeping, now=now),
         )
 
     def draw(self, tokens: float, now: float) -> Draw:
         """Count an attempt as sent. `settle` must follow."""
+        if now - self._burst_began > _BURST_SECONDS:
+            self._burst_began = now
+            self._before_burst = (self._requests.taken, self._input.taken, self._output.taken)
         self._in_flight += 1
         self._requests.take(1, now)
-        self._input.take(min(tokens, self._input.limit), now)
+        self._input.take(self._fitting(tokens), now)
         is_hasty = now < self._next_even_draw
         self._last_draw = now
-        taken = (self._requests.taken, self._input.taken, self._output.taken)
-        return Draw(now, is_hasty, tokens, *taken)
+        return Draw(now, is_hasty, tokens, *self._before_burst)
+
+    def _fitting(self, tokens: float) -> float:
+        """No wait makes room for more than the limit, so such a request must hold up nobody."""
+        return tokens if tokens <= self._input.limit else 0
+
+    def refund(self, draw: Draw, now: float) -> None:
+        """The attempt has used no tokens, since it was refused."""
+        self._input.put_back(self._fitting(draw.tokens), now)
 
     def pace_evenly(self, now: float) -> None:
         """The API may enforce its limit on requests by the second, and no header says so."""

@@ -161,9 +161,14 @@ class Gate:
 
     # During and after an attempt
 
-    def read(self, draw: Draw, headers: Mapping[str, str]) -> list[tuple[Bucket, float]]:
+    def read(
+        self, draw: Draw, status: int, headers: Mapping[str, str]
+    ) -> list[tuple[Bucket, float]]:
         """Learn from a response's headers. Returns what `Buckets.read` does."""
-        return self._buckets.read(draw, headers, self._loop.now())
+        now = self._loop.now()
+        if status >= 400:
+            self._buckets.refund(draw, now)
+        return self._buckets.read(draw, headers, now)
 
     def stream_began(self, draw: Draw) -> None:
         self._streams += 1
@@ -224,7 +229,7 @@ class Gate:
         last_served = now if self._streams > had_stream else self._pace.last_served
         is_free = is_rejection and backoff.waits_out(is_explained, last_served, now)
         backoff.failed(failure, is_free=is_free, is_down=self._pace.is_down)
-        if self._pace.is_down and not is_free:
+        if self._pace.is_down:
             self._let_the_impatient_go(failure, last_served, now)
 
     def _raise_estimate(self, applicant: Applicant, draw: Draw) -> None:

@@ -91,7 +91,7 @@ class Permit:
         """The response has begun, as a success or as a failure. This may run outside any task."""
         gate = self._gate
         self._admission.answering.add(self._transport.address)
-        self._short = gate.read(self._draw, headers)
+        self._short = gate.read(self._draw, status, headers)
         if status < 300 and not self._has_stream:
             self._has_stream = True
             gate.prefixes.note_use(self._applicant.footprint, self.sent_at)
