@@ -1,13 +1,16 @@
 """At a rate limit turns wait, in an order that we choose. All of it runs in virtual time."""
 
+import cProfile
+import gc
 import random
+import re
 from collections import Counter
 
 import anyio
 import pytest
 from support import MODEL, of_type, on_a_virtual_clock
 
-from fanloop import Agent, Budget, Client, LimitReached, ModelUnavailable, Retry
+from fanloop import Agent, Budget, Client, LimitReached, Limits, ModelUnavailable, Retry, RunError
 from fanloop.testing import Failure, RateLimits, Reply, ScriptedModel, call
 
 
@@ -250,6 +253,79 @@ async def test_an_outage_ends_the_turns_that_wait_at_a_limit():
             tasks.start_soon(one)
     assert endings["answered"] > 5 and endings["unavailable"] > 80
     assert anyio.current_time() - down < 15 * 60
+
+
+@on_a_virtual_clock
+async def test_a_request_that_is_never_sent_uses_up_none_of_the_limit():
+    costly = Reply("Done.", usage={"input_tokens": 10**6})
+    model = ScriptedModel(respond=lambda _: costly, rate_limits=RateLimits(requests=1))
+    agent = Agent(MODEL, client=model.client())
+    await agent.run("learn")
+    calls = ScriptedModel([call("child", task=str(number)) for number in range(30)])
+    tools = [agent.as_tool("child", "Helps.")]
+    lead = Agent(MODEL, tools=tools, client=calls.client(), budget=Budget(tokens=10**6))
+    began = anyio.current_time()
+    with pytest.raises(LimitReached):
+        await lead.run("The first child spends the budget of all.")
+    await agent.run("next")
+    assert anyio.current_time() - began < 150
+
+
+@on_a_virtual_clock
+async def test_a_stream_that_waits_for_its_consumer_holds_up_no_request():
+    long = Reply("word " * 1000, delta_size=1, delta_delay=0.001, usage={"output_tokens": 1})
+    model = ScriptedModel(long, "Inner.", rate_limits=RateLimits(output_tokens=1000))
+    agent = Agent(MODEL, client=model.client(), limits=Limits(event_buffer=8))
+    async with agent.stream("Go") as run:
+        while (await anext(run)).type != "text_delta":
+            pass
+        began = anyio.current_time()
+        await agent.run("The consumer asks this.")
+        assert anyio.current_time() - began < 1
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize(
+    ("status", "system", "spread"),
+    [(529, None, 30), (400, "Be exact. " * 500, 0)],
+    ids=["an outage", "writers that fail"],
+)
+async def test_the_work_of_admission_grows_in_proportion_to_a_crowd(status, system, spread):
+    async def calls_for(count):
+        model = ScriptedModel(respond=lambda _: Failure(status), record=False, strict=False)
+        agent = Agent(MODEL, system=system, client=model.client(), retry=Retry(attempts=12))
+
+        async def one(number):
+            await anyio.sleep(spread * number / count)
+            with pytest.raises(RunError):
+                await agent.run("Go")
+
+        with cProfile.Profile() as profile:
+            async with anyio.create_task_group() as tasks:
+                for number in range(count):
+                    tasks.start_soon(one, number)
+        return sum(
+            each.callcount
+            for each in profile.getstats()
+            if re.search(r"_request.(admission|backoff)", str(each.code))
+        )
+
+    assert await calls_for(120) < 5 * await calls_for(30)
+
+
+@on_a_virtual_clock
+async def test_requests_that_gave_up_behind_more_urgent_ones_are_forgotten():
+    api = Limited(requests=1)
+    await api.agent.run("learn")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(api.agent.replace(priority=1).run, "urgent")
+        tasks.start_soon(api.agent.run, "patient")
+        for _ in range(200):
+            with anyio.move_on_after(0.01):
+                await api.agent.run("impatient")
+        gc.collect()
+        assert sum(type(each).__name__ == "Applicant" for each in gc.get_objects()) < 100
+    assert api.served == ["learn", "urgent", "patient"]
 
 
 @on_a_virtual_clock

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from support import MODEL, Disk, of_type, on_a_virtual_clock, reloaded
 
 from fanloop import Agent, Budget, Conversation, LimitReached, RunError, passes_replies, tool
-from fanloop.testing import Failure, Reply, ScriptedModel, call
+from fanloop.testing import Failure, RateLimits, Reply, ScriptedModel, call
 
 LONG = "Be exact. " * 2000  # 5,000 tokens
 ANSWER = '{"total": 1}'
@@ -147,6 +147,37 @@ async def test_no_refresh_outlives_its_run():
         await agent.run("Go")
     await anyio.sleep(1000)
     assert not model.refreshes
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize("seconds", [280, 2000], ids=["overtaken", "expired"])
+async def test_a_refresh_that_has_waited_until_it_is_useless_is_not_sent(seconds):
+    agent, _, _ = slow_agent(seconds)
+    model = ScriptedModel(
+        call("slow"), respond=lambda _: "Done.", rate_limits=RateLimits(requests=1)
+    )
+    agent = agent.replace(client=model.client())
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(agent.run, "Go")
+        await anyio.sleep(1)
+        urgent = agent.replace(system=None, tools=[], priority=1)
+        await together(10, lambda _: urgent.run("Now"))
+    assert not model.refreshes
+
+
+@on_a_virtual_clock
+async def test_the_request_whose_reply_middleware_passes_is_the_one_kept_warm():
+    async def second_opinion(request, next):
+        reply = await next(request)
+        question = {"role": "user", "content": "Is that safe?"}
+        await next(request.replace(system="Judge.", tools=[], messages=[question]))
+        return reply
+
+    steps = call("slow"), "Yes.", "Done.", "Yes."
+    agent, model, events = slow_agent(400, *steps, model_middleware=[second_opinion])
+    await agent.run("Go")
+    assert len(model.refreshes) == 1
+    assert not of_type(events, "cache_missed")
 
 
 # What is written

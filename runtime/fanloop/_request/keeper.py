@@ -8,6 +8,7 @@ will take, so that stops once the refreshes have cost as much as the miss would.
 from collections.abc import Awaitable, Callable
 from functools import partial
 from logging import INFO
+from typing import NamedTuple
 
 import anyio
 
@@ -28,6 +29,14 @@ from .request import Request
 
 _MARGIN = 30  # seconds before the entry expires
 _RETRY_SECONDS = 5
+
+
+class _Refreshing(NamedTuple):
+    """A refresh that is under way. Its `preview` has a reader once it has left the queue."""
+
+    preview: Preview
+    scope: anyio.CancelScope
+    ended: Flag
 
 
 class CacheKeeper:
@@ -54,7 +63,7 @@ class CacheKeeper:
         self._carryover = carryover_of(parts.turn)
         self._run_began = parts.loop.now()
         self._timer: Cancellable | None = None
-        self._refreshing: tuple[anyio.CancelScope, Flag] | None = None
+        self._refreshing: _Refreshing | None = None
         self._wanted: Request | None = None  # the request whose entry is to be kept
 
     def recall(self, model: str, settings: EncodedSettings) -> None:
@@ -69,6 +78,7 @@ class CacheKeeper:
     def before(self, request: Request) -> Request:
         """The request with its footprint. From here on, it is what renews the entry."""
         self._stop_timer()
+        self._drop_unsent_refresh()
         return request.replace(footprint=cached.footprint_of(request, self._carryover.cached))
 
     def after(self, request: Request, answer: Answer) -> None:
@@ -96,9 +106,8 @@ class CacheKeeper:
         self._stop_timer()
         self._send = None  # it points back to the owner of this object
         if self._refreshing:
-            scope, ended = self._refreshing
-            scope.cancel()
-            await wait_through_cancellation(ended)
+            self._refreshing.scope.cancel()
+            await wait_through_cancellation(self._refreshing.ended)
 
     def _report_miss(self, last: cached.CachedRequest, request: Request, answer: Answer) -> None:
         miss = cached.unexpected_miss(
@@ -116,6 +125,8 @@ class CacheKeeper:
     # Refreshing
 
     def _plan(self, when: float, count: int) -> None:
+        if self._timer:
+            self._timer.cancel()
         loop = self._parts.loop
         self._timer = loop.call_later(max(when - loop.now(), 0), partial(self._begin, count))
 
@@ -133,12 +144,19 @@ class CacheKeeper:
         refresh = _as_refresh(request, last, Preview(self._parts.emitter))
         most = self._billing.refreshes_worth_a_miss(request, tokens=last.tokens, cached=last.cached)
         if refresh and count < most:
-            self._refreshing = (anyio.CancelScope(), self._parts.loop.flag())
+            loop = self._parts.loop
+            self._refreshing = _Refreshing(refresh.preview, anyio.CancelScope(), loop.flag())
+            self._timer = loop.call_later(last.until - loop.now(), self._drop_unsent_refresh)
             self._tasks.create_task(self._refresh(request, refresh, count))
+
+    def _drop_unsent_refresh(self) -> None:
+        """A late refresh saves nothing. One that has been sent runs on, so that it is charged."""
+        if self._refreshing and self._refreshing.preview.reader is None:
+            self._refreshing.scope.cancel()
 
     async def _refresh(self, request: Request, refresh: Request, count: int) -> None:
         assert self._refreshing
-        scope, ended = self._refreshing
+        _, scope, ended = self._refreshing
         try:
             with scope:
                 if self._send:

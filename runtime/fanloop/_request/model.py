@@ -1,6 +1,7 @@
 """A run's way to its model: middleware, the cache, the thread, and then retries and fallback."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import anyio
@@ -67,21 +68,29 @@ class Model:
 
     async def ask(self, request: Request) -> ModelReply:
         """Get a whole reply. Each attempt is charged, even one that is cancelled."""
-        if not self._middleware:
-            return await self._ask_with_cache(request)
-        charge = self._billing.charge_middleware
-        ask = self._ask_with_cache
-        return await ask_through(self._middleware, ask, request, self._parts, charge)
+        answered: list[tuple[Request, Answer]] = []
+        ask = partial(self._ask_and_note, answered)
+        if self._middleware:
+            charge = self._billing.charge_middleware
+            reply = await ask_through(self._middleware, ask, request, self._parts, charge)
+            # Middleware may ask more than once. The history goes on from the reply that it passes,
+            # which may be a copy, but then has the same `usage`.
+            answered = [each for each in answered if each[1].reply.usage is reply.usage] or answered
+        else:
+            reply = await ask(request)
+        if answered and request.purpose == "reply":
+            self.cache.after(*answered[-1])
+        return reply
 
-    async def _ask_with_cache(self, request: Request) -> ModelReply:
+    async def _ask_and_note(
+        self, answered: list[tuple[Request, Answer]], request: Request
+    ) -> ModelReply:
         request = self.cache.before(self._on_current_model(request))
-        if request.purpose != "reply":
-            return (await self._ask_with_retries(request)).reply
-        if self._thread:
+        if self._thread and request.purpose == "reply":
             answer = await self._thread.ask(self._ask_with_retries, request)
         else:
             answer = await self._ask_with_retries(request)
-        self.cache.after(request, answer)
+        answered.append((request, answer))
         return answer.reply
 
     async def _refresh(self, request: Request) -> Answer:
@@ -144,10 +153,14 @@ class Model:
     async def _attempt(self, request: Request, transport: Transport, permit: Permit) -> ModelReply:
         """Send the request once. However that ends, it is charged, and the permit is ended."""
         parts = self._parts
-        usage = _NO_USAGE
         try:
             if request.is_budgeted:
                 parts.ledger.check()  # other runs may have spent the budget during the wait
+        except BaseException:
+            permit.give_back()
+            raise
+        usage = _NO_USAGE
+        try:
             attempt = Attempt(request, permit, parts)
             if not request.is_refresh:
                 parts.emitter.emit(RequestStarted, request.model, request.attempt, permit.queued)

@@ -141,7 +141,7 @@ class Buckets:
         )
 
     def draw(self, tokens: float, now: float) -> Draw:
-        """Count an attempt as sent. `settle` must follow."""
+        """Count an attempt as sent. `settle` or `take_back` must follow."""
         if now - self._burst_began > _BURST_SECONDS:
             self._burst_began = now
             self._before_burst = (self._requests.taken, self._input.taken, self._output.taken)
@@ -159,6 +159,16 @@ class Buckets:
     def refund(self, draw: Draw, now: float) -> None:
         """The attempt has used no tokens, since it was refused."""
         self._input.put_back(self._fitting(draw.tokens), now)
+
+    def take_back(self, draw: Draw, now: float) -> None:
+        """The attempt was never sent. This takes the place of `settle`."""
+        self._in_flight -= 1
+        self._requests.put_back(1, now)
+        self.refund(draw, now)
+
+    def count_in_flight(self, change: int) -> None:
+        """A reply has stopped being read, or is read again."""
+        self._in_flight += change
 
     def pace_evenly(self, now: float) -> None:
         """The API may enforce its limit on requests by the second, and no header says so."""

@@ -5,7 +5,8 @@ time, and keeps failing, are those who wait let go, each to make a last attempt 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from ..._event_loop import Cancellable, EventLoop
 from ..._parts import Standing
@@ -61,6 +62,7 @@ class Gate:
         self._retries: Line[_Wait] = Line()
         self._line: Line[_Wait] = Line()
         self._timer: Cancellable | None = None
+        self._next_look_at_patience = -math.inf
         self._streams = 0
         self._fails_in_mid_stream = False
 
@@ -88,12 +90,17 @@ class Gate:
         except BaseException:
             self._leave(wait)
             if wait.draw:
-                self._buckets.settle(wait.draw, 0, self._loop.now())
+                self._buckets.take_back(wait.draw, self._loop.now())
             self._advance()
             raise
         if wait.draw or applicant.backoff.exhausted:
             return wait.draw
         return self._draw(applicant, self._loop.now())  # no request fails without a fresh attempt
+
+    def take_back(self, draw: Draw) -> None:
+        """The attempt was let through, but will not be sent."""
+        self._buckets.take_back(draw, self._loop.now())
+        self._advance_if_waiting()
 
     def _must_trickle(self, applicant: Applicant) -> bool:
         backoff = applicant.backoff
@@ -176,6 +183,18 @@ class Gate:
             self._succeeded(draw)
         self._advance_if_waiting()
 
+    @contextmanager
+    def stream_paused(self) -> Iterator[None]:
+        """Nobody waits for a stream that waits for its consumer, which may itself be in line."""
+        self._streams -= 1
+        self._buckets.count_in_flight(-1)
+        try:
+            self._advance_if_waiting()
+            yield
+        finally:
+            self._streams += 1
+            self._buckets.count_in_flight(+1)
+
     def ended(self, draw: Draw, *, output_tokens: int, had_stream: bool, has_reply: bool) -> None:
         now = self._loop.now()
         self._streams -= had_stream
@@ -229,7 +248,9 @@ class Gate:
         last_served = now if self._streams > had_stream else self._pace.last_served
         is_free = is_rejection and backoff.waits_out(is_explained, last_served, now)
         backoff.failed(failure, is_free=is_free, is_down=self._pace.is_down)
-        if self._pace.is_down:
+        if self._pace.is_down and now >= self._next_look_at_patience:
+            # A look visits all who wait, and in an outage each new turn fails once.
+            self._next_look_at_patience = now + backoff.slowest_trickle(failure) / 2
             self._let_the_impatient_go(failure, last_served, now)
 
     def _raise_estimate(self, applicant: Applicant, draw: Draw) -> None:

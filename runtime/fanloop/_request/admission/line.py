@@ -18,6 +18,7 @@ T = TypeVar("T", bound=Hashable)
 
 _LAST_CALL = 60  # seconds before a cache entry expires
 _IDLE_TENANTS_KEPT = 1000
+_LEFT_PLACES_KEPT = 50
 
 _Place = tuple[float, int, T]  # a sort key, a number that breaks ties, and who stands there
 
@@ -53,7 +54,7 @@ class Line(Generic[T]):
 
 
 class _Priority(Generic[T]):
-    """The requests of one priority. Its heaps drop what has left only when that reaches the top."""
+    """The requests of one priority. One that has left stays in the heaps for a while."""
 
     def __init__(self) -> None:
         self.waiting: dict[T, None] = {}
@@ -63,6 +64,7 @@ class _Priority(Generic[T]):
         self._tenants: list[_Place[Hashable]] = []  # those of `_by_tenant`, by tokens served
         self._served: dict[Hashable, float] = {}
         self._least_served = 0.0
+        self._left = 0  # since the heaps were last swept
 
     def add(self, request: T, standing: Standing, cached_until: float | None) -> None:
         tenant = standing.tenant
@@ -81,6 +83,9 @@ class _Priority(Generic[T]):
     def remove(self, request: T, tenant: Hashable, tokens: float) -> None:
         del self.waiting[request]
         self._served[tenant] += tokens
+        self._left += 1
+        if self._left > len(self.waiting) + _LEFT_PLACES_KEPT:
+            self._sweep()
 
     def first(self, now: float) -> T:
         while self._expiring:
@@ -107,6 +112,14 @@ class _Priority(Generic[T]):
             else:
                 self._least_served = served
                 return requests[0][2]
+
+    def _sweep(self) -> None:
+        """Drop all that has left. `first` does that too, but not while more urgent work waits."""
+        self._left = 0
+        for heap in (self._expiring, *self._by_tenant.values()):
+            heap[:] = sorted(place for place in heap if place[2] in self.waiting)
+        self._by_tenant = {tenant: heap for tenant, heap in self._by_tenant.items() if heap}
+        self._tenants = sorted(place for place in self._tenants if place[2] in self._by_tenant)
 
     def _forget_idle_tenants(self) -> None:
         if len(self._served) > 2 * len(self._by_tenant) + _IDLE_TENANTS_KEPT:

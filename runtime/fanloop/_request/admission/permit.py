@@ -61,9 +61,9 @@ class Permit:
         self._has_stream = False
 
     async def acquire(self, now: Callable[[], float]) -> bool:
-        """Wait until the attempt may be sent. `end` must follow, unless this gives `False`.
+        """Wait until the attempt may be sent. Gives `False` if the fallback should take over.
 
-        That means that the fallback should take over. Cancellation holds nothing.
+        Otherwise `end` or `give_back` must follow. Cancellation holds nothing.
         """
         gate = self._gate
         applicant = self._applicant
@@ -82,7 +82,7 @@ class Permit:
             if limit:
                 await (self._timed(limit.acquire()) if limit.is_reached else limit.acquire())
         except BaseException:
-            self._leave_gate(output_tokens=0, has_reply=False)
+            self._leave_unsent()
             raise
         self.sent_at = now()
         return True
@@ -101,7 +101,14 @@ class Permit:
     async def pause(self, wait: Callable[[], Awaitable[None]]) -> None:
         """Await `wait` in mid-response, but only while no other request needs what this holds."""
         limit = self._transport.connection_limit
-        await (limit.pause(wait) if limit else wait())
+        with self._gate.stream_paused():
+            await (limit.pause(wait) if limit else wait())
+
+    def give_back(self) -> None:
+        """The attempt will not be sent after all."""
+        if self._transport.connection_limit:
+            self._transport.connection_limit.release()
+        self._leave_unsent()
 
     def end(self, usage: Usage, error: BaseException | None) -> None:
         """The attempt is over. `usage` is what it was charged, and `error` why it has no reply."""
@@ -111,16 +118,17 @@ class Permit:
             self._gate.failed(
                 self._applicant, self._draw, error, short=self._short, had_stream=self._has_stream
             )
-        self._leave_gate(usage.output_tokens, has_reply=error is None)
-
-    def _leave_gate(self, output_tokens: int, *, has_reply: bool) -> None:
         self._gate.prefixes.end_writes(self._writes)
         self._gate.ended(
             self._draw,
-            output_tokens=output_tokens,
+            output_tokens=usage.output_tokens,
             had_stream=self._has_stream,
-            has_reply=has_reply,
+            has_reply=error is None,
         )
+
+    def _leave_unsent(self) -> None:
+        self._gate.prefixes.end_writes(self._writes)
+        self._gate.take_back(self._draw)
 
     async def _wait_for_writes(self) -> None:
         prefixes = self._gate.prefixes

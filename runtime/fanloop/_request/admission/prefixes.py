@@ -13,6 +13,7 @@ from ..footprint import Footprint
 
 _LONGEST_WAIT = 5  # seconds, and more for a long prefix, whose first token takes longer
 _SECONDS_PER_TOKEN = 0.0001
+_MOST_WRITERS = 5  # that one request waits for, since each that fails wakes all who wait
 _MOST_REMEMBERED = 10_000
 
 
@@ -33,7 +34,10 @@ class Prefixes:
     async def wait_for_writes(self, footprint: Footprint) -> None:
         with anyio.move_on_after(_LONGEST_WAIT + footprint.total * _SECONDS_PER_TOKEN):
             # If a writer fails, the first of those who waited takes its place.
-            while writes := [self._writes[key] for key in footprint.shared if key in self._writes]:
+            for _ in range(_MOST_WRITERS):
+                writes = [self._writes[key] for key in footprint.shared if key in self._writes]
+                if not writes:
+                    return
                 await writes[0].wait()
 
     def begin_writes(self, footprint: Footprint, now: float) -> list[Hashable]:
