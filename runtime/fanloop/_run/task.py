@@ -97,6 +97,10 @@ class RunTask:
             if caller.tool and caller.tool.is_subagent:
                 drain = caller.environment.drain
         seniority = caller.environment.standing.seniority if caller else next(_RUN_NUMBERS)
+        standing = Standing(config.priority, config.tenant, seniority)
+        if turn.supervisor:
+            priority = turn.supervisor.priority or config.priority
+            standing = Standing(priority, turn.supervisor.tenant or config.tenant, seniority)
         self._environment = Environment(
             toolbox=config.toolbox,
             client=client,
@@ -108,7 +112,7 @@ class RunTask:
             emitter=emitter,
             ledger=ledger,
             turn=turn,
-            standing=Standing(config.priority, config.tenant, seniority),
+            standing=standing,
             toolset_locks=ToolsetLocks(loop),
         )
 

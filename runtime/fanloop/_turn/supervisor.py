@@ -19,7 +19,14 @@ class Controls(Protocol):
 
 
 class Supervisor(Protocol):
-    """Hears of every run on a turn."""
+    """Hears of every run on a turn.
+
+    Attributes:
+        priority, tenant: The turn's. They replace its agent's, unless they are 0 and `None`.
+    """
+
+    priority: int
+    tenant: str | None
 
     def on_run(self, run: Controls) -> None:
         """A run has been entered, and has done nothing yet."""

@@ -14,11 +14,11 @@ from .._event_loop import wait_through_cancellation
 from .._journal.content import Prompt
 from .._journal.entries import check_input_id
 from .._journal.media import prompt_blocks
-from .._settings import require_at_least
+from .._settings import check_standing, require_at_least
 from .._turn import commands
 from ..events import Event
 from ..stores import Store
-from ..stores._turn_store import Posting, StoredTurn
+from ..stores._turn_store import Lane, Posting, StoredTurn
 from . import _batches, _commands
 from ._commands import Cancel, Command, Decide, Send
 from ._cursors import format_cursor
@@ -57,6 +57,8 @@ class Caller:
         prompt_id: str | None = None,
         rewind: int | None = None,
         if_entries: int | None = None,
+        priority: int | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Store a prompt and queue its turn. From then on, no crash can lose it.
 
@@ -67,6 +69,9 @@ class Caller:
                 without one it is asked again.
             if_entries: Go ahead only if `len(conversation.entries)` is still this, so that a
                 rewind passes over nothing that has happened since the conversation was read.
+            priority: A turn with a higher one gets a worker first, and so do its requests where
+                they must wait. A new turn has 0 by default, and a resumed one keeps what it had.
+            tenant: Tenants of one priority share the workers evenly, and the rate limits too.
 
         Raises:
             ConversationBusy: For a new turn while one is queued or running, or if `if_entries` is
@@ -78,9 +83,18 @@ class Caller:
         if not isinstance(rewind, int | None):
             raise TypeError(f"rewind takes a prompt's index, not {type(rewind).__name__}.")
         require_at_least(0, if_entries=if_entries)
+        check_standing(0 if priority is None else priority, tenant)
         is_new = content is not None or rewind is not None
 
+        def lane_after(turn: StoredTurn) -> Lane:
+            kept = Lane(0, "") if is_new else turn.lane
+            return Lane(kept.priority if priority is None else priority, tenant or kept.tenant)
+
         async def when_active(turn: StoredTurn) -> bool:
+            if not is_new and lane_after(turn) != turn.lane:
+                raise ConversationBusy(
+                    f"The turn of {id!r} is in progress, so its priority and tenant cannot change."
+                )
             if is_new and not await self._has_prompt(id, prompt_id):
                 raise ConversationBusy(
                     f"Conversation {id!r} has a turn in progress. Steer it with send(), "
@@ -97,7 +111,8 @@ class Caller:
             if if_entries not in (None, len(journal.entries)):
                 raise ConversationBusy(f"Conversation {id!r} has changed since it was read.")
             entries = commands.start(journal, content, time(), id=prompt_id, back_to=rewind)
-            await turn.submit(entries, queue=self._queue, wakes_a_pause=True)
+            lane = lane_after(turn.stored)
+            await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)

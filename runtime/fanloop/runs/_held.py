@@ -16,7 +16,7 @@ from .._log import log
 from .._turn import commands
 from .._turn.supervisor import DEFAULT_GRACE
 from ..stores import Store
-from ..stores._turn_store import StoredTurn, TurnChange, TurnLease, TurnStore, is_damage
+from ..stores._turn_store import Lane, StoredTurn, TurnChange, TurnLease, TurnStore, is_damage
 from . import _batches, _commands, _states
 from ._batches import Batch
 from ._mailbox import Mailbox
@@ -86,6 +86,9 @@ async def _stop_damaged(lease: TurnLease, row: StoredTurn, events: EventLog, kee
         handled=row.posted,
         keep=keep,
         release=False,
+        priority=row.priority,
+        tenant=row.tenant,
+        wake_in=None,
     )
     await lease.change(change)
 
@@ -138,17 +141,22 @@ class HeldTurn:
 
     # For callers
 
-    async def submit(self, entries: Iterable[Entry], *, queue: str, wakes_a_pause: bool) -> None:
+    async def submit(
+        self, entries: Iterable[Entry], *, queue: str, wakes_a_pause: bool, lane: Lane | None = None
+    ) -> None:
         """Add a command's entries to a turn that has stopped, and queue it if they make work.
 
         The row is written by the task that writes the journal, so no cancellation parts the two.
+
+        Args:
+            lane: The turn's priority and tenant from now on.
         """
         has_written_row = False
 
         async def write_row() -> None:
             nonlocal has_written_row
             has_written_row = True
-            row = self.stored
+            row = self.stored._replace(**lane._asdict()) if lane else self.stored
             status = self.conversation.status
             if status == "unfinished" or (status == "paused" and wakes_a_pause):
                 await self._write(row._replace(is_active=True, queue=queue, tries=0), row.entries)
@@ -241,6 +249,8 @@ class HeldTurn:
     async def _attempt(self, resume: Resume) -> Exception | None:
         """Call the user's function once, while commands reach its runs."""
         self._advance(Step.CALL)
+        self._supervisor.priority = self.stored.priority
+        self._supervisor.tenant = self.stored.tenant or None
         with lone_exception():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._deliver_commands)
@@ -380,6 +390,9 @@ class HeldTurn:
             handled=self._mailbox.handled,
             keep=self._keep_events,
             release=self._state is State.RELEASING,
+            priority=row.priority,
+            tenant=row.tenant,
+            wake_in=None,
         )
         # The store repeats a commit whose answer was lost, which is refused if it ended the lease.
         if not (await self._lease.change(change) or (batch and await self._events.has(batch))):

@@ -20,6 +20,8 @@ class RunsLike(Protocol):
         prompt_id: str | None = None,
         rewind: int | None = None,
         if_entries: int | None = None,
+        priority: int | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Store a prompt and queue its turn. With no prompt, resume the last turn."""
 

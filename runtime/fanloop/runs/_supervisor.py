@@ -34,6 +34,8 @@ class TurnSupervisor:
     """
 
     def __init__(self, conversation: Conversation, events: EventLog, grace: float) -> None:
+        self.priority = 0
+        self.tenant: str | None = None
         self.is_cancelled = False
         self.has_lost_a_write = False
         self.hand_on_by: float | None = None

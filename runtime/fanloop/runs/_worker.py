@@ -11,12 +11,16 @@ from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
 from .._log import log
 from ..stores import Store
+from ..stores._turn_store import DueTurn, Presence
 from ._held import HeldTurn, Resume
 from ._pruning import prune
+from ._sharing import TenantShares, WorkerShares
 
 _LOOK_SECONDS = 0.2  # for turns that other processes have queued or left
 _LONGEST_PRUNING_INTERVAL = 30
-_SPARE = 50  # turns that are looked at beyond those there is room for, since some must wait
+_AT_ONCE = 32  # turns that one look takes, so that workers which start together all get some
+_HURRY = 8  # looks are this much more frequent while turns wait, and there is room for them
+_PRESENCE_SECONDS = 15  # after which other workers leave no turns to one that has fallen silent
 _GIVEN_UP = "WorkerLost"
 
 
@@ -51,6 +55,8 @@ class Worker:
         self._turns: dict[str, HeldTurn | None] = {}  # `None` until its lease is ours
         self._resting: set[str] = set()  # turns that were just interrupted, and wait a while
         self._suspect: str | None = None  # the turn that is having its last try
+        self._tenants = TenantShares()
+        self._workers = WorkerShares()
         self._has_backlog = False
         self._look_again = anyio.Event()
         self._searching = anyio.CancelScope()
@@ -79,7 +85,9 @@ class Worker:
                 with self._searching:
                     async with anyio.create_task_group() as chores:
                         chores.start_soon(self._prune)
+                        chores.start_soon(self._stay_present)
                         chores.start_soon(self._search)
+                await self._attend(0)
         finally:
             self._stopped.set()
 
@@ -89,38 +97,66 @@ class Worker:
             with suppress(StoreError):
                 await prune(self._store)
 
+    async def _stay_present(self) -> None:
+        while True:
+            await self._attend(_PRESENCE_SECONDS)
+            await anyio.sleep(_PRESENCE_SECONDS / 3)
+
+    async def _attend(self, seconds: float) -> None:
+        max_turns = int(min(self._max_turns, 2**31))
+        with suppress(StoreError):  # the turns are then only shared less evenly
+            await self._turn_store.attend(Presence(self._queue, max_turns, seconds))
+
     async def _search(self) -> None:
         while True:
             self._look_again = anyio.Event()
+            has_more = False
             try:
-                await self._take_due_turns()
+                has_more = await self._take_due_turns()
             except StoreError as error:
                 log(WARNING, "store_unavailable", error=str(error))
                 await anyio.sleep(self._turn_store.lease_seconds)
-            with anyio.move_on_after(_LOOK_SECONDS):
+            with anyio.move_on_after(_LOOK_SECONDS / (_HURRY if has_more else 1)):
                 await self._look_again.wait()
 
-    async def _take_due_turns(self) -> None:
-        room = self._max_turns - len(self._turns)
+    async def _take_due_turns(self) -> bool:
+        """Take our share of the turns that are due. Says whether to look again soon."""
         self._has_backlog = True
+        claiming = sum(turn is None for turn in self._turns.values())
+        room = int(min(self._max_turns - len(self._turns), _AT_ONCE - claiming))
         if room <= 0:
-            return
-        limit = min(self._max_turns + len(self._resting) + _SPARE, 2**31)
-        due = await self._turn_store.due(self._queue, int(limit))
+            return claiming > 0
+        # The line still shows the turns that are being claimed, and those that rest.
+        depth = _AT_ONCE * (2 + len(self._resting) // _AT_ONCE)
+        after = self._tenants.last_served
+        look = await self._turn_store.look(self._queue, lanes=_AT_ONCE, depth=depth, after=after)
+        if look.has_turns_to_wake:
+            await self._turn_store.wake(self._queue)
+        due = self._worth_taking(look.turns)
         self._has_backlog = len(due) > room
-        for id, tries in due:
-            if id in self._turns or id in self._resting or len(self._turns) >= self._max_turns:
-                continue
-            # A turn that kills its worker takes others with it. So last tries are made one at a
-            # time, and only the guilty turn is given up.
-            if tries and tries == self._attempts - 1:
-                if self._suspect:
-                    continue
-                self._suspect = id
-            self._turns[id] = None
-            self._tasks.start_soon(self._take, id, name="fanloop turn")
+        peers = await self._turn_store.peers(self._queue) if due else []
+        share = self._workers.ours(due, len(self._turns), peers, anyio.current_time())
+        for turn in self._tenants.choose(due, min(room, share)):
+            if self._is_last_try(turn):
+                self._suspect = turn.id
+            self._turns[turn.id] = None
+            self._tasks.start_soon(self._take, turn.id, turn.tenant, name="fanloop turn")
+        return look.has_turns_to_wake or len(due) > min(room, share) or len(due) >= _AT_ONCE
 
-    async def _take(self, id: str) -> None:
+    def _worth_taking(self, found: list[DueTurn]) -> list[DueTurn]:
+        """Leave out the turns that this worker has, or that must wait.
+
+        A turn that kills its worker takes others with it. So last tries are made one at a time, and
+        only the guilty turn is given up.
+        """
+        free = [turn for turn in found if not (turn.id in self._turns or turn.id in self._resting)]
+        suspects = [] if self._suspect else list(filter(self._is_last_try, free))
+        return [turn for turn in free if not self._is_last_try(turn)] + suspects[:1]
+
+    def _is_last_try(self, turn: DueTurn) -> bool:
+        return 0 < turn.tries == self._attempts - 1
+
+    async def _take(self, id: str, tenant: str) -> None:
         has_failed = False
         try:
             async with self._hold(id) as turn:
@@ -134,6 +170,7 @@ class Worker:
             log(ERROR, "turn_interrupted", cause, conversation=id, error=str(error))
         finally:
             del self._turns[id]
+            self._tenants.give_back(tenant)
             if self._suspect == id:
                 self._suspect = None
         if self._has_backlog:

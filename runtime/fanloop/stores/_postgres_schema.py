@@ -4,6 +4,7 @@ A new store is made in format 2, and then takes the same steps as one that was s
 """
 
 from ._format import FORMAT_VERSION, NEWER_FORMAT
+from ._turn_tables import IN_LINE, TAKEN
 
 LACKS_TABLES = "SELECT to_regclass('fanloop_format') IS NULL"
 VERSION = "SELECT max(version) FROM fanloop_format"
@@ -67,6 +68,21 @@ _FROM_1_TO_2 = (
     + _TABLES_OF_RUNS
 )
 
+_QUEUE = f"""
+    ALTER TABLE fanloop_last_turns
+        ADD ready float8, ADD wake float8, ADD priority bigint NOT NULL DEFAULT 0,
+        ADD tenant text COLLATE "C" NOT NULL DEFAULT '';
+    UPDATE fanloop_last_turns SET ready = queued WHERE queued IS NOT NULL;
+    CREATE INDEX fanloop_turns_in_line ON fanloop_last_turns (queue, priority, tenant, ready)
+        WHERE {IN_LINE};
+    CREATE INDEX fanloop_taken_turns ON fanloop_last_turns (queue) WHERE {TAKEN};
+    CREATE INDEX fanloop_turns_to_wake ON fanloop_last_turns (queue, wake) WHERE wake IS NOT NULL;
+    CREATE TABLE fanloop_workers (
+        queue text, name text, max_turns bigint NOT NULL, expires float8 NOT NULL,
+        PRIMARY KEY (queue, name)
+    );
+"""
+
 # A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
 # A publication refuses updates of a table that has no primary key.
 _FROM_2_TO_3 = f"""
@@ -76,6 +92,7 @@ _FROM_2_TO_3 = f"""
     {_rename_and_refuse(2, fanloop_entries="fanloop_appends", fanloop_turns="fanloop_last_turns")}
     UPDATE fanloop_journals SET holder = NULL WHERE holder IS NOT NULL;
     ALTER TABLE fanloop_format ADD PRIMARY KEY (version);
+    {_QUEUE}
 """
 
 # One transaction, under a lock that makes processes which start together take turns.

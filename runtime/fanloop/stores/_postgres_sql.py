@@ -6,6 +6,7 @@ are changed, so one that somebody else has locked is left out, and the rest go a
 """
 
 from ._expiry import OVERDUE
+from ._turn_tables import TAKEN
 
 NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
 _WANTED = "id = ANY (%(ids)b::bytea[])"
@@ -47,7 +48,7 @@ HAS_IRREGULAR_LEASE = f"""
     SELECT EXISTS (
         SELECT FROM fanloop_last_turns JOIN fanloop_journals ON key = conversation
         JOIN fanloop_leases ON name = holder
-        WHERE queued IS NOT NULL AND name != %(holder)s
+        WHERE {TAKEN} AND name != %(holder)s
         AND (expires - {NOW}) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1
     )
 """

@@ -11,7 +11,24 @@ import msgspec
 
 from ._database import WriteOutcome
 from ._postgres_sql import NOW
-from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
+from ._turn_tables import (
+    BEFORE_ALL_LANES,
+    IN_LINE,
+    TAKEN,
+    WAKE_AT_ONCE,
+    Events,
+    Lane,
+    Look,
+    News,
+    Peer,
+    Posting,
+    Presence,
+    Pruning,
+    StoredTurn,
+    Timer,
+    TurnChange,
+    look_of,
+)
 
 if TYPE_CHECKING:
     from ._postgres_connection import PrimaryConnection
@@ -44,7 +61,8 @@ _CHANGE = f"""
     WITH given AS (
         SELECT * FROM json_to_recordset(%(rows)s::json) AS given (
             {_EVENT_COLUMNS}, queue text, is_active boolean, first bigint, tries bigint,
-            entries bigint, length bigint, handled bigint, keep float8, release boolean
+            entries bigint, length bigint, handled bigint, keep float8, release boolean,
+            priority bigint, tenant text, wake_in float8
         )
     ),
     ours AS ({_OURS}),
@@ -56,9 +74,15 @@ _CHANGE = f"""
     ),
     free AS (TABLE held EXCEPT (TABLE known EXCEPT TABLE unlocked)),
     changed AS (
-        INSERT INTO fanloop_last_turns AS t SELECT
+        INSERT INTO fanloop_last_turns AS t (
+            conversation, queue, queued, prune_at, first, head, tries, length, posted,
+            ready, wake, priority, tenant
+        )
+        SELECT
             key, queue, CASE WHEN is_active THEN {NOW} END,
-            CASE WHEN NOT is_active THEN {NOW} + keep END, first, after, tries, length, handled
+            CASE WHEN NOT is_active THEN {NOW} + keep END, first, after, tries, length, handled,
+            CASE WHEN is_active AND wake_in IS NULL THEN {NOW} END, {NOW} + wake_in,
+            priority, tenant
         FROM given JOIN free USING (key)
         WHERE entries = (SELECT j.length FROM fanloop_journals j WHERE j.key = given.key)
         AND coalesce((SELECT head FROM fanloop_last_turns WHERE conversation = key), 0)
@@ -66,6 +90,11 @@ _CHANGE = f"""
         ON CONFLICT (conversation) DO UPDATE SET
             queue = excluded.queue, prune_at = excluded.prune_at, first = excluded.first,
             head = excluded.head, tries = excluded.tries, length = excluded.length,
+            priority = excluded.priority, tenant = excluded.tenant,
+            wake = CASE WHEN t.posted = excluded.posted THEN excluded.wake END,
+            ready = CASE WHEN excluded.ready IS NOT NULL OR t.posted != excluded.posted THEN
+                coalesce(CASE WHEN t.first = excluded.first THEN t.ready END, excluded.queued)
+            END,
             queued = CASE WHEN excluded.queued IS NOT NULL THEN least(t.queued, excluded.queued) END
         WHERE excluded.queued IS NOT NULL OR t.posted = excluded.posted
         RETURNING conversation AS key
@@ -94,12 +123,45 @@ _POSTABLE = """
 """
 _POST = f"""
     WITH counted AS (
-        UPDATE fanloop_last_turns SET posted = posted + 1
+        UPDATE fanloop_last_turns SET
+            posted = posted + 1, wake = CASE WHEN NOT %(wakes)s THEN wake END,
+            ready = coalesce(ready, CASE WHEN %(wakes)s THEN {NOW} END)
         WHERE conversation = ({_POSTABLE} FOR NO KEY UPDATE SKIP LOCKED)
         RETURNING conversation, posted
     ),
     added AS (INSERT INTO fanloop_commands SELECT conversation, posted, %(line)b FROM counted)
     SELECT ARRAY(SELECT conversation FROM counted), ARRAY({_POSTABLE})
+"""
+_STOPPED = """
+    SELECT conversation FROM fanloop_last_turns WHERE queued IS NULL
+    AND conversation = (SELECT key FROM fanloop_journals WHERE id = %(id)b AND holder = %(holder)s)
+"""
+# Says whether the row was left out because of a lock.
+_SET_TIMER = f"""
+    WITH changed AS (
+        UPDATE fanloop_last_turns SET wake = {NOW} + %(seconds)s::float8, ready = NULL
+        WHERE conversation = ({_STOPPED} FOR NO KEY UPDATE SKIP LOCKED) RETURNING conversation
+    )
+    SELECT EXISTS ({_STOPPED} EXCEPT TABLE changed)
+"""
+_TO_WAKE = f"""
+    SELECT conversation FROM fanloop_last_turns WHERE queue = %(queue)s AND wake <= (SELECT {NOW})
+    ORDER BY wake
+"""
+_WAKE = f"""
+    UPDATE fanloop_last_turns SET ready = wake, wake = NULL
+    WHERE conversation = ANY (ARRAY({_TO_WAKE} LIMIT {WAKE_AT_ONCE} FOR NO KEY UPDATE SKIP LOCKED))
+"""
+_ATTEND = f"""
+    WITH forgotten AS (
+        DELETE FROM fanloop_workers WHERE (queue, name) IN (
+            SELECT queue, name FROM fanloop_workers WHERE name != %(holder)s AND expires <= {NOW}
+            FOR UPDATE SKIP LOCKED
+        )
+    )
+    INSERT INTO fanloop_workers VALUES (%(queue)s, %(holder)s, %(max_turns)s, {NOW} + %(seconds)s)
+    ON CONFLICT (queue, name) DO UPDATE
+    SET max_turns = excluded.max_turns, expires = excluded.expires
 """
 _PRUNE = f"""
     WITH given AS (
@@ -122,7 +184,8 @@ _PRUNE = f"""
 _READ = f"""
     SELECT key, j.length, coalesce(expires > {NOW}, false), queued IS NOT NULL, coalesce(queue, ''),
         coalesce(first, 0), coalesce(head, 0), coalesce(tries, 0), coalesce(t.length, 0),
-        coalesce(posted, 0),
+        coalesce(posted, 0), coalesce(priority, 0), coalesce(tenant, ''), wake,
+        CASE WHEN queued + ready IS NULL THEN 0 ELSE {NOW} - greatest(ready, updated) END,
         (
             SELECT coalesce(string_agg(lines, '' ORDER BY position), '') FROM fanloop_commands
             WHERE conversation = key AND position > %(commands_after)s::bigint
@@ -157,11 +220,47 @@ _NEWS = f"""
     FROM given LEFT JOIN fanloop_last_turns ON conversation = key AND conversation = {_KEYS}
     WHERE head IS DISTINCT FROM seen OR queued IS NULL
 """
-_DUE = f"""
-    SELECT id, tries FROM fanloop_last_turns JOIN fanloop_journals ON key = conversation
-    LEFT JOIN fanloop_leases ON name = holder
-    WHERE queue = %(queue)s AND queued IS NOT NULL AND coalesce(expires, 0) < {NOW}
-    ORDER BY queued LIMIT %(limit)s
+# Subqueries in place of joins leave the planner no way but an index, whatever its statistics say.
+_HOLDER = "(SELECT holder FROM fanloop_journals WHERE key = conversation)"
+_IS_FREE = f"coalesce((SELECT expires FROM fanloop_leases WHERE name = {_HOLDER}), 0) < {NOW}"
+_DUE = "conversation, tries, priority, tenant, ready FROM fanloop_last_turns"
+_LOOK = f"""
+    WITH RECURSIVE lanes (priority, tenant, steps) AS (
+        VALUES
+            ({BEFORE_ALL_LANES.priority}::bigint, '' COLLATE "C", 0),
+            (%(priority)s::bigint, %(tenant)s::text COLLATE "C", 0)
+        UNION
+        SELECT next.*, steps + 1 FROM lanes l, LATERAL (
+            SELECT priority, tenant FROM fanloop_last_turns
+            WHERE queue = %(queue)s AND {IN_LINE} AND (priority, tenant) < (l.priority, l.tenant)
+            ORDER BY priority DESC, tenant DESC LIMIT 1
+        ) AS next
+        WHERE steps < %(lanes)s
+    ),
+    due AS (
+        SELECT front.* FROM (SELECT DISTINCT priority, tenant FROM lanes WHERE steps > 0) l,
+        LATERAL (
+            SELECT {_DUE}
+            WHERE queue = %(queue)s AND {IN_LINE} AND priority = l.priority AND tenant = l.tenant
+            AND {_IS_FREE} ORDER BY ready LIMIT {{depth}}
+        ) AS front
+        UNION ALL
+        SELECT {_DUE} WHERE queue = %(queue)s AND {TAKEN} AND {_IS_FREE}
+    )
+    SELECT
+        json_agg(json_build_array(
+            (SELECT encode(id, 'hex') FROM fanloop_journals WHERE key = conversation),
+            tries, priority, tenant, coalesce(ready, 0)
+        ))::text,
+        ({_TO_WAKE} LIMIT 1) IS NOT NULL
+    FROM due
+"""
+_PEERS = f"""
+    SELECT name, coalesce(turns, 0), max_turns, expires FROM fanloop_workers LEFT JOIN (
+        SELECT {_HOLDER} AS name, count(*) AS turns FROM fanloop_last_turns
+        WHERE queue = %(queue)s AND {TAKEN} GROUP BY 1
+    ) AS loads USING (name)
+    WHERE queue = %(queue)s AND name != %(holder)s AND expires > {NOW}
 """
 _EXPIRED = f"""
     SELECT conversation, head FROM fanloop_last_turns
@@ -204,6 +303,24 @@ class PostgresTurns:
         self._writer.run(_PRUNE, {"prunings": _json(prunings)})
         return [None] * len(groups)
 
+    def set_timers(self, timers: list[Timer]) -> list[WriteOutcome]:
+        outcomes = []
+        for timer in timers:
+            values = {"holder": self._holder, **timer._asdict()}
+            [(is_locked,)] = self._writer.run(_SET_TIMER, values)
+            outcomes.append(WriteOutcome.LOCKED if is_locked else WriteOutcome.DONE)
+        return outcomes
+
+    def wake(self, queues: list[str]) -> list[None]:
+        for queue in queues:
+            self._writer.run(_WAKE, {"queue": queue})
+        return [None] * len(queues)
+
+    def attend(self, presences: list[Presence]) -> list[None]:
+        for presence in presences:
+            self._writer.run(_ATTEND, {"holder": self._holder, **presence._asdict()})
+        return [None] * len(presences)
+
     def read(self, id: bytes, commands_after: int | None) -> StoredTurn | None:
         rows = self._reader.run(_READ, {"id": id, "commands_after": commands_after})
         return StoredTurn(*rows[0]) if rows else None
@@ -224,8 +341,16 @@ class PostgresTurns:
             posted=msgspec.json.decode(posted or "{}", type=dict[int, int]),
         )
 
-    def due(self, queue: str, limit: int) -> list[tuple[bytes, int]]:
-        return self._reader.run(_DUE, {"queue": queue, "limit": limit})
+    def look(self, queue: str, after: Lane, lanes: int, depth: int) -> Look:
+        # A generic plan takes a limit that is a parameter for a tenth of the table.
+        statement = _LOOK.format(depth=depth)
+        values = {"queue": queue, "lanes": lanes, **after._asdict()}
+        [(found, has_turns_to_wake)] = self._reader.run(statement, values)
+        return look_of(msgspec.json.decode(found or "[]"), has_turns_to_wake)
+
+    def peers(self, queue: str) -> list[Peer]:
+        rows = self._reader.run(_PEERS, {"queue": queue, "holder": self._holder})
+        return [Peer(*row) for row in rows]
 
     def expired(self, limit: int) -> list[Pruning]:
         return [Pruning(*row) for row in self._reader.run(_EXPIRED, {"limit": limit})]

@@ -10,6 +10,7 @@ from ._format import new_holder_name
 from ._sqlite_file import SQLiteFile
 from ._sqlite_turns import SQLiteTurns
 from ._store import Store
+from ._turn_tables import TAKEN
 
 _HEAD_AND_OTHER_HOLDER = """
     SELECT length, checksum, expires FROM journals
@@ -31,9 +32,9 @@ _SHORTEN_LEASES = f"""
     UPDATE leases SET expires = ? + {_LEASE_SECONDS} WHERE expires > ? + {_LEASE_SECONDS}
 """
 _IRREGULAR_LEASE = f"""
-    SELECT 1 FROM last_turns CROSS JOIN journals ON key = conversation
+    SELECT 1 FROM last_turns INDEXED BY taken_turns CROSS JOIN journals ON key = conversation
     CROSS JOIN leases ON name = holder
-    WHERE queued IS NOT NULL AND name != ?
+    WHERE {TAKEN} AND name != ?
     AND (expires - ?) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1 LIMIT 1
 """
 _READ = """

@@ -11,6 +11,7 @@ Views with triggers hide that from every other statement.
 import sqlite3
 
 from ._format import FORMAT_VERSION, NEWER_FORMAT
+from ._turn_tables import IN_LINE, TAKEN
 
 APPLICATION_ID = int.from_bytes(b"fanl")
 
@@ -68,14 +69,14 @@ def _table_of_lines(name: str) -> list[str]:
     ]
 
 
-def _table_of_turns(name: str) -> list[str]:
+def _table_of_turns(name: str, more_columns: str = "") -> list[str]:
     """The table, and the indexes and triggers that name it."""
     return [
         f"""
         CREATE TABLE {name} (
             conversation INTEGER PRIMARY KEY, queue TEXT NOT NULL, queued REAL, prune_at REAL,
             first INTEGER NOT NULL, head INTEGER NOT NULL, tries INTEGER NOT NULL,
-            length INTEGER NOT NULL, posted INTEGER NOT NULL DEFAULT 0
+            length INTEGER NOT NULL, posted INTEGER NOT NULL DEFAULT 0 {more_columns}
         )
         """,
         f"CREATE INDEX active_turns ON {name} (queue, queued) WHERE queued IS NOT NULL",
@@ -124,6 +125,10 @@ _FROM_NOTHING_TO_2 = [
     f"PRAGMA application_id = {APPLICATION_ID}",
 ]
 
+_COLUMNS_OF_THE_QUEUE = """,
+    ready REAL, wake REAL, priority INTEGER NOT NULL DEFAULT 0, tenant TEXT NOT NULL DEFAULT ''
+"""
+
 # A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
 _FROM_2_TO_3 = [
     "DROP TABLE leases",
@@ -145,8 +150,17 @@ _FROM_2_TO_3 = [
     "DROP INDEX turns_to_prune",
     "DROP TRIGGER move_head",
     "DROP TRIGGER delete_conversation",
-    *_table_of_turns("last_turns"),
-    "INSERT INTO last_turns SELECT * FROM turns",
+    *_table_of_turns("last_turns", _COLUMNS_OF_THE_QUEUE),
+    "INSERT INTO last_turns SELECT *, queued, NULL, 0, '' FROM turns",
+    f"CREATE INDEX turns_in_line ON last_turns (queue, priority, tenant, ready) WHERE {IN_LINE}",
+    f"CREATE INDEX taken_turns ON last_turns (queue) WHERE {TAKEN}",
+    "CREATE INDEX turns_to_wake ON last_turns (queue, wake) WHERE wake IS NOT NULL",
+    """
+    CREATE TABLE workers (
+        queue TEXT, name TEXT, max_turns INTEGER NOT NULL, expires REAL NOT NULL,
+        PRIMARY KEY (queue, name)
+    ) WITHOUT ROWID
+    """,
     "DROP TABLE turns",
     "DROP VIEW entries",
     *_view_of_slots("appends", "slots_of_entries"),

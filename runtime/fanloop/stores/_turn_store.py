@@ -13,12 +13,31 @@ from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
 from ._database import WriteOutcome
 from ._open_store import Lease, LeaseState, OpenStore, is_damage
-from ._turn_tables import Events, News, Posting, Pruning, StoredTurn, TurnChange
+from ._turn_tables import (
+    BEFORE_ALL_LANES,
+    DueTurn,
+    Events,
+    Lane,
+    Look,
+    News,
+    Peer,
+    Posting,
+    Presence,
+    Pruning,
+    StoredTurn,
+    Timer,
+    TurnChange,
+)
 
 __all__ = [
+    "BEFORE_ALL_LANES",
+    "DueTurn",
     "Events",
+    "Lane",
     "News",
+    "Peer",
     "Posting",
+    "Presence",
     "Pruning",
     "StoredTurn",
     "TurnChange",
@@ -118,11 +137,27 @@ class TurnStore:
 
         return await self._store.read("look for new events", read)
 
-    async def due(self, queue: str, limit: int) -> list[tuple[str, int]]:
-        """The ids and tries of the active turns that nobody holds, in the order to take them."""
-        find = partial(self._tables.due, queue, limit)
-        due = await self._store.read("find turns to work on", find)
-        return [(id.decode(errors="surrogatepass"), tries) for id, tries in due]
+    async def look(
+        self, queue: str, *, lanes: int, depth: int, after: Lane = BEFORE_ALL_LANES
+    ) -> Look:
+        """Find turns to work on. The cost does not grow with the number that wait.
+
+        It reads `depth` turns from each of the first `lanes` lanes, and from as many after `after`.
+        """
+        look = partial(self._tables.look, queue, after, lanes, depth)
+        return await self._store.read("find turns to work on", look)
+
+    async def wake(self, queue: str) -> None:
+        """Put some of the turns whose time has come in line."""
+        await self._store.write("wake turns", self._tables.wake, queue)
+
+    async def peers(self, queue: str) -> list[Peer]:
+        """The workers that other stores have on a queue."""
+        return await self._store.read("find other workers", partial(self._tables.peers, queue))
+
+    async def attend(self, presence: Presence) -> None:
+        """Let other workers know of ours."""
+        await self._store.write("register a worker", self._tables.attend, presence)
 
     async def expired(self, limit: int) -> list[Pruning]:
         """The events that have been kept for long enough."""
@@ -186,6 +221,12 @@ class TurnLease:
     def before_append(self, write: Callable[[], Awaitable[None]]) -> None:
         """From now on, each write to the journal first waits for `write`."""
         self._lease.before_append = write
+
+    async def set_timer(self, seconds: float | None) -> None:
+        """Have a turn that has stopped join the line in `seconds`, or never."""
+        action = f"set the timer of {self.id!r}"
+        timer = Timer(self._lease.key, seconds)
+        await self._store.write(action, self._store.turns.set_timers, timer)
 
     async def change(self, change: TurnChange) -> bool:
         """Store the turn's new row, unless the lease is lost or a command forbids a stop."""

@@ -1,9 +1,21 @@
-"""The rows of turns, events and commands, and what a database must do with them."""
+"""The rows of turns, events and commands, and what a database must do with them.
+
+A turn is active while its column `queued` is set. It waits in line for a worker while `ready` is
+set, and for a time while `wake` is: asleep if it is active, and otherwise paused until a deadline.
+Any worker moves a turn whose time has come into the line, so a look at the line passes no sleeper.
+The line has a lane for each priority and tenant, so a look reads only the front of each lane.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ._database import WriteOutcome
+
+# Conditions on a turn's row. Each has an index.
+IN_LINE = "ready IS NOT NULL AND tries = 0"
+TAKEN = "tries > 0"
+
+WAKE_AT_ONCE = 500  # turns in one commit; few, since other writes wait for that commit
 
 
 class StoredTurn(NamedTuple):
@@ -13,13 +25,16 @@ class StoredTurn(NamedTuple):
         key: The conversation's number, which is never used again.
         entries: The length of the journal.
         is_held: Somebody has the conversation's lease.
-        is_active: The turn is queued or running.
+        is_active: The turn is queued, running or asleep.
         queue: Whose workers take it. It is empty until `Runs` has worked on the conversation.
         first: The position at which the turn began.
         head: The position after the last event.
         tries: How many workers have taken the turn since one last let go of it in good order.
         length: The length of the journal that this state describes.
         posted: The number of the last command.
+        priority, tenant: As `start` was given them. The tenant is empty if there is none.
+        wake: When the turn joins the line, by the database's clock, if it waits for a time.
+        waited: The seconds for which an active turn has been due, with its journal unchanged.
         commands: The lines of the commands that are not yet handled, in order.
     """
 
@@ -33,7 +48,19 @@ class StoredTurn(NamedTuple):
     tries: int
     length: int
     posted: int
+    priority: int
+    tenant: str
+    wake: float | None
+    waited: float
     commands: bytes
+
+    @property
+    def lane(self) -> "Lane":
+        return Lane(self.priority, self.tenant)
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.is_active and self.wake is not None
 
 
 class Events(NamedTuple):
@@ -55,6 +82,8 @@ class TurnChange(NamedTuple):
             Otherwise the database has lost commits, and the change is refused.
         keep: Seconds until the events of a turn that has stopped may be pruned.
         release: Give up the lease as well.
+        wake_in: Seconds until the turn joins the line. An active turn joins it at once without
+            this, or if a command is unhandled.
     """
 
     events: Events
@@ -67,6 +96,9 @@ class TurnChange(NamedTuple):
     handled: int
     keep: float
     release: bool
+    priority: int
+    tenant: str
+    wake_in: float | None
 
 
 class Posting(NamedTuple):
@@ -74,12 +106,82 @@ class Posting(NamedTuple):
 
     A decision changes one of the two: `posted` if it is a command, and otherwise `length`.
     A turn that ends and is started again changes `length`.
+
+    Attributes:
+        wakes: A turn that is asleep joins the line.
     """
 
     key: int
     line: bytes
     posted: int | None = None
     length: int | None = None
+    wakes: bool = False
+
+
+class Timer(NamedTuple):
+    """The stopped turn of the conversation `id` joins the line in `seconds`, or never."""
+
+    id: bytes
+    seconds: float | None
+
+
+class Lane(NamedTuple):
+    """The turns in line that have one priority and one tenant. Lanes are read from the greatest."""
+
+    priority: int
+    tenant: str
+
+
+BEFORE_ALL_LANES = Lane(2**31, "")
+
+
+class DueTurn(NamedTuple):
+    """A turn that a worker may take, and since when."""
+
+    id: str
+    tries: int
+    priority: int
+    tenant: str
+    since: float
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(self.priority, self.tenant)
+
+
+class Look(NamedTuple):
+    """What a worker finds in its queue.
+
+    Attributes:
+        turns: The fronts of some lanes, and the turns whose worker has died. Nobody holds them.
+        has_turns_to_wake: The time has come for some turns that are not yet in line.
+    """
+
+    turns: list[DueTurn]
+    has_turns_to_wake: bool
+
+
+class Presence(NamedTuple):
+    """This store has a worker on `queue` for `seconds` from now."""
+
+    queue: str
+    max_turns: int
+    seconds: float
+
+
+class Peer(NamedTuple):
+    """Another store's worker, which has `turns` now, and is taken for dead at `expires`."""
+
+    name: str
+    turns: int
+    max_turns: int
+    expires: float
+
+
+def look_of(rows: Sequence[Sequence[Any]], has_turns_to_wake: bool) -> Look:
+    """The look whose rows have the fields of `DueTurn`, with the id in hexadecimal."""
+    turns = [DueTurn(bytes.fromhex(id).decode(errors="surrogatepass"), *rest) for id, *rest in rows]
+    return Look(turns, has_turns_to_wake)
 
 
 class Pruning(NamedTuple):
@@ -119,6 +221,15 @@ class TurnTables(Protocol):
     def prune(self, groups: list[list[Pruning]]) -> Sequence[None]:
         """Remove events, but for those that somebody has locked."""
 
+    def set_timers(self, timers: list[Timer]) -> Sequence[WriteOutcome]:
+        """Set the timer of each turn that has stopped, and whose lease is ours."""
+
+    def wake(self, queues: list[str]) -> Sequence[None]:
+        """Put up to `WAKE_AT_ONCE` turns of each queue in line, if their time has come."""
+
+    def attend(self, presences: list[Presence]) -> Sequence[None]:
+        """Note our workers, and forget those that have expired."""
+
     def read(self, id: bytes, commands_after: int | None) -> StoredTurn | None:
         """As `TurnStore.read`."""
 
@@ -131,8 +242,11 @@ class TurnTables(Protocol):
     def news(self, heads: Mapping[int, int]) -> News:
         """What has happened since these conversations had these heads."""
 
-    def due(self, queue: str, limit: int) -> Sequence[tuple[bytes, int]]:
-        """The ids and tries of the active turns that nobody holds, the oldest first."""
+    def look(self, queue: str, after: Lane, lanes: int, depth: int) -> Look:
+        """As `TurnStore.look`."""
+
+    def peers(self, queue: str) -> list[Peer]:
+        """The workers that other stores have on a queue."""
 
     def expired(self, limit: int) -> list[Pruning]:
         """The events that have been kept for long enough."""

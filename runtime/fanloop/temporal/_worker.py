@@ -104,8 +104,11 @@ class TurnWorker(Worker):
                 log(WARNING, "chores_failed", error=str(error))
 
     async def _waiting_turns(self) -> set[str]:
-        due = await self._turns.store.turns.due(self._dispatcher.queue, _STRAYS_AT_ONCE)
-        return {id for id, _ in due}
+        turns = self._turns.store.turns
+        look = await turns.look(
+            self._dispatcher.queue, lanes=_STRAYS_AT_ONCE, depth=_STRAYS_AT_ONCE
+        )
+        return {turn.id for turn in look.turns}
 
     async def _adopt_if_stray(self, id: str) -> None:
         workflow = await self._dispatcher.describe(id)

@@ -1,0 +1,79 @@
+"""Which of the due turns a worker takes. This has no `await`, clock or database."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from ..stores._turn_store import BEFORE_ALL_LANES, DueTurn, Lane, Peer
+
+_HEAD_START = 2  # turns that a worker may have more than its peers, so a lone turn starts at once
+_PATIENCE = 1  # seconds for which a turn is left to other workers
+
+
+class TenantShares:
+    """Owns the count of each tenant's turns in one worker, and which tenant is next.
+
+    Attributes:
+        last_served: The lane after which the tenants that have equally many turns take turns.
+    """
+
+    def __init__(self) -> None:
+        self.last_served = BEFORE_ALL_LANES
+        self._turns: Counter[str] = Counter()
+
+    def choose(self, due: Sequence[DueTurn], count: int) -> list[DueTurn]:
+        """The next turns: by priority, then for the tenant that has fewest, then the oldest."""
+        lanes: defaultdict[Lane, list[DueTurn]] = defaultdict(list)
+        for turn in sorted(due, key=lambda turn: turn.since)[::-1]:
+            lanes[turn.lane].append(turn)
+        rivals = Counter(lane.priority for lane in lanes)
+        chosen: list[DueTurn] = []
+        while lanes and len(chosen) < count:
+            lane = max(lanes, key=self._precedence)
+            chosen.append(lanes[lane].pop())
+            self._turns[lane.tenant] += 1
+            if rivals[lane.priority] > 1:
+                self.last_served = lane
+            if not lanes[lane]:
+                del lanes[lane]
+        return chosen
+
+    def give_back(self, tenant: str) -> None:
+        """A turn that was chosen has left the worker."""
+        self._turns[tenant] -= 1
+        if not self._turns[tenant]:
+            del self._turns[tenant]
+
+    def _precedence(self, lane: Lane) -> tuple[int, int, bool, str]:
+        return lane.priority, -self._turns[lane.tenant], lane < self.last_served, lane.tenant
+
+
+class WorkerShares:
+    """Owns what one worker has left to its peers, and which of those peers have not taken it."""
+
+    def __init__(self) -> None:
+        self._left_since: dict[str, float] = {}
+        self._absent: set[tuple[str, float]] = set()  # each counts again once it renews its row
+
+    def ours(self, due: Sequence[DueTurn], turns: int, peers: Sequence[Peer], now: float) -> int:
+        """How many of the due turns fall to a worker that has `turns`, if all are to be even."""
+        self._left_since = {turn.id: self._left_since.get(turn.id, now) for turn in due}
+        if now - min(self._left_since.values(), default=now) > _PATIENCE:
+            self._absent = {(peer.name, peer.expires) for peer in peers}
+        loads = [
+            (peer.turns, peer.max_turns)
+            for peer in peers
+            if peer.turns < peer.max_turns and (peer.name, peer.expires) not in self._absent
+        ]
+        heapq.heapify(loads)
+        share = 0
+        for _ in due:
+            if not loads or turns + share <= loads[0][0] + _HEAD_START:
+                share += 1
+                continue
+            load, max_turns = heapq.heappop(loads)
+            if load + 1 < max_turns:
+                heapq.heappush(loads, (load + 1, max_turns))
+        if share == len(due):
+            self._left_since = {}
+        return share
