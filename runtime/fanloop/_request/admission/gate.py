@@ -228,9 +228,10 @@ class Gate:
             backoff.failed(failure)  # such a failure says nothing about other requests
             return
         is_explained = is_rejection and bool(short)
+        rest = self._pace.rest_after_rejection(now) if is_rejection else 0
         if is_explained:
             for bucket, needed in short:
-                bucket.lower(needed, seconds=failure.retry_after, now=now)
+                bucket.lower(needed, seconds=max(failure.retry_after, rest), now=now)
             self._pace.count_failure(is_first=not backoff.failures, now=now)
         else:
             self._fails_in_mid_stream = had_stream
@@ -238,7 +239,7 @@ class Gate:
                 is_first=not backoff.failures,
                 has_trickled=applicant.has_trickled,
                 is_rejection=is_rejection,
-                slowest=backoff.slowest_trickle(failure),
+                slowest=max(backoff.slowest_trickle(failure), rest),
                 now=now,
             )
             if is_rejection:
@@ -248,7 +249,8 @@ class Gate:
         last_served = now if self._streams > had_stream else self._pace.last_served
         is_free = is_rejection and backoff.waits_out(is_explained, last_served, now)
         backoff.failed(failure, is_free=is_free, is_down=self._pace.is_down)
-        if self._pace.is_down and now >= self._next_look_at_patience:
+        is_lasting = self._pace.is_down and (is_rejection or self._pace.has_outage)
+        if is_lasting and now >= self._next_look_at_patience:
             # A look visits all who wait, and in an outage each new turn fails once.
             self._next_look_at_patience = now + backoff.slowest_trickle(failure) / 2
             self._let_the_impatient_go(failure, last_served, now)

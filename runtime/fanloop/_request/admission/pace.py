@@ -16,6 +16,7 @@ from typing import NamedTuple
 _BURST = 10  # failures in a row before retries trickle
 _FASTEST_TRICKLE = 10_000  # retries a second, past which it ends
 _MEMORY = 60  # seconds for which a failure says something about the server
+_LONGEST_REST = 60  # seconds
 
 _SAMPLE = 20  # successes, over which the rejections are counted
 _SHORTEST_SAMPLE = 1  # seconds
@@ -38,11 +39,13 @@ class Pace:
         self.last_served = -math.inf
         self._trickle = math.inf
         self._last_retry = -math.inf
-        self._failures = 0  # since the last success, as are the next two
+        self._failures = 0  # since the last success, as are the next three
         self._failed_retries = 0
         self._rejected_requests = 0
+        self._errors = 0  # failures that are not rejections
         self._last_failure = -math.inf
         self._last_first_failure = -math.inf
+        self._rejected_since = math.inf  # with nothing served
         self._gap = _Gap()
 
     @property
@@ -61,6 +64,11 @@ class Pace:
     def is_down(self) -> bool:
         """Whether retries are failing, and nothing has succeeded since."""
         return self._failed_retries >= 2
+
+    @property
+    def has_outage(self) -> bool:
+        """Whether there are several errors among the failures, and not just one at a rate limit."""
+        return self._errors >= 3
 
     @property
     def rejects_all(self) -> bool:
@@ -88,6 +96,16 @@ class Pace:
             self._trickle = math.inf
         self._gap.succeeded(now)
 
+    def rest_after_rejection(self, now: float) -> float:
+        """Count a 429, and give the least seconds until the next try. They grow with a standstill.
+
+        A rejection may itself use up a request, so steady retries can keep a limit from lifting.
+        """
+        if self.last_served == -math.inf:
+            return 0  # the key may have no quota at all, and the error should come soon
+        self._rejected_since = min(self._rejected_since, now)
+        return min((now - self._rejected_since) / 4, _LONGEST_REST)
+
     def count_failure(self, *, is_first: bool, now: float) -> None:
         """Count a failure that the headers have explained, and which so changes neither rate."""
         self._last_failure = now
@@ -106,6 +124,7 @@ class Pace:
         """
         self.count_failure(is_first=is_first, now=now)
         self._failures += 1
+        self._errors += not is_rejection
         self._rejected_requests += is_first and is_rejection
         slowest_trickle = 1 / max(slowest, 1 / _FASTEST_TRICKLE)
         if self._failures >= _BURST:
@@ -125,6 +144,8 @@ class Pace:
         self._failures = 0
         self._failed_retries = 0
         self._rejected_requests = 0
+        self._errors = 0
+        self._rejected_since = math.inf
 
 
 class _Trial(NamedTuple):
