@@ -5,6 +5,7 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -129,6 +130,27 @@ async def test_a_store_opens_whole_and_goes_on(new_store, kind, version):
             assert (await store.read(story)).messages == conversation.messages
         await store.add("new", conversation)
         assert await store.delete("paused") and len(await store.list()) == len(ids)
+
+
+async def test_a_migrated_store_lists_what_its_journals_say(new_store, version):
+    async with new_store() as store:
+        for story in STORIES[version]:
+            summary, conversation = await store.summary(story), await store.read(story)
+            assert (summary.status, summary.error) == (conversation.status, conversation.error)
+            assert summary.waits_for == tuple((c.kind, c.name) for c in conversation.pending)
+            costs = [charge.usd for charge in conversation.charges()]
+            assert summary.usd == (None if None in costs else pytest.approx(sum(costs)))
+        ended = await store.list(status=["answered", "cancelled", "failed"])
+        assert await store.expire(datetime.max.replace(tzinfo=UTC)) == len(ended) > 0
+
+
+@pytest.mark.parametrize("version", [2])
+async def test_a_damaged_journal_is_listed_as_such_and_does_not_expire(new_store):
+    await sql(new_store, "UPDATE @journals SET checksum = 1 WHERE key = 1")
+    async with new_store() as store:
+        await store.expire(datetime.max.replace(tzinfo=UTC))
+        [damaged] = await store.list(status="damaged")
+        assert await store.delete(damaged.id)
 
 
 async def test_runs_carries_a_paused_turn_on(new_store):

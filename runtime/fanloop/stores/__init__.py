@@ -3,6 +3,17 @@
 from .. import ConversationBusy, StoreError
 from ._postgres import PostgresStore
 from ._sqlite import SQLiteStore
-from ._store import Store, Summary
+from ._store import Store
+from ._summary import QueueSummary, Summary, TurnStatus, Wait
 
-__all__ = ["ConversationBusy", "PostgresStore", "SQLiteStore", "Store", "StoreError", "Summary"]
+__all__ = [
+    "ConversationBusy",
+    "PostgresStore",
+    "QueueSummary",
+    "SQLiteStore",
+    "Store",
+    "StoreError",
+    "Summary",
+    "TurnStatus",
+    "Wait",
+]

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from ._catalog import Catalog
+from ._digest import Digest
+
 if TYPE_CHECKING:
     from ._turn_tables import TurnTables
 
@@ -42,6 +45,7 @@ class JournalAppend(NamedTuple):
     before: Head
     after: Head
     lines: bytes
+    digest: Digest
 
 
 class Deletion(NamedTuple):
@@ -51,12 +55,18 @@ class Deletion(NamedTuple):
     head: Head
 
 
-class Listed(NamedTuple):
-    """A conversation in a listing. `updated` is the time of its last append."""
+class LateDigest(NamedTuple):
+    """The digest of a journal that a migration has left without one."""
 
     id: bytes
-    updated: float
-    length: int
+    digest: Digest
+
+
+class Expiry(NamedTuple):
+    """Conversations to remove, by their keys, if they may still expire at the time `before`."""
+
+    keys: list[int]
+    before: float
 
 
 class Database(Protocol):
@@ -70,6 +80,10 @@ class Database(Protocol):
     @property
     def turns(self) -> "TurnTables":
         """Its turns, events and commands, on the same connections and under the same leases."""
+
+    @property
+    def catalog(self) -> Catalog:
+        """Its queries over many conversations, which the reader calls."""
 
     @property
     def reconnections(self) -> int:
@@ -90,6 +104,12 @@ class Database(Protocol):
     def delete(self, deletions: list[Deletion]) -> Sequence[WriteOutcome]:
         """Remove each conversation whose lease is ours."""
 
+    def expire(self, expiries: list[Expiry]) -> Sequence[int]:
+        """Remove conversations that nobody holds or has locked, and say how many."""
+
+    def digest(self, groups: list[list[LateDigest]]) -> Sequence[WriteOutcome]:
+        """Store each digest, unless its row has one by now."""
+
     def purge(self, ids: list[bytes]) -> Sequence[WriteOutcome]:
         """Remove what copies of these deleted conversations a client is able to remove."""
 
@@ -103,7 +123,7 @@ class Database(Protocol):
         """Whether another holder's lease of an active turn is overdue, or ends too far ahead."""
 
     def held(self) -> Sequence[bytes]:
-        """The ids of all the conversations whose lease is ours. This scans the table."""
+        """The ids of all the conversations whose lease is ours."""
 
     def head(self, id: bytes) -> Head:
         """Where a journal ends."""
@@ -119,9 +139,6 @@ class Database(Protocol):
 
     def lines(self, id: bytes, first: int, last: int) -> bytes:
         """The lines of the appends from position `first` to `last`, both included."""
-
-    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> Sequence[Listed]:
-        """The conversations in a range of ids, the last to change first."""
 
     def close(self) -> None:
         """Give up all leases, and disconnect. The other two threads have ended by now."""

@@ -26,7 +26,7 @@ class JournalLoader:
         self._reader = reader
         self._replays = anyio.CapacityLimiter(_REPLAY_THREADS)
 
-    async def load(self, id: bytes, append: Append) -> tuple[Head, Turn]:
+    async def load(self, id: bytes, append: Append | None) -> tuple[Head, Turn]:
         """A journal's head and its replay. Raises `ValueError` if the journal is damaged."""
 
         def read_if_small() -> tuple[Head, Turn | None]:
@@ -72,7 +72,7 @@ def _ranges(sizes: dict[int, int]) -> Iterator[tuple[int, int]]:
         yield positions[0], positions[-1]
 
 
-def _replay(head: Head, pieces: deque[bytes], append: Append) -> Turn:
+def _replay(head: Head, pieces: deque[bytes], append: Append | None) -> Turn:
     found = Head()
     for piece in pieces:
         found = Head(found.length + piece.count(b"\n"), crc32(piece, found.checksum))

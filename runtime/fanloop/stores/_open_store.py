@@ -21,15 +21,18 @@ from anyio.lowlevel import checkpoint_if_cancelled, current_token
 from .. import Conversation, ConversationBusy, StoreError
 from .._event_loop import EventLoop
 from .._turn.turn import Turn
+from ._catalog import Catalog
 from ._database import (
     MAX_APPEND_BYTES,
     Database,
     Deletion,
+    Expiry,
     Head,
     JournalAppend,
-    Listed,
+    LateDigest,
     WriteOutcome,
 )
+from ._digest import DAMAGED, Digest, digest_of
 from ._expiry import RENEWALS
 from ._loading import JournalLoader
 from ._threads import ReadThread, Ticker, WriteThread
@@ -38,6 +41,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _MAX_ID_BYTES = 2000  # PostgreSQL cannot index much more
+_EXPIRY_ENTRIES = 500  # so many are erased in a few milliseconds
 _INTEREST_SECONDS = 1  # longer than the pause between a worker's looks, or a caller's claims
 
 
@@ -53,6 +57,7 @@ class Lease:
     """One conversation's right to append, and where its journal ended when we last saw it.
 
     Attributes:
+        digest: Describes the journal as far as `head`.
         before_append: Stores the events that must be durable before the next entries are.
         turn: Has the journal in memory. The reference is weak, since the turn refers to the lease.
     """
@@ -69,6 +74,7 @@ class Lease:
                 f"not {len(self.key)}."
             )
         self.head = Head()
+        self.digest = Digest()
         self.state = LeaseState.UNCLAIMED
         self.turn: Callable[[], Turn | None] = lambda: None
         self.before_append: Callable[[], Awaitable[None]] | None = None
@@ -116,6 +122,7 @@ class OpenStore:
         try:
             with self._failing_to("be opened"):
                 await self._reader.call_once(self._database.connect, self.timeout)
+                await self._complete_migration()
         except BaseException:
             self.is_closed = True
             self._writer.stop()
@@ -161,13 +168,16 @@ class OpenStore:
     async def load(self, lease: Lease) -> Conversation:
         """Read and replay a journal. The conversation's new entries go through `lease`."""
         with self._failing_to(f"read conversation {lease.id!r}"):
-            lease.head, turn = await self._loader.load(lease.key, partial(self.append, lease))
+            lease.head, turn = await self._loader.load(lease.key, partial(self._extend, lease))
+        lease.digest = digest_of(turn.journal)
         lease.turn = weakref.ref(turn)
         conversation = Conversation()
         conversation.turn = turn
         return conversation
 
-    async def append(self, lease: Lease, position: int, entries: list[bytes]) -> None:
+    async def append(
+        self, lease: Lease, position: int, entries: list[bytes], digest: Digest
+    ) -> None:
         """Make `entries` durable, all or none, if the journal still ends where `lease` saw it.
 
         A turn calls this in a task that nothing cancels, so `lease.head` follows each write.
@@ -187,7 +197,7 @@ class OpenStore:
             await lease.before_append()
         lines = b"\n".join([*entries, b""])
         after = Head(position + len(entries), crc32(lines, lease.head.checksum))
-        append = JournalAppend(lease.key, lease.head, after, lines)
+        append = JournalAppend(lease.key, lease.head, after, lines, digest)
         with self._failing_to(f"save conversation {lease.id!r}"):
             while await self._writer.call(self._database.append, append) is WriteOutcome.REFUSED:
                 if not await self._restore(lease):
@@ -195,6 +205,7 @@ class OpenStore:
                         "its lease was lost, or it has changed since it was read. Open it again."
                     )
         lease.head = after
+        lease.digest = digest
 
     async def delete(self, lease: Lease, head: Head) -> None:
         """Remove a claimed conversation whose journal ends at `head`."""
@@ -208,12 +219,30 @@ class OpenStore:
         ):
             await self._writer.call(self._database.purge, lease.key)
 
-    async def select(self, prefix: str, limit: int, offset: int) -> Sequence[Listed]:
-        """The conversations whose id starts with `prefix`, the last to change first."""
-        low = prefix.encode(errors="surrogatepass")
-        high = low + b"\xff"  # no byte of UTF-8 is 0xff
-        with self._failing_to("list its conversations"):
-            return await self._reader.call(partial(self._database.select, low, high, limit, offset))
+    async def query(self, action: str, function: Callable[[Catalog], T]) -> T:
+        """Call `function` on the reader's thread, with the queries over many conversations."""
+        with self._failing_to(action):
+            return await self._reader.call(partial(function, self._database.catalog))
+
+    async def expire(self, low: bytes, high: bytes, before: float) -> int:
+        """Remove the conversations in a range of ids that may expire, and say how many."""
+        catalog = self._database.catalog
+        removed = 0
+        with self._failing_to("expire conversations"):
+            while found := await self._reader.call(partial(catalog.expirable, low, high, before)):
+                for keys in _small_batches(found):
+                    began = monotonic()
+                    removed += await self._writer.call(self._database.expire, Expiry(keys, before))
+                    # Other processes poll for SQLite's lock, so it must be free half of the time.
+                    await anyio.sleep(monotonic() - began)
+                last_id, _, _ = found[-1]
+                low = last_id + b"\0"
+        with self._failing_to(
+            "erase the last copy of expired conversations. "
+            "Expire them again once other programs have ended their transactions"
+        ):
+            await self._writer.call(self._database.purge, low)
+        return removed
 
     async def read(self, action: str, function: Callable[[], T]) -> T:
         """Call `function` on the reader's thread. `action` says what for, should it fail."""
@@ -227,6 +256,25 @@ class OpenStore:
         """Have `item` written among others. Cancellation waits for the outcome."""
         with self._failing_to(action):
             return await self._writer.call(function, item)
+
+    async def _extend(self, lease: Lease, position: int, entries: list[bytes]) -> None:
+        """A turn's `append`. The journal ends with `entries` until this first waits."""
+        turn = lease.turn()
+        assert turn
+        await self.append(lease, position, entries, lease.digest.advanced(turn.journal, position))
+
+    async def _complete_migration(self) -> None:
+        """Replay the journals that have no digest. If that is cut short, the next store goes on."""
+        while ids := await self._reader.call(self._database.catalog.undigested):
+            digests = [LateDigest(id, await self._replay_digest(id)) for id in ids]
+            await self._writer.call(self._database.digest, digests)
+
+    async def _replay_digest(self, id: bytes) -> Digest:
+        try:
+            _, turn = await self._loader.load(id, None)
+        except ValueError:
+            return Digest(DAMAGED, usd=None)
+        return digest_of(turn.journal)
 
     async def _acquire(self, lease: Lease, wait: bool) -> Head:
         give_up = anyio.current_time() + self.lease_seconds + self.timeout
@@ -278,7 +326,7 @@ class OpenStore:
         # The claim may be lost too. An empty journal is not claimed, as it may have been deleted.
         if stored.length:
             await self._writer.call(self._database.claim, lease.key)
-        append = JournalAppend(lease.key, stored, lease.head, lines)
+        append = JournalAppend(lease.key, stored, lease.head, lines, lease.digest)
         return await self._writer.call(self._database.append, append) is WriteOutcome.DONE
 
     async def _release(self, lease: Lease) -> None:
@@ -348,6 +396,21 @@ class OpenStore:
             yield
         except Exception as error:
             raise StoreError(f"The store {self._name} could not {action}: {error}") from error
+
+
+def _small_batches(found: list[tuple[bytes, int, int]]) -> Iterator[list[int]]:
+    """The keys of conversations, in groups whose removal keeps no other writer waiting."""
+    keys = []
+    entries = 0
+    for _, key, length in found:
+        keys.append(key)
+        entries += length
+        if entries >= _EXPIRY_ENTRIES:
+            yield keys
+            keys = []
+            entries = 0
+    if keys:
+        yield keys
 
 
 def is_damage(error: StoreError) -> bool:

@@ -7,12 +7,14 @@ import msgspec
 
 from . import _postgres_schema as schema
 from . import _postgres_sql as sql
+from ._catalog import Catalog
 from ._database import (
     MAX_APPEND_BYTES,
     Deletion,
+    Expiry,
     Head,
     JournalAppend,
-    Listed,
+    LateDigest,
     TakenLease,
     WriteOutcome,
 )
@@ -75,6 +77,7 @@ class _Postgres:
         holder = new_holder_name(lease)
         self._identity = {"holder": holder, "lease": float(lease)}
         self.turns = PostgresTurns(self._writer, self._reader, holder)
+        self.catalog = Catalog(self._reader.run, sql.DIALECT, holder)
         self._horizon = ExpiryHorizon(lease)
         self._has_lease = False
 
@@ -115,6 +118,7 @@ class _Postgres:
             lengths=[append.after.length for append in appends],
             checksums=[append.after.checksum for append in appends],
             lines=[append.lines for append in appends],
+            digests=msgspec.json.encode([append.digest for append in appends]).decode(),
         )
         moved = {id for (id,) in rows}
         heads = self._heads([append.id for append in appends if append.id not in moved])
@@ -150,6 +154,12 @@ class _Postgres:
 
         return [outcome(deletion) for deletion in deletions]
 
+    def expire(self, expiries: list[Expiry]) -> list[int]:
+        return [self._expire(expiry) for expiry in expiries]
+
+    def digest(self, groups: list[list[LateDigest]]) -> list[WriteOutcome]:
+        return [self._digest(group) for group in groups]
+
     def purge(self, ids: list[bytes]) -> list[WriteOutcome]:
         """The server alone decides when its dead rows and its log go."""
         return [WriteOutcome.DONE] * len(ids)
@@ -183,10 +193,6 @@ class _Postgres:
         [(lines,)] = self._reader.run(sql.LINES, {"id": id, "first": first, "last": last})
         return lines or b""
 
-    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[Listed]:
-        values = {"low": low, "high": high, "limit": limit, "offset": offset}
-        return [Listed(*row) for row in self._reader.run(sql.SELECT, values)]
-
     def close(self) -> None:
         try:
             if self._has_lease:
@@ -197,6 +203,15 @@ class _Postgres:
 
     def _write(self, statement: str, **values: Any) -> list[Any]:
         return self._writer.run(statement, self._identity | values)
+
+    def _expire(self, expiry: Expiry) -> int:
+        statement = sql.EXPIRE.format(may_expire=self.catalog.may_expire(expiry.before))
+        return len(self._write(statement, keys=expiry.keys))
+
+    def _digest(self, digests: list[LateDigest]) -> WriteOutcome:
+        encoded = msgspec.json.encode([each.digest for each in digests]).decode()
+        locked = self._write(sql.DIGEST, ids=[each.id for each in digests], digests=encoded)
+        return WriteOutcome.LOCKED if locked else WriteOutcome.DONE
 
     def _heads(self, ids: list[bytes]) -> dict[bytes, Head | None]:
         """The heads of those conversations that exist, with `None` where the lease is not ours."""

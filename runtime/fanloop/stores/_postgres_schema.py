@@ -3,6 +3,7 @@
 A new store is made in format 2, and then takes the same steps as one that was stored in it.
 """
 
+from ._digest import UNDIGESTED
 from ._format import FORMAT_VERSION, NEWER_FORMAT
 from ._turn_tables import IN_LINE, TAKEN
 
@@ -83,6 +84,15 @@ _QUEUE = f"""
     );
 """
 
+# The store fills in the digests of the rows that are there, once it is open.
+_ADD_DIGESTS = f"""
+    ALTER TABLE fanloop_journals ADD status text NOT NULL DEFAULT '{UNDIGESTED}',
+        ADD usd float8, ADD error text, ADD waits text;
+    ALTER TABLE fanloop_journals ALTER status SET DEFAULT 'empty';
+    CREATE INDEX fanloop_journals_by_status ON fanloop_journals (status, updated);
+    CREATE INDEX fanloop_held_journals ON fanloop_journals (holder) WHERE holder IS NOT NULL;
+"""
+
 # A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
 # A publication refuses updates of a table that has no primary key.
 _FROM_2_TO_3 = f"""
@@ -90,6 +100,7 @@ _FROM_2_TO_3 = f"""
     DELETE FROM fanloop_leases;
     ALTER TABLE fanloop_leases ADD CONSTRAINT "{NEWER_FORMAT}" CHECK (strpos(name, '/') > 0);
     {_rename_and_refuse(2, fanloop_entries="fanloop_appends", fanloop_turns="fanloop_last_turns")}
+    {_ADD_DIGESTS}
     UPDATE fanloop_journals SET holder = NULL WHERE holder IS NOT NULL;
     ALTER TABLE fanloop_format ADD PRIMARY KEY (version);
     {_QUEUE}

@@ -5,10 +5,15 @@ holds no lock that would keep others from taking over. Rows are locked with SKIP
 are changed, so one that somebody else has locked is left out, and the rest go ahead.
 """
 
+from ._catalog import Dialect
+from ._digest import UNDIGESTED
 from ._expiry import OVERDUE
 from ._turn_tables import TAKEN
 
 NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
+DIALECT = Dialect(
+    prefix="fanloop_", blob="decode('{}', 'hex')", joined="string_agg", now=f"(SELECT {NOW})"
+)
 _WANTED = "id = ANY (%(ids)b::bytea[])"
 _OURS = f"{_WANTED} AND holder = %(holder)s"
 _EXPIRED = f"expires <= least({NOW}, %(horizon)s)"
@@ -92,14 +97,23 @@ CLAIM = f"""
     FROM seen FULL JOIN (TABLE taken UNION ALL TABLE made) AS ours USING (id)
 """
 
+# The digests come as one JSON array of arrays, which is cheaper to make than four arrays are.
+_DIGESTS = "json_array_elements(%(digests)s::json)"
+_SET_DIGEST = """
+    status = digest->>0, usd = (digest->>1)::float8, error = digest->>2, waits = digest->>3
+"""
+
 APPEND = f"""
     WITH moved AS (
         UPDATE fanloop_journals c
-        SET length = a.length, checksum = a.checksum, updated = {NOW}
-        FROM unnest(
-            %(ids)b::bytea[], %(positions)b::bigint[], %(befores)b::bigint[],
-            %(lengths)b::bigint[], %(checksums)b::bigint[], %(lines)b::bytea[]
-        ) AS a (id, position, before, length, checksum, lines)
+        SET length = a.length, checksum = a.checksum, updated = {NOW}, {_SET_DIGEST}
+        FROM ROWS FROM (
+            unnest(
+                %(ids)b::bytea[], %(positions)b::bigint[], %(befores)b::bigint[],
+                %(lengths)b::bigint[], %(checksums)b::bigint[], %(lines)b::bytea[]
+            ),
+            {_DIGESTS}
+        ) AS a (id, position, before, length, checksum, lines, digest)
         WHERE c.key = ANY (ARRAY(
             SELECT key FROM fanloop_journals WHERE {_OURS} FOR NO KEY UPDATE SKIP LOCKED
         ))
@@ -129,15 +143,8 @@ RELEASE = f"""
     SELECT id FROM fanloop_journals WHERE {_OURS} AND key NOT IN (SELECT key FROM free)
 """
 
-# The head is checked, since a statement that was given up for lost may still arrive.
-DELETE = f"""
-    WITH free AS (
-        SELECT key FROM fanloop_journals
-        WHERE {_OURS} AND (id, length, checksum) IN (
-            SELECT * FROM unnest(%(ids)b::bytea[], %(lengths)b::bigint[], %(checksums)b::bigint[])
-        )
-        FOR UPDATE SKIP LOCKED
-    ),
+# Ends a statement that has locked the journals `free`, and spares those with a locked entry.
+_DELETE_FREE = """
     free_entries AS (
         SELECT conversation, position FROM fanloop_appends
         WHERE conversation = ANY (ARRAY(TABLE free)) FOR UPDATE SKIP LOCKED
@@ -149,6 +156,46 @@ DELETE = f"""
     )
     DELETE FROM fanloop_journals
     WHERE key = ANY (ARRAY(TABLE free EXCEPT SELECT conversation FROM locked_entries))
+"""
+
+# The head is checked, since a statement that was given up for lost may still arrive.
+DELETE = f"""
+    WITH free AS (
+        SELECT key FROM fanloop_journals
+        WHERE {_OURS} AND (id, length, checksum) IN (
+            SELECT * FROM unnest(%(ids)b::bytea[], %(lengths)b::bigint[], %(checksums)b::bigint[])
+        )
+        FOR UPDATE SKIP LOCKED
+    ),
+    {_DELETE_FREE}
+"""
+
+# A claim changes the row, and with it `xmin`, so a row is locked only if it is as it was judged.
+EXPIRE = f"""
+    WITH judged AS (
+        SELECT key, xmin AS version FROM fanloop_journals
+        WHERE key = ANY (%(keys)b::bigint[]) AND {{may_expire}}
+    ),
+    free AS (
+        SELECT key FROM fanloop_journals j JOIN judged USING (key)
+        WHERE j.key = ANY (%(keys)b::bigint[]) AND j.xmin = version FOR UPDATE OF j SKIP LOCKED
+    ),
+    {_DELETE_FREE} RETURNING key
+"""
+
+# Gives the ids that were left out because of a lock.
+DIGEST = f"""
+    WITH lacking AS (SELECT key FROM fanloop_journals WHERE {_WANTED} AND status = '{UNDIGESTED}'),
+    done AS (
+        UPDATE fanloop_journals c SET {_SET_DIGEST}
+        FROM ROWS FROM (unnest(%(ids)b::bytea[]), {_DIGESTS}) AS given (id, digest)
+        WHERE c.id = given.id AND c.key = ANY (ARRAY(
+            SELECT key FROM fanloop_journals WHERE {_WANTED} AND status = '{UNDIGESTED}'
+            FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        RETURNING key
+    )
+    SELECT id FROM fanloop_journals WHERE key = ANY (ARRAY(TABLE lacking EXCEPT TABLE done))
 """
 
 HEADS = f"""
@@ -173,12 +220,6 @@ SIZES = f"""
     AND position < %(length)s
 """
 LINES = f"{_LINES} AND position BETWEEN %(first)s AND %(last)s"
-
-SELECT = """
-    SELECT id, updated, length FROM fanloop_journals
-    WHERE id >= %(low)b AND id < %(high)b AND length > 0
-    ORDER BY updated DESC, id LIMIT %(limit)s OFFSET %(offset)s
-"""
 
 RESIGN = f"""
     DELETE FROM fanloop_leases WHERE name IN (

@@ -3,8 +3,11 @@
 import os
 import time
 from functools import partial
+from itertools import chain
 
-from ._database import Deletion, Head, JournalAppend, Listed, TakenLease, WriteOutcome
+from ._catalog import Catalog, Dialect
+from ._database import Deletion, Expiry, Head, JournalAppend, LateDigest, TakenLease, WriteOutcome
+from ._digest import UNDIGESTED
 from ._expiry import OVERDUE, ExpiryHorizon
 from ._format import new_holder_name
 from ._sqlite_file import SQLiteFile
@@ -21,8 +24,9 @@ _TAKE = """
     ON CONFLICT (id) DO UPDATE SET holder = excluded.holder
 """
 _OURS = "id = ? AND holder = ?"
+_SET_DIGEST = "status = ?, usd = ?, error = ?, waits = ?"
 _MOVE_HEAD = f"""
-    UPDATE journals SET length = ?, checksum = ?, updated = ?
+    UPDATE journals SET length = ?, checksum = ?, updated = ?, {_SET_DIGEST}
     WHERE {_OURS} AND length = ? AND checksum = ?
 """
 # With SELECT in place of VALUES, the view's trigger would cost a temporary table each time.
@@ -56,10 +60,8 @@ _LINES = f"""
         SELECT lines FROM appends WHERE {_OF_JOURNAL} AND position BETWEEN ? AND ? ORDER BY position
     )
 """
-_SELECT = """
-    SELECT id, updated, length FROM journals WHERE id >= ? AND id < ? AND length > 0
-    ORDER BY updated DESC, id LIMIT ? OFFSET ?
-"""
+_DIGEST = f"UPDATE journals SET {_SET_DIGEST} WHERE id = ? AND status = '{UNDIGESTED}'"
+_DIALECT = Dialect(prefix="", blob="x'{}'", joined="group_concat", now=None)
 
 
 class SQLiteStore(Store):
@@ -90,6 +92,7 @@ class _SQLite:
         self._horizon = ExpiryHorizon(lease)
         self._has_lease = False
         self.turns = SQLiteTurns(self._file, self._holder)
+        self.catalog = Catalog(self._file.query, _DIALECT, self._holder)
 
     def connect(self) -> None:
         self._file.open()
@@ -114,6 +117,16 @@ class _SQLite:
     def delete(self, deletions: list[Deletion]) -> list[WriteOutcome]:
         with self._file.transaction():
             return [self._delete(deletion) for deletion in deletions]
+
+    def expire(self, expiries: list[Expiry]) -> list[int]:
+        with self._file.transaction():
+            return [self._expire(expiry) for expiry in expiries]
+
+    def digest(self, groups: list[list[LateDigest]]) -> list[WriteOutcome]:
+        with self._file.transaction():
+            for id, digest in chain(*groups):
+                self._file.run(_DIGEST, *digest, id)
+        return [WriteOutcome.DONE] * len(groups)
 
     def purge(self, ids: list[bytes]) -> list[WriteOutcome]:
         return [WriteOutcome.DONE if self._file.empty_log() else WriteOutcome.LOCKED] * len(ids)
@@ -149,9 +162,6 @@ class _SQLite:
         [(lines,)] = self._file.query(_LINES, id, first, last)
         return lines or b""
 
-    def select(self, low: bytes, high: bytes, limit: int, offset: int) -> list[Listed]:
-        return [Listed(*row) for row in self._file.query(_SELECT, low, high, limit, offset)]
-
     def close(self) -> None:
         try:
             if self._has_lease:
@@ -186,9 +196,8 @@ class _SQLite:
         return key, Head(length, checksum)
 
     def _append(self, append: JournalAppend) -> WriteOutcome:
-        moved = self._file.run(
-            _MOVE_HEAD, *append.after, time.time(), append.id, self._holder, *append.before
-        )
+        new = (*append.after, time.time(), *append.digest)
+        moved = self._file.run(_MOVE_HEAD, *new, append.id, self._holder, *append.before)
         if not moved.rowcount:
             _, head = self._find_ours(append.id)
             return WriteOutcome.DONE if head == append.after else WriteOutcome.REFUSED
@@ -201,3 +210,10 @@ class _SQLite:
             return WriteOutcome.REFUSED
         self._file.run("DELETE FROM journals WHERE key = ?", key)
         return WriteOutcome.DONE
+
+    def _expire(self, expiry: Expiry) -> int:
+        keys = ", ".join(map(str, expiry.keys))
+        may_expire = self.catalog.may_expire(expiry.before)
+        return self._file.run(
+            f"DELETE FROM journals WHERE key IN ({keys}) AND {may_expire}"
+        ).rowcount

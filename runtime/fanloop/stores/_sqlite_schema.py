@@ -10,6 +10,7 @@ Views with triggers hide that from every other statement.
 
 import sqlite3
 
+from ._digest import UNDIGESTED
 from ._format import FORMAT_VERSION, NEWER_FORMAT
 from ._turn_tables import IN_LINE, TAKEN
 
@@ -129,8 +130,20 @@ _COLUMNS_OF_THE_QUEUE = """,
     ready REAL, wake REAL, priority INTEGER NOT NULL DEFAULT 0, tenant TEXT NOT NULL DEFAULT ''
 """
 
+# The store fills in the digests of the rows that are there, once it is open.
+_ADD_DIGESTS = [
+    "ALTER TABLE journals ADD status TEXT NOT NULL DEFAULT 'empty'",
+    "ALTER TABLE journals ADD usd REAL",
+    "ALTER TABLE journals ADD error TEXT",
+    "ALTER TABLE journals ADD waits TEXT",
+    f"UPDATE journals SET status = '{UNDIGESTED}', holder = NULL",
+    "CREATE INDEX journals_by_status ON journals (status, updated)",
+    "CREATE INDEX held_journals ON journals (holder) WHERE holder IS NOT NULL",
+]
+
 # A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
 _FROM_2_TO_3 = [
+    *_ADD_DIGESTS,
     "DROP TABLE leases",
     f"""
     CREATE TABLE leases (

@@ -1,29 +1,26 @@
 """What users can do with a store, whatever its database."""
 
+import builtins
 import math
-from collections.abc import AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Self
+from datetime import datetime
+from functools import partial
+from typing import Any, Self, get_args
 
 from .. import Conversation, StoreError
 from .._event_loop import EventLoop
 from .._settings import require_at_least
+from ._catalog import Catalog, Search
 from ._database import Database
+from ._digest import digest_of
 from ._open_store import Lease, OpenStore
+from ._summary import QueueSummary, Summary, TurnStatus, summary_of
 from ._turn_store import TurnStore
 
+_STATUSES: tuple[str, ...] = get_args(TurnStatus)
 _NO_LIMIT = 2**53  # more than any store holds, and within the integers of every database
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """A stored conversation: when it last changed, and how many entries its journal has."""
-
-    id: str
-    updated: datetime
-    entries: int
 
 
 class Store:
@@ -129,6 +126,7 @@ class Store:
                 "add() takes a Conversation. For a list, use Conversation.from_messages(messages)."
             )
         entries = conversation.entries
+        digest = digest_of(conversation.turn.journal)
         lease = Lease(id)
         store = self._open_store
         with store.reserve(lease):
@@ -139,31 +137,55 @@ class Store:
                         "Delete it first, or choose another id."
                     )
                 if entries:
-                    await store.append(lease, 0, entries)
+                    await store.append(lease, 0, entries, digest)
 
     async def list(
-        self, prefix: str = "", *, limit: int | None = None, offset: int = 0
-    ) -> list[Summary]:
+        self,
+        prefix: str = "",
+        *,
+        status: TurnStatus | Iterable[TurnStatus] | None = None,
+        before: datetime | None = None,
+        after: datetime | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> builtins.list[Summary]:
         """The conversations whose id starts with `prefix`, the last to change first.
 
-        Cancellation returns at once.
+        No journal is read. Cancellation returns at once.
+
+        Args:
+            status: Only those with this status, or one of these.
+            before: Only those that last changed before this time.
+            after: Only those that last changed at this time or later.
         """
         require_at_least(0, limit=limit, offset=offset)
-        if not isinstance(prefix, str):
-            raise TypeError(f"prefix takes a str, not {type(prefix).__name__}.")
-        rows = await self._open_store.select(
-            prefix,
+        search = Search(
+            *_range_of(prefix),
+            statuses=_statuses(status),
             limit=_NO_LIMIT if limit is None else int(min(limit, _NO_LIMIT)),
             offset=int(min(offset or 0, _NO_LIMIT)),
+            after=None if after is None else _timestamp(after, "after"),
+            before=None if before is None else _timestamp(before, "before"),
         )
-        return [
-            Summary(
-                id=row.id.decode(errors="surrogatepass"),
-                updated=datetime.fromtimestamp(row.updated, UTC),
-                entries=row.length,
-            )
-            for row in rows
-        ]
+        return await self._select(search)
+
+    async def summary(self, id: str) -> Summary:
+        """What `list` says of one conversation. Raises `KeyError` if there is none."""
+        key = Lease(id).key
+        found = await self._select(Search(key, key + b"\0", _STATUSES, limit=1))
+        if not found:
+            raise KeyError(id)
+        return found[0]
+
+    async def queues(self) -> builtins.list[QueueSummary]:
+        """Each queue that has a turn which is queued, running or sleeping, by name."""
+        queues: dict[str, dict[str, Any]] = defaultdict(dict)
+        rows = await self._open_store.query("measure its queues", Catalog.queues)
+        for name, status, count, longest_wait in rows:
+            queues[name][status] = count
+            if status == "queued":
+                queues[name]["oldest_wait"] = max(longest_wait, 0)
+        return [QueueSummary(name, **figures) for name, figures in queues.items()]
 
     async def delete(self, id: str) -> bool:
         """Remove a conversation, and say whether there was one.
@@ -176,3 +198,42 @@ class Store:
             async with store.claim(lease) as head:
                 await store.delete(lease, head)
         return head.length > 0
+
+    async def expire(self, before: datetime, prefix: str = "") -> int:
+        """Delete the conversations under `prefix` that ended before a time, and say how many.
+
+        One is kept while it is open, a call of it waits, or its last turn has not ended. Those that
+        a cancellation leaves are whole.
+        """
+        return await self._open_store.expire(*_range_of(prefix), _timestamp(before, "before"))
+
+    async def _select(self, search: Search) -> builtins.list[Summary]:
+        select = partial(Catalog.select, search=search)
+        return list(map(summary_of, await self._open_store.query("list its conversations", select)))
+
+
+def _range_of(prefix: str) -> tuple[bytes, bytes]:
+    """The first stored id that could start with `prefix`, and one that is past the last."""
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix takes a str, not {type(prefix).__name__}.")
+    low = prefix.encode(errors="surrogatepass")
+    return low, low + b"\xff"  # no byte of UTF-8 is 0xff
+
+
+def _statuses(status: str | Iterable[str] | None) -> Collection[str]:
+    if status is None:
+        return _STATUSES
+    given = [status] if isinstance(status, str) or not isinstance(status, Iterable) else [*status]
+    for each in given:
+        if each not in _STATUSES:
+            raise ValueError(f"status takes one or more of {', '.join(_STATUSES)}, not {each!r}.")
+    return [known for known in _STATUSES if known in given]
+
+
+def _timestamp(time: datetime, name: str) -> float:
+    example = "datetime.now(UTC) - timedelta(days=30)"
+    if not isinstance(time, datetime):
+        raise TypeError(f"{name} takes a datetime, such as {example}, not {type(time).__name__}.")
+    if time.utcoffset() is None:
+        raise ValueError(f"{name} needs a time zone, as in {example}.")
+    return time.timestamp()

@@ -1,0 +1,212 @@
+"""The queries over many conversations, in SQL that both databases take.
+
+A journal's row has the status that its entries show. Whether an unfinished turn is queued, running
+or sleeping depends on its lease and on the time, so each query works that out.
+
+Values are written into the statements, so that PostgreSQL plans for them. None is a user's text:
+ids are in hexadecimal, and the rest are numbers and our own names.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from ._digest import UNDIGESTED
+from ._turn_tables import IN_LINE, TAKEN
+
+_FEW = 2000  # so many rows are sorted in a few milliseconds
+
+# In these, `@` marks a table. `j` is a journal's row.
+_OF_TURN = "FROM @last_turns WHERE conversation = key"
+_IS_HELD = "holder IN (SELECT name FROM @leases WHERE expires > :now)"
+_PLACE = f"CASE WHEN {_IS_HELD} THEN 'running' WHEN wake > :now THEN 'sleeping' ELSE 'queued' END"
+_STATUS = f"""
+    CASE WHEN status != 'unfinished' THEN status WHEN {_IS_HELD} THEN 'running'
+    ELSE coalesce((SELECT {_PLACE} {_OF_TURN} AND queued IS NOT NULL), status) END
+"""
+_COLUMNS = f"""
+    id, updated, length, {_STATUS}, usd, error, waits,
+    (SELECT wake {_OF_TURN}), (SELECT queue {_OF_TURN})
+"""
+_ORDER = "ORDER BY updated DESC, id"
+
+# For each status of a journal that is unfinished, keys that include all with it. Each has an index.
+_CANDIDATES = {
+    "queued": f"""
+        SELECT conversation AS key FROM @last_turns WHERE {IN_LINE}
+        UNION ALL SELECT conversation FROM @last_turns WHERE {TAKEN}
+        UNION ALL SELECT conversation FROM @last_turns WHERE wake <= :now
+    """,
+    "running": "SELECT key FROM @journals WHERE holder IS NOT NULL",
+    "sleeping": """
+        SELECT conversation AS key FROM @last_turns WHERE wake > :now AND queued IS NOT NULL
+    """,
+    "unfinished": """
+        SELECT key FROM @journals WHERE status = 'unfinished'
+        AND key NOT IN (SELECT conversation FROM @last_turns WHERE queued IS NOT NULL)
+    """,
+}
+_QUEUES = f"""
+    SELECT queue, place, count(*), :now - min(coalesce(ready, wake, queued)) FROM (
+        SELECT queue, ready, wake, queued, {_PLACE} AS place
+        FROM @last_turns JOIN @journals ON key = conversation
+        WHERE queued IS NOT NULL OR ready IS NOT NULL OR wake <= :now
+    ) AS active GROUP BY queue, place ORDER BY queue
+"""
+
+
+class Dialect(NamedTuple):
+    """What the SQL of the two databases differs in.
+
+    Attributes:
+        prefix: Stands before a table's name.
+        blob: The form of bytes, around their hexadecimal digits.
+        joined: The aggregate that joins texts.
+        now: The time, or `None` where this machine's clock is the database's.
+    """
+
+    prefix: str
+    blob: str
+    joined: str
+    now: str | None
+
+
+class Search(NamedTuple):
+    """A page of the conversations with ids from `low` to before `high`, by their last change."""
+
+    low: bytes
+    high: bytes
+    statuses: Collection[str]
+    limit: int
+    offset: int = 0
+    after: float | None = None
+    before: float | None = None
+
+
+class Listed(NamedTuple):
+    """A conversation in a listing. Its fields are those of `Summary`, as they are stored."""
+
+    id: bytes
+    updated: float
+    length: int
+    status: Any
+    usd: float | None
+    error: str | None
+    waits: str | None
+    wakes: float | None
+    queue: str | None
+
+
+class Catalog:
+    """Reads the rows of journals and turns for the holder with this name. Its queries block."""
+
+    def __init__(self, query: Callable[[str], list[Any]], dialect: Dialect, holder: str) -> None:
+        self._query = query
+        self._dialect = dialect
+        self._holder = holder
+
+    def select(self, search: Search) -> list[Listed]:
+        """The page, with the last to change first."""
+        parts = [
+            f"SELECT * FROM (SELECT * FROM @journals WHERE {condition} {_ORDER} "
+            f"LIMIT {search.limit + search.offset}) AS part"
+            for condition in self._conditions(search)
+        ]
+        if not parts:
+            return []
+        found = " UNION ALL ".join(parts)
+        page = f"SELECT * FROM ({found}) AS j {_ORDER} LIMIT {search.limit} OFFSET {search.offset}"
+        return [Listed(*row) for row in self._run(f"SELECT {_COLUMNS} FROM ({page}) AS j {_ORDER}")]
+
+    def queues(self) -> list[tuple[str, str, int, float]]:
+        """By queue and status, the number of turns and the longest that one has been due."""
+        return self._run(_QUEUES)
+
+    def undigested(self) -> list[bytes]:
+        """Some of the ids whose rows a migration has left without a digest."""
+        rows = self._run(f"SELECT id FROM @journals WHERE status = '{UNDIGESTED}' LIMIT 200")
+        return [id for (id,) in rows]
+
+    def expirable(self, low: bytes, high: bytes, before: float) -> list[tuple[bytes, int, int]]:
+        """The id, key and length of the first conversations in a range that may expire."""
+        return self._run(
+            f"SELECT id, key, length FROM @journals WHERE {self._in_range(low, high)} "
+            f"AND {self.may_expire(before)} ORDER BY id LIMIT 1000"
+        )
+
+    def may_expire(self, before: float) -> str:
+        """The condition on a journal's row.
+
+        A lease that has run out counts until its row is removed, as its holder may only be stalled.
+        """
+        condition = f"""
+            status IN ('answered', 'failed', 'cancelled', 'empty') AND waits IS NULL
+            AND length > 0 AND updated < {before!r}
+            AND (
+                holder IS NULL
+                OR holder != '{self._holder}' AND holder NOT IN (SELECT name FROM @leases)
+            )
+            AND NOT EXISTS (SELECT 1 {_OF_TURN} AND queued IS NOT NULL)
+        """
+        return self._translate(_unindexed(condition))
+
+    def _conditions(self, search: Search) -> list[str]:
+        """Conditions that between them give each match once, and are each quick to read in order.
+
+        Where few conversations can match, they are named by their keys. Otherwise the index of
+        statuses is read, the newest first, until a page is full.
+        """
+        in_range = self._in_range(search.low, search.high)
+        age = "length > 0"
+        if search.after is not None:
+            age += f" AND updated >= {search.after!r}"
+        if search.before is not None:
+            age += f" AND updated < {search.before!r}"
+
+        def among(keys: str, statuses: Collection[str]) -> str:
+            matches = f"{in_range} AND {age} AND {_has(statuses)}"
+            return f"key IN ({keys}) AND {_unindexed(matches)}"
+
+        def stored_as(status: str, statuses: Collection[str]) -> str:
+            matches = f"{in_range} AND {_has(statuses)}"
+            return f"status = '{status}' AND {age} AND {_unindexed(matches)}"
+
+        if search.low and (keys := self._few(f"SELECT key FROM @journals WHERE {in_range}")):
+            return [among(keys, search.statuses)]
+        conditions = [stored_as(s, [s]) for s in search.statuses if s not in _CANDIDATES]
+        unfinished = [status for status in search.statuses if status in _CANDIDATES]
+        if len(unfinished) == len(_CANDIDATES):
+            return [*conditions, stored_as("unfinished", unfinished)]
+        for status in unfinished:
+            keys = self._few(_CANDIDATES[status])
+            conditions.append(among(keys, [status]) if keys else stored_as("unfinished", [status]))
+        return conditions
+
+    def _few(self, select_keys: str) -> str | None:
+        """The keys as a list in SQL, unless there are many."""
+        [(count, keys)] = self._run(
+            f"SELECT count(*), {self._dialect.joined}(CAST(key AS text), ',') "
+            f"FROM ({select_keys} LIMIT {_FEW}) AS few"
+        )
+        return (keys or "NULL") if count < _FEW else None
+
+    def _in_range(self, low: bytes, high: bytes) -> str:
+        blob = self._dialect.blob
+        return f"id >= {blob.format(low.hex())} AND id < {blob.format(high.hex())}"
+
+    def _translate(self, statement: str) -> str:
+        now = self._dialect.now or repr(time.time())
+        return statement.replace("@", self._dialect.prefix).replace(":now", now)
+
+    def _run(self, statement: str) -> list[Any]:
+        return self._query(self._translate(statement))
+
+
+def _has(statuses: Collection[str]) -> str:
+    names = ", ".join(f"'{status}'" for status in statuses)
+    return f"{_STATUS} IN ({names or 'NULL'})"
+
+
+def _unindexed(condition: str) -> str:
+    """A planner uses no index for a condition in this form, and expects most rows to meet it."""
+    return f"CASE WHEN {condition} THEN 1 ELSE 0 END != 0"
