@@ -43,7 +43,7 @@ _CANDIDATES = {
     """,
     "unfinished": """
         SELECT key FROM @journals WHERE status = 'unfinished'
-        AND key NOT IN (SELECT conversation FROM @last_turns WHERE queued IS NOT NULL)
+        EXCEPT SELECT conversation FROM @last_turns WHERE queued IS NOT NULL
     """,
 }
 _QUEUES = f"""

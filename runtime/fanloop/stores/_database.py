@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ._catalog import Catalog
 from ._digest import Digest
 
 if TYPE_CHECKING:
+    from ._catalog import Catalog
     from ._turn_tables import TurnTables
 
 MAX_APPEND_BYTES = 900_000_000  # neither database takes a value of more than 1 GB
@@ -82,7 +82,7 @@ class Database(Protocol):
         """Its turns, events and commands, on the same connections and under the same leases."""
 
     @property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> "Catalog":
         """Its queries over many conversations, which the reader calls."""
 
     @property

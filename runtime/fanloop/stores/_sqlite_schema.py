@@ -136,7 +136,7 @@ _ADD_DIGESTS = [
     "ALTER TABLE journals ADD usd REAL",
     "ALTER TABLE journals ADD error TEXT",
     "ALTER TABLE journals ADD waits TEXT",
-    f"UPDATE journals SET status = '{UNDIGESTED}', holder = NULL",
+    f"UPDATE journals SET status = '{UNDIGESTED}'",
     "CREATE INDEX journals_by_status ON journals (status, updated)",
     "CREATE INDEX held_journals ON journals (holder) WHERE holder IS NOT NULL",
 ]
