@@ -1,5 +1,6 @@
 """Conversations in PostgreSQL, which many machines may share."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from ._format import FORMAT_VERSION, check_version, new_holder_name
 from ._postgres_turns import PostgresTurns
 from ._store import Store
 
+_BROKEN_PASSWORD = re.compile(r"postgres(ql)?://[^/@]*:[^/@]*[/@][^?@]*@")
 _LONGEST_SILENCE = 5  # seconds, before a statement is sent again on a new connection
 
 
@@ -51,6 +53,9 @@ def _parse(dsn: str) -> dict[str, Any]:
         raise ImportError(
             "PostgresStore needs psycopg: install fanloop with its `postgres` extra."
         ) from error
+    # libpq would take the rest of such a password for the host or the database, which errors name.
+    if _BROKEN_PASSWORD.match(dsn):
+        raise ValueError("dsn has an @ or a / in its password. In a URL, write %40 or %2F.")
     try:
         return psycopg.conninfo.conninfo_to_dict(dsn)
     except psycopg.ProgrammingError:

@@ -8,7 +8,6 @@ are changed, so one that somebody else has locked is left out, and the rest go a
 from ._catalog import Dialect
 from ._digest import UNDIGESTED
 from ._expiry import OVERDUE
-from ._turn_tables import TAKEN
 
 NOW = "date_part('epoch', clock_timestamp())"  # the server's, so the machines' need not agree
 DIALECT = Dialect(
@@ -51,9 +50,9 @@ RENEW = f"""
 
 HAS_IRREGULAR_LEASE = f"""
     SELECT EXISTS (
-        SELECT FROM fanloop_last_turns JOIN fanloop_journals ON key = conversation
-        JOIN fanloop_leases ON name = holder
-        WHERE {TAKEN} AND name != %(holder)s
+        SELECT FROM fanloop_leases JOIN fanloop_journals ON holder = name
+        WHERE holder IS NOT NULL AND name != %(holder)s
+        AND (SELECT coalesce(queued, ready) FROM fanloop_last_turns WHERE conversation = key) > 0
         AND (expires - {NOW}) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1
     )
 """

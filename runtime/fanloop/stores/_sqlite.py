@@ -13,7 +13,6 @@ from ._format import new_holder_name
 from ._sqlite_file import SQLiteFile
 from ._sqlite_turns import SQLiteTurns
 from ._store import Store
-from ._turn_tables import TAKEN
 
 _HEAD_AND_OTHER_HOLDER = """
     SELECT length, checksum, expires FROM journals
@@ -36,9 +35,9 @@ _SHORTEN_LEASES = f"""
     UPDATE leases SET expires = ? + {_LEASE_SECONDS} WHERE expires > ? + {_LEASE_SECONDS}
 """
 _IRREGULAR_LEASE = f"""
-    SELECT 1 FROM last_turns INDEXED BY taken_turns CROSS JOIN journals ON key = conversation
-    CROSS JOIN leases ON name = holder
-    WHERE {TAKEN} AND name != ?
+    SELECT 1 FROM leases CROSS JOIN journals ON holder = name
+    CROSS JOIN last_turns ON conversation = key
+    WHERE (queued IS NOT NULL OR ready IS NOT NULL) AND name != ?
     AND (expires - ?) / {_LEASE_SECONDS} NOT BETWEEN {OVERDUE} AND 1 LIMIT 1
 """
 _READ = """
