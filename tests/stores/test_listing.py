@@ -92,6 +92,18 @@ async def test_a_summary_has_the_error_the_waits_and_the_queue_and_reads_no_entr
         await store.summary("que")
 
 
+@pytest.mark.parametrize("few", [2000, 1], ids=["sorted", "by index"])
+async def test_a_turn_is_queued_once_its_calls_are_decided(store, few, monkeypatch):
+    monkeypatch.setattr("fanloop.stores._catalog._FEW", few)
+    await one_of_each(store)
+    runs = Runs(store, None)
+    for pending in (await runs.read("paused")).pending:
+        await runs.approve("paused", pending.id)
+    assert await ids(store, status="queued") == ["paused", "queued"]
+    assert await ids(store, status="paused") == []
+    assert (await store.summary("paused")).waits_for == ()
+
+
 async def test_the_cost_adds_up_over_leases_sub_agents_and_copies(store):
     clerk, _ = scripted(call("refund", order=1), "Done.", tools=[refund])
     agent, _ = scripted(

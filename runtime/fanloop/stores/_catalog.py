@@ -9,10 +9,24 @@ ids are in hexadecimal, and the rest are numbers and our own names.
 
 import time
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ._digest import UNDIGESTED
 from ._turn_tables import IN_LINE, TAKEN
+
+TurnStatus: TypeAlias = Literal[
+    "queued",
+    "running",
+    "sleeping",
+    "paused",
+    "unfinished",
+    "answered",
+    "failed",
+    "cancelled",
+    "empty",
+    "damaged",
+]
+STATUSES: tuple[str, ...] = get_args(TurnStatus)
 
 _FEW = 2000  # so many rows are sorted in a few milliseconds
 
@@ -20,9 +34,14 @@ _FEW = 2000  # so many rows are sorted in a few milliseconds
 _OF_TURN = "FROM @last_turns WHERE conversation = key"
 _IS_HELD = "holder IN (SELECT name FROM @leases WHERE expires > :now)"
 _PLACE = f"CASE WHEN {_IS_HELD} THEN 'running' WHEN wake > :now THEN 'sleeping' ELSE 'queued' END"
+# The decisions on a paused turn that is in line may still be commands, which only a worker records.
 _STATUS = f"""
-    CASE WHEN status != 'unfinished' THEN status WHEN {_IS_HELD} THEN 'running'
-    ELSE coalesce((SELECT {_PLACE} {_OF_TURN} AND queued IS NOT NULL), status) END
+    CASE WHEN status = 'unfinished' THEN CASE
+        WHEN {_IS_HELD} THEN 'running'
+        ELSE coalesce((SELECT {_PLACE} {_OF_TURN} AND queued IS NOT NULL), status)
+    END WHEN status = 'paused' THEN
+        coalesce((SELECT 'queued' {_OF_TURN} AND {IN_LINE}), status)
+    ELSE status END
 """
 _COLUMNS = f"""
     id, updated, length, {_STATUS}, usd, error, waits,
@@ -30,7 +49,7 @@ _COLUMNS = f"""
 """
 _ORDER = "ORDER BY updated DESC, id"
 
-# For each status of a journal that is unfinished, keys that include all with it. Each has an index.
+# For each status that no row states by itself, keys that include all with it. Each has an index.
 _CANDIDATES = {
     "queued": f"""
         SELECT conversation AS key FROM @last_turns WHERE {IN_LINE}
@@ -89,7 +108,7 @@ class Listed(NamedTuple):
     id: bytes
     updated: float
     length: int
-    status: Any
+    status: TurnStatus
     usd: float | None
     error: str | None
     waits: str | None
@@ -173,13 +192,19 @@ class Catalog:
 
         if search.low and (keys := self._few(f"SELECT key FROM @journals WHERE {in_range}")):
             return [among(keys, search.statuses)]
-        conditions = [stored_as(s, [s]) for s in search.statuses if s not in _CANDIDATES]
-        unfinished = [status for status in search.statuses if status in _CANDIDATES]
-        if len(unfinished) == len(_CANDIDATES):
-            return [*conditions, stored_as("unfinished", unfinished)]
-        for status in unfinished:
-            keys = self._few(_CANDIDATES[status])
-            conditions.append(among(keys, [status]) if keys else stored_as("unfinished", [status]))
+        if len(search.statuses) == len(STATUSES):
+            stored = {*STATUSES} - {"queued", "running", "sleeping"}
+            return [stored_as(status, STATUSES) for status in sorted(stored)]
+        conditions = []
+        for status in search.statuses:
+            if status not in _CANDIDATES:
+                conditions.append(stored_as(status, [status]))
+            elif keys := self._few(_CANDIDATES[status]):
+                conditions.append(among(keys, [status]))
+            else:
+                conditions.append(stored_as("unfinished", [status]))
+                if status == "queued":
+                    conditions.append(stored_as("paused", [status]))
         return conditions
 
     def _few(self, select_keys: str) -> str | None:

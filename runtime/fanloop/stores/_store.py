@@ -7,19 +7,18 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from .. import Conversation, StoreError
 from .._event_loop import EventLoop
 from .._settings import require_at_least
-from ._catalog import Catalog, Search
+from ._catalog import STATUSES, Catalog, Search, TurnStatus
 from ._database import Database
 from ._digest import digest_of
 from ._open_store import Lease, OpenStore
-from ._summary import QueueSummary, Summary, TurnStatus, summary_of
+from ._summary import QueueSummary, Summary, summary_of
 from ._turn_store import TurnStore
 
-_STATUSES: tuple[str, ...] = get_args(TurnStatus)
 _NO_LIMIT = 2**53  # more than any store holds, and within the integers of every database
 
 
@@ -172,7 +171,7 @@ class Store:
     async def summary(self, id: str) -> Summary:
         """What `list` says of one conversation. Raises `KeyError` if there is none."""
         key = Lease(id).key
-        found = await self._select(Search(key, key + b"\0", _STATUSES, limit=1))
+        found = await self._select(Search(key, key + b"\0", STATUSES, limit=1))
         if not found:
             raise KeyError(id)
         return found[0]
@@ -222,12 +221,12 @@ def _range_of(prefix: str) -> tuple[bytes, bytes]:
 
 def _statuses(status: str | Iterable[str] | None) -> Collection[str]:
     if status is None:
-        return _STATUSES
+        return STATUSES
     given = [status] if isinstance(status, str) or not isinstance(status, Iterable) else [*status]
     for each in given:
-        if each not in _STATUSES:
-            raise ValueError(f"status takes one or more of {', '.join(_STATUSES)}, not {each!r}.")
-    return [known for known in _STATUSES if known in given]
+        if each not in STATUSES:
+            raise ValueError(f"status takes one or more of {', '.join(STATUSES)}, not {each!r}.")
+    return [known for known in STATUSES if known in given]
 
 
 def _timestamp(time: datetime, name: str) -> float:

@@ -2,25 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import msgspec
 
 from .._journal.entries import WaitsFor
-from ._catalog import Listed
-
-TurnStatus: TypeAlias = Literal[
-    "queued",
-    "running",
-    "sleeping",
-    "paused",
-    "unfinished",
-    "answered",
-    "failed",
-    "cancelled",
-    "empty",
-    "damaged",
-]
+from ._catalog import Listed, TurnStatus
 
 
 class Wait(NamedTuple):
@@ -37,11 +24,11 @@ class Summary:
     Attributes:
         updated: When its journal last changed.
         entries: How many entries its journal has.
-        status: As `Conversation.status`, but `queued`, `running` or `sleeping` in place of
-            `unfinished` if somebody is to carry the turn on.
+        status: As `Conversation.status`, but `queued`, `running` or `sleeping` if somebody is to
+            carry the turn on.
         usd: What all its requests have cost, or `None` if one of them has no known price.
         error: As `Conversation.error`.
-        waits_for: What its pending calls wait for, those of sub-agents included.
+        waits_for: What its pending calls wait for, those of sub-agents too, unless it is queued.
         wakes_at: When a turn that sleeps, or whose wait has a deadline, goes on by itself.
         queue: The queue that last had it, or `None` if `Runs` has never worked on it.
     """
@@ -73,6 +60,7 @@ class QueueSummary:
 
 
 def summary_of(row: Listed) -> Summary:
+    waits = row.waits if row.status != "queued" else None  # they may have been decided since
     return Summary(
         id=row.id.decode(errors="surrogatepass"),
         updated=datetime.fromtimestamp(row.updated, UTC),
@@ -80,7 +68,7 @@ def summary_of(row: Listed) -> Summary:
         status=row.status,
         usd=row.usd,
         error=row.error,
-        waits_for=tuple(Wait(*pair) for pair in msgspec.json.decode(row.waits or "[]")),
+        waits_for=tuple(Wait(*pair) for pair in msgspec.json.decode(waits or "[]")),
         wakes_at=None if row.wakes is None else datetime.fromtimestamp(row.wakes, UTC),
         queue=row.queue,
     )

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans and metrics: `Agent(observers=[Tracing()])`.
+"""The spans and metrics of runs: `Agent(observers=[Tracing()])`.
 
 All `gen_ai.` names follow version 1.41.0 of the semantic conventions.
 
@@ -14,9 +14,7 @@ import opentelemetry.propagate  # noqa: F401  (now, and not on the event loop at
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from . import Event, Usage, events
-
-__all__ = ["Tracing"]
+from .. import Event, Usage, events
 
 Attributes = dict[str, Any]
 
