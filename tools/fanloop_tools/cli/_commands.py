@@ -25,6 +25,7 @@ from ._setup import DEFAULT_MODEL, Options
 from ._streams import take_over
 from ._text import safe
 from ._turn import Turn
+from ._turns import turns
 from ._views import JsonLines, PipeAwareConsole
 from ._waterfall import draw_legend
 
@@ -54,8 +55,10 @@ class _Group(click.Group):
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fanloop")
 def fanloop() -> None:
-    """Run an agent, and see where its time goes."""
+    """Run an agent, see where its time goes, and look after the turns of a service."""
 
+
+fanloop.add_command(turns)
 
 _json_option = click.option(
     "--json", "as_json", is_flag=True, help="Write the events as JSON Lines instead."

@@ -1,5 +1,6 @@
 """How the command ends: one exit code for each ending, and one line that explains it."""
 
+import re
 from typing import IO, Any
 
 import click
@@ -27,6 +28,8 @@ ERROR_CODES: dict[type[Exception], int] = {
     fanloop.StoreError: 12,
     fanloop.ConversationBusy: 13,
 }
+# An error may quote a DSN that was given in the wrong place.
+_PASSWORD = re.compile(r"(?<=://)\S*:\S*(?=@)|(?<=password=)('[^']*'|\S+)")
 
 
 class Exit(click.ClickException):
@@ -38,4 +41,5 @@ class Exit(click.ClickException):
 
     def show(self, file: IO[Any] | None = None) -> None:
         """Click calls this just before it exits."""
-        click.echo(f"fanloop: {one_line(self.message, limit=10_000)}", err=True)
+        message = _PASSWORD.sub("***", self.message)
+        click.echo(f"fanloop: {one_line(message, limit=10_000)}", err=True)

@@ -44,7 +44,11 @@ def exact(value: object) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Such as `1.25 s`, `40 ms` or `0.3 ms`."""
+    """Such as `2.5 h`, `1.25 s`, `40 ms` or `0.3 ms`."""
+    if seconds >= 3600:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 1000:
+        return f"{seconds / 60:.0f} min"
     if seconds >= 1:
         return f"{seconds:.2f} s"
     if seconds >= 0.01:

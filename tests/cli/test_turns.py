@@ -1,0 +1,194 @@
+"""`fanloop turns`, on stores that programs and workers have written."""
+
+import json
+import re
+import socket
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+import anyio
+import pytest
+from cli_support import DEFUSED, HOSTILE, assert_inert, fanloop
+from services import address, store_maker
+from support import scripted
+
+from fanloop import tool
+from fanloop.runs import Runs
+from fanloop.testing import Failure, call
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def new_store(request, tmp_path, monkeypatch):
+    with store_maker(request.param, tmp_path) as make:
+        monkeypatch.setenv("FANLOOP_STORE", str(make.args[0]))
+        yield make
+
+
+@tool(approval=True)
+def refund(order: int, note: str = "") -> str:
+    return f"refunded {order}"
+
+
+@tool(external=True)
+def lookup(key: str) -> str: ...
+
+
+def work(new_store, id, prompt, *steps):
+    """Have a worker of the queue `mail` take a turn until it stops. Gives the conversation."""
+
+    async def run():
+        agent, _ = scripted(*steps, tools=[refund, lookup])
+        async with new_store() as store, Runs(store, agent, queue="mail") as runs:
+            if prompt:
+                await runs.start(id, prompt)
+            with anyio.fail_after(20):
+                return await runs.wait(id)
+
+    return anyio.run(run)
+
+
+def add(new_store, id, conversation):
+    async def run():
+        async with new_store() as store:
+            await store.add(id, conversation)
+
+    anyio.run(run)
+
+
+def turns(*arguments):
+    code, out, err = fanloop("turns", *arguments)
+    assert code == 0, err
+    return out
+
+
+def listed(*arguments):
+    return [json.loads(line) for line in turns("list", "--json", *arguments).splitlines()]
+
+
+def test_a_listing_has_each_status_cost_error_and_wait(new_store):
+    work(new_store, "ada/1", "Refund.", call("refund", order=7))
+    work(new_store, "ada/2", "Hello.", Failure(401))
+    work(new_store, "bob/1", "Hello.", "Hi.")
+    _, answered, failed, paused = turns("list").splitlines()
+    assert re.fullmatch(r"bob/1 +answered +[-\d]+ [:\d]+ +\$0\.\d{4}", answered)
+    assert re.fullmatch(r"ada/2 +failed .* RequestRejected", failed)
+    assert re.fullmatch(r"ada/1 +paused .* approval: refund", paused)
+    assert [each["id"] for each in listed("--status", "failed", "--newer", "1h")] == ["ada/2"]
+    assert [each["id"] for each in listed("--prefix", "ada/", "--offset", "1")] == ["ada/1"]
+    assert turns("list", "--older", "1h") == "No conversation matches.\n"
+    assert turns("expire", "--older", "1h") == "Deleted 0 conversations.\n"
+    assert turns("expire", "--older", "0s") == "Deleted 2 conversations.\n"
+    assert turns("cancel", "ada/1") == "ada/1 is cancelled.\n"
+
+
+def test_decisions_reach_the_turns_own_queue(new_store):
+    calls = [call("refund", order=7), call("refund", order=8), call("lookup", key="k")]
+    first, second, third = work(new_store, "a", "Refund.", Failure(529), calls).pending
+    turns("approve", "a", first.id)
+    turns("deny", "a", second.id, "Too old.")
+    assert turns("answer", "a", third.id, "[1, 2]", "--json") == "a is queued.\n"
+    assert re.search(r"mail +1 +0 +0 +[\d.]+ m?s", turns("queues"))
+
+    conversation = work(new_store, "a", None, "Done.")
+    said = json.dumps(conversation.messages)
+    assert "refunded 7" in said and "Too old." in said and "[1,2]" in said.replace(" ", "")
+    assert "Done." in turns("follow", "a")
+    assert json.loads(turns("follow", "a", "--json").splitlines()[-1])["outcome"] == "answered"
+
+
+def test_a_failed_turn_is_retried_in_its_queue(new_store):
+    work(new_store, "a", "Hello.", Failure(401))
+    assert turns("retry", "a") == "a is queued.\n"
+    assert work(new_store, "a", None, "Hi.").status == "answered"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("new_store", ["postgres"], indirect=True)
+def test_a_temporal_worker_takes_up_a_decision_and_a_retry(new_store):
+    from temporalio.client import Client
+
+    from fanloop import temporal
+
+    async def run(*arguments):
+        command = [sys.executable, "-m", "fanloop_tools.cli", "turns", *arguments]
+        await anyio.run_process(command)
+
+    async def main():
+        agent, _ = scripted(call("refund", order=7), Failure(401), "Done.", tools=[refund])
+        client = await Client.connect(address("FANLOOP_TEST_TEMPORAL"))
+        async with (
+            new_store() as store,
+            temporal.Runs(client, store, uuid4().hex, agent, keep_events=0.4) as runs,
+        ):
+            with anyio.fail_after(60):
+                await runs.start("a", "Refund.")
+                await run("approve", "a", (await runs.wait("a")).pending[0].id)
+                assert (await runs.wait("a")).status == "failed"
+                await run("retry", "a")
+                assert (await runs.wait("a")).status == "answered"
+
+    anyio.run(main)
+
+
+def test_a_conversation_of_no_queue_is_left_to_its_program(new_store):
+    agent, _ = scripted(call("refund", order=7), tools=[refund])
+    conversation = anyio.run(agent.run, "Refund.").conversation
+    add(new_store, "a", conversation)
+    assert "when its program resumes it" in turns("approve", "a", conversation.pending[0].id)
+    assert "--queue" in fanloop("turns", "retry", "a")[2]
+    assert [(each["status"], each["queue"]) for each in listed()] == [("unfinished", None)]
+    turns("retry", "a", "--queue", "mail")
+    assert work(new_store, "a", None, "Done.").status == "answered"
+
+
+def test_text_from_outside_stays_text(new_store):
+    steps = [HOSTILE, call("refund", order=1, note=HOSTILE)]
+    [pending] = work(new_store, HOSTILE, HOSTILE, steps).pending
+    outputs = [turns("list"), turns("list", "--json")]
+    for command in ("follow",):
+        outputs += [turns(command, HOSTILE), turns(command, HOSTILE, "--json")]
+    outputs.append(turns("deny", HOSTILE, pending.id, HOSTILE))
+    for output in outputs:
+        assert_inert(output)
+        assert DEFUSED in output
+
+
+@pytest.mark.parametrize("new_store", ["sqlite"], indirect=True)
+def test_bad_input_is_named_and_changes_nothing(new_store):
+    [pending] = work(new_store, "a", "Refund.", call("refund", order=7)).pending
+    before = listed()
+    for arguments, problem in [
+        (["follow", "b"], "no conversation 'b'"),
+        (["cancel", "b"], "no conversation 'b'"),
+        (["approve", "b", pending.id], "no conversation 'b'"),
+        (["approve", "a", "other"], "'other' is unknown"),
+        (["answer", "a", pending.id, "yes"], "'approval'"),
+        (["retry", "a"], "is paused"),
+        (["list", "--status", "faild"], "'faild'"),
+        (["expire", "--older", "30"], "'30' is no age"),
+        (["expire"], "--older"),
+        (["list", "--store", "typo.db"], "no file typo.db"),
+    ]:
+        code, out, err = fanloop("turns", *arguments)
+        assert (code, out) == (2, "") and problem in err
+    assert listed() == before and not Path("typo.db").exists()
+
+
+def test_a_password_never_shows():
+    password = "hunter" + "2"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        url = f"postgresql://me:{password}@127.0.0.1:{port}/shop"
+        for arguments in [
+            ["--store", url],
+            ["--store", f"host=127.0.0.1 port={port} password={password}"],
+            ["--store", url.replace("postgresql", "postgresql+asyncpg")],
+            ["--store", url.replace("me:", "me:a/")],
+            ["--store", url.removeprefix("postgresql://")],
+            ["--store", "a.db", url],
+            ["--store", "a.db", f"password={password}"],
+        ]:
+            code, out, err = fanloop("turns", "list", *arguments)
+            assert code in (2, 12) and err and password not in out + err

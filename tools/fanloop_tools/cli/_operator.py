@@ -1,0 +1,160 @@
+"""What each command of `fanloop turns` does to a store."""
+
+import json
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from anyio import to_thread
+
+from fanloop import Decision
+from fanloop.runs import Runs
+from fanloop.stores import PostgresStore, SQLiteStore, Store, Summary
+
+from . import _summaries
+from ._drive import run_until_stopped
+from ._exits import Exit
+from ._screen import Screen
+from ._text import one_line, safe
+
+_TEMPORAL = "temporal:"  # begins the names of Temporal's queues in a store
+_IN_PROGRESS = ("queued", "running", "sleeping")
+
+
+def operate(location: str, action: Callable[..., Awaitable[None]], **options: Any) -> None:
+    """Await `action(store, screen, **options)`. Bad input becomes an `Exit` that names it."""
+    store = _store_at(location)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    screen = Screen(sys.stdout, sys.stderr)
+
+    async def work() -> None:
+        async with store:
+            try:
+                await action(store, screen, **options)
+            except KeyError as error:
+                if error.args != (options.get("id"),):
+                    raise
+                raise Exit(f"There is no conversation {options['id']!r}.") from None
+            except (TypeError, ValueError) as error:
+                raise Exit(str(error)) from error
+
+    try:
+        run_until_stopped(work)
+    finally:
+        screen.close()
+
+
+def _store_at(location: str) -> Store:
+    if os.path.isfile(os.path.expanduser(location)):
+        return SQLiteStore(location)
+    if not any(sign in location for sign in ("://", "=", "@")):
+        raise Exit(f"--store: There is no file {location}.")
+    try:
+        return PostgresStore(location)
+    except (ValueError, ImportError) as error:
+        raise Exit(f"--store: {error}") from None
+
+
+async def list_conversations(store: Store, screen: Screen, as_json: bool, **filters: Any) -> None:
+    summaries = await store.list(**filters)
+    if as_json:
+        await _write_json(*summaries)
+        return
+    await to_thread.run_sync(_summaries.draw_conversations, screen.console, summaries)
+    if len(summaries) == filters["limit"]:
+        next_page = filters["offset"] + len(summaries)
+        await to_thread.run_sync(screen.aside, f"There may be more: --offset {next_page}")
+
+
+async def list_queues(store: Store, screen: Screen, as_json: bool) -> None:
+    queues = await store.queues()
+    if as_json:
+        await _write_json(*queues)
+    else:
+        await to_thread.run_sync(_summaries.draw_queues, screen.console, queues)
+
+
+async def follow(store: Store, screen: Screen, id: str, as_json: bool) -> None:
+    async with aclosing(Runs(store, None).watch(id)) as events:
+        async for _, event in events:
+            if as_json:
+                await _write_json(event.to_dict())
+            elif event.type != "turn_snapshot":
+                await to_thread.run_sync(screen.show, event)
+    if not as_json:
+        await _report(store, screen, id)
+
+
+async def decide(store: Store, screen: Screen, id: str, decision: Decision) -> None:
+    summary = await store.summary(id)
+    if summary.queue:
+        await Runs(store, None, queue=summary.queue).decide(id, decision)
+    else:  # no worker is known to have its agent
+        async with store.open(id) as conversation:
+            await conversation.decide(decision)
+    await _report(store, screen, id)
+
+
+async def retry(store: Store, screen: Screen, id: str, queue: str | None) -> None:
+    summary = await store.summary(id)
+    if summary.status not in ("failed", "cancelled", "unfinished", "sleeping"):
+        raise Exit(f"{id!r} is {summary.status}, so there is nothing to retry.")
+    if summary.status == "sleeping" and queue not in (None, summary.queue):
+        raise Exit(f"{id!r} is sleeping in its queue. Cancel it before you move it to another.")
+    queue = summary.queue if queue is None else queue
+    if queue is None:
+        raise Exit(
+            f"{id!r} has never been in a queue. Resume it from its program, "
+            "or name the queue of workers that have its agent with --queue."
+        )
+    await Runs(store, None, queue=queue).start(id, if_entries=summary.entries)
+    await _report(store, screen, id)
+
+
+async def cancel(store: Store, screen: Screen, id: str) -> None:
+    summary = await store.summary(id)
+    if summary.status not in (*_IN_PROGRESS, "paused", "unfinished", "cancelled"):
+        raise Exit(f"{id!r} is {summary.status}, so there is nothing to cancel.")
+    if summary.queue:
+        await Runs(store, None, queue=summary.queue).cancel(id)
+    else:
+        async with store.open(id) as conversation:
+            await conversation.cancel()
+    await _report(store, screen, id)
+
+
+async def expire(store: Store, screen: Screen, before: datetime, prefix: str) -> None:
+    count = await store.expire(before, prefix)
+    line = f"Deleted {count:,} conversation{'' if count == 1 else 's'}."
+    await to_thread.run_sync(screen.say, line)
+
+
+async def _report(store: Store, screen: Screen, id: str) -> None:
+    """Say where a turn stands, and who carries it on."""
+    summary = await store.summary(id)
+    line = f"{one_line(id)} is {_summaries.describe(summary)}.{_who_goes_on(summary)}"
+    await to_thread.run_sync(screen.say, line)
+
+
+def _who_goes_on(summary: Summary) -> str:
+    if summary.status == "unfinished":
+        return " It goes on when its program resumes it."
+    if summary.status == "queued" and (summary.queue or "").startswith(_TEMPORAL):
+        return " A Temporal worker will notice that within about 30 seconds."
+    return ""
+
+
+async def _write_json(*values: object) -> None:
+    """Each on a line, in UTF-8 whatever the locale."""
+
+    def write() -> None:
+        for value in values:
+            line = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+            sys.stdout.buffer.write(safe(line).encode() + b"\n")
+        sys.stdout.flush()
+
+    await to_thread.run_sync(write)

@@ -1,0 +1,140 @@
+"""The commands of `fanloop turns`, and their options. Their docstrings are the text of `--help`."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any, get_args
+
+import click
+import msgspec
+
+from fanloop import Decision
+from fanloop.stores import TurnStatus
+
+from . import _operator as operator
+from ._operator import operate
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+
+def age(text: str) -> datetime:
+    """The time that is as long ago as `text` says. `--help` shows this function's name."""
+    match = re.fullmatch(r"([0-9]{1,5})([smhd])", text)
+    if not match:
+        raise click.BadParameter(f"{text!r} is no age, as 90s, 15m, 12h and 30d are.")
+    return datetime.now(UTC) - timedelta(**{_UNITS[match[2]]: int(match[1])})
+
+
+def _parse_json(text: str, name: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(f"{name} is not JSON: {error}") from None
+
+
+@click.group()
+def turns() -> None:
+    """List, follow, decide, retry and expire the turns in a store.
+
+    None of this needs your agent's code. Workers carry on what you decide or retry.
+    """
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    store = click.option(
+        "--store",
+        "location",
+        metavar="FILE|DSN",
+        envvar="FANLOOP_STORE",
+        show_envvar=True,
+        required=True,
+        help="An SQLite file, or a PostgreSQL URL.",
+    )
+    return lambda function: turns.command(name)(store(function))
+
+
+_id = click.argument("id")
+_call_id = click.argument("call_id")
+_prefix = click.option("--prefix", default="", help="Only ids that start with this.")
+_json = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines instead.")
+
+
+@_command("list")
+@click.option(
+    "--status", type=click.Choice(get_args(TurnStatus)), multiple=True, help="Can be repeated."
+)
+@_prefix
+@click.option("--older", "before", type=age, help="Only those unchanged for so long, as in 2h.")
+@click.option("--newer", "after", type=age, help="Only those changed within this time.")
+@click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True)
+@click.option("--offset", type=click.IntRange(min=0), default=0, help="Skip so many.")
+@_json
+def list_(location: str, status: tuple[str, ...], **options: Any) -> None:
+    """List conversations, the last to change first."""
+    operate(location, operator.list_conversations, status=status or None, **options)
+
+
+@_command("queues")
+@_json
+def queues(location: str, as_json: bool) -> None:
+    """Say how deep each queue is, and its oldest wait."""
+    operate(location, operator.list_queues, as_json=as_json)
+
+
+@_command("follow")
+@_id
+@_json
+def follow(location: str, **options: Any) -> None:
+    """Watch a turn until it stops. Ctrl-C leaves it running."""
+    operate(location, operator.follow, **options)
+
+
+@_command("approve")
+@_id
+@_call_id
+def approve(location: str, id: str, call_id: str) -> None:
+    """Let a call that waits run."""
+    operate(location, operator.decide, id=id, decision=Decision(call_id, "approve"))
+
+
+@_command("deny")
+@_id
+@_call_id
+@click.argument("reason", default="")
+def deny(location: str, id: str, call_id: str, reason: str) -> None:
+    """Refuse a call that waits. The model reads REASON."""
+    operate(location, operator.decide, id=id, decision=Decision(call_id, "deny", reason))
+
+
+@_command("answer")
+@_id
+@_call_id
+@click.argument("value")
+@click.option("--json", "is_json", is_flag=True, help="VALUE is JSON, such as a number, not text.")
+def answer(location: str, id: str, call_id: str, value: str, is_json: bool) -> None:
+    """Give a call the result or the answer that it waits for."""
+    given = _parse_json(value, "VALUE") if is_json else value
+    operate(location, operator.decide, id=id, decision=Decision(call_id, "answer", given))
+
+
+@_command("retry")
+@_id
+@click.option("--queue", metavar="NAME", help="Send it to this queue, in place of its own.")
+def retry(location: str, **options: Any) -> None:
+    """Queue a turn again that has failed, was cancelled or is asleep."""
+    operate(location, operator.retry, **options)
+
+
+@_command("cancel")
+@_id
+def cancel(location: str, id: str) -> None:
+    """End a turn, and close the calls that wait."""
+    operate(location, operator.cancel, id=id)
+
+
+@_command("expire")
+@click.option("--older", "before", type=age, required=True, help="Such as 30d.")
+@_prefix
+def expire(location: str, **options: Any) -> None:
+    """Delete old conversations whose last turn has ended, for good."""
+    operate(location, operator.expire, **options)
