@@ -17,11 +17,23 @@ from pathlib import Path
 from . import report
 from .rig import ROOT
 
-PARTS = ["suite", "metered", "soak", "crash", "stores", "features", "service", "interfaces", "runs"]
+PARTS = [
+    "suite",
+    "metered",
+    "soak",
+    "crash",
+    "stores",
+    "features",
+    "service",
+    "interfaces",
+    "runs",
+    "queues",
+]
 POSTGRES_VARIABLES = {
     "crash": "FANLOOP_TEST_POSTGRES_BIN",
     "stores": "FANLOOP_TEST_POSTGRES",
     "runs": "FANLOOP_TEST_POSTGRES",
+    "queues": "FANLOOP_TEST_POSTGRES",
 }
 WITH_SERVICES = ["bash", "-c", 'source .ci/services >&2 && trap stop_services EXIT && "$@"', "-"]
 

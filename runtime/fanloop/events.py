@@ -345,6 +345,19 @@ class RunPaused(_Event, frozen=True):
     type: Literal["run_paused"] = "run_paused"
 
 
+class TurnSleeping(_Event, frozen=True):
+    """Under `Runs`, the model could not be reached, and the turn is tried again later.
+
+    Attributes:
+        error: The name of the exception's class.
+        retry_in: The seconds until the next try.
+    """
+
+    error: str
+    retry_in: float
+    type: Literal["turn_sleeping"] = "turn_sleeping"
+
+
 class RunFinished(_Event, frozen=True):
     """Always the last event. `error` is the name of the exception's class."""
 
@@ -380,5 +393,6 @@ Event: TypeAlias = (
     | SubagentEvent
     | CallsPending
     | RunPaused
+    | TurnSleeping
     | RunFinished
 )

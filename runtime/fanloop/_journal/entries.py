@@ -212,6 +212,39 @@ class Resumed(_Entry, frozen=True):
     """A turn that had ended goes on."""
 
 
+class Queued(_Entry, frozen=True):
+    """A prompt that waits for the turn to end. The `Input` with its `id` begins its own turn.
+
+    Attributes:
+        queue, priority, tenant: Those of its turn, under `Runs`.
+        interrupts: It has cancelled the turn, and goes ahead of the prompts that did not.
+    """
+
+    content: list[Block]
+    id: str
+    queue: str
+    priority: int = 0
+    tenant: str = ""
+    interrupts: bool = False
+    at: float = 0
+
+
+class Waited(_Entry, frozen=True):
+    """The turn was due for `seconds`, until a worker took it at `at`."""
+
+    seconds: float
+    at: float
+
+
+class Slept(_Entry, frozen=True):
+    """From `at`, the turn sleeps for up to `seconds`, since its model could not be reached."""
+
+    error: str
+    message: str
+    seconds: float
+    at: float
+
+
 Entry: TypeAlias = (
     Input
     | Steering
@@ -233,6 +266,9 @@ Entry: TypeAlias = (
     | Rewind
     | Ended
     | Resumed
+    | Queued
+    | Waited
+    | Slept
 )
 
 

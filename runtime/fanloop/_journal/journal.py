@@ -14,7 +14,7 @@ from typing import Final, Literal, Self, TypeAlias
 from .._usage import Usage
 from .calls import CallState, Effect, Nesting, OpenCall, OpenCalls, WaitingCall
 from .content import Block, Message
-from .entries import Ended, Entry, check_input_id
+from .entries import Ended, Entry, Queued, Slept, check_input_id
 from .history import History, WritableHistory
 from .inbox import Inbox
 from .repair import has_side_effects, result_block
@@ -66,6 +66,8 @@ class Journal:
         self._is_last_reply_final = False  # it ended the turn, and no input has followed
         self._ending: Ended | None = None
         self._failures: list[str] = []
+        self._sleeps: list[Slept] = []
+        self._queued: dict[str, Queued] = {}
 
         # These views are read many times in each round, and a property would cost a call.
         self.entries: Final[Sequence[Entry]] = self._entries
@@ -125,6 +127,29 @@ class Journal:
         if any(self.waiting_calls()):
             return "paused"
         return "unfinished" if self._history.messages else "empty"
+
+    @property
+    def sleeps(self) -> Sequence[Slept]:
+        """The turn's sleeps since the model last replied, or the turn last ended."""
+        return self._sleeps
+
+    @property
+    def queued(self) -> Sequence[Queued]:
+        """The prompts that wait for the turn to end, in the order in which they came."""
+        return list(self._queued.values())
+
+    @property
+    def next_prompt(self) -> Queued | None:
+        """The queued prompt whose turn it is now: the last that interrupts, or else the first."""
+        if not self._queued or self.status in ("unfinished", "paused"):
+            return None
+        interrupting = [prompt for prompt in self.queued if prompt.interrupts]
+        return interrupting[-1] if interrupting else self.queued[0]
+
+    @property
+    def due_at(self) -> float | None:
+        """When there is work again with nobody asking."""
+        return 0.0 if self.next_prompt else None
 
     def next_step(self, scheduled: Container[str] = (), *, is_busy: bool = False) -> Step:
         """What a run does next.

@@ -46,7 +46,7 @@ def check_entry(entry: entries.Entry) -> None:
             pass  # they have no blocks, and are too common to be tried against every case
         case entries.Reply():
             _check_reply(entry)
-        case entries.Input() | entries.Steering():
+        case entries.Input() | entries.Steering() | entries.Queued():
             check_blocks(entry.content)
         case entries.Nested():
             check_entry(entry.entry)

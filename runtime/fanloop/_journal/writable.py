@@ -119,12 +119,18 @@ class WritableJournal(Journal):
                 self._rewind(entry)
             case entries.Ended():
                 self._ending = entry
+                self._sleeps.clear()
                 if entry.error:
                     self._failures.append(entry.error)
             case entries.Resumed():
                 if self._ending and self._ending.error == LimitReached.__name__:
                     self._allowance = Allowance()
                 self._ending = None
+            case entries.Queued():
+                self._queued[entry.id] = entry
+                self._note_id(entry.id)
+            case entries.Slept():
+                self._sleeps.append(entry)
         self._entries.append(entry)
         if not calls.awaited:
             self._extend_history()
@@ -150,6 +156,9 @@ class WritableJournal(Journal):
             self._begin_turn(entry.content, self._history.checkpoint())
             self._inbox.queued_words += self._rewind_note
             self._rewind_note = []
+            self._sleeps.clear()
+            if entry.id is not None:
+                self._queued.pop(entry.id, None)
         elif entry.source == "steering":
             self._note_steering(entry.content)
         self._note_id(entry.id)
@@ -206,6 +215,7 @@ class WritableJournal(Journal):
             self._allowance = replace(self._allowance, rounds=self._allowance.rounds + 1)
         if reply.content:
             self._failures.clear()
+            self._sleeps.clear()
             self._note_reply(() if then is Then.ASK_AGAIN else _called_in(reply.content))
 
     def _note_reply(self, called: Iterable[str]) -> None:

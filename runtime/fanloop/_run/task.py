@@ -251,6 +251,8 @@ class RunTask:
         if turn.journal.is_answered or self._only_compacts:
             return
         self._environment.ledger.record_time()
+        if error and turn.supervisor and turn.supervisor.will_retry(error):
+            return
         if outcome == "failed" or outcome == "cancelled":
             error_name = type(error).__name__ if error else None
             turn.extend(commands.end(turn.journal, outcome, error_name, time()))

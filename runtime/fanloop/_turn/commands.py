@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from .._journal.content import Block, text_block
-from .._journal.entries import Ended, Entry, Input, Resumed, Rewind, Steering
+from .._journal.entries import Ended, Entry, Input, Queued, Resumed, Rewind, Steering
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
 from . import closing, replies
@@ -18,8 +18,31 @@ def prompt(
 
     A prompt whose `id` the journal has already is ignored, so a delivery can be repeated.
     """
-    if journal.has_input(id):
-        return
+    if not journal.has_input(id):
+        yield from _begin_turn(journal, content, at, id)
+
+
+def enqueue(journal: Journal, prompt: Queued) -> Iterator[Entry]:
+    """Keep a prompt for when the turn has ended, unless the journal has its id."""
+    if not journal.has_input(prompt.id):
+        yield prompt
+
+
+def dequeue(journal: Journal, at: float) -> Iterator[Entry]:
+    """Begin the turn of the next prompt. Those that it has interrupted are begun and cancelled."""
+    next_prompt = journal.next_prompt
+    for queued in journal.queued:
+        if queued is next_prompt:
+            yield from _begin_turn(journal, queued.content, at, queued.id)
+            return
+        if queued.interrupts:
+            yield from _begin_turn(journal, queued.content, at, queued.id)
+            yield from cancel(journal, at)
+
+
+def _begin_turn(
+    journal: Journal, content: list[Block], at: float, id: str | None
+) -> Iterator[Entry]:
     turned_down = journal.last_stop if stop_for(journal.last_stop).withdraws else None
     yield from closing.close_calls(journal, "the user sent a new message instead", at)
     yield from replies.deliver(journal)

@@ -34,5 +34,8 @@ class Supervisor(Protocol):
     def on_event(self, event: Event) -> None:
         """An event of that run, as its consumer would get it."""
 
+    def will_retry(self, error: BaseException) -> bool:
+        """The run has failed. If its turn will be tried again, the journal records no failure."""
+
     def on_store_failure(self) -> None:
         """A write has failed. Suspend the run, with the grace that its side effects are to get."""

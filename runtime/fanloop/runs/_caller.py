@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, suppress
 from time import time
-from typing import Any
+from typing import Any, get_args
 from uuid import uuid4
 
 import anyio
@@ -12,7 +12,7 @@ from .. import Conversation, ConversationBusy, Decision
 from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
 from .._journal.content import Prompt
-from .._journal.entries import check_input_id
+from .._journal.entries import Queued, check_input_id
 from .._journal.media import prompt_blocks
 from .._settings import check_standing, require_at_least
 from .._turn import commands
@@ -20,9 +20,10 @@ from ..events import Event
 from ..stores import Store
 from ..stores._turn_store import Lane, Posting, StoredTurn
 from . import _batches, _commands
-from ._commands import Cancel, Command, Decide, Send
+from ._commands import Cancel, Command, Decide, Send, Start, Wake
 from ._cursors import format_cursor
 from ._held import KEEP_EVENTS, HeldTurn, hold
+from ._interface import IfBusy
 from ._poller import Poller
 from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
 from ._snapshot import TurnSnapshot
@@ -59,11 +60,13 @@ class Caller:
         if_entries: int | None = None,
         priority: int | None = None,
         tenant: str | None = None,
+        if_busy: IfBusy | None = None,
     ) -> None:
         """Store a prompt and queue its turn. From then on, no crash can lose it.
 
         Args:
-            prompt: `None` resumes the last turn, also one that has failed or was cancelled.
+            prompt: `None` resumes the last turn, also one that has failed or was cancelled, and
+                wakes one that sleeps.
             prompt_id: A prompt whose id the conversation has already is ignored.
             rewind: The index of a prompt to go back to before. `prompt` takes its place, and
                 without one it is asked again.
@@ -72,10 +75,12 @@ class Caller:
             priority: A turn with a higher one gets a worker first, and so do its requests where
                 they must wait. A new turn has 0 by default, and a resumed one keeps what it had.
             tenant: Tenants of one priority share the workers evenly, and the rate limits too.
+            if_busy: What a prompt does while the last turn is queued, running, asleep or paused.
+                With `reject` it raises, with `queue` it follows that turn, and with `interrupt` it
+                cancels that turn. By default it ends a pause, and otherwise raises.
 
         Raises:
-            ConversationBusy: For a new turn while one is queued or running, or if `if_entries` is
-                out of date.
+            ConversationBusy: As `if_busy` says, or if `if_entries` is out of date.
             KeyError: There is no conversation to resume or rewind.
         """
         content = None if prompt is None else prompt_blocks(prompt)
@@ -86,21 +91,45 @@ class Caller:
         check_standing(0 if priority is None else priority, tenant)
         is_new = content is not None or rewind is not None
 
+        if if_busy not in (None, *get_args(IfBusy)):
+            raise ValueError(f"if_busy takes 'reject', 'queue' or 'interrupt', not {if_busy!r}.")
+        if if_busy in ("queue", "interrupt"):
+            if content is None or rewind is not None or if_entries is not None:
+                raise ValueError(
+                    f"if_busy={if_busy!r} takes a prompt, and no rewind or if_entries."
+                )
+            queued = Queued(
+                content=content,
+                id=uuid4().hex if prompt_id is None else prompt_id,
+                queue=self._queue,
+                priority=priority or 0,
+                tenant=tenant or "",
+                interrupts=if_busy == "interrupt",
+                at=time(),
+            )
+            await self._enqueue(id, queued)
+            return
+
         def lane_after(turn: StoredTurn) -> Lane:
             kept = Lane(0, "") if is_new else turn.lane
             return Lane(kept.priority if priority is None else priority, tenant or kept.tenant)
 
+        def busy(state: str) -> ConversationBusy:
+            return ConversationBusy(
+                f"Conversation {id!r} has a turn {state}. Steer it with send(), "
+                "wait() or cancel() first, or pass if_busy='queue'."
+            )
+
         async def when_active(turn: StoredTurn) -> bool:
-            if not is_new and lane_after(turn) != turn.lane:
+            if is_new:
+                if not await self._has_prompt(id, prompt_id):
+                    raise busy("in progress")
+                return True
+            if lane_after(turn) != turn.lane:
                 raise ConversationBusy(
                     f"The turn of {id!r} is in progress, so its priority and tenant cannot change."
                 )
-            if is_new and not await self._has_prompt(id, prompt_id):
-                raise ConversationBusy(
-                    f"Conversation {id!r} has a turn in progress. Steer it with send(), "
-                    "or wait() or cancel() first."
-                )
-            return True
+            return not turn.is_asleep or await self._post(turn, Wake(uuid4().hex))
 
         async def when_stopped(turn: HeldTurn) -> None:
             journal = turn.conversation.turn.journal
@@ -108,6 +137,8 @@ class Caller:
                 raise KeyError(id)
             if is_new and journal.has_input(prompt_id):
                 return
+            if is_new and if_busy == "reject" and journal.status == "paused":
+                raise busy("that is paused")
             if if_entries not in (None, len(journal.entries)):
                 raise ConversationBusy(f"Conversation {id!r} has changed since it was read.")
             entries = commands.start(journal, content, time(), id=prompt_id, back_to=rewind)
@@ -115,6 +146,38 @@ class Caller:
             await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
 
         if await self._act(id, when_active, when_stopped):
+            await self._wake(id)
+
+    async def _enqueue(self, id: str, prompt: Queued) -> None:
+        """Have a prompt follow the turn in progress, or interrupt it. With none, start its turn."""
+        command = Start(uuid4().hex, prompt)
+        interrupted: StoredTurn | None = None
+
+        async def when_active(turn: StoredTurn) -> bool:
+            nonlocal interrupted
+            if not prompt.interrupts:
+                return await self._post(turn, command)
+            if (await self._store.read(id)).turn.journal.has_input(prompt.id):
+                return True
+            interrupted = turn
+            return await self._post(turn, command, length=turn.length)
+
+        async def when_stopped(turn: HeldTurn) -> None:
+            journal = turn.conversation.turn.journal
+            if journal.has_input(prompt.id):
+                return
+            if (journal.status == "paused" or journal.queued) and not prompt.interrupts:
+                queue = self._queue_of(turn.stored)
+                await turn.submit([prompt], queue=queue, wakes_a_pause=False)
+                return
+            entries = commands.prompt(journal, prompt.content, time(), prompt.id)
+            lane = Lane(prompt.priority, prompt.tenant)
+            await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
+
+        is_active = await self._act(id, when_active, when_stopped)
+        if interrupted:
+            await self._wait_until_stopped(id, command, first=interrupted.first)
+        if is_active:
             await self._wake(id)
 
     def watch(
@@ -186,10 +249,13 @@ class Caller:
             turn = await require_turn(self._store.turns, id)
             if _is_waiting(command, turn):
                 return True  # the store has repeated a write whose answer was lost
-            if _commands.has_cancel(_commands.decode(turn.commands)):
+            conversation = await self._store.read(id)
+            journal = conversation.turn.journal
+            posted = _commands.decode(turn.commands)
+            if _commands.has_cancel(posted, journal):
                 raise ValueError(f"The turn of {id!r} is being cancelled, so no call waits.")
-            conversation = await read_conversation(self._store, id, turn)
-            conversation.turn.extend(_commands.entries_of(command, conversation.turn.journal))
+            conversation.turn.extend(_commands.missing_entries(posted, journal))
+            conversation.turn.extend(_commands.entries_of(command, journal))
             return await self._post(turn, command, posted=turn.posted, length=turn.length)
 
         async def when_stopped(turn: HeldTurn) -> None:
@@ -200,9 +266,10 @@ class Caller:
             await self._wake(id)
 
     async def cancel(self, id: str) -> None:
-        """End a turn that is queued, running or paused, and return once it has stopped.
+        """End a turn that is queued, running, asleep or paused, and return once it has stopped.
 
-        It does nothing to any other. `start` can resume a cancelled turn.
+        It does nothing to any other. A prompt that was queued behind the turn then begins. With
+        none, `start` can resume the cancelled turn.
         """
         command = Cancel(uuid4().hex)
         target: StoredTurn | None = None  # the row for which the command was first posted
@@ -221,18 +288,13 @@ class Caller:
                 await _despite_cancellation(turn.stop_now)
 
         await self._act(id, when_active, when_stopped)
-        turns = self._store.turns
-        while (turn := await read_turn(turns, id)) and _is_waiting(command, turn):
-            if not turn.is_held:  # it is queued, or its worker has died
-                with suppress(ConversationBusy):
-                    async with self._hold(id) as held:
-                        if _is_waiting(command, held.stored):
-                            await _despite_cancellation(held.stop_now)
-                    return
-            await anyio.sleep(RETRY_SECONDS)
+        await self._wait_until_stopped(id, command)
 
     async def wait(self, id: str) -> Conversation:
-        """Wait until the turn is answered, paused, cancelled or failed, and `read` it."""
+        """Wait until the turn is answered, paused, cancelled or failed, and `read` it.
+
+        It waits for the turns of queued prompts too.
+        """
         turn = await require_turn(self._store.turns, id)
         if turn.is_active:
             async with aclosing(self.watch(id, format_cursor(turn.key, turn.head))) as events:
@@ -289,6 +351,27 @@ class Caller:
                     await when_stopped(held)
                     return held.stored.is_active
 
+    async def _wait_until_stopped(
+        self, id: str, command: Command, *, first: int | None = None
+    ) -> None:
+        """Wait until a command that cancels is handled, and handle it if no worker has the turn.
+
+        Args:
+            first: Wait only for the turn that began at this position.
+        """
+
+        def is_unhandled(turn: StoredTurn) -> bool:
+            return first in (None, turn.first) and _is_waiting(command, turn)
+
+        while (turn := await read_turn(self._store.turns, id)) and is_unhandled(turn):
+            if not turn.is_held:  # it is queued or asleep, or its worker has died
+                with suppress(ConversationBusy):
+                    async with self._hold(id) as held:
+                        if is_unhandled(held.stored):
+                            await _despite_cancellation(held.stop_now)
+                    return
+            await anyio.sleep(RETRY_SECONDS)
+
     async def _post(
         self,
         turn: StoredTurn,
@@ -299,7 +382,12 @@ class Caller:
     ) -> bool:
         """Store a command for an active turn, and say whether the store has taken it."""
         turns = self._store.turns
-        if not await turns.post(Posting(turn.key, _commands.encode(command), posted, length)):
+        # Words for the model can wait until the model is back.
+        is_words = isinstance(command, Send) or (
+            isinstance(command, Start) and not command.prompt.interrupts
+        )
+        posting = Posting(turn.key, _commands.encode(command), posted, length, wakes=not is_words)
+        if not await turns.post(posting):
             return False
         turns.service(Poller).report_posted(turn.key, turn.posted + 1)
         return True
@@ -315,7 +403,7 @@ class Caller:
     async def _has_prompt(self, id: str, prompt_id: str | None) -> bool:
         if prompt_id is None:
             return False
-        return (await self._store.read(id)).turn.journal.has_input(prompt_id)
+        return (await self.read(id)).turn.journal.has_input(prompt_id)
 
 
 async def _despite_cancellation(write: Callable[[], Awaitable[None]]) -> None:

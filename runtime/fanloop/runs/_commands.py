@@ -13,7 +13,7 @@ import msgspec
 
 from .. import Decision
 from .._journal.content import Block, encodable
-from .._journal.entries import Entry
+from .._journal.entries import Entry, Queued
 from .._journal.journal import Journal
 from .._journal.values import Room, fit, read_iterators, read_value
 from .._turn import commands
@@ -35,7 +35,15 @@ class Cancel(_Command, frozen=True):
     pass
 
 
-Command: TypeAlias = Send | Decide | Cancel
+class Start(_Command, frozen=True):
+    prompt: Queued
+
+
+class Wake(_Command, frozen=True):
+    """Posting it ends a sleep, and it has no other effect."""
+
+
+Command: TypeAlias = Send | Decide | Cancel | Start | Wake
 
 _decoder = msgspec.json.Decoder(Command)
 
@@ -56,20 +64,29 @@ def as_json(decision: Decision) -> Decision:
     return Decision(decision.call_id, decision.kind, content)
 
 
-def has_cancel(posted: Iterable[Command]) -> bool:
-    return any(isinstance(command, Cancel) for command in posted)
+def cancels(command: Command, journal: Journal) -> bool:
+    """Whether a command ends the turn. A prompt that is repeated interrupts nothing."""
+    if isinstance(command, Start):
+        return command.prompt.interrupts and not journal.has_input(command.prompt.id)
+    return isinstance(command, Cancel)
 
 
-def entries_of(command: Send | Decide, journal: Journal) -> Iterator[Entry]:
+def has_cancel(posted: Iterable[Command], journal: Journal) -> bool:
+    return any(cancels(command, journal) for command in posted)
+
+
+def entries_of(command: Send | Decide | Start, journal: Journal) -> Iterator[Entry]:
     """A command's entries. Raises `ValueError` for a decision on a call that does not wait."""
     if isinstance(command, Decide):
         return commands.decide(journal, command.decisions, time())
+    if isinstance(command, Start):
+        return commands.enqueue(journal, command.prompt)
     return commands.steer(journal, command.content, time(), command.id)
 
 
 def missing_entries(posted: Iterable[Command], journal: Journal) -> Iterator[Entry]:
-    """The entries of the steering and the decisions that the journal does not have yet."""
+    """The entries of the steering, decisions and prompts that the journal does not have yet."""
     for command in posted:
-        if not isinstance(command, Cancel):
+        if not isinstance(command, Cancel | Wake):
             with suppress(ValueError):
                 yield from entries_of(command, journal)

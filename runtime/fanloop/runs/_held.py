@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
-from logging import ERROR
+from logging import ERROR, WARNING
 from time import time
 
 import anyio
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from .. import Conversation, LimitReached, RunError, StoreError
 from .._async import lone_exception
-from .._journal.entries import Entry, Input
+from .._journal.entries import Entry, Input, Queued, Slept, Waited
 from .._log import log
 from .._turn import commands
 from .._turn.supervisor import DEFAULT_GRACE
@@ -37,6 +37,7 @@ MayRetry = Callable[[Exception], bool]
 
 KEEP_EVENTS = 600
 MAX_EVENTS = 10_000
+_NOTABLE_WAIT = 0.1  # seconds in the queue; a shorter wait is not worth a write to the journal
 
 
 @asynccontextmanager
@@ -48,12 +49,14 @@ async def hold(
     grace: float = DEFAULT_GRACE,
     keep_events: float = KEEP_EVENTS,
     max_events: int = MAX_EVENTS,
+    retry_for: float = 0,
     wait: bool = False,
 ) -> AsyncIterator["HeldTurn"]:
     """Hold a conversation and its turn. Raises `ConversationBusy` if somebody else does.
 
     Args:
         grace: Seconds that running side effects get after a write has failed.
+        retry_for: Seconds for which an outage of the model puts the turn to sleep.
         wait: Wait for the lease of a holder that has died, as `Store.open` does.
     """
     turns = store.turns
@@ -66,7 +69,7 @@ async def hold(
                 if is_damage(error) and row.is_active:
                     await _stop_damaged(lease, row, events, keep_events)
                 raise
-            supervisor = TurnSupervisor(conversation, events, grace)
+            supervisor = TurnSupervisor(conversation, events, grace, retry_for)
             turn = HeldTurn(turns, lease, row, events, supervisor, queue, keep_events)
             with turns.service(Poller).holding(row.key, turn.local):
                 yield turn
@@ -99,6 +102,7 @@ class HeldTurn:
     Attributes:
         stored: The row, as it was last written. Its commands are those from when the lease began.
         local: What the rest of this process knows of the turn.
+        wake_in: Seconds from the last write until the turn is due, if it sleeps or has a deadline.
     """
 
     def __init__(
@@ -113,6 +117,7 @@ class HeldTurn:
     ) -> None:
         self.conversation = supervisor.conversation
         self.stored = row
+        self.wake_in: float | None = None
         self._state = State.QUEUED if row.is_active else State.STOPPED
         self._turn = self.conversation.turn
         self._lease = lease
@@ -130,10 +135,22 @@ class HeldTurn:
         return self.conversation.status in ("unfinished", "paused")
 
     @property
+    def is_due(self) -> bool:
+        """Whether a worker has something to do now. A deadline counts by this process's clock."""
+        if self.stored.is_active:
+            return not self.stored.is_asleep
+        seconds = self._seconds_until_due()
+        return seconds is not None and seconds <= 0
+
+    @property
     def workers_lost(self) -> int:
         """How many workers in a row the turn has lost. Progress begins a new count."""
         since_taken = self._turn.journal.entries[self.stored.length :]
         return min(self.stored.tries, 1) if has_progress(since_taken) else self.stored.tries
+
+    def _seconds_until_due(self) -> float | None:
+        due_at = self._turn.journal.due_at
+        return None if due_at is None else due_at - time()
 
     def _advance(self, step: Step) -> None:
         self._state = _states.after(self._state, step)
@@ -146,31 +163,21 @@ class HeldTurn:
     ) -> None:
         """Add a command's entries to a turn that has stopped, and queue it if they make work.
 
-        The row is written by the task that writes the journal, so no cancellation parts the two.
-
         Args:
             lane: The turn's priority and tenant from now on.
         """
-        has_written_row = False
 
         async def write_row() -> None:
-            nonlocal has_written_row
-            has_written_row = True
             row = self.stored._replace(**lane._asdict()) if lane else self.stored
             status = self.conversation.status
-            if status == "unfinished" or (status == "paused" and wakes_a_pause):
+            goes_on = status == "unfinished" or (status == "paused" and wakes_a_pause)
+            if goes_on or self._turn.journal.next_prompt:
                 await self._write(row._replace(is_active=True, queue=queue, tries=0), row.entries)
                 self._advance(Step.ENQUEUE)
             elif row.length == row.entries < self._turn.position:
                 await self._write(row, row.entries)  # so watchers still get the turn's events
 
-        self._lease.before_append(write_row)
-        try:
-            await self._turn.commit(entries)
-        finally:
-            self._lease.before_append(self._events.flush)
-        if not has_written_row:
-            await write_row()
+        await self._commit_after(write_row, entries)
 
     async def stop_now(self) -> None:
         """Cancel a turn that no worker has."""
@@ -183,15 +190,23 @@ class HeldTurn:
 
     # For workers
 
-    async def work(self, resume: Resume, may_retry: MayRetry | None = None) -> Exception | None:
-        """Carry the turn on until it stops or is handed on. Returns the error that failed it.
+    async def set_timer(self) -> None:
+        """Have a turn that has stopped, and is not due yet, come back when it is."""
+        self.wake_in = self._seconds_until_due()
+        await self._lease.set_timer(self.wake_in)
 
-        An error for which `may_retry` holds is raised, and leaves the turn active. After a
-        `StoreError` or a cancellation the turn is as after a crash.
+    async def work(self, resume: Resume, may_retry: MayRetry | None = None) -> Exception | None:
+        """Carry the turn on until it stops, sleeps or is handed on.
+
+        Returns the error that failed it. An error for which `may_retry` holds is raised, and leaves
+        the turn active. After a `StoreError` or a cancellation the turn is as after a crash.
         """
         tries = self.workers_lost + 1
+        waited = self.stored.waited
         await self._take()
         await self._write(self.stored._replace(is_active=True, queue=self._queue, tries=tries))
+        if waited >= _NOTABLE_WAIT and self.can_go_on:
+            await self._turn.commit([Waited(round(waited, 3), time())])
         error = None
         has_work = True
         removed = self._mailbox.handled
@@ -205,12 +220,19 @@ class HeldTurn:
                     # Remove handled commands, since `decide` refuses while a cancel is stored.
                     await self._write(self.stored)
                     removed = self._mailbox.handled
+                began = time()
                 error = await self._attempt(resume)
                 if self._supervisor.has_lost_a_write:
                     error = await self._excuse_the_store(error)
+                if (sleep := self._supervisor.sleep) and self.can_go_on:
+                    await self._handle_commands()
+                    if self.can_go_on:
+                        await self._fall_asleep(sleep)
+                        return None
+                    continue
                 if error and not self._supervisor.is_cancelled:
                     await self._raise_if_retried(error, may_retry)
-                has_work = await self._conclude(error)
+                has_work = await self._conclude(error, began)
             elif await self._stop():
                 return error if self.conversation.status == "failed" else None
 
@@ -289,11 +311,15 @@ class HeldTurn:
             await self._hand_on()
         raise error
 
-    async def _conclude(self, error: Exception | None) -> bool:
+    async def _conclude(self, error: Exception | None, began: float) -> bool:
         """Record how the user's function has ended, and say whether work is left."""
         if self._supervisor.was_cut_short:
             return True
-        if error is None and self.conversation.status == "unfinished":
+        # A run applies the deadlines that have passed. One left over would wake the turn again.
+        due_at = self._turn.journal.due_at
+        status = self.conversation.status
+        is_overdue = status == "paused" and due_at is not None and due_at < began
+        if error is None and (status == "unfinished" or is_overdue):
             error = RuntimeError(
                 "run(id, conversation) returned with the turn unfinished. "
                 "It must await agent.run(conversation=conversation)."
@@ -312,6 +338,10 @@ class HeldTurn:
 
     # Commands
 
+    @property
+    def _has_cancel(self) -> bool:
+        return _commands.has_cancel(self._mailbox.unhandled, self._turn.journal)
+
     async def _deliver_commands(self) -> None:
         while True:
             await self._mailbox.wait()
@@ -323,11 +353,11 @@ class HeldTurn:
         mailbox = self._mailbox
         if mailbox.is_in_doubt:
             await mailbox.fetch()
-        if self._supervisor.is_cancelled and self.stored.is_active and not mailbox.has_cancel:
+        if self._supervisor.is_cancelled and self.stored.is_active and not self._has_cancel:
             await mailbox.post_cancel()
         start = self._turn.position
         changes = [_commands.missing_entries(mailbox.unhandled, self._turn.journal)]
-        cancels = mailbox.has_cancel or self._supervisor.is_cancelled
+        cancels = self._has_cancel or self._supervisor.is_cancelled
         if cancels:
             changes.append(commands.cancel(self._turn.journal, time()))
         await self._turn.commit(*changes)
@@ -337,16 +367,69 @@ class HeldTurn:
 
     # The row
 
-    async def _hand_on(self) -> None:
+    async def _commit_after(
+        self, write_row: Callable[[], Awaitable[None]], entries: Iterable[Entry]
+    ) -> None:
+        """Store the row and then entries. One task writes both, so no cancellation parts them."""
+        has_written_row = False
+
+        async def write_once() -> None:
+            nonlocal has_written_row
+            has_written_row = True
+            await write_row()
+
+        self._lease.before_append(write_once)
+        try:
+            await self._turn.commit(entries)
+        finally:
+            self._lease.before_append(self._events.flush)
+        if not has_written_row:
+            await write_row()
+
+    async def _hand_on(self, *, sleep: float | None = None) -> None:
         self._supervisor.publish_last_events()
         self._advance(Step.RELEASE)
-        await self._write(self.stored._replace(tries=0))
+        if not await self._try_write(self.stored._replace(tries=0), sleep=sleep):
+            raise self._lost()
         self._advance(Step.CONFIRM)
 
+    async def _fall_asleep(self, sleep: Slept) -> None:
+        """Give the turn up until its next try, or until a deadline that comes before that."""
+        deadline = self._seconds_until_due()
+        seconds = sleep.seconds if deadline is None else min(sleep.seconds, deadline)
+        details = {"error": sleep.error, "retry_in": round(seconds, 3)}
+        log(WARNING, "turn_sleeping", None, conversation=self._lease.id, **details)
+        self._supervisor.publish_sleep(replace(sleep, seconds=seconds))
+        await self._turn.commit([replace(sleep, seconds=seconds)])
+        await self._hand_on(sleep=seconds)
+
+    async def _begin_next_turn(self, prompt: Queued) -> None:
+        """Put a prompt that has waited for this turn in line. Watchers go on with it."""
+        stored_entries = self._turn.position
+
+        async def write_row() -> None:
+            await self._events.flush()
+            row = self.stored._replace(
+                is_active=True,
+                queue=prompt.queue,
+                first=self._events.head,
+                tries=0,
+                priority=prompt.priority,
+                tenant=prompt.tenant,
+            )
+            await self._write(row, stored_entries)
+
+        await self._commit_after(write_row, commands.dequeue(self._turn.journal, time()))
+        await self._hand_on()
+
     async def _stop(self) -> bool:
-        """End the watchers and the lease, unless another command has come."""
+        """End the watchers and the lease, unless a command has come or a prompt is queued."""
         status = self.conversation.status
         outcome = "cancelled" if status == "empty" or status == "unfinished" else status
+        if prompt := self._turn.journal.next_prompt:
+            self._supervisor.publish_ending(outcome)
+            await self._begin_next_turn(prompt)
+            return True
         await self._events.flush()
         ending = self._events.last_batch(self._supervisor.ending(outcome), self._turn.position)
         self._advance(Step.RELEASE)
@@ -368,17 +451,24 @@ class HeldTurn:
         return StoreError(f"The lease of conversation {self._lease.id!r} was lost.")
 
     async def _try_write(
-        self, row: StoredTurn, entries: int | None = None, *, batch: Batch | None = None
+        self,
+        row: StoredTurn,
+        entries: int | None = None,
+        *,
+        batch: Batch | None = None,
+        sleep: float | None = None,
     ) -> bool:
         """Store the events so far, and then a new row along with `batch`, unless that is refused.
 
         Args:
             entries: How many the stored journal has, if it is behind the one in memory.
+            sleep: Seconds for which an active turn is not due.
         """
         await self._events.flush()
         if not self.stored.is_active and self._has_new_prompt():
             row = row._replace(first=self._events.head)
         length = self._turn.position
+        self.wake_in = sleep if row.is_active else self._seconds_until_due()
         change = TurnChange(
             events=_batches.encode(batch, self._events.head) if batch else self._events.no_row(),
             queue=row.queue,
@@ -392,7 +482,7 @@ class HeldTurn:
             release=self._state is State.RELEASING,
             priority=row.priority,
             tenant=row.tenant,
-            wake_in=None,
+            wake_in=self.wake_in,
         )
         # The store repeats a commit whose answer was lost, which is refused if it ended the lease.
         if not (await self._lease.change(change) or (batch and await self._events.has(batch))):

@@ -1,12 +1,14 @@
 """What the engines have in common."""
 
 from collections.abc import AsyncGenerator
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 from .. import Conversation, Decision
 from .._journal.content import Prompt
 from ..events import Event
 from ._snapshot import TurnSnapshot
+
+IfBusy: TypeAlias = Literal["reject", "queue", "interrupt"]
 
 
 class RunsLike(Protocol):
@@ -22,6 +24,7 @@ class RunsLike(Protocol):
         if_entries: int | None = None,
         priority: int | None = None,
         tenant: str | None = None,
+        if_busy: IfBusy | None = None,
     ) -> None:
         """Store a prompt and queue its turn. With no prompt, resume the last turn."""
 

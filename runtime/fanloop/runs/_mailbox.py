@@ -33,10 +33,6 @@ class Mailbox:
         self._has_mail = anyio.Event()
 
     @property
-    def has_cancel(self) -> bool:
-        return _commands.has_cancel(self.unhandled)
-
-    @property
     def is_in_doubt(self) -> bool:
         """Whether the numbers that were read may have gone to other commands since."""
         return self._last_read > 0 and self._reconnections != self._turns.reconnections

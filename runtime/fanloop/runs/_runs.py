@@ -9,7 +9,10 @@ from ..stores import Store
 from ..stores._turn_store import StoredTurn
 from ._caller import TEMPORAL_PREFIX, Caller
 from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
+from ._sleeps import RETRY_FOR
 from ._worker import Worker
+
+_FOR_EVER = 1e10  # seconds, since JSON cannot say infinity
 
 
 class Runs(Caller):
@@ -24,6 +27,7 @@ class Runs(Caller):
         grace: Seconds that running side effects get when the block is left, or a write has failed.
         max_turns: How many turns this process works on at once. Further ones wait.
         attempts: How many workers in a row a turn may lose before it is given up.
+        retry_for: Seconds for which a turn whose model cannot be reached sleeps and is tried again.
         keep_events: Seconds for which the events of a turn that has stopped are kept.
         max_events: About how many events of one conversation are kept.
         queue: Workers take only the turns that were started under the same name.
@@ -37,15 +41,17 @@ class Runs(Caller):
         grace: float = 20,
         max_turns: int = 500,
         attempts: int = 5,
+        retry_for: float = RETRY_FOR,
         keep_events: float = KEEP_EVENTS,
         max_events: int = MAX_EVENTS,
         queue: str = "default",
     ) -> None:
         super().__init__(store, queue=queue, keep_events=keep_events)
-        require_at_least(0, grace=grace)
+        require_at_least(0, grace=grace, retry_for=retry_for)
         require_at_least(1, max_turns=max_turns, attempts=attempts, max_events=max_events)
         self._resume = None if run is None else as_resume(run)
         self._grace = grace
+        self._retry_for = min(retry_for, _FOR_EVER)
         self._max_turns = max_turns
         self._attempts = attempts
         self._max_events = int(min(max_events, 2**53))
@@ -65,6 +71,7 @@ class Runs(Caller):
                     grace=self._grace,
                     keep_events=self._keep_events,
                     max_events=self._max_events,
+                    retry_for=self._retry_for,
                 ),
                 resume=self._resume,
                 grace=self._grace,

@@ -4,17 +4,20 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from time import time
 
 import anyio
 from msgspec.structs import replace
 
-from .. import Conversation
+from .. import Conversation, ModelUnavailable
+from .._journal.entries import Slept
 from .._turn.supervisor import Controls
-from ..events import Event, RunFinished, RunOutcome, RunPaused
+from ..events import Event, RunFinished, RunOutcome, RunPaused, TurnSleeping
 from . import _batches
-from ._commands import Cancel, Command, Send
+from ._commands import Command, Decide, Send, cancels
 from ._publisher import EventLog
 from ._reconcile import finish_without_a_run
+from ._sleeps import next_sleep
 
 _CLEANUP_SECONDS = 10  # for the code around a run that was cancelled
 
@@ -26,14 +29,20 @@ class TurnSupervisor:
 
     Args:
         grace: Seconds that running side effects get after a write has failed.
+        retry_for: Seconds for which an outage of the model puts the turn to sleep.
 
     Attributes:
+        sleep: What is to follow the last call, since that has met an outage.
         has_lost_a_write: A write has failed, and has had the run suspended.
         is_cancelled: A cancel has come, and is not yet recorded.
         hand_on_by: When the grace of a suspension ends.
     """
 
-    def __init__(self, conversation: Conversation, events: EventLog, grace: float) -> None:
+    def __init__(
+        self, conversation: Conversation, events: EventLog, grace: float, retry_for: float
+    ) -> None:
+        self.sleep: Slept | None = None
+        self._retry_for = retry_for
         self.priority = 0
         self.tenant: str | None = None
         self.is_cancelled = False
@@ -52,11 +61,14 @@ class TurnSupervisor:
         """Call the user's function, and return what it raised. Cancellation passes through."""
         self._scope = anyio.CancelScope()
         self._has_run = False
+        self.sleep = None
         self.conversation.turn.supervisor = self
         try:
             with self._scope:
                 await function()
         except Exception as error:
+            if not self.sleep:
+                self.will_retry(error)  # it may come from a run on another conversation
             return error
         except asyncio.CancelledError as cancelled:
             task = asyncio.current_task()
@@ -104,14 +116,14 @@ class TurnSupervisor:
 
     def _pass_on(self, commands: list[Command]) -> None:
         for command in commands:
-            if isinstance(command, Cancel):
+            if cancels(command, self.conversation.turn.journal):
                 self.cancel()
             elif self._run:
                 # The run may be ending, and a decision may have been delivered before.
                 with suppress(RuntimeError, ValueError):
                     if isinstance(command, Send):
                         self._run.send(command.content, id=command.id)
-                    else:
+                    elif isinstance(command, Decide):
                         self._run.decide(*command.decisions)
 
     def _interrupt(self) -> None:
@@ -134,8 +146,16 @@ class TurnSupervisor:
         self.publish_last_events()
         self._run = run
         self._has_run = True
+        self.sleep = None
         self._interrupt()
         self._pass_on(self._commands)
+
+    def will_retry(self, error: BaseException) -> bool:
+        if isinstance(error, ModelUnavailable):
+            journal = self.conversation.turn.journal
+            self.sleep = next_sleep(journal, error, retry_for=self._retry_for, now=time())
+            return self.sleep is not None
+        return False
 
     def on_store_failure(self) -> None:
         self.has_lost_a_write = True
@@ -153,6 +173,20 @@ class TurnSupervisor:
         for event in self._last_events:
             self._events.add(event, self.conversation.turn.position)
         self._last_events = []
+
+    def publish_ending(self, outcome: RunOutcome) -> None:
+        """Publish the last events of a turn that another follows."""
+        self._last_events = self.ending(outcome)
+        self.publish_last_events()
+
+    def publish_sleep(self, sleep: Slept) -> None:
+        """Publish the last events of a run after which the turn sleeps."""
+        [last] = self.ending("suspended")
+        told = TurnSleeping(
+            last.run_id, last.seq, last.round, last.time, sleep.error, sleep.seconds
+        )
+        self._last_events = [told, replace(last, seq=last.seq + 1)]
+        self.publish_last_events()
 
     def count_as_suspended(self) -> None:
         """The last run has failed, but its turn will be tried again."""

@@ -87,7 +87,7 @@ class Worker:
                         chores.start_soon(self._prune)
                         chores.start_soon(self._stay_present)
                         chores.start_soon(self._search)
-                await self._attend(0)
+                self._attend(0)
         finally:
             self._stopped.set()
 
@@ -99,13 +99,12 @@ class Worker:
 
     async def _stay_present(self) -> None:
         while True:
-            await self._attend(_PRESENCE_SECONDS)
+            self._attend(_PRESENCE_SECONDS)
             await anyio.sleep(_PRESENCE_SECONDS / 3)
 
-    async def _attend(self, seconds: float) -> None:
+    def _attend(self, seconds: float) -> None:
         max_turns = int(min(self._max_turns, 2**31))
-        with suppress(StoreError):  # the turns are then only shared less evenly
-            await self._turn_store.attend(Presence(self._queue, max_turns, seconds))
+        self._turn_store.attend(Presence(self._queue, max_turns, seconds))
 
     async def _search(self) -> None:
         while True:
@@ -158,10 +157,12 @@ class Worker:
 
     async def _take(self, id: str, tenant: str) -> None:
         has_failed = False
+        is_in_line = False
         try:
             async with self._hold(id) as turn:
                 self._turns[id] = turn
                 await self._work(id, turn)
+                is_in_line = turn.stored.is_active and turn.wake_in is None
         except ConversationBusy:
             pass  # somebody else was first
         except Exception as error:
@@ -173,7 +174,7 @@ class Worker:
             self._tenants.give_back(tenant)
             if self._suspect == id:
                 self._suspect = None
-        if self._has_backlog:
+        if self._has_backlog or is_in_line:
             self.wake()
         if has_failed:
             self._resting.add(id)
@@ -182,9 +183,11 @@ class Worker:
             self._resting.remove(id)
 
     async def _work(self, id: str, turn: HeldTurn) -> None:
-        if not turn.stored.is_active or self._stopping.is_set():
+        if self._stopping.is_set() or turn.stored.is_asleep:
             return
-        if turn.workers_lost >= self._attempts and turn.can_go_on:
+        if not turn.is_due:
+            await turn.set_timer()
+        elif turn.workers_lost >= self._attempts and turn.can_go_on:
             log(ERROR, "turn_given_up", conversation=id, attempts=self._attempts)
             await turn.fail(_GIVEN_UP)
         else:

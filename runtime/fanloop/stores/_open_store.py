@@ -276,6 +276,10 @@ class OpenStore:
             return Digest(DAMAGED, usd=None)
         return digest_of(turn.journal)
 
+    def write_soon(self, function: Callable[[list[Item]], Sequence[object]], item: Item) -> None:
+        """Have `item` written once, without waiting for that or hearing of a failure."""
+        self._writer.post(function, item)
+
     async def _acquire(self, lease: Lease, wait: bool) -> Head:
         give_up = anyio.current_time() + self.lease_seconds + self.timeout
         expires = math.inf

@@ -17,7 +17,7 @@ from ._database import Database
 from ._digest import digest_of
 from ._open_store import Lease, OpenStore
 from ._summary import QueueSummary, Summary, summary_of
-from ._turn_store import TurnStore
+from ._turn_store import TurnStore, keep_timer
 
 _NO_LIMIT = 2**53  # more than any store holds, and within the integers of every database
 
@@ -102,6 +102,7 @@ class Store:
             async with store.claim(lease) as head:
                 if head != lease.head:
                     conversation = await store.load(lease)
+                keep_timer(store, lease, conversation)
                 yield conversation
 
     async def read(self, id: str) -> Conversation:

@@ -4,6 +4,7 @@ import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
+from time import time
 from typing import Any, Protocol, TypeVar, cast
 
 import anyio
@@ -155,9 +156,9 @@ class TurnStore:
         """The workers that other stores have on a queue."""
         return await self._store.read("find other workers", partial(self._tables.peers, queue))
 
-    async def attend(self, presence: Presence) -> None:
-        """Let other workers know of ours."""
-        await self._store.write("register a worker", self._tables.attend, presence)
+    def attend(self, presence: Presence) -> None:
+        """Let other workers know of ours. If that fails, turns are only shared less evenly."""
+        self._store.write_soon(self._tables.attend, presence)
 
     async def expired(self, limit: int) -> list[Pruning]:
         """The events that have been kept for long enough."""
@@ -196,6 +197,26 @@ class TurnStore:
         self._tasks.append((scope, ended))
         name = f"fanloop {type(service).__name__}"
         spawn_detached(serve, name=name, context=contextvars.Context())
+
+
+def keep_timer(store: OpenStore, lease: Lease, conversation: Conversation) -> None:
+    """Have `Runs` learn of the deadlines that a conversation gets under a lease of `Store.open`.
+
+    The timer is set before the entries are stored, and only ever to an earlier time. A worker that
+    comes too early sets it again.
+    """
+    turn = lease.turn
+    timer_at = conversation.turn.journal.due_at
+
+    async def before_append() -> None:
+        nonlocal timer_at
+        current = turn()
+        due_at = current.journal.due_at if current else None
+        if due_at is not None and (timer_at is None or due_at < timer_at):
+            await TurnLease(store, lease).set_timer(due_at - time())
+            timer_at = due_at
+
+    lease.before_append = before_append
 
 
 class TurnLease:

@@ -41,6 +41,7 @@ _EVENT_FIELDS = {
     "subagent_event": ("call_id",),
     "calls_pending": (),
     "run_paused": (),
+    "turn_sleeping": ("retry_in",),
     "run_finished": ("outcome", "duration", "error"),
 }
 _ITEM_FIELDS = {

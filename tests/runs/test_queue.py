@@ -1,0 +1,123 @@
+"""In what order `fanloop.runs.Runs` takes turns, and which worker takes them."""
+
+from collections import Counter
+from contextlib import AsyncExitStack
+
+import anyio
+import pytest
+from runs_support import payer
+from services import sql
+from support import scripted
+
+from fanloop import ConversationBusy
+from fanloop._request.admission.gate import Applicant
+from fanloop.runs import Runs
+from fanloop.testing import call
+
+
+async def order_of(store, ids):
+    """The order in which a worker with room for one turn takes these."""
+    agent, _ = scripted(respond=lambda _: "Done.")
+    order = []
+
+    async def run(id, conversation):
+        order.append(id)
+        await agent.run(conversation=conversation)
+
+    async with Runs(store, run, max_turns=1) as runs:
+        for id in ids:
+            await runs.wait(id)
+    return order
+
+
+class Holder:
+    """Keeps each turn for ever, and counts those of each worker."""
+
+    def __init__(self, expected):
+        self.taken = []
+        self.has_all = anyio.Event()
+        self._expected = expected
+
+    def worker(self, store, name="", **options):
+        async def run(id, conversation):
+            self.taken.append((name, id))
+            if len(self.taken) == self._expected:
+                self.has_all.set()
+            await anyio.sleep_forever()
+
+        return Runs(store, run, grace=0, **options)
+
+
+async def test_a_higher_priority_goes_first(new_store):
+    priorities = {"low": -1, "old": None, "new": 0, "high": 2}
+    async with new_store() as store:
+        for id, priority in priorities.items():
+            await Runs(store, None).start(id, "Go.", priority=priority)
+        assert await order_of(store, priorities) == ["high", "old", "new", "low"]
+
+
+async def test_tenants_take_turns_even_if_one_look_cannot_see_them_all(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._worker._AT_ONCE", 2)
+    ids = [tenant + number for tenant in "abcdé" for number in "12"]
+    async with new_store() as store:
+        for id in ids:
+            await Runs(store, None).start(id, "Go.", tenant=id[0])
+        assert [id[1] for id in await order_of(store, ids)] == ["1"] * 5 + ["2"] * 5
+
+
+async def test_tenants_share_a_worker_evenly(new_store):
+    holder = Holder(7)
+    async with new_store() as store:
+        for id in [*(f"a{n}" for n in range(8)), *(f"b{n}" for n in range(8)), "c"]:
+            await Runs(store, None).start(id, "Go.", tenant=id[0])
+        async with holder.worker(store, max_turns=7):
+            await holder.has_all.wait()
+    assert Counter(id[0] for _, id in holder.taken) == {"a": 3, "b": 3, "c": 1}
+
+
+async def test_idle_workers_share_new_turns(new_store):
+    holder = Holder(30)
+    async with AsyncExitStack() as stack:
+        for name in "xyz":
+            store = await stack.enter_async_context(new_store())
+            runs = await stack.enter_async_context(holder.worker(store, name))
+        while len(await sql(new_store, "SELECT 1 FROM @workers")) < 3:
+            await anyio.sleep(0.001)
+        for number in range(30):
+            await runs.start(str(number), "Go.")
+        await holder.has_all.wait()
+    counts = Counter(name for name, _ in holder.taken)
+    assert min(counts[name] for name in "xyz") >= 6
+
+
+async def test_turns_that_a_dead_worker_was_left_are_taken(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._sharing._PATIENCE", 0.01)
+    holder = Holder(8)
+    async with new_store() as store, holder.worker(store) as runs:
+        await sql(new_store, "INSERT INTO @workers VALUES ('default', 'dead', 500, 1e12)")
+        for number in range(8):
+            await runs.start(str(number), "Go.")
+        await holder.has_all.wait()
+    assert len({id for _, id in holder.taken}) == 8
+
+
+async def test_the_standing_of_a_turn_holds_for_its_requests(engine, runs, monkeypatch):
+    seen = []
+
+    def applicant(standing, *rest):
+        seen.append((standing.priority, standing.tenant))
+        return Applicant(standing, *rest)
+
+    monkeypatch.setattr("fanloop._request.model.Applicant", applicant)
+    pay, _ = payer(approval=True)
+    agent, _ = scripted(call("pay", amount=1), "Paid.", "B.", "C.", tools=[pay], tenant="own")
+    await runs.start("a", "Pay.", priority=3, tenant="acme")
+    with pytest.raises(ConversationBusy, match="priority"):
+        await runs.start("a", priority=4)
+    await runs.start("a", "2", priority=-1, if_busy="queue")
+    async with engine.worker(agent):
+        await runs.approve("a", (await runs.wait("a")).pending[0].id)
+        await runs.wait("a")
+        await runs.start("a", "3")
+        await runs.wait("a")
+    assert seen == [(3, "acme"), (3, "acme"), (-1, "own"), (0, "own")]
