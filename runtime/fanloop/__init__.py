@@ -24,6 +24,7 @@ from ._run.handle import Run
 from ._run.result import Result
 from ._settings import Budget, Limits, Retry
 from ._tools.context import Call, Context, ToolNext
+from ._tools.deferred import Deferred
 from ._tools.tool import Tool, ToolOptions, tool
 from ._turn.decisions import Decision
 from ._usage import Usage
@@ -42,6 +43,7 @@ __all__ = [
     "Conversation",
     "ConversationBusy",
     "Decision",
+    "Deferred",
     "Event",
     "InvalidOutput",
     "LimitReached",

@@ -51,9 +51,10 @@ class Conversation:
     """Everything that was said and done.
 
     A run updates it in place, so it is there after a cancel or an error. It serves one run or
-    change at a time, and raises `ConversationBusy` for a second. If it came from a store, each
-    method that changes it returns once the change is stored. If that raises or is cancelled, the
-    conversation and its store both have the change, or neither has.
+    change at a time, and raises `ConversationBusy` for a second, except that a run takes decisions.
+    If it came from a store, each method that changes it returns once the change is stored. If that
+    raises or is cancelled outside a run, the conversation and its store both have the change, or
+    neither has.
 
     Attributes:
         turn: What the runtime works on. It is not for programs to use, and changes freely.
@@ -86,6 +87,12 @@ class Conversation:
         """The name of the exception's class, while the status is `failed`."""
         ending = self._journal.ending
         return ending.error if ending else None
+
+    @property
+    def error_message(self) -> str | None:
+        """That exception's text. It is for operators, since it may hold anything."""
+        ending = self._journal.ending
+        return ending.message if ending else None
 
     @property
     def stop_reason(self) -> str | None:
@@ -135,24 +142,31 @@ class Conversation:
 
     # Changing
 
-    async def approve(self, call_id: str) -> None:
-        """Let a pending call run, with exactly the input shown, at the next resume."""
-        await self.decide(Decision(call_id, "approve"))
+    async def approve(
+        self, call_id: str, *, by: str | None = None, input: dict[str, Any] | None = None
+    ) -> None:
+        """Let a pending call run at the next resume, with exactly the input shown or `input`."""
+        await self.decide(Decision(call_id, "approve", by=by, input=input))
 
-    async def deny(self, call_id: str, reason: str = "") -> None:
-        """Refuse a pending call of either kind. The model is given `reason`."""
-        await self.decide(Decision(call_id, "deny", reason))
+    async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
+        """Refuse a pending call of any kind. The model, or the tool that asks, gets `reason`."""
+        await self.decide(Decision(call_id, "deny", reason, by))
 
-    async def answer(self, call_id: str, value: Any) -> None:
-        """Give the result of a call to an external tool: anything that a tool could return."""
-        await self.decide(Decision(call_id, "answer", value))
+    async def answer(self, call_id: str, value: Any, *, by: str | None = None) -> None:
+        """Answer a question, or give an external call any result that a tool could return."""
+        await self.decide(Decision(call_id, "answer", value, by))
 
     async def decide(self, *decisions: Decision) -> None:
-        """Record several decisions in one write, all or none.
+        """Record several decisions in one write, all or none. A run in progress acts on them.
 
-        Raises `ValueError` if one names a call that does not wait, or waits for another kind.
+        Raises `ValueError` if one names a call that does not wait or has expired, is of the wrong
+        kind for its call, or gives a value that does not fit.
         """
-        await self.turn.commit(commands.decide(self._journal, decisions, time()))
+        if self.turn.decide_in_run:
+            self.turn.decide_in_run(decisions)
+            await self.turn.confirm()
+        else:
+            await self.turn.commit(commands.decide(self._journal, decisions, time()))
 
     def has_recorded(self, decision: Decision) -> bool:
         """Whether this very decision is in the journal, as after a delivery that was repeated."""

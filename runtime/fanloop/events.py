@@ -33,17 +33,29 @@ MissCause: TypeAlias = Literal[
 class PendingCall:
     """A call that waits for somebody's decision.
 
-    One of kind `approval` waits for `approve` or `deny`, and an `external` one for `answer`.
+    One of kind `approval` waits for `approve`, and the other kinds for `answer`. All take `deny`.
 
     Attributes:
+        id: What a decision calls it. That is the call's id, but each question has one of its own.
         via: Whose call it is: the names of the sub-agents' tools that lead to it, outermost first.
+        info: The text of a question, or the `info` of the `Deferred` that the tool has returned.
+        expires_at: Its deadline, in Unix seconds.
+        schema: The JSON schema of a question's answer, or of the `input` that `approve` takes.
     """
 
     id: str
     name: str
     input: dict[str, Any]
-    kind: Literal["approval", "external"]
+    kind: Literal["approval", "external", "question"]
     via: tuple[str, ...] = ()
+    info: Any = None
+    expires_at: float | None = None
+    schema: dict[str, Any] | None = None
+
+    @property
+    def call_id(self) -> str:
+        """The id of the tool's call, as its events and the transcript have it."""
+        return self.id.rpartition("-q")[0] if self.kind == "question" else self.id
 
 
 class CallTiming(Struct, frozen=True, gc=False):

@@ -60,7 +60,7 @@ class CallItem:
             `waiting` for somebody, `started`, or `interrupted` until a resume. The other states
             are final. `denied` means that somebody refused it, `not_run` that it was closed before
             it began, and `unknown` that it may have taken effect.
-        waits_for: `approval` or `external`, while it waits.
+        waits_for: `approval`, `external` or `question`, while it waits.
         content: Its result, as the model got it.
         on_server: The API ran it, as it does a web search.
         in_background: The model went on without waiting for it.
@@ -73,7 +73,7 @@ class CallItem:
     name: str
     input: dict[str, Any]
     state: CallState = "requested"
-    waits_for: Literal["approval", "external"] | None = None
+    waits_for: Literal["approval", "external", "question"] | None = None
     content: str | list[dict[str, Any]] | None = None
     on_server: bool = False
     in_background: bool = False

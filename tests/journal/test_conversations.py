@@ -52,7 +52,8 @@ async def test_siblings_run_first_and_partial_decisions_pause_again():
     result = await agent.run("Go", on_event=events.append)
 
     assert ran == ["look"]
-    assert result.pending[0] == PendingCall("pay", "pay", {"amount": 5}, "approval")
+    schema = tools[0].definition["input_schema"]
+    assert result.pending[0] == PendingCall("pay", "pay", {"amount": 5}, "approval", schema=schema)
     assert [(each.id, each.kind) for each in result.pending[1:]] == [
         ("ask", "external"),
         ("wipe", "approval"),
@@ -142,7 +143,7 @@ async def test_a_wrong_decision_is_a_clear_error():
         await conversation.deny("pay")
     async with agent.stream(conversation=conversation):
         with pytest.raises(ConversationBusy):
-            await conversation.deny("ask")
+            await conversation.add_prompt("More")
 
 
 async def test_steering_follows_the_rounds_results():

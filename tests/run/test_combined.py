@@ -53,7 +53,7 @@ class Scenario:
             await anyio.sleep(seconds)
             return f"Result {key}. " + "x" * 1500
 
-        return tool(work, name=name, timeout=50, **OPTIONS[name])
+        return tool(work, name=name, timeout=None if name == "ask" else 50, **OPTIONS[name])
 
     def make_agent(self, depth):
         choose = self.random.choice

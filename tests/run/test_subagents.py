@@ -100,7 +100,8 @@ def test_a_sub_agent_with_side_effects_cannot_be_read_only():
     ("budget", "limit"), [(Budget(tokens=250_000), "tokens"), (Budget(usd=0.5), "usd")]
 )
 async def test_a_budget_covers_sub_agents_and_leaves_a_conversation_that_resumes(budget, limit):
-    child, child_model = scripted(respond=lambda _: costs(100_000, call("noop")), tools=[noop])
+    steps = [costs(100_000, call("noop")) for _ in range(2)]
+    child, child_model = scripted(*steps, "Spent.", tools=[noop])
     tools = [child.as_tool("child", "Spends.")]
     parent, _ = scripted(
         costs(100_000, call("child", task="Spend")), "Done.", tools=tools, budget=budget
@@ -111,6 +112,7 @@ async def test_a_budget_covers_sub_agents_and_leaves_a_conversation_that_resumes
     assert len(child_model.requests) == 2
     assert raised.value.result.usd >= 0.5
     assert (await parent.run(conversation=raised.value.result.conversation)).text == "Done."
+    assert len(child_model.requests) == 3
 
 
 @on_a_virtual_clock

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,14 +17,23 @@ from structlog.contextvars import bind_contextvars
 from .._errors import ToolError
 from .._event_loop import Cancellable, NativeScope, Resource, absorb_cancellation
 from .._journal.content import Block, Content
-from .._journal.values import UnreadableValue, is_slow_to_read, read_iterators, read_value
+from .._journal.entries import Waiting, deadline
+from .._journal.values import (
+    UnreadableValue,
+    as_data,
+    is_slow_to_read,
+    read_iterators,
+    read_value,
+)
 from .._middleware import through
 from .._tools.context import Call, Context
+from .._tools.deferred import NO_DEFAULT, Deferred
 from .._tools.tool import Tool
 from .._tools.toolsets import ToolsetMisuse
 from ..events import CallOutcome, ToolStarted
 from .environment import Environment
 from .progress import Progress
+from .questions import Questions
 from .slots import HeldSlots, NotStarted, Slots
 from .subagents import Subagents
 
@@ -51,12 +60,17 @@ class Phase(enum.Enum):
 
 
 class Outcome(NamedTuple):
-    """How a call ended. `content` is for the model, and not yet cut to size."""
+    """How a call ended. `content` is for the model, and not yet cut to size.
+
+    A call that is `paused` has a `wait` of its own, or a sub-agent that waits, or a sub-agent that
+    `exception` holds back.
+    """
 
     kind: CallOutcome
     content: Content
     value: Any = None
     exception: BaseException | None = None
+    wait: Waiting | None = None
 
 
 class Execution:
@@ -77,6 +91,7 @@ class Execution:
         block: Block,
         caller: "Execution | None",
         on_settled: Callable[["Execution"], None],
+        on_question: Callable[[], None],
     ) -> None:
         self.environment = environment
         self.block = block
@@ -90,12 +105,16 @@ class Execution:
         self.queued_at = perf_counter()
         self.began: float | None = None
         self.subagents: Subagents | None = None
+        self._questions: Questions | None = None
         self._on_settled = on_settled
+        self._on_question = on_question
         self._reply_number = environment.turn.reply_number
         self._timeout = environment.toolbox.timeout_of(self.tool)
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
         self._timer: Cancellable | None = None
+        self._time_left = self._timeout  # of the attempt, as of when its timer was last set
+        self._timed_from = 0.0
         self._slots: HeldSlots | None = None
         self._lent: dict[Hashable, Slots] | None = None  # slots that its sub-agents' calls share
         self._progress: Progress | None = None
@@ -127,6 +146,7 @@ class Execution:
         while self.phase is not Phase.SETTLED and not environment.abort.scope.cancel_called:
             self.attempts += 1
             self._stopped_as = None
+            self._questions = None
             outcome = None
             error = None
             scope = environment.loop.tool_scope()
@@ -163,12 +183,24 @@ class Execution:
             self._scope.cancel()
             self._give_grace()
 
+    def edit(self, block: Block) -> None:
+        """Take the arguments that an approval has given the call."""
+        self.block = block
+        self.call = self.environment.call(block)
+
+    def notice_decisions(self) -> None:
+        """Pass the news on to whatever waits inside the running tool."""
+        if self._questions:
+            self._questions.notice_decisions()
+        if self.subagents:
+            self.subagents.notice_decisions()
+
     def withdraw(self) -> None:
         """A call that waited for somebody has got its result from them."""
         self.phase = Phase.SETTLED
 
     def reopen(self) -> None:
-        """Let a call that was paused by its sub-agent run again."""
+        """Let a call that was paused by its question or its sub-agent run again."""
         self.phase = Phase.QUEUED
         self.queued_at = perf_counter()
         self.attempts = 0
@@ -203,7 +235,8 @@ class Execution:
 
         # The clock starts only now, since time in a queue is not the tool's.
         self._begin()
-        self._timer = environment.loop.call_later(self._timeout, self._time_out)
+        self._time_left = self._timeout
+        self._start_timer()
         middleware = environment.toolbox.middleware
         if self._slots and not (tool.is_async or middleware):
             value = await self._slots.run_in_thread(partial(self._call_and_read, tool))
@@ -233,8 +266,40 @@ class Execution:
         return value if inspect.isawaitable(value) else self._read(value)
 
     def _read(self, value: Any) -> Outcome:
+        if isinstance(value, Deferred):
+            return Outcome("paused", "", value, wait=self._wait_for(value))
         value = read_iterators(value)
         return Outcome("ok", read_value(value, self.environment.toolbox.image_chars), value)
+
+    def _wait_for(self, deferred: Deferred) -> Waiting:
+        info = as_data(deferred.info, "Its info")
+        default = None if deferred.default is NO_DEFAULT else self._read(deferred.default).content
+        now = time()
+        expires_at = deadline(now, deferred.expires_after)
+        return Waiting(self.call.id, "external", now, info, expires_at, default)
+
+    async def _ask(self, question: str, type: Any, expires_after: float | None) -> Any:
+        if self._questions is None:
+            unwinds = self.tool is not None and self.tool.is_resumable
+            self._questions = Questions(
+                self.environment, self.call.id, unwinds=unwinds, on_wait=self._on_wait
+            )
+        return await self._questions.ask(question, type, expires_after)
+
+    def _on_wait(self, is_waiting: bool) -> None:
+        """The tool's clock stands still while a person has its question."""
+        if self._timer and not self._stopped_as:
+            self._timer.cancel()
+            if is_waiting:
+                self._time_left -= self.environment.loop.now() - self._timed_from
+            else:
+                self._start_timer()
+        self._on_question()
+
+    def _start_timer(self) -> None:
+        loop = self.environment.loop
+        self._timed_from = loop.now()
+        self._timer = loop.call_later(max(self._time_left, 0), self._time_out)
 
     def _context(self) -> Context[Any]:
         environment = self.environment
@@ -245,6 +310,7 @@ class Execution:
             report=self._progress.report,
             memory=environment.turn.memory,
             reply_number=self._reply_number,
+            ask=self._ask,
         )
 
     def _slots_needed(self, tool: Tool[Any]) -> list[Slots]:
@@ -305,7 +371,9 @@ class Execution:
             return False  # another attempt would repeat those side effects
         if self._stopped_as:
             return self._stopped_as == "timeout"
-        if self.subagents and self.subagents.are_paused:
+        if self.subagents and (self.subagents.are_paused or self.subagents.held_by):
+            return False
+        if self._questions and self._questions.unanswered:
             return False
         return isinstance(error, Exception) and not isinstance(error, ToolError | UnreadableValue)
 
@@ -334,8 +402,12 @@ class Execution:
             return
         if self._stopped_as:
             outcome = Outcome(self._stopped_as, self._describe_stop(), exception=error)
+        elif self.subagents and self.subagents.held_by and outcome is None:
+            outcome = Outcome("paused", "", exception=self.subagents.held_by)
         elif self.subagents and self.subagents.are_paused:
             outcome = self._pause(self.subagents)
+        elif self._questions and self._questions.unanswered:
+            outcome = Outcome("paused", "", wait=self._questions.unanswered)
         elif outcome is None:
             self._begin()  # a call that fails before it runs has its events too
             outcome = Outcome("error", self._describe_error(error), exception=error)
@@ -343,6 +415,7 @@ class Execution:
             self._progress.close()
         if self.subagents:
             self.subagents.unlink()
+        self._questions = None  # it and this object form a cycle
         self.phase = Phase.SETTLED
         self.outcome = outcome
         self._on_settled(self)

@@ -3,13 +3,14 @@
 from collections.abc import Container
 from functools import partial
 from logging import ERROR
+from time import time
 from typing import Any, TypeAlias
 
 import anyio
 
 from .._errors import ToolError
 from .._journal.calls import CallState
-from .._journal.entries import WaitsFor
+from .._journal.entries import Waiting, WaitsFor, deadline
 from .._log import log
 from .._tools.context import Call
 from .._tools.tool import Tool
@@ -34,6 +35,13 @@ async def rule_on_new_calls(environment: Environment, *, but: Container[str]) ->
 def after_approval(tool: Tool[Any]) -> WaitsFor | None:
     """What a call waits for that has its approval, or needs none."""
     return "external" if tool.external else None
+
+
+def wait_at_gate(call_id: str, tool: Tool[Any], kind: WaitsFor) -> Waiting:
+    """The entry with which a call begins to wait before it runs."""
+    now = time()
+    schema = tool.definition.get("input_schema") if kind == "approval" else None
+    return Waiting(call_id, kind, now, expires_at=deadline(now, tool.expires_after), schema=schema)
 
 
 async def _rule(environment: Environment, tool: Tool[Any], call: Call) -> Ruling:

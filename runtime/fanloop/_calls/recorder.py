@@ -4,10 +4,12 @@ from logging import WARNING
 from time import perf_counter, time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from .._journal.calls import CallState
 from .._journal.content import Block, Content
-from .._journal.entries import CallResult, Failure, Suspended
-from .._journal.values import allowed_for
+from .._journal.entries import CallResult, Failure, Suspended, Waiting
+from .._journal.values import Room, allowed_for, fit
 from .._log import log
 from .._turn import closing
 from ..events import CallOutcome, CallTiming, ToolFinished
@@ -68,7 +70,7 @@ class OutcomeRecorder:
         now = perf_counter()
         began = execution.began or now
         finished = _Finished(execution, content, began, now - began)
-        if outcome.kind != "paused":
+        if outcome.kind != "paused" or outcome.wait or outcome.exception:
             waiting = self._held if is_early else self.due
             waiting.append(finished)
         if execution.began is None:
@@ -95,15 +97,15 @@ class OutcomeRecorder:
         """
         emitter = self._environment.emitter
         result = closing.unknown_result(self._journal, block["id"], time())
-        log(
-            WARNING, "outcome_unknown", run_id=emitter.run_id, call_id=result.id, tool=block["name"]
-        )
+        if result.is_error:
+            fields = {"run_id": emitter.run_id, "call_id": result.id, "tool": block["name"]}
+            log(WARNING, "outcome_unknown", None, **fields)
         emitter.emit(
             ToolFinished,
             call_id=result.id,
             name=block["name"],
-            outcome="interrupted",
-            is_error=True,
+            outcome="interrupted" if result.is_error else "ok",
+            is_error=result.is_error,
             content=result.content,
             queued=0.0,
             duration=0.0,
@@ -127,6 +129,16 @@ class OutcomeRecorder:
         closed = []
         for execution, content, _, duration in due:
             kind = execution.outcome.kind
+            call = self._journal.calls[execution.call.id]
+            is_cut_short = kind == "interrupted" or kind == "timeout"
+            wait = execution.outcome.wait
+            if call.early_answer and (is_cut_short or (wait and wait.kind == "external")):
+                self._environment.turn.append(call.early_answer)
+                closed.append(execution)
+                continue
+            if kind == "paused":
+                self._environment.turn.append(self._pause(execution))
+                continue
             if kind == "interrupted" and self._suspend(execution):
                 continue
             failure = _FAILURES.get(kind, "error")
@@ -145,7 +157,7 @@ class OutcomeRecorder:
         return closed
 
     def _content_for_model(self, execution: Execution, still_to_come: int) -> Content:
-        kind, content, _, _ = execution.outcome
+        kind, content, *_ = execution.outcome
         if kind == "paused":
             return content
         if kind == "ok":
@@ -154,11 +166,24 @@ class OutcomeRecorder:
             content = closing.with_inner_effects(str(content), self._journal, execution.call.id)
         return self._allotment.take(content, still_to_come=still_to_come)
 
+    def _pause(self, execution: Execution) -> Waiting | Suspended:
+        """The entry for a call that stays open, for an answer or until a limit is lifted."""
+        wait = execution.outcome.wait
+        if wait is None:
+            error = type(execution.outcome.exception).__name__
+            return Suspended(execution.call.id, f"The sub-agent stopped with {error}.")
+        if wait.default is None:
+            return wait
+        default = allowed_for(execution.block, wait.default, is_error=False)
+        default, _ = fit(default, Room(self._environment.limits.result_chars))
+        return replace(wait, default=default)
+
     def _suspend(self, execution: Execution) -> bool:
         """Leave an interrupted call open, if a resume may run it. Says whether it may."""
         call = self._journal.calls[execution.call.id]
         has_subagents = bool(self._journal.subagents_of(call.id))
         has_run = execution.began is not None or execution.ran_before or has_subagents
+        has_run = has_run or bool(call.answers)
         if has_run and not (execution.tool and execution.tool.is_resumable):
             return False
         unstarted = call.state is CallState.STARTED and not has_run

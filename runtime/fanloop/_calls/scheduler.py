@@ -15,17 +15,18 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._errors import ToolError
-from .._event_loop import Flag, TaskGroup
+from .._event_loop import Cancellable, Flag, TaskGroup
 from .._journal.calls import CallState, OpenCall
 from .._journal.content import Block, calling_code
-from .._journal.entries import Backgrounded, ServerStarted, Started, Waiting, WaitsFor
+from .._journal.entries import Backgrounded, ServerStarted, Started, WaitsFor
 from .._journal.repair import is_fresh_id
 from .._tools.toolsets import not_executed
+from .._turn import commands
 from .._turn.decisions import pending_calls
 from ..events import CallOutcome, CallsPending, CallTiming, ToolBackgrounded
 from .environment import Environment
 from .execution import Execution, Phase
-from .gate import Ruling, after_approval, rule_on_new_calls
+from .gate import Ruling, after_approval, rule_on_new_calls, wait_at_gate
 from .plan import Access, Plan
 from .recorder import OutcomeRecorder
 from .slots import NotStarted
@@ -59,6 +60,10 @@ class Scheduler:
         self._starting: deque[Execution] = deque()
         self._stuck: list[Execution] = []  # timed out, but their tools may still be running
         self._announced: set[tuple[str, WaitsFor | None]] = set()  # in the last `calls_pending`
+        self._announces = environment.toolbox.has_wait  # a pause may be long in coming, or too late
+        self._has_had_question = False  # from a tool that keeps its run, which then never pauses
+        self._expiry: Cancellable | None = None  # the timer for the next deadline of a wait
+        self._has_new_waits = False  # since that timer was set
         self._takes_offers = True  # every call of this reply so far has started early
         self._is_attended = False  # the loop is in `_attend`, which records and starts calls
         self._is_stopping = False
@@ -72,6 +77,12 @@ class Scheduler:
     def is_busy(self) -> bool:
         """Whether an open call will get on with no further decision."""
         return bool(self._plan.running) or self._waits.is_one_due
+
+    @property
+    def held_by(self) -> BaseException | None:
+        """The error that keeps the sub-agent of an open call from going on, if one does."""
+        settled = (each for each in self._executions.values() if each.phase is Phase.SETTLED)
+        return next((each.outcome.exception for each in settled if each.outcome.exception), None)
 
     def end_round(self, began: float) -> tuple[CallTiming, ...]:
         """Give the next round its room for results, and say when this one's calls ran."""
@@ -143,11 +154,12 @@ class Scheduler:
 
     def notice_decisions(self) -> None:
         """Let the calls go on that have been decided while the run was working."""
+        self._record()
         for execution in list(self._executions.values()):
             if self._plan.is_parked(execution):
                 self._reconsider(execution)
-            elif execution.subagents:
-                execution.subagents.notice_decisions()
+            else:
+                execution.notice_decisions()
         self._wake()
 
     async def interrupt(self) -> None:
@@ -162,6 +174,9 @@ class Scheduler:
     def close(self) -> None:
         """Let go of the calls. They point back here, and a cycle would keep the history alive."""
         self._waits.abandon()
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
         self._environment.toolset_locks.release()
         self._executions.clear()
         self._round_deadlines.clear()
@@ -177,6 +192,7 @@ class Scheduler:
                 execution.subagents.nest()
         self._recorder.keep_early()
         self._early.clear()
+        self._has_new_waits |= self._plan.has_parked
 
     def _take_on(self, call: OpenCall, ruling: Ruling) -> None:
         """Schedule an open call of the journal, unless it is a `wait` or must not run again."""
@@ -186,30 +202,36 @@ class Scheduler:
         if tool is None and block["name"] == "wait" and toolbox.has_wait:
             self._waits.begin(block)
             return
-        has_started = call.state is CallState.STARTED
+        has_started = call.has_started and call.waits_for != "external"
         if has_started and not (tool and tool.is_resumable and self._journal.may_run_again(call)):
             self._recorder.close_as_unknown(block)
             return
 
         execution = self._schedule(block)
         execution.ran_before = has_started and not self._journal.subagents_of(call.id)
+        if call.wait or call.answers:  # the tool had ended at a question, and was not cut short
+            execution.ran_before = False
         if call.problem and tool:
             execution.problem = ToolError(call.problem)
         if isinstance(ruling, ToolError):
             execution.problem = ruling
-        elif ruling:
-            self._turn.append(Waiting(block["id"], ruling))
+        elif ruling and tool:
+            self._turn.append(wait_at_gate(call.id, tool, ruling))
         if self._must_wait(execution):
             self._plan.park(execution)
 
     def _must_wait(self, execution: Execution) -> bool:
         """Whether a call waits for somebody. An approved one may still need its answer."""
-        state = self._journal.calls[execution.call.id].state
-        kind = after_approval(execution.tool) if execution.tool else None
-        if kind and state is CallState.APPROVED:
-            self._turn.append(Waiting(execution.call.id, kind))
-            return True
-        return state is CallState.WAITING
+        call = self._journal.calls[execution.call.id]
+        tool = execution.tool
+        if call.is_edited:
+            execution.edit(call.block)
+        if call.state is CallState.APPROVED and tool and (kind := after_approval(tool)):
+            self._turn.append(wait_at_gate(call.id, tool, kind))
+        elif call.wait is None:
+            return False
+        self._has_new_waits = True
+        return True
 
     def _reconsider(self, execution: Execution) -> None:
         """Let a parked call go on, unless it still has to wait."""
@@ -219,16 +241,18 @@ class Scheduler:
         if call is None:  # a denial or an answer has closed the call
             execution.withdraw()
             self._forget(execution)
-        elif execution.phase is Phase.SETTLED:  # the decision may be for its paused sub-agent
-            execution.reopen()
         elif self._must_wait(execution):
             return
+        elif execution.phase is Phase.SETTLED:  # for its question, or perhaps for its sub-agent
+            execution.reopen()
         if execution in self._round_deadlines:
             self._set_round_deadline(execution)
         self._plan.unpark(execution)
 
     def _schedule(self, block: Block) -> Execution:
-        execution = Execution(self._environment, block, self._caller, self._on_settled)
+        execution = Execution(
+            self._environment, block, self._caller, self._on_settled, self._on_question
+        )
         self._executions[block["id"]] = execution
         self._plan.add(execution, _access(execution))
         self._set_round_deadline(execution)
@@ -295,6 +319,27 @@ class Scheduler:
         if self._recorder.due:
             for execution in self._recorder.record():
                 self._forget(execution)
+                if self._plan.is_parked(execution):  # the answer came before its tool deferred
+                    self._plan.unpark(execution)
+        if self._has_new_waits:
+            self._watch_deadline()
+
+    def _watch_deadline(self) -> None:
+        """Set the timer for the wait that expires first."""
+        self._has_new_waits = False
+        if self._expiry:
+            self._expiry.cancel()
+        if deadline := self._journal.next_deadline:
+            self._announces = True
+            expire = partial(self._expire, deadline)
+            self._expiry = self._environment.loop.call_later(max(deadline - time(), 0), expire)
+
+    def _expire(self, deadline: float) -> None:
+        # The event loop's clock is not the wall's, and may reach the deadline a little sooner.
+        self._turn.extend(commands.expire(self._journal, max(time(), deadline)))
+        self._turn.flush_soon()
+        self._has_new_waits = True
+        self.notice_decisions()
 
     def _begin_ready(self) -> list[Execution]:
         """Take the calls that may start, and note the starts of those with side effects."""
@@ -343,10 +388,10 @@ class Scheduler:
                 self._environment.emitter.emit(ToolBackgrounded, call.id, call.name)
 
     def _announce_pending(self) -> None:
-        """Tell listeners of waiting calls now, since a background call can delay the pause long."""
-        if not (self._environment.toolbox.has_wait and self._plan.has_parked):
+        """Tell listeners of waiting calls now, if they cannot wait to hear at the pause."""
+        if not (self._has_had_question or (self._announces and self._plan.has_parked)):
             return
-        waiting = {(each.call.id, each.call.waits_for) for each in self._journal.waiting_calls()}
+        waiting = {(call.pending_id, call.waits_for) for call, _ in self._journal.waiting_calls()}
         if waiting <= self._announced:
             return
         self._announced = waiting
@@ -369,8 +414,10 @@ class Scheduler:
 
     def _on_settled(self, execution: Execution) -> None:
         tool = execution.tool
-        if execution.outcome.kind == "paused":
+        outcome = execution.outcome
+        if outcome.kind == "paused":
             self._plan.park(execution)
+            self._has_new_waits = True
         elif execution in self._plan.running:
             self._plan.finish(execution)
         if tool and execution.is_still_running and (tool.exclusive or not tool.read_only):
@@ -378,8 +425,15 @@ class Scheduler:
         is_early = execution in self._early
         self._recorder.report(execution, is_early=is_early, open_calls=len(self._executions))
         subagents = execution.subagents
-        if subagents and self._plan.is_parked(execution) and not subagents.have_pending_calls:
+        is_for_subagent = outcome.kind == "paused" and not (outcome.wait or outcome.exception)
+        if is_for_subagent and subagents and not subagents.have_pending_calls:
             self._reconsider(execution)  # the decision came while its sub-agent was pausing
+        self._wake()
+
+    def _on_question(self) -> None:
+        """A tool that keeps its run has begun or ended a wait for an answer."""
+        self._has_had_question = True
+        self._has_new_waits = True
         self._wake()
 
     def _wake(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.json import encode
 
 from .._emitter import Emitter
-from .._errors import ToolError
+from .._errors import RunError, ToolError
 from .._journal.content import Block
 from .._journal.journal import Journal
 from .._turn.ledger import Ledger
@@ -56,9 +56,13 @@ class Subagents:
     When the call runs again, after a pause or a crash, each sub-agent finds its journal and goes on
     where it was. A journal's key is `prompt-agent`, of two hashes, and then `.1` and so
     on if that is taken. Without an `Identity`, and in format 2, it has only the first hash.
+
+    Attributes:
+        held_by: What has stopped a sub-agent through no fault of its own, such as a budget above.
     """
 
     def __init__(self, parent: Turn, call_id: str) -> None:
+        self.held_by: RunError | None = None
         self._parent = parent
         self._call_id = call_id
         self._turns: dict[str, Turn] = {}  # by their journals' keys
@@ -108,6 +112,9 @@ class Subagents:
             for key, turn in self._turns.items():
                 if key not in self._stored():
                     self._parent.adopt(self._call_id, key, turn)
+
+    def has(self, turn: Turn) -> bool:
+        return turn in self._turns.values()
 
     def link(self, link: ParentLink) -> None:
         self._links.append(link)

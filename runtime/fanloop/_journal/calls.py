@@ -3,8 +3,10 @@
     NEW ──► WAITING ──► APPROVED ──► STARTED
 
 A call that needs nobody skips the two states in the middle, and a `read_only` one is never STARTED.
-An approved call may wait again, for an external answer. A call whose start was stored, but which
-was stopped before it began, goes back to NEW or APPROVED. A result closes a call in any state.
+An approved call may wait again, for an external answer. A call that runs may wait too: for the
+result of a job, or for the answer to a question, which takes it back to the state that it had. A
+call whose start was stored, but which was stopped before it began, goes back to NEW or APPROVED.
+A result closes a call in any state.
 """
 
 import enum
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .content import Block
-from .entries import Entry, Nested, WaitsFor
+from .entries import Answered, CallResult, Entry, Nested, Verdict, Waiting, WaitsFor
 from .repair import result_block
 
 
@@ -22,7 +24,7 @@ class CallState(enum.Enum):
     """How far a call has come. It may be in the background in any of these states."""
 
     NEW = enum.auto()
-    WAITING = enum.auto()  # for an approval, or for an external answer
+    WAITING = enum.auto()  # for an approval, or for an answer
     APPROVED = enum.auto()
     STARTED = enum.auto()  # it may have had its side effect
 
@@ -31,7 +33,7 @@ _TRANSITIONS = {
     CallState.NEW: {CallState.WAITING, CallState.STARTED},
     CallState.WAITING: {CallState.APPROVED, CallState.NEW},
     CallState.APPROVED: {CallState.WAITING, CallState.STARTED},
-    CallState.STARTED: {CallState.STARTED, CallState.NEW, CallState.APPROVED},
+    CallState.STARTED: set(CallState),
 }
 
 
@@ -50,17 +52,26 @@ class OpenCall(msgspec.Struct, frozen=True):
 
     Attributes:
         problem: Why its input is unusable, if it is.
+        wait: The entry with which it began to wait, while it does.
+        state_before_wait: The state that it had then.
+        is_edited: `block` has the arguments of its approval, and not the model's.
         is_repeatable: As its `Started` entry says.
         interruption: What to tell the model if it is closed instead of resumed.
+        answers: Its questions so far, each with its answer.
+        early_answer: Its result, should its tool defer that.
     """
 
     block: Block
     problem: str | None
     state: CallState = CallState.NEW
-    waits_for: WaitsFor | None = None
+    wait: Waiting | None = None
+    state_before_wait: CallState = CallState.NEW
     was_approved: bool = False
+    is_edited: bool = False
     is_repeatable: bool | None = None
     interruption: str | None = None
+    answers: tuple[tuple[str, Answered], ...] = ()
+    early_answer: CallResult | None = None
 
     @property
     def id(self) -> str:
@@ -68,8 +79,21 @@ class OpenCall(msgspec.Struct, frozen=True):
         return call_id
 
     @property
+    def pending_id(self) -> str:
+        """What a decision calls it. Each question has an id, so no answer can go to the next."""
+        return f"{self.id}-q{len(self.answers) + 1}" if self.waits_for == "question" else self.id
+
+    @property
+    def waits_for(self) -> WaitsFor | None:
+        return self.wait.kind if self.wait else None
+
+    @property
+    def has_started(self) -> bool:
+        return (self.state_before_wait if self.wait else self.state) is CallState.STARTED
+
+    @property
     def may_have_run(self) -> bool:
-        return self.state is CallState.STARTED or self.waits_for == "external"
+        return self.has_started or self.waits_for == "external"
 
 
 class Nesting(NamedTuple):
@@ -83,7 +107,7 @@ class Nesting(NamedTuple):
 
 
 class WaitingCall(NamedTuple):
-    """A call that waits for somebody, and the sub-agents above it, outermost first."""
+    """An open call, as a decision needs it: with the sub-agents above it, outermost first."""
 
     call: OpenCall
     path: tuple[Nesting, ...]
@@ -124,8 +148,31 @@ class OpenCalls:
         call = self.by_id[call_id]
         if state not in _TRANSITIONS[call.state]:
             raise ValueError(f"a call that is {call.state.name} cannot become {state.name}")
-        changes.setdefault("waits_for", None)
+        changes.setdefault("wait", None)
         self.change(call_id, state=state, **changes)
+
+    def begin_wait(self, wait: Waiting) -> None:
+        state = self.by_id[wait.id].state
+        if wait.kind == "approval" and state is not CallState.NEW:
+            raise ValueError(f"a call that is {state.name} cannot become one that needs approval")
+        self.move(wait.id, CallState.WAITING, wait=wait, state_before_wait=state)
+
+    def take_verdict(self, verdict: Verdict) -> None:
+        self.requeue(verdict.id, is_approved=verdict.approved)
+        if verdict.input is not None:
+            block = {**self.by_id[verdict.id].block, "input": verdict.input}
+            self.change(verdict.id, block=block, is_edited=True)
+
+    def take_answer(self, answer: Answered) -> None:
+        call = self.by_id[answer.id]
+        if answer.early:
+            result = CallResult(answer.id, answer.value, at=answer.at, by=answer.by)
+            self.change(answer.id, early_answer=result)
+        elif call.wait and call.wait.kind == "question":
+            answers = (*call.answers, (call.wait.info, answer))
+            self.change(answer.id, state=call.state_before_wait, wait=None, answers=answers)
+        else:
+            raise ValueError("an answer follows no question")
 
     def change(self, call_id: str, **changes: Any) -> None:
         self.by_id[call_id] = msgspec.structs.replace(self.by_id[call_id], **changes)

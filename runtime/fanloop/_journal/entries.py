@@ -4,6 +4,7 @@ A change here needs a new version. Each version only adds to the last, so the en
 with these types. `at` is Unix time, and 0 where version 1 did not record it.
 """
 
+import math
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from .content import Block, Content, Message
 
 VERSION = 3
 
-WaitsFor: TypeAlias = Literal["approval", "external"]
+WaitsFor: TypeAlias = Literal["approval", "external", "question"]
 Failure: TypeAlias = Literal["error", "timeout", "denied", "not_run", "unknown"]
 
 
@@ -81,6 +82,8 @@ class Spent(_Entry, frozen=True):
     Attributes:
         call_id: The call inside which a sub-agent made the request, if one did.
         refresh: The request only kept the prompt cache warm.
+        queued: Seconds for which it waited to be sent, as at a rate limit.
+        error: Why it gave no reply, if it gave none.
     """
 
     usage: Usage
@@ -91,6 +94,8 @@ class Spent(_Entry, frozen=True):
     duration: float = 0
     at: float = 0
     refresh: bool = False
+    queued: float = 0
+    error: str | None = None
 
 
 class Worked(_Entry, frozen=True):
@@ -100,17 +105,51 @@ class Worked(_Entry, frozen=True):
 
 
 class Waiting(_Entry, frozen=True):
-    """The call waits for somebody."""
+    """The call waits for somebody.
+
+    Attributes:
+        info: A question's text, or what a tool has said of the job that it handed off.
+        default: The call's result once `expires_at` has come. Without one, that is an error.
+        schema: Of a question's answer, or of the arguments that an approval may give.
+    """
 
     id: str
     kind: WaitsFor
+    at: float = 0
+    info: Any = None
+    expires_at: float | None = None
+    default: Content | None = None
+    schema: dict[str, Any] | None = None
 
 
 class Verdict(_Entry, frozen=True, tag="decision"):
-    """The call was approved, or denied. A denial is followed by its `CallResult`."""
+    """The call was approved, or denied. A denial is followed by its `CallResult`.
+
+    Attributes:
+        input: The arguments that it runs with, in place of the model's.
+    """
 
     id: str
     approved: bool
+    at: float = 0
+    by: str | None = None
+    input: dict[str, Any] | None = None
+
+
+class Answered(_Entry, frozen=True):
+    """The call's question has its answer, or else a `refusal` that says why it gets none.
+
+    Attributes:
+        early: There was no question. `value` is the call's result, should its tool defer that.
+    """
+
+    id: str
+    value: Any = None
+    refusal: str | None = None
+    at: float = 0
+    by: str | None = None
+    expired: bool = False
+    early: bool = False
 
 
 class Started(_Entry, frozen=True):
@@ -147,7 +186,13 @@ class Suspended(_Entry, frozen=True):
 
 
 class CallResult(_Entry, frozen=True, tag="result"):
-    """Closes the call. `failure` is the kind of error, where it is more than that of the tool."""
+    """Closes the call.
+
+    Attributes:
+        failure: The kind of error, where it is more than that of the tool.
+        by: Who answered or denied it.
+        expired: Its wait reached its deadline.
+    """
 
     id: str
     content: Content
@@ -155,6 +200,8 @@ class CallResult(_Entry, frozen=True, tag="result"):
     failure: Failure = "error"
     duration: float = 0
     at: float = 0
+    by: str | None = None
+    expired: bool = False
 
 
 class Nested(_Entry, frozen=True):
@@ -201,11 +248,12 @@ class Rewind(_Entry, frozen=True):
 
 
 class Ended(_Entry, frozen=True):
-    """The run ended before its turn did. `error` is the name of the exception's class."""
+    """The run ended before its turn did. `error` names an exception, and `message` is its text."""
 
     outcome: Literal["cancelled", "failed"]
     error: str | None = None
     at: float = 0
+    message: str | None = None
 
 
 class Resumed(_Entry, frozen=True):
@@ -256,6 +304,7 @@ Entry: TypeAlias = (
     | Worked
     | Waiting
     | Verdict
+    | Answered
     | Started
     | Backgrounded
     | Suspended
@@ -270,6 +319,11 @@ Entry: TypeAlias = (
     | Waited
     | Slept
 )
+
+
+def deadline(now: float, seconds: float | None) -> float | None:
+    """The `expires_at` of a wait that begins now. JSON has no infinity."""
+    return None if seconds is None or seconds == math.inf else now + seconds
 
 
 def check_input_id(id: object, name: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from typing import Final, Literal, Self, TypeAlias
 
 from .._usage import Usage
-from .calls import CallState, Effect, Nesting, OpenCall, OpenCalls, WaitingCall
+from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall
 from .content import Block, Message
 from .entries import Ended, Entry, Queued, Slept, check_input_id
 from .history import History, WritableHistory
@@ -149,7 +149,9 @@ class Journal:
     @property
     def due_at(self) -> float | None:
         """When there is work again with nobody asking."""
-        return 0.0 if self.next_prompt else None
+        if self.next_prompt:
+            return 0.0
+        return self.next_deadline if self.status == "paused" else None
 
     def next_step(self, scheduled: Container[str] = (), *, is_busy: bool = False) -> Step:
         """What a run does next.
@@ -239,13 +241,22 @@ class Journal:
             return call.interruption is not None or call.id in self._subagents
         return call.is_repeatable
 
-    def waiting_calls(self, path: tuple[Nesting, ...] = ()) -> Iterator[WaitingCall]:
-        """The calls that wait for somebody, those of sub-agents included."""
+    def open_calls(self, path: tuple[Nesting, ...] = ()) -> Iterator[WaitingCall]:
+        """The calls that have no result, those of sub-agents included."""
         for call_id, call in self._calls.by_id.items():
-            if call.state is CallState.WAITING:
-                yield WaitingCall(call, path)
+            yield WaitingCall(call, path)
             for key, subagent in self.subagents_of(call_id).items():
-                yield from subagent.waiting_calls((*path, Nesting(call.block, key)))
+                yield from subagent.open_calls((*path, Nesting(call.block, key)))
+
+    def waiting_calls(self) -> Iterator[WaitingCall]:
+        """Those of `open_calls` that wait for somebody."""
+        return (each for each in self.open_calls() if each.call.wait)
+
+    @property
+    def next_deadline(self) -> float | None:
+        """When the first of the waiting calls expires, in Unix seconds."""
+        waits = (each.call.wait for each in self.open_calls())
+        return min((wait.expires_at for wait in waits if wait and wait.expires_at), default=None)
 
     def has_failed_before(self, call_id: str, *, toolset: str) -> bool:
         """Whether an earlier action of a toolset has failed, in the reply that has this call."""

@@ -50,6 +50,10 @@ def check_entry(entry: entries.Entry) -> None:
             check_blocks(entry.content)
         case entries.Nested():
             check_entry(entry.entry)
+        case entries.Waiting(default=list(blocks)):
+            check_blocks(blocks)
+        case entries.Answered(early=True) if not isinstance(entry.value, str):
+            check_blocks(entry.value)
         case entries.Lost() | entries.Rewind():
             check_blocks(entry.note)
         case entries.Restart():

@@ -75,6 +75,10 @@ class _Reader:
                 self._update(entry.id, state="waiting", waits_for=entry.kind)
             case entries.Verdict():
                 self._update(entry.id, state="requested" if entry.approved else "denied")
+                if entry.input is not None:
+                    self._update(entry.id, input=entry.input)
+            case entries.Answered(early=False):
+                self._update(entry.id, state="started")
             case entries.Started():
                 self._update(entry.id, state="started", time=entry.at or None)
             case entries.Backgrounded():

@@ -24,6 +24,7 @@ from .content import (
     encodable,
     is_blank,
     plain,
+    storable,
     text_block,
 )
 from .media import IMAGE_CHARS, IMAGE_SIGNATURE, image_block, left_out, repair_block
@@ -206,6 +207,14 @@ def fit(content: Content, room: Room) -> tuple[Content, Room]:
     if missing:
         kept.append(text_block(f"[cut: blocks of {missing:,} characters are missing]"))
     return kept or '""', Room(text_used, media_used)
+
+
+def as_data(value: Any, name: str) -> Any:
+    """A value as JSON data that can be stored. Raises `UnreadableValue`, which `name` begins."""
+    try:
+        return storable(json.loads(_to_json(read_iterators(value)), parse_constant=str), name)
+    except ValueError as error:
+        raise UnreadableValue(str(error)) from error
 
 
 def json_data(value: Any) -> Any:

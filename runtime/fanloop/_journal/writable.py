@@ -6,13 +6,14 @@ Only `Turn` adds to a conversation's journal. All other code gets it as a `Journ
 from collections.abc import Iterable
 from typing import Self
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from .._errors import LimitReached
 from .._usage import Usage
 from . import entries
 from .calls import CallState, Effect, Nesting
-from .content import SERVER_CALLS, Block, is_result
+from .content import SERVER_CALLS, Block, Content, is_result, text_block
 from .entries import Entry
 from .history import Checkpoint
 from .inbox import Inbox
@@ -85,9 +86,11 @@ class WritableJournal(Journal):
             case entries.Nested():
                 self._pass_down(entry)
             case entries.Waiting():
-                calls.move(entry.id, CallState.WAITING, waits_for=entry.kind)
+                calls.begin_wait(entry)
             case entries.Verdict():
-                calls.requeue(entry.id, is_approved=entry.approved)
+                calls.take_verdict(entry)
+            case entries.Answered():
+                calls.take_answer(entry)
             case entries.Backgrounded():
                 self._has_used_background = True
                 calls.answer_as_running(entry.id, entry.content)
@@ -240,7 +243,8 @@ class WritableJournal(Journal):
         if result.id in self._subagents:
             for subagent in self._subagents.pop(result.id).values():
                 subagent._parent = None  # a run that outlives the call adds nothing more here
-        block = result_block(call.block, result.content, result.is_error)
+        content = _with_edit(result.content, call.block) if call.is_edited else result.content
+        block = result_block(call.block, content, result.is_error)
         is_late = self._calls.close(result.id, block)
         if is_late:
             self._inbox.late_results.append(as_late(block))
@@ -300,6 +304,12 @@ class WritableJournal(Journal):
         self._streaming_effects.clear()
         self._inbox = Inbox()
         self._rewind_note = before.rewind_note + entry.note
+
+
+def _with_edit(content: Content, call: Block) -> Content:
+    """A result that tells the model of the arguments which an approval has given its call."""
+    note = f"[The user changed this call's arguments to {encode(call['input']).decode()}]"
+    return f"{note}\n{content}" if isinstance(content, str) else [text_block(note), *content]
 
 
 def _called_in(content: list[Block]) -> list[str]:

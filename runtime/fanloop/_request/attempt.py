@@ -35,7 +35,7 @@ class Attempt:
         self.request_id: str | None = None
         self.duration = 0.0
         self.max_bytes = parts.limits.reply_bytes
-        self._permit = permit
+        self.permit = permit
         self._limits = parts.limits
         self._loop = parts.loop
         self._emitter = parts.emitter
@@ -83,7 +83,7 @@ class Attempt:
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self._has_begun = True
         self.request_id = request_id_of(headers)
-        self._permit.begin(status, headers)
+        self.permit.begin(status, headers)
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
         reader = self.reader
@@ -103,7 +103,7 @@ class Attempt:
     async def room(self) -> None:
         """A slow consumer is not a slow server, so its time counts towards neither timeout."""
         self._waiting_for_consumer = True
-        await self._permit.pause(self._emitter.room)
+        await self.permit.pause(self._emitter.room)
         self._waiting_for_consumer = False
         now = self._loop.now()
         self._deadline += now - self._last_heard

@@ -41,6 +41,8 @@ class Billing:
             duration=round(attempt.duration, 6),
             at=time(),
             refresh=attempt.request.is_refresh,
+            queued=round(attempt.permit.queued, 6),
+            error=_reason(error) if error else None,
         )
         if spent.refresh:
             self._parts.ledger.charge(spent)
@@ -49,8 +51,7 @@ class Billing:
         elif error is None:
             self._charge(spent, message.get("id"), stop_reason=attempt.reader.stop_reason)
         else:
-            reason = error.reason if isinstance(error, Transient) else type(error).__name__
-            self._charge(spent, message.get("id"), error=reason)
+            self._charge(spent, message.get("id"), error=spent.error)
         return spent
 
     async def charge_middleware(self, model: str, usage: Usage) -> None:
@@ -137,3 +138,7 @@ class Billing:
 def _as_object(value: object) -> dict[str, Any]:
     """A damaged reply is charged too, so its fields may have any type."""
     return value if isinstance(value, dict) else {}
+
+
+def _reason(error: BaseException) -> str:
+    return error.reason if isinstance(error, Transient) else type(error).__name__

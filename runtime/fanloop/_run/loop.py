@@ -107,6 +107,8 @@ class Loop:
                     case Step.WAIT:
                         await scheduler.wait_for_news()
                     case Step.PAUSE:
+                        if error := scheduler.held_by:
+                            raise error
                         return "paused"
                     case Step.ANSWER:
                         await checkpoint()  # lets a consumer that keeps up steer on the last deltas

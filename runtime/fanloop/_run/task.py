@@ -6,6 +6,7 @@ task is an async generator which is abandoned at its `yield`, or driven by `wait
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import fields
 from time import perf_counter, time
 from typing import Any
 
@@ -27,6 +28,7 @@ from .._journal.content import Block
 from .._journal.entries import Entry
 from .._outbox import Outbox
 from .._parts import Standing
+from .._settings import Budget, Limits
 from .._turn import commands
 from .._turn.decisions import Decision
 from .._turn.ledger import Ledger, Payer
@@ -38,6 +40,7 @@ from .result import Result
 
 _STUCK_TOOL_PATIENCE = 0.05  # seconds for which a tool that ignores cancellation keeps the caller
 _RUN_NUMBERS = itertools.count()
+_OWN_LIMITS = {"max_rounds", *(each.name for each in (*fields(Budget), *fields(Limits)))}
 _TIME_RECORDS = 20  # in one time budget, so that a crash loses little of it
 
 
@@ -79,6 +82,7 @@ class RunTask:
         self._scheduler: Scheduler | None = None  # the task makes it
         self._is_closing = False  # the run takes no more steering or decisions
         self._is_cancelled = False
+        self._holds_its_call = False  # it has failed, but goes on when its parent's turn does
         self._error: BaseException | None = None
         self._store_error: StoreError | None = None
         self._grace_timer: Cancellable | None = None
@@ -120,7 +124,10 @@ class RunTask:
         """Claim the turn, add the entries with which the run begins, and set to work."""
         turn = self._environment.turn
         turn.claim(self._environment.loop, self._on_store_failure)
+        if turn.journal.calls and not self._only_compacts:
+            turn.extend(commands.expire(turn.journal, time()))
         turn.extend(opening)
+        turn.decide_in_run = self.decide
         spawn_detached(self._main, name="fanloop run")
 
     def steer(self, content: list[Block], id: str | None) -> None:
@@ -207,6 +214,7 @@ class RunTask:
         except BaseException as raised:
             error = raised
         self._is_closing = True
+        environment.turn.decide_in_run = None
         for timer in (timekeeping, self._grace_timer):
             if timer:
                 timer.cancel()
@@ -216,6 +224,8 @@ class RunTask:
         is_suspended = environment.drain.has_begun and not self._is_cancelled
         outcome = outcome or ("suspended" if is_suspended else "cancelled")
 
+        if self._caller and isinstance(error, RunError) and not run_loop.gave_last_answer:
+            self._hold_call(self._caller, error)
         self._record_ending("failed" if error else outcome, error)
         try:
             await environment.turn.release()
@@ -253,9 +263,25 @@ class RunTask:
         self._environment.ledger.record_time()
         if error and turn.supervisor and turn.supervisor.will_retry(error):
             return
-        if outcome == "failed" or outcome == "cancelled":
-            error_name = type(error).__name__ if error else None
-            turn.extend(commands.end(turn.journal, outcome, error_name, time()))
+        if (outcome == "failed" or outcome == "cancelled") and not self._holds_its_call:
+            turn.extend(commands.end(turn.journal, outcome, error, time()))
+
+    def _hold_call(self, caller: Execution, error: RunError) -> None:
+        """Keep this sub-agent's call open, if what has stopped it is for the top run to mend."""
+        subagents = caller.subagents
+        if not (subagents and caller.tool and caller.tool.is_resumable):
+            return
+        if not (subagents.has(self._environment.turn) and subagents.would_be_found_again):
+            return
+        if isinstance(error, LimitReached):
+            # Any other limit is a cap from middleware.
+            is_from_above = error.limit not in _OWN_LIMITS or caller.environment.ledger.is_spent
+        else:
+            engine = [caller, *caller.callers()][-1].environment.turn.supervisor
+            is_from_above = engine is not None and engine.will_retry(error)
+        if is_from_above:
+            subagents.held_by = error
+            self._holds_its_call = True
 
     def _report(
         self, run_loop: Loop, outcome: RunOutcome, error: BaseException | None, duration: float

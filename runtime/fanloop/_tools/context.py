@@ -1,12 +1,13 @@
 """What a tool, its approval predicate and tool middleware know of a call."""
 
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, Generic
+from typing import Any, Generic, overload
 
 import msgspec
 from typing_extensions import TypeVar
 
 Deps_co = TypeVar("Deps_co", covariant=True, default=object)
+Answer = TypeVar("Answer")
 
 
 class Context(Generic[Deps_co]):
@@ -23,7 +24,7 @@ class Context(Generic[Deps_co]):
             Like `memory`, it starts afresh when the conversation is loaded.
     """
 
-    __slots__ = ("_report", "call_id", "deps", "memory", "reply_number")
+    __slots__ = ("_ask", "_report", "call_id", "deps", "memory", "reply_number")
 
     def __init__(
         self,
@@ -32,12 +33,37 @@ class Context(Generic[Deps_co]):
         report: Callable[[Any], object] | None = None,
         memory: dict[Hashable, Any] | None = None,
         reply_number: int | None = None,
+        ask: Callable[[str, Any, float | None], Awaitable[Any]] | None = None,
     ) -> None:
         self.deps = deps
         self.call_id = call_id
         self.memory = {} if memory is None else memory
         self.reply_number = reply_number
         self._report = report
+        self._ask = ask
+
+    @overload
+    async def ask(self, question: str, *, expires_after: float | None = None) -> str: ...
+    @overload
+    async def ask(
+        self, question: str, type: type[Answer], *, expires_after: float | None = None
+    ) -> Answer: ...
+    @overload
+    async def ask(self, question: str, type: Any, *, expires_after: float | None = None) -> Any: ...
+    async def ask(
+        self, question: str, type: Any = str, *, expires_after: float | None = None
+    ) -> Any:
+        """Ask a person, and return the answer as a `type`.
+
+        An `idempotent` or `read_only` tool ends here and its run pauses. It is run again once the
+        answer has come, and gets that when it asks in the same words. Any other tool keeps its run
+        waiting, and that time does not count towards its timeout.
+
+        Raises `ToolError` if the question is denied, or has no answer after `expires_after` s.
+        """
+        if self._ask is None:
+            raise RuntimeError("Only a tool that an agent has called can ask.")
+        return await self._ask(question, type, expires_after)
 
     def progress(self, data: Any) -> None:
         """Emit `tool_progress`.

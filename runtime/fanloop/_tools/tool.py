@@ -53,6 +53,7 @@ class ToolOptions(TypedDict, total=False):
     retries: int
     approval: bool | Callable[[Call], bool]
     external: bool
+    expires_after: float | None
     params: Mapping[str, Any] | None
 
 
@@ -90,6 +91,7 @@ class Tool(Generic[Deps, Function]):
         approval: Whether a call waits for a person, or a function that decides for each call.
             That runs in a thread.
         external: The run pauses, and the result is supplied from outside.
+        expires_after: Seconds for which a call waits for its approval, or for its external result.
         params: Further fields of the definition, such as `{"strict": True}`.
 
     Attributes:
@@ -115,6 +117,7 @@ class Tool(Generic[Deps, Function]):
         retries: int = 0,
         approval: bool | Callable[[Call], bool] = False,
         external: bool = False,
+        expires_after: float | None = None,
         params: Mapping[str, Any] | None = None,
     ) -> None:
         _refuse_non_tools(function)
@@ -140,6 +143,17 @@ class Tool(Generic[Deps, Function]):
         require_at_least(0.001, timeout=timeout)
         require_at_least(1, limit=limit)
         require_at_least(0, retries=retries, background_after=background_after)
+        require_at_least(0, expires_after=expires_after)
+        if external and timeout is not None and not callable(approval):
+            raise ValueError(
+                f"Tool {self.name!r} is external, so it never runs and would ignore its timeout. "
+                "Give its wait a deadline with expires_after."
+            )
+        if expires_after is not None and not (approval or external):
+            raise ValueError(
+                f"Tool {self.name!r} has expires_after, but neither approval nor external. Use "
+                "timeout, or give expires_after to the Deferred or the ctx.ask() that waits."
+            )
         if background_after is not None and definition and "input_schema" not in definition:
             raise ValueError(
                 f"Tool {self.name!r} is built into the API, which lets only custom tools go to the "
@@ -172,6 +186,7 @@ class Tool(Generic[Deps, Function]):
         self.retries = retries
         self.approval = approval
         self.external = external
+        self.expires_after = expires_after
         self.__doc__ = source.__doc__
 
         overrides: dict[str, Any] = {} if self.toolset else {"name": self.name}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.json import encode
 
-from .._journal.calls import CallState, Effect, OpenCall
+from .._journal.calls import Effect, OpenCall
 from .._journal.content import Message, cut
 from .._journal.entries import CallResult, Failure
 from .._journal.importing import UNKNOWN_OUTCOME
@@ -24,10 +24,16 @@ def close_calls(journal: Journal, why: str, at: float) -> Iterator[CallResult]:
 def result_of(journal: Journal, call: OpenCall, why: str, at: float) -> CallResult:
     """The result that closes a call in the state that it has."""
     failure: Failure = "unknown"
-    if call.state is CallState.STARTED:
-        text = with_inner_effects(call.interruption or UNKNOWN_OUTCOME, journal, call.id)
-    elif call.waits_for == "external":
+    if call.early_answer:
+        return call.early_answer
+    if call.waits_for == "external":
         text = f"No answer came: {why}. Whoever had the call may have acted on it."
+    elif call.wait and call.has_started:
+        text = f"Its question got no answer: {why}. What it had done before asking was not undone."
+    elif any(any(each.waiting_calls()) for each in journal.subagents_of(call.id).values()):
+        text = with_inner_effects(f"Its sub-agent got no answer: {why}.", journal, call.id)
+    elif call.has_started:
+        text = with_inner_effects(call.interruption or UNKNOWN_OUTCOME, journal, call.id)
     else:
         failure = "not_run"
         text = call.interruption or f"Not run: {why}."
@@ -36,6 +42,8 @@ def result_of(journal: Journal, call: OpenCall, why: str, at: float) -> CallResu
 
 def unknown_result(journal: Journal, call_id: str, at: float) -> CallResult:
     """For a call that had started when its process died, and must not run again."""
+    if answer := journal.calls[call_id].early_answer:  # the job that it began has told the outcome
+        return answer
     text = with_inner_effects(UNKNOWN_OUTCOME, journal, call_id)
     return CallResult(call_id, text, is_error=True, failure="unknown", at=at)
 

@@ -1,14 +1,17 @@
 """All that can be asked of a turn. Every interface issues these, and none has its own version."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
-from .._journal.content import Block, text_block
+from .._journal.content import Block, cut, encodable, text_block
 from .._journal.entries import Ended, Entry, Input, Queued, Resumed, Rewind, Steering
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
 from . import closing, replies
-from .decisions import Decision, check_decisions, record_decision
+from .decisions import Decision, check_decisions, record_decision, record_expiry
+
+_MESSAGE_CHARS = 2000
 
 
 def prompt(
@@ -44,6 +47,7 @@ def _begin_turn(
     journal: Journal, content: list[Block], at: float, id: str | None
 ) -> Iterator[Entry]:
     turned_down = journal.last_stop if stop_for(journal.last_stop).withdraws else None
+    yield from expire(journal, at)
     yield from closing.close_calls(journal, "the user sent a new message instead", at)
     yield from replies.deliver(journal)
     if turned_down:
@@ -67,9 +71,17 @@ def decide(journal: Journal, decisions: Iterable[Decision], at: float) -> Iterat
     """Record decisions. Raises unless each fits a call that waits, and gives a usable value."""
     yield from [
         waiting.wrap(entry)
-        for decision, waiting in check_decisions(journal, decisions)
-        for entry in record_decision(decision, waiting.call.block, at)
+        for decision, waiting in check_decisions(journal, decisions, at)
+        for entry in record_decision(decision, waiting.call, at)
     ]
+
+
+def expire(journal: Journal, now: float) -> Iterator[Entry]:
+    """End the waits whose deadline has come."""
+    for waiting in list(journal.waiting_calls()):
+        wait = waiting.call.wait
+        if wait and wait.expires_at is not None and wait.expires_at <= now:
+            yield waiting.wrap(record_expiry(wait, now))
 
 
 def cancel(journal: Journal, at: float) -> Iterator[Entry]:
@@ -84,11 +96,23 @@ def cancel(journal: Journal, at: float) -> Iterator[Entry]:
 
 
 def end(
-    journal: Journal, outcome: Literal["cancelled", "failed"], error: str | None, at: float
+    journal: Journal,
+    outcome: Literal["cancelled", "failed"],
+    error: BaseException | str | None,
+    at: float,
 ) -> Iterator[Entry]:
-    """Record that work on a turn has stopped before its answer. Calls that wait go on waiting."""
-    if not journal.is_answered:
-        yield Ended(outcome, error, at)
+    """Record that work on a turn has stopped before its answer. Calls that wait go on waiting.
+
+    `error` is the exception, or only the name of its class.
+    """
+    if journal.is_answered:
+        return
+    message = None
+    if isinstance(error, BaseException):
+        with suppress(Exception):  # an exception's `__str__` is the user's code
+            message = encodable(cut(str(error), _MESSAGE_CHARS)) or None
+        error = type(error).__name__
+    yield Ended(outcome, error, at, message)
 
 
 def resume(journal: Journal) -> Iterator[Entry]:

@@ -1,17 +1,29 @@
 """What a person says about a pending call, and the journal entries that record it."""
 
 import copy
+import re
+import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .._journal import entries
-from .._journal.calls import WaitingCall
-from .._journal.content import Block
+from .._journal.calls import CallState, OpenCall, WaitingCall
+from .._journal.content import Block, calling_code, content_text, cut, encodable
 from .._journal.journal import Journal
-from .._journal.values import Room, allowed_for, fit, read_iterators, read_value
+from .._journal.values import Room, allowed_for, as_data, fit, read_iterators, read_value
+from .._schema import tool_input
 from .._settings import Limits
 from ..events import PendingCall
+
+_KINDS_FOR = {
+    "approval": ("approve", "deny"),
+    "external": ("answer", "deny"),
+    "question": ("answer", "deny"),
+}
+_QUESTION_ID = re.compile(r"(.+)-q(\d{1,9})")  # as `OpenCall.pending_id` makes it
+_QUOTED_CHARS = 200
+_PROBLEMS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -20,83 +32,230 @@ class Decision:
 
     Attributes:
         call_id: The `id` of the pending call.
-        kind: `approve` a call that needs approval, `answer` an external one, or `deny` either.
+        kind: `approve` a call that needs approval, `answer` an external one or a question, or
+            `deny` any.
         value: The answer, or the reason for a denial.
+        by: Who decided. The journal keeps it, and the model does not see it.
+        input: The arguments with which an approved call runs, in place of the model's.
     """
 
     call_id: str
     kind: Literal["approve", "deny", "answer"]
     value: Any = None
-
-
-_KINDS_FOR = {"approval": ("approve", "deny"), "external": ("answer", "deny")}
+    by: str | None = None
+    input: dict[str, Any] | None = None
 
 
 def pending_calls(journal: Journal) -> list[PendingCall]:
     return [
         PendingCall(
-            id=call.block["id"],
+            id=call.pending_id,
             name=call.block["name"],
             input=copy.deepcopy(call.block["input"]),
-            kind=call.waits_for or "approval",
+            kind=call.wait.kind,
             via=tuple(nesting.call["name"] for nesting in path),
+            info=copy.deepcopy(call.wait.info),
+            expires_at=call.wait.expires_at,
+            schema=copy.deepcopy(call.wait.schema),
         )
         for call, path in journal.waiting_calls()
+        if call.wait
     ]
 
 
+def as_json(decision: Decision) -> Decision:
+    """A decision with the same effect, which holds only JSON data. Raises for a wrong type."""
+    _check_types(decision)
+    if decision.kind != "answer":
+        edited = None if decision.input is None else as_data(decision.input, "input")
+        return replace(decision, value=encodable(str(decision.value or "")), input=edited)
+    if _QUESTION_ID.fullmatch(decision.call_id):
+        return replace(decision, value=as_data(decision.value, "The answer"))
+    content, _ = fit(read_value(read_iterators(decision.value)), Room(sys.maxsize))
+    return replace(decision, value=content)
+
+
+# Checking
+
+
 def check_decisions(
-    journal: Journal, decisions: Iterable[Decision]
+    journal: Journal, decisions: Iterable[Decision], at: float
 ) -> Iterator[tuple[Decision, WaitingCall]]:
-    """Each decision with its call. Raises for one that fits no call that waits."""
-    waiting = {each.call.id: each for each in journal.waiting_calls()}
-    for decision in decisions:
-        call_id = decision.call_id
-        if not isinstance(call_id, str):
-            given = type(call_id).__name__
-            raise TypeError(f"A call is named by its id, as in pending[0].id, not by {given}.")
-        if call_id not in waiting:
-            state = "is already decided" if call_id in journal.call_ids else "is unknown"
-            raise ValueError(f"Call {call_id!r} {state}. Pending: {list(waiting)}.")
-        call = waiting[call_id].call
-        allowed = _KINDS_FOR[str(call.waits_for)]
-        if decision.kind not in allowed:
-            methods = " or ".join(f"{kind}()" for kind in allowed)
-            raise ValueError(f"Call {call_id!r} is of kind {call.waits_for!r}: use {methods}.")
-        yield decision, waiting.pop(call_id)
+    """Each decision, as JSON, with its call. Raises for one that no call can take at that time."""
+    undecided = {each.call.pending_id: each for each in journal.open_calls()}
+    for decision in map(as_json, decisions):
+        found = undecided.pop(decision.call_id, None)
+        if found is None or not (found.call.wait or _is_early_answer(decision, found.call)):
+            pending = [each.call.pending_id for each in journal.waiting_calls()]
+            state = _why_not_pending(decision.call_id, journal)
+            raise ValueError(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
+        if found.call.wait:
+            _check_fits(decision, found.call.block, found.call.wait, at)
+        yield decision, found
 
 
-def is_recorded(decision: Decision, journal: Journal) -> bool:
-    """Whether the journal holds this very decision."""
-    call: Block = {}
+def _check_types(decision: Decision) -> None:
+    if not isinstance(decision.call_id, str):
+        given = type(decision.call_id).__name__
+        raise TypeError(f"A call is named by its id, as in pending[0].id, not by {given}.")
+    entries.check_input_id(decision.by, "by")
+    if not isinstance(decision.input, dict | None):
+        raise TypeError(f"input takes a dict of arguments, not {type(decision.input).__name__}.")
+    if decision.input is not None and decision.kind != "approve":
+        raise ValueError("Only an approval can have an input.")
+
+
+def _is_early_answer(decision: Decision, call: OpenCall) -> bool:
+    """A job's callback can come before the tool that began the job has returned `Deferred`."""
+    is_running = call.state is CallState.STARTED
+    return decision.kind == "answer" and is_running and call.early_answer is None
+
+
+def _check_fits(decision: Decision, call: Block, wait: entries.Waiting, at: float) -> None:
+    subject = f"Call {decision.call_id!r}"
+    if wait.expires_at is not None and wait.expires_at <= at:
+        raise ValueError(f"{subject} was closed: it expired {at - wait.expires_at:.0f} s ago.")
+    allowed = _KINDS_FOR[wait.kind]
+    if decision.kind not in allowed:
+        methods = " or ".join(f"{kind}()" for kind in allowed)
+        raise ValueError(f"{subject} is of kind {wait.kind!r}: use {methods}.")
+    if decision.input is not None:
+        if calling_code(call):
+            raise ValueError(f"{subject} was made by code, which cannot be told of an edit.")
+        _check_against(wait.schema, decision.input, f"{subject} cannot take this input")
+    elif decision.kind == "answer" and wait.kind == "question":
+        _check_against(wait.schema, decision.value, f"{subject} cannot take this answer")
+
+
+def _check_against(schema: dict[str, Any] | None, value: Any, refusal: str) -> None:
+    if problems := tool_input.checker(schema or {})(value):
+        lines = [
+            cut(": ".join([*map(str, path), message]), _QUOTED_CHARS)
+            for path, message in problems[:_PROBLEMS_SHOWN]
+        ]
+        raise ValueError(f"{refusal}: {'; '.join(lines)}.")
+
+
+def _why_not_pending(pending_id: str, journal: Journal) -> str:
+    question = _QUESTION_ID.fullmatch(pending_id)
+    call_id = question[1] if question else pending_id
+    if call_id not in journal.call_ids:
+        return "is unknown"
+    ending = _ending_of(pending_id, journal) or _result_above(call_id, journal)
+    if isinstance(ending, entries.CallResult) and ending.failure != "denied" and ending.is_error:
+        return f"was closed ({cut(content_text(ending.content), _QUOTED_CHARS)})"
+    if ending and ending.expired:
+        return "was closed: it expired"
+    if isinstance(ending, entries.Answered) and ending.refusal:
+        return f"was closed ({cut(ending.refusal, _QUOTED_CHARS)})"
+    return f"is already decided, by {ending.by!r}" if ending and ending.by else "is already decided"
+
+
+# Reading decisions back
+
+
+def _about(call_id: str, journal: Journal) -> Iterator[entries.Entry]:
+    """The entries, at any depth, that concern a call."""
     for entry in journal.entries:
         while isinstance(entry, entries.Nested):
             entry = entry.entry
         if isinstance(entry, entries.Reply):
-            call = next((b for b in entry.content if b.get("id") == decision.call_id), call)
-        elif (
-            isinstance(entry, entries.Verdict | entries.CallResult) and entry.id == decision.call_id
-        ):
-            expected = record_decision(decision, call, at=0)[0]
-            if isinstance(entry, entries.CallResult) and isinstance(expected, entries.CallResult):
-                return entry.content == expected.content
-            if entry == expected:
-                return True
+            if any(block.get("id") == call_id for block in entry.content):
+                yield entry
+        elif getattr(entry, "id", None) == call_id:
+            yield entry
+
+
+def _ending_of(pending_id: str, journal: Journal) -> entries.Answered | entries.CallResult | None:
+    """The entry that has ended a wait for an answer, or else the call."""
+    question = _QUESTION_ID.fullmatch(pending_id)
+    about = list(_about(question[1] if question else pending_id, journal))
+    if question:
+        answers = [each for each in about if isinstance(each, entries.Answered) and not each.early]
+        if 0 < int(question[2]) <= len(answers):
+            return answers[int(question[2]) - 1]
+    return next((each for each in about if isinstance(each, entries.CallResult)), None)
+
+
+def _result_above(call_id: str, journal: Journal) -> entries.Answered | entries.CallResult | None:
+    """The result that has closed a sub-agent's call, by closing a call above it."""
+    for entry in journal.entries:
+        above = []
+        while isinstance(entry, entries.Nested):
+            above.append(entry.id)
+            entry = entry.entry
+        if above and isinstance(entry, entries.Waiting) and entry.id == call_id:
+            return next(filter(None, (_ending_of(id, journal) for id in reversed(above))), None)
+    return None
+
+
+def is_recorded(decision: Decision, journal: Journal) -> bool:
+    """Whether the journal holds this very decision, whoever made it."""
+    decision = as_json(decision)
+    if _QUESTION_ID.fullmatch(decision.call_id):
+        ending = _ending_of(decision.call_id, journal)
+        said = (None, _denial(decision)) if decision.kind == "deny" else (decision.value, None)
+        return isinstance(ending, entries.Answered) and (ending.value, ending.refusal) == said
+    call: Block = {}
+    for entry in _about(decision.call_id, journal):
+        match entry, decision.kind:
+            case entries.Reply(), _:
+                call = next(each for each in entry.content if each.get("id") == decision.call_id)
+            case entries.Verdict(approved=True), "approve":
+                return entry.input == decision.input
+            case entries.Answered(early=True), "answer":
+                return bool(entry.value == _result(decision, call))
+            case entries.CallResult(), "answer":
+                return not entry.expired and entry.content == _result(decision, call)
+            case entries.CallResult(), "deny":
+                return entry.content == _denial(decision)
     return False
 
 
-def record_decision(decision: Decision, call: Block, at: float) -> list[entries.Entry]:
-    """The entries for a decision on `call`, in that call's own journal."""
-    call_id = decision.call_id
-    room = Room(Limits().result_chars)
+# Recording
+
+
+def record_decision(decision: Decision, call: OpenCall, at: float) -> list[entries.Entry]:
+    """The entries for a checked decision on `call`, in that call's own journal."""
+    by = decision.by
     if decision.kind == "approve":
-        return [entries.Verdict(call_id, approved=True)]
+        return [entries.Verdict(call.id, approved=True, at=at, by=by, input=decision.input)]
+    if call.waits_for == "question":
+        if decision.kind == "deny":
+            return [entries.Answered(call.id, refusal=_denial(decision), at=at, by=by)]
+        return [entries.Answered(call.id, decision.value, at=at, by=by)]
     if decision.kind == "answer":
-        content = read_value(read_iterators(decision.value))
-        content, _ = fit(allowed_for(call, content, is_error=False), room)
-        return [entries.CallResult(call_id, content, at=at)]
-    content, _ = fit(f"Denied by the user. {decision.value or ''}".strip(), room)
+        content = _result(decision, call.block)
+        if call.wait is None:
+            return [entries.Answered(call.id, content, at=at, by=by, early=True)]
+        return [entries.CallResult(call.id, content, at=at, by=by)]
+    text = _denial(decision)
+    if call.has_started:  # its tool has handed a job off, and a denial does not undo that
+        return [entries.CallResult(call.id, text, is_error=True, failure="unknown", at=at, by=by)]
     return [
-        entries.Verdict(call_id, approved=False),
-        entries.CallResult(call_id, content, is_error=True, failure="denied", at=at),
+        entries.Verdict(call.id, approved=False, at=at, by=by),
+        entries.CallResult(call.id, text, is_error=True, failure="denied", at=at, by=by),
     ]
+
+
+def record_expiry(wait: entries.Waiting, at: float) -> entries.Entry:
+    """The entry for a wait that has reached its deadline."""
+    if wait.kind == "question":
+        return entries.Answered(wait.id, refusal="No answer came in time.", at=at, expired=True)
+    if wait.default is not None:
+        return entries.CallResult(wait.id, wait.default, at=at, expired=True)
+    failure: entries.Failure = "unknown"
+    text = "No answer came in time. Whoever had the call may have acted on it."
+    if wait.kind == "approval":
+        failure = "not_run"
+        text = "Not run: nobody approved it in time."
+    return entries.CallResult(wait.id, text, is_error=True, failure=failure, at=at, expired=True)
+
+
+def _result(decision: Decision, call: Block) -> Any:
+    content = allowed_for(call, read_value(decision.value), is_error=False)
+    return fit(content, Room(Limits().result_chars))[0]
+
+
+def _denial(decision: Decision) -> str:
+    return cut(f"Denied by the user. {decision.value}".strip(), Limits().result_chars)

@@ -67,6 +67,15 @@ class Ledger:
             self.payer.ledger.check()
 
     @property
+    def is_spent(self) -> bool:
+        """Whether `check` raises."""
+        try:
+            self.check()
+        except LimitReached:
+            return True
+        return False
+
+    @property
     def seconds_left(self) -> float | None:
         """Of the turn's time budget, when the time was last recorded."""
         if self._budget.seconds is None:

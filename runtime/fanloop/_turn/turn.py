@@ -16,6 +16,7 @@ from .._journal.entries import Entry, Rewind
 from .._journal.journal import Journal
 from .._journal.shapes import check_entry
 from .._journal.writable import WritableJournal
+from .decisions import Decision
 from .supervisor import Supervisor
 
 Append: TypeAlias = Callable[[int, list[bytes]], Awaitable[None]]
@@ -45,6 +46,7 @@ class Turn:
 
     Attributes:
         supervisor: Is told of the runs on this turn.
+        decide_in_run: Gives decisions to the run that has the claim, while that takes them.
         memory: What tools keep from call to call.
         carryover: What requests keep from run to run. Only `_request/carryover.py` reads it.
         reply_number: Counts the replies that runs have asked for since the conversation was loaded.
@@ -52,6 +54,7 @@ class Turn:
 
     def __init__(self) -> None:
         self.supervisor: Supervisor | None = None
+        self.decide_in_run: Callable[[Iterable[Decision]], None] | None = None
         self.memory: dict[Hashable, Any] = {}
         self.carryover: object = None
         self.reply_number = 0
@@ -161,23 +164,32 @@ class Turn:
             self.flush_soon(stored.set)
             await stored.wait()
 
+    async def confirm(self) -> None:
+        """As `flush`, for a caller outside the run: it raises `StoreError` after a failure."""
+        if self._claim and self._is_behind:
+            errors: list[StoreError] = []
+            ended = self._claim.loop.flag()
+
+            def fail(error: StoreError) -> None:
+                errors.append(error)
+                ended.set()
+
+            self._when_stored(ended.set, fail)
+            await wait_through_cancellation(ended)
+            if errors:
+                raise errors[0]
+
     async def release(self) -> None:
         """Store what is left, and give up the claim. Cancellation waits for that.
 
         Raises `StoreError` if the write fails.
         """
         assert self._claim
-        errors: list[StoreError] = []
+        self._claim = self._claim._replace(on_failure=_ignore)
         try:
-            if self._is_behind:
-                ended = self._claim.loop.flag()
-                self._claim = self._claim._replace(on_failure=errors.append)
-                self._when_stored(ended.set, lambda error: ended.set())
-                await wait_through_cancellation(ended)
+            await self.confirm()
         finally:
             self._claim = None
-        if errors:
-            raise errors[0]
 
     # Sub-agents
 

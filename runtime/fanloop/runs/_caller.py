@@ -16,6 +16,7 @@ from .._journal.entries import Queued, check_input_id
 from .._journal.media import prompt_blocks
 from .._settings import check_standing, require_at_least
 from .._turn import commands
+from .._turn.decisions import as_json
 from ..events import Event
 from ..stores import Store
 from ..stores._turn_store import Lane, Posting, StoredTurn
@@ -223,17 +224,19 @@ class Caller:
         if await self._act(id, lambda turn: self._post(turn, command), when_stopped):
             await self._wake(id)
 
-    async def approve(self, id: str, call_id: str) -> None:
-        """Let a pending call run, as `decide` does."""
-        await self.decide(id, Decision(call_id, "approve"))
+    async def approve(
+        self, id: str, call_id: str, *, by: str | None = None, input: dict[str, Any] | None = None
+    ) -> None:
+        """Let a pending call run, as `decide` does. `input` takes the place of its arguments."""
+        await self.decide(id, Decision(call_id, "approve", by=by, input=input))
 
-    async def deny(self, id: str, call_id: str, reason: str = "") -> None:
+    async def deny(self, id: str, call_id: str, reason: str = "", *, by: str | None = None) -> None:
         """Refuse a pending call, as `decide` does. The model is given `reason`."""
-        await self.decide(id, Decision(call_id, "deny", reason))
+        await self.decide(id, Decision(call_id, "deny", reason, by))
 
-    async def answer(self, id: str, call_id: str, value: Any) -> None:
-        """Give the result of a call to an external tool, as `decide` does."""
-        await self.decide(id, Decision(call_id, "answer", value))
+    async def answer(self, id: str, call_id: str, value: Any, *, by: str | None = None) -> None:
+        """Answer a question, or give the result of an external call, as `decide` does."""
+        await self.decide(id, Decision(call_id, "answer", value, by))
 
     async def decide(self, id: str, *decisions: Decision) -> None:
         """Store decisions, all or none, and have the turn go on.
@@ -243,7 +246,7 @@ class Caller:
         """
         if not decisions:
             return
-        command = Decide(uuid4().hex, [_commands.as_json(each) for each in decisions])
+        command = Decide(uuid4().hex, list(map(as_json, decisions)), time())
 
         async def when_active(_: StoredTurn) -> bool:
             turn = await require_turn(self._store.turns, id)

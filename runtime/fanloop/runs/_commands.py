@@ -3,7 +3,6 @@
 A command can be delivered twice, and has its effect once.
 """
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from time import time
@@ -12,10 +11,9 @@ from typing import TypeAlias
 import msgspec
 
 from .. import Decision
-from .._journal.content import Block, encodable
+from .._journal.content import Block
 from .._journal.entries import Entry, Queued
 from .._journal.journal import Journal
-from .._journal.values import Room, fit, read_iterators, read_value
 from .._turn import commands
 
 
@@ -28,7 +26,10 @@ class Send(_Command, frozen=True):
 
 
 class Decide(_Command, frozen=True):
+    """Decisions count as made `at` the time when they were accepted, however late a worker is."""
+
     decisions: list[Decision]
+    at: float = 0
 
 
 class Cancel(_Command, frozen=True):
@@ -56,14 +57,6 @@ def decode(lines: bytes) -> list[Command]:
     return _decoder.decode_lines(lines)
 
 
-def as_json(decision: Decision) -> Decision:
-    """A decision with the same effect, whose value is JSON data."""
-    if decision.kind != "answer":
-        return Decision(decision.call_id, decision.kind, encodable(str(decision.value or "")))
-    content, _ = fit(read_value(read_iterators(decision.value)), Room(sys.maxsize))
-    return Decision(decision.call_id, decision.kind, content)
-
-
 def cancels(command: Command, journal: Journal) -> bool:
     """Whether a command ends the turn. A prompt that is repeated interrupts nothing."""
     if isinstance(command, Start):
@@ -78,7 +71,7 @@ def has_cancel(posted: Iterable[Command], journal: Journal) -> bool:
 def entries_of(command: Send | Decide | Start, journal: Journal) -> Iterator[Entry]:
     """A command's entries. Raises `ValueError` for a decision on a call that does not wait."""
     if isinstance(command, Decide):
-        return commands.decide(journal, command.decisions, time())
+        return commands.decide(journal, command.decisions, command.at or time())
     if isinstance(command, Start):
         return commands.enqueue(journal, command.prompt)
     return commands.steer(journal, command.content, time(), command.id)

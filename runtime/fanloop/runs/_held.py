@@ -329,10 +329,10 @@ class HeldTurn:
             name = type(error).__name__
             details = {"limit": error.limit} if isinstance(error, LimitReached) else {}
             log(ERROR, "turn_failed", cause, conversation=self._lease.id, error=name, **details)
-            await self._record_failure(name)
+            await self._record_failure(error)
         return False
 
-    async def _record_failure(self, error: str) -> None:
+    async def _record_failure(self, error: Exception | str) -> None:
         if self.can_go_on:
             await self._turn.commit(commands.end(self._turn.journal, "failed", error, time()))
 

@@ -1,0 +1,346 @@
+"""Deferred results, questions, deadlines, and what a decision records."""
+
+import datetime
+import json
+
+import anyio
+import pytest
+from support import contents, of_type, on_a_virtual_clock, results, said, scripted
+
+from fanloop import Context, Conversation, Decision, Deferred, LimitReached, ToolError, tool
+from fanloop.testing import call
+
+
+def reloaded(conversation):
+    return Conversation.from_json(conversation.to_json())
+
+
+def nested(tools, depth):
+    """An agent whose sub-agent, `depth` levels down, calls the first tool. Also that one's model."""
+    agent, model = scripted(call(tools[0].name), "Done.", tools=tools)
+    for _ in range(depth):
+        agent, _ = scripted(call("child", task="Go"), "Done.", tools=[agent.as_tool("child", "…")])
+    return agent, model
+
+
+async def answer_each(agent, *values):
+    """Run to the end, answering the questions of tools that keep their run."""
+    values = list(values)
+    async with agent.stream("Go") as run:
+        async for event in run:
+            if event.type == "calls_pending":
+                await run.conversation.answer(event.pending[0].id, values.pop(0))
+    return run.result
+
+
+at_any_depth = pytest.mark.parametrize("depth", [0, 1, 2])
+
+
+# Deferred
+
+
+@at_any_depth
+@pytest.mark.parametrize("options", [{}, {"read_only": True}, {"idempotent": True}])
+async def test_a_deferred_call_waits_for_its_answer_and_does_not_run_again(depth, options):
+    jobs = []
+
+    @tool(**options)
+    def build() -> Deferred:
+        jobs.append(1)
+        return Deferred({"job": 7})
+
+    agent, model = nested([build], depth)
+    conversation = reloaded((await agent.run("Go")).conversation)
+    assert (await agent.run(conversation=conversation)).outcome == "paused"
+    [pending] = conversation.pending
+    assert (pending.kind, pending.info, pending.expires_at) == ("external", {"job": 7}, None)
+    await conversation.answer(pending.id, "built")
+    assert (await agent.run(conversation=reloaded(conversation))).text == "Done."
+    assert (jobs, contents(model.requests[-1])) == ([1], ["built"])
+
+
+@at_any_depth
+@pytest.mark.parametrize("default, content", [({}, "No answer came"), ({"default": None}, "null")])
+async def test_at_its_deadline_a_deferred_call_gets_its_default_or_an_error(
+    depth, default, content
+):
+    agent, model = nested([tool(lambda: Deferred(expires_after=0, **default), name="nap")], depth)
+    conversation = (await agent.run("Go")).conversation
+    assert (await agent.run(conversation=reloaded(conversation))).text == "Done."
+    [result] = results(model.requests[-1])
+    assert result["content"].startswith(content)
+    assert result.get("is_error", False) == (not default)
+
+
+@on_a_virtual_clock
+async def test_a_wait_expires_while_its_run_works_on():
+    async def work():
+        await anyio.sleep(20)
+
+    nap = tool(lambda: Deferred(expires_after=10, default="rested"), name="nap")
+    agent, model = scripted([call("nap"), call("work")], "Done.", tools=[nap, work])
+    events = []
+    assert (await agent.run("Go", on_event=events.append)).text == "Done."
+    assert contents(model.requests[1])[0] == "rested"
+    assert [each.pending[0].name for each in of_type(events, "calls_pending")] == ["nap"]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+async def test_an_answer_that_comes_before_its_tool_has_returned_is_kept(crashes):
+    conversation = Conversation()
+    snapshots = []
+
+    async def build(ctx: Context[None]) -> Deferred:
+        await conversation.answer(ctx.call_id, "built")
+        snapshots.append(reloaded(conversation))
+        return Deferred()
+
+    agent, model = scripted(call("build"), "Done.", "Done.", tools=[build])
+    assert (await agent.run("Go", conversation=conversation)).text == "Done."
+    if crashes:
+        await agent.run(conversation=snapshots[0])
+    assert (len(snapshots), contents(model.requests[-1])) == (1, ["built"])
+
+
+async def test_a_job_that_was_denied_still_counts_as_a_side_effect():
+    agent, model = scripted(call("build"), "Hi.", tools=[tool(lambda: Deferred(), name="build")])
+    conversation = (await agent.run("Go")).conversation
+    await conversation.deny(conversation.pending[0].id)
+    await conversation.rewind()
+    await agent.run("Again", conversation=conversation)
+    assert "build({}): outcome unknown" in said(model.requests[-1])
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: tool(lambda: 1, name="a", external=True, timeout=5), "expires_after"),
+        (lambda: tool(lambda: 1, name="a", expires_after=5), "neither approval nor external"),
+        (lambda: tool(lambda: 1, name="a", approval=True, expires_after=-1), "expires_after"),
+        (lambda: Deferred(expires_after=float("nan")), "expires_after"),
+        (lambda: Deferred(default=1), "set expires_after"),
+    ],
+)
+def test_a_deadline_that_would_do_nothing_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+# Questions
+
+
+def booker(log, **options):
+    @tool(**options)
+    async def book(ctx: Context[None]) -> str:
+        log.append("began")
+        seats = await ctx.ask("How many?", int)
+        day = await ctx.ask("When?", datetime.date)
+        return f"{seats + 1} on {day:%A}"
+
+    return book
+
+
+@at_any_depth
+@pytest.mark.parametrize("option", ["idempotent", "read_only"])
+async def test_a_tool_that_may_run_again_pauses_at_each_question(depth, option):
+    log = []
+    agent, model = nested([booker(log, **{option: True})], depth)
+    conversation = (await agent.run("Go")).conversation
+    asked = []
+    for value in 2, "some day", datetime.date(2030, 1, 1):
+        conversation = reloaded(conversation)
+        [pending] = conversation.pending
+        asked.append((pending.kind, pending.info))
+        await conversation.answer(pending.id, value)
+        await agent.run(conversation=conversation)
+    assert asked == [("question", text) for text in ("How many?", "When?", "When?")]
+    assert (conversation.status, contents(model.requests[-1])) == ("answered", ["3 on Tuesday"])
+
+
+@at_any_depth
+async def test_any_other_tool_keeps_its_run_and_runs_once(depth):
+    log = []
+    agent, model = nested([booker(log)], depth)
+    assert (await answer_each(agent, 2, "2030-01-01")).text == "Done."
+    assert (log, contents(model.requests[-1])) == (["began"], ["3 on Tuesday"])
+
+
+async def test_a_wrong_or_repeated_answer_changes_nothing():
+    agent, _ = nested([booker([], idempotent=True)], 0)
+    conversation = (await agent.run("Go")).conversation
+    [first] = conversation.pending
+    assert first.schema == {"type": "integer"}
+    with pytest.raises(ValueError, match="'many' is not of type 'integer'"):
+        await conversation.answer(first.id, "many")
+    await conversation.answer(first.id, 2, by="ada")
+    [second] = (await agent.run(conversation=conversation)).pending
+    with pytest.raises(ValueError, match="already decided, by 'ada'"):
+        await conversation.answer(first.id, 2)
+    assert conversation.pending == [second]
+    assert first.call_id == second.call_id
+    assert conversation.has_recorded(Decision(first.id, "answer", 2))
+    assert not conversation.has_recorded(Decision(first.id, "answer", 3))
+
+
+@at_any_depth
+async def test_a_crash_during_a_question_does_not_run_the_tool_again(depth):
+    log = []
+    agent, model = nested([booker(log)], depth)
+    async with agent.stream("Go") as run:
+        async for event in run:
+            if event.type == "calls_pending":
+                crashed = reloaded(run.conversation)
+                break
+    assert (await agent.run(conversation=crashed)).text == "Done."
+    assert log == ["began"]
+    assert "unknown" in contents(model.requests[-1])[0]
+
+
+@on_a_virtual_clock
+async def test_a_tools_clock_stands_still_until_its_question_expires():
+    @tool(timeout=5)
+    async def book(ctx: Context[None]) -> str:
+        await anyio.sleep(3)
+        try:
+            await ctx.ask("Sure?", expires_after=100)
+        except ToolError as error:
+            log.append(str(error))
+        await anyio.sleep(3)
+
+    log = []
+    agent, model = nested([book], 0)
+    await agent.run("Go")
+    assert log == ["No answer came in time."]
+    assert contents(model.requests[-1])[0].startswith("Timed out")
+
+
+async def test_a_denied_question_raises_in_the_tool():
+    agent, model = nested([booker([], idempotent=True)], 0)
+    conversation = (await agent.run("Go")).conversation
+    await conversation.deny(conversation.pending[0].id, "No idea.")
+    await agent.run(conversation=conversation)
+    assert contents(model.requests[-1]) == ["Denied by the user. No idea."]
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_questions_that_are_asked_at_once_each_get_their_answer(idempotent):
+    @tool(idempotent=idempotent)
+    async def survey(ctx: Context[None]) -> dict:
+        answers = {}
+
+        async def ask(text):
+            answers[text] = await ctx.ask(text)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(ask, "a")
+            tasks.start_soon(ask, "b")
+        return answers
+
+    async def answer(event):
+        if event.type == "calls_pending":
+            await conversation.answer(event.pending[0].id, event.pending[0].info * 2)
+
+    agent, model = nested([survey], 0)
+    conversation = Conversation()
+    await agent.run("Go", conversation=conversation, on_event=answer)
+    while pending := conversation.pending:
+        await conversation.answer(pending[0].id, pending[0].info * 2)
+        await agent.run(conversation=conversation)
+    assert json.loads(contents(model.requests[-1])[0]) == {"a": "aa", "b": "bb"}
+
+
+# Decisions
+
+
+def payer(paid, **options):
+    @tool(approval=True, **options)
+    def pay(amount: int = 100) -> str:
+        paid.append(amount)
+        return "paid"
+
+    return pay
+
+
+@at_any_depth
+async def test_an_approval_can_edit_the_arguments_and_the_model_is_told(depth):
+    paid = []
+    agent, model = nested([payer(paid)], depth)
+    conversation = (await agent.run("Go")).conversation
+    [pending] = conversation.pending
+    with pytest.raises(ValueError, match="amount: 'all' is not of type"):
+        await conversation.approve(pending.id, input={"amount": "all"})
+    await conversation.approve(pending.id, by="ada", input={"amount": 7})
+    await agent.run(conversation=reloaded(conversation))
+    assert paid == [7]
+    note = '[The user changed this call\'s arguments to {"amount":7}]'
+    assert contents(model.requests[-1]) == [f"{note}\npaid"]
+    assert '"by":"ada"' in conversation.to_json()
+    assert "ada" not in said(model.requests[-1])
+
+
+async def test_an_edit_during_the_run_is_what_runs():
+    async def work():
+        [pending] = conversation.pending
+        await conversation.approve(pending.id, input={"amount": 7})
+
+    paid = []
+    conversation = Conversation()
+    agent, _ = scripted([call("pay"), call("work")], "Done.", tools=[payer(paid), work])
+    assert (await agent.run("Go", conversation=conversation)).text == "Done."
+    assert paid == [7]
+
+
+async def test_an_approval_that_comes_too_late_is_refused():
+    paid = []
+    agent, model = nested([payer(paid, expires_after=0)], 0)
+    events = []
+    conversation = (await agent.run("Go", on_event=events.append)).conversation
+    call_id = next(item.id for item in conversation.transcript() if item.type == "call")
+    with pytest.raises(ValueError, match="was closed"):
+        await conversation.approve(call_id)
+    await agent.run(conversation=conversation)
+    assert (paid, contents(model.requests[-1])) == ([], ["Not run: nobody approved it in time."])
+
+
+@at_any_depth
+async def test_an_answer_to_a_call_that_was_closed_says_why(depth):
+    agent, _ = nested([tool(lambda: Deferred(), name="build")], depth)
+    conversation = (await agent.run("Go")).conversation
+    [pending] = conversation.pending
+    await conversation.add_prompt("Never mind")
+    with pytest.raises(ValueError, match=r"was closed.*the user sent a new message"):
+        await conversation.answer(pending.id, "built")
+
+
+# Limits and failures
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_cap_keeps_the_work_of_sub_agents_until_it_is_lifted(depth):
+    searches = []
+    is_capped = True
+
+    async def cap(request, next):
+        if is_capped and len(request.messages) > 1:
+            raise LimitReached("The tenant's money is gone.", "tenant")
+        return await next(request)
+
+    def search():
+        searches.append(1)
+
+    def respond(request):
+        return "Found." if len(request["messages"]) > 1 else call("search")
+
+    agent, _ = scripted(respond=respond, tools=[search], model_middleware=[cap])
+    for count in [8, 1][:depth]:
+        calls = [call("child", task=f"Topic {number}") for number in range(count)]
+        agent, model = scripted(calls, "Done.", tools=[agent.as_tool("child", "…")])
+    conversation = Conversation()
+    for prompt in "Go", None:
+        with pytest.raises(LimitReached):
+            await agent.run(prompt, conversation=conversation)
+    assert conversation.error_message == "The tenant's money is gone."
+    is_capped = False
+    assert (await agent.run(conversation=reloaded(conversation))).text == "Done."
+    assert len(searches) == 8
+    assert set(contents(model.requests[-1])) == {"Found." if depth == 1 else "Done."}
