@@ -20,6 +20,53 @@ CallState: TypeAlias = Literal[
 ]
 
 
+SpanKind: TypeAlias = Literal[
+    "queue",
+    "admission",
+    "request",
+    "refresh",
+    "retry",
+    "sleep",
+    "failure",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """A stretch of a turn's time, from `time` on, that went to something other than its calls.
+
+    Attributes:
+        kind: The turn waited in the `queue` for a worker, or for `admission` at a rate limit. It
+            made an attempt at a `request`, or a `refresh` of the prompt cache. It waited for a
+            `retry`, or took a `sleep` through an outage. A `failure` is the moment when it failed.
+        error: Why an attempt or the turn failed, or why the turn slept. `message` has the words.
+        usd: What a request cost, or `None` if its price is not known.
+    """
+
+    kind: SpanKind
+    time: float
+    duration: float
+    error: str | None = None
+    message: str | None = None
+    usd: float | None = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallWait:
+    """The time for which a call waited for a person or a job, from `time` on.
+
+    Attributes:
+        kind: As `PendingCall.kind`.
+        duration: `None` while it lasts.
+        by: Who decided or answered, if they were named.
+    """
+
+    kind: str
+    time: float
+    duration: float | None = None
+    by: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class UserItem:
     """The user's words.
@@ -27,6 +74,7 @@ class UserItem:
     Attributes:
         turn: The index of the prompt that this is, or steers. `rewind` takes it.
         id: The name that the caller gave to it, if any.
+        spans: For a prompt, where the time of its turn went, in order. Calls have their own times.
     """
 
     type: Literal["user"] = "user"
@@ -36,11 +84,16 @@ class UserItem:
     turn: int
     id: str | None
     time: float | None
+    spans: tuple[Span, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyItem:
-    """A reply of the model, which ended at `time`. Its calls follow as items of their own."""
+    """A reply of the model, which ended at `time`. Its calls follow as items of their own.
+
+    Attributes:
+        usd: What the turn's requests have cost since its last reply, or `None` if that is unknown.
+    """
 
     type: Literal["reply"] = "reply"
     text: str
@@ -49,6 +102,7 @@ class ReplyItem:
     stop_reason: str | None
     duration: float | None
     time: float | None
+    usd: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +120,8 @@ class CallItem:
         in_background: The model went on without waiting for it.
         subagent: The transcript of what sub-agents did inside it.
         time: When it started.
+        waits: Each time that it waited for somebody.
+        usd: What its sub-agents have cost, or `None` if that is unknown.
     """
 
     type: Literal["call"] = "call"
@@ -80,16 +136,23 @@ class CallItem:
     subagent: tuple["Item", ...] = ()
     duration: float | None = None
     time: float | None = None
+    waits: tuple[CallWait, ...] = ()
+    usd: float | None = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class EndItem:
-    """The turn ended here without an answer. `error` is the name of the exception's class."""
+    """The turn ended here without an answer. `error` names the exception's class.
+
+    Attributes:
+        message: The exception's own words, which were not written for an end user.
+    """
 
     type: Literal["end"] = "end"
     outcome: Literal["cancelled", "failed"]
     error: str | None
     time: float | None
+    message: str | None = None
 
 
 Item: TypeAlias = UserItem | ReplyItem | CallItem | EndItem

@@ -10,10 +10,10 @@ from uuid import uuid4
 import anyio
 import pytest
 from cli_support import DEFUSED, HOSTILE, assert_inert, fanloop
-from services import address, store_maker
+from services import address, sql, store_maker
 from support import scripted
 
-from fanloop import tool
+from fanloop import Conversation, tool
 from fanloop.runs import Runs
 from fanloop.testing import Failure, call
 
@@ -82,25 +82,39 @@ def test_a_listing_has_each_status_cost_error_and_wait(new_store):
     assert turns("cancel", "ada/1") == "ada/1 is cancelled.\n"
 
 
-def test_decisions_reach_the_turns_own_queue(new_store):
+def test_decisions_reach_the_turns_own_queue_and_are_drawn_after_its_events_have_gone(new_store):
     calls = [call("refund", order=7), call("refund", order=8), call("lookup", key="k")]
     first, second, third = work(new_store, "a", "Refund.", Failure(529), calls).pending
-    turns("approve", "a", first.id)
-    turns("deny", "a", second.id, "Too old.")
-    assert turns("answer", "a", third.id, "[1, 2]", "--json") == "a is queued.\n"
+    assert f'{first.id}  approval: refund\n    input: {{"order": 7}}' in turns("show", "a")
+    turns("approve", "a", first.id, "--input", '{"order": 70}', "--by", "ada")
+    turns("deny", "a", second.id, "Too old.", "--by", "bob")
+    assert turns("answer", "a", third.id, "[1, 2]", "--json", "--by", "cy") == "a is queued.\n"
     assert re.search(r"mail +1 +0 +0 +[\d.]+ m?s", turns("queues"))
 
     conversation = work(new_store, "a", None, "Done.")
     said = json.dumps(conversation.messages)
-    assert "refunded 7" in said and "Too old." in said and "[1,2]" in said.replace(" ", "")
+    assert "refunded 70" in said and "Too old." in said and "[1,2]" in said.replace(" ", "")
     assert "Done." in turns("follow", "a")
     assert json.loads(turns("follow", "a", "--json").splitlines()[-1])["outcome"] == "answered"
 
+    anyio.run(sql, new_store, "UPDATE @last_turns SET first = 0, head = 0, length = 0")
+    shown = turns("show", "a")
+    assert shown == turns("follow", "a").removesuffix("a is answered.\n")
+    for part in ("approval decided by ada", "approval decided by bob", "external decided by cy"):
+        assert part in shown
+    assert re.search(r"model .*═.* 529", shown) and "retry wait" in shown
+    assert re.search(r"refund .*·.* approval\n", shown) and "Round 2" in shown
+    usd = sum(charge.usd or 0 for charge in conversation.charges())
+    assert re.search(rf"Time: .*retries .*people and jobs .* Cost: \${usd:.4f}\.", shown)
+    assert json.loads(turns("show", "a", "--json"))["usd"] == pytest.approx(usd)
 
-def test_a_failed_turn_is_retried_in_its_queue(new_store):
-    work(new_store, "a", "Hello.", Failure(401))
+
+def test_a_failed_turn_shows_why_and_is_retried_in_its_queue(new_store):
+    message = work(new_store, "a", "Hello.", Failure(401)).error_message
+    assert f"a is failed (RequestRejected).\n  {message}\n" in turns("show", "a")
     assert turns("retry", "a") == "a is queued.\n"
     assert work(new_store, "a", None, "Hi.").status == "answered"
+    assert "RequestRejected" in turns("show", "a")
 
 
 @pytest.mark.slow
@@ -146,12 +160,18 @@ def test_text_from_outside_stays_text(new_store):
     steps = [HOSTILE, call("refund", order=1, note=HOSTILE)]
     [pending] = work(new_store, HOSTILE, HOSTILE, steps).pending
     outputs = [turns("list"), turns("list", "--json")]
-    for command in ("follow",):
+    for command in ("show", "follow"):
         outputs += [turns(command, HOSTILE), turns(command, HOSTILE, "--json")]
-    outputs.append(turns("deny", HOSTILE, pending.id, HOSTILE))
+    outputs += [turns("deny", HOSTILE, pending.id, HOSTILE), turns("show", HOSTILE)]
     for output in outputs:
         assert_inert(output)
         assert DEFUSED in output
+
+
+def test_a_history_with_no_times_is_shown(new_store):
+    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
+    add(new_store, "a", Conversation.from_messages(messages * 2))
+    assert turns("show", "a", "--all").count("No time is recorded") == 2
 
 
 @pytest.mark.parametrize("new_store", ["sqlite"], indirect=True)
@@ -159,10 +179,13 @@ def test_bad_input_is_named_and_changes_nothing(new_store):
     [pending] = work(new_store, "a", "Refund.", call("refund", order=7)).pending
     before = listed()
     for arguments, problem in [
+        (["show", "b"], "no conversation 'b'"),
         (["follow", "b"], "no conversation 'b'"),
         (["cancel", "b"], "no conversation 'b'"),
         (["approve", "b", pending.id], "no conversation 'b'"),
         (["approve", "a", "other"], "'other' is unknown"),
+        (["approve", "a", pending.id, "--input", "{"], "--input is not JSON"),
+        (["approve", "a", pending.id, "--input", "null"], "--input takes a JSON object"),
         (["answer", "a", pending.id, "yes"], "'approval'"),
         (["retry", "a"], "is paused"),
         (["list", "--status", "faild"], "'faild'"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from ..transcript import CallItem, CallState, EndItem, Item, ReplyItem, UserItem
+from ..transcript import CallItem, CallState, CallWait, EndItem, Item, ReplyItem, Span, UserItem
 from . import entries
 from .content import (
     SERVER_CALLS,
@@ -19,6 +19,7 @@ from .content import (
     reports_error,
 )
 from .importing import OPENING, ORPHAN_LABEL, UNKNOWN_OUTCOME
+from .spans import add_costs, cost_of, extend_spans
 from .stops import OwnStop
 from .writable import WritableJournal
 
@@ -50,6 +51,8 @@ class _Reader:
         self._call_places: dict[str, int] = {}
         self._nested: dict[str, dict[str, list[entries.Entry]]] = defaultdict(dict)
         self._request_duration: float | None = None
+        self._spans: dict[int, list[Span]] = defaultdict(list)  # by the index of their turn
+        self._reply_usd: float | None = 0.0  # of the requests since the last reply or prompt
 
     def read(self, entry: entries.Entry) -> None:
         if isinstance(entry, entries.Nested):
@@ -59,7 +62,10 @@ class _Reader:
         turns = len(self._journal.turns)
         if turns < len(self._turn_starts):
             del self._items[self._turn_starts[turns] :]
+            for turn in range(turns, len(self._turn_starts)):
+                self._spans.pop(turn, None)
             del self._turn_starts[turns:]
+        self._account_for(entry)
 
         match entry:
             case entries.Input(source="prompt"):
@@ -92,7 +98,12 @@ class _Reader:
                 for message in entry.messages:
                     self._add_imported(message)
             case entries.Ended():
-                ending = EndItem(outcome=entry.outcome, error=entry.error, time=entry.at or None)
+                ending = EndItem(
+                    outcome=entry.outcome,
+                    error=entry.error,
+                    message=entry.message,
+                    time=entry.at or None,
+                )
                 self._items.append(ending)
             case entries.Resumed():
                 self._forget_ending()
@@ -106,8 +117,33 @@ class _Reader:
                 ]
                 is_closed = item.content is not None
                 item = replace(item, subagent=tuple(map(_closed, inner) if is_closed else inner))
+            elif isinstance(item, UserItem) and item.source == "prompt":
+                item = replace(item, spans=tuple(self._spans[item.turn]))
             items.append(item)
         return items
+
+    def _account_for(self, entry: entries.Entry) -> None:
+        """Note what an entry says of time and money."""
+        extend_spans(self._spans[len(self._turn_starts) - 1], entry)
+        match entry:
+            case entries.Input(source="prompt"):
+                self._reply_usd = 0.0
+            case entries.Spent(call_id=None):
+                self._reply_usd = add_costs(self._reply_usd, cost_of(entry))
+            case entries.Spent(call_id=str(call_id)) if call_id in self._call_places:
+                self._amend(call_id, usd=add_costs(self._call(call_id).usd, cost_of(entry)))
+            case entries.Waiting() if entry.at:
+                self._end_wait(entry.id, entry.at, by=None)
+                wait = CallWait(kind=entry.kind, time=entry.at)
+                self._amend(entry.id, waits=(*self._call(entry.id).waits, wait))
+            case entries.Verdict() | entries.Answered(early=False) | entries.CallResult():
+                self._end_wait(entry.id, entry.at, entry.by)
+
+    def _end_wait(self, call_id: str, at: float, by: str | None) -> None:
+        waits = self._call(call_id).waits
+        if waits and waits[-1].duration is None:
+            ended = replace(waits[-1], duration=max(at - waits[-1].time, 0), by=by)
+            self._amend(call_id, waits=(*waits[:-1], ended))
 
     def _add_words(self, content: list[Block], source: Any, id: str | None, at: float) -> None:
         item = UserItem(
@@ -128,7 +164,9 @@ class _Reader:
             stop_reason=stop_reason,
             duration=self._request_duration,
             time=at or None,
+            usd=self._reply_usd if at else None,
         )
+        self._reply_usd = 0.0
         self._items.append(reply)
         for block in content:
             if block["type"] == "tool_use" or block["type"] in SERVER_CALLS:
@@ -184,6 +222,9 @@ class _Reader:
 
     def _update(self, call_id: str, **changes: Any) -> None:
         changes.setdefault("waits_for", None)
+        self._amend(call_id, **changes)
+
+    def _amend(self, call_id: str, **changes: Any) -> None:
         self._items[self._call_places[call_id]] = replace(self._call(call_id), **changes)
 
     def _forget_ending(self) -> None:

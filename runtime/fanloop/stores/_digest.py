@@ -6,6 +6,7 @@ import msgspec
 
 from .._journal.entries import Reply, Spent
 from .._journal.journal import Journal
+from .._journal.spans import add_costs, cost_of
 
 UNDIGESTED = ""  # the status of a row that a migration has not yet reached
 DAMAGED = "damaged"  # the status of a journal that the migration could not replay
@@ -31,10 +32,7 @@ class Digest(NamedTuple):
         usd = self.usd
         for entry in journal.entries[position:]:
             if isinstance(entry, Spent):
-                if entry.usd is not None and usd is not None:
-                    usd += entry.usd
-                elif entry.usage.total_tokens:
-                    usd = None
+                usd = add_costs(usd, cost_of(entry))
             elif isinstance(entry, Reply) and entry.usage and entry.usage.total_tokens:
                 usd = None  # format 1 recorded no prices
         status = journal.status

@@ -11,7 +11,7 @@ import msgspec
 
 from .. import Conversation, Event, PendingCall, RunError
 from ..runs import TurnSnapshot
-from ..transcript import CallItem, Item, ReplyItem
+from ..transcript import CallItem, Item, ReplyItem, Span
 
 View = dict[str, Any]  # JSON-ready data, with only the fields that may be shown
 
@@ -50,6 +50,9 @@ _ITEM_FIELDS = {
     "call": ("id", "name", "state", "waits_for", "on_server", "in_background", "duration"),
     "end": ("outcome", "error"),
 }
+_TIMES = ("kind", "time", "duration")
+# Any other exception's message was not written to be shown.
+_RUN_ERRORS = {error.__name__ for error in RunError.__subclasses__()}
 _WORDS = ("text_delta", "citation", "partial_output")  # the events that tell what a reply says
 
 
@@ -70,7 +73,8 @@ class Show:
         subagent_text: Sub-agents' text. Their last words are also a call's result.
         summaries: The summary that replaces a long history.
         usage: Token counts and model names.
-        cost: What each request cost, and each refresh or miss of the prompt cache.
+        cost: What each request and reply cost, and each refresh or miss of the prompt cache.
+        timeline: In a transcript, where each turn's time went, and who decided each call.
     """
 
     arguments: bool | Collection[str] = False
@@ -83,6 +87,7 @@ class Show:
     summaries: bool = False
     usage: bool = False
     cost: bool = False
+    timeline: bool = False
 
     def __post_init__(self) -> None:
         for name in ("arguments", "results", "progress", "errors"):
@@ -185,8 +190,31 @@ class Show:
                 view |= self._reply(item, is_nested=is_nested)
             elif item.type == "call":
                 view |= self._call(item)
+            view |= self._accounts(item)
             views.append(view)
         return views
+
+    def _accounts(self, item: Item) -> View:
+        """What an item says of causes, people and money."""
+        view: View = {}
+        if self.cost and item.type in ("reply", "call"):
+            view |= _fields(item, ("usd",))
+        if self.errors is True and item.type == "end" and item.error in _RUN_ERRORS:
+            view["message"] = item.message
+        if self.timeline and item.type == "user":
+            view["spans"] = [self._span(span) for span in item.spans]
+        if self.timeline and item.type == "call":
+            view["waits"] = [_fields(wait, (*_TIMES, "by")) for wait in item.waits]
+        return view
+
+    def _span(self, span: Span) -> View:
+        view = _fields(span, _TIMES)
+        if self.cost:
+            view["usd"] = span.usd
+        if self.errors is True:
+            view["error"] = span.error
+            view["message"] = span.message if span.error in _RUN_ERRORS else None
+        return view
 
     def _reply(self, reply: ReplyItem, *, is_nested: bool) -> View:
         view: View = {}

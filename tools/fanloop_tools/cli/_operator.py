@@ -18,6 +18,7 @@ from fanloop.stores import PostgresStore, SQLiteStore, Store, Summary
 from . import _summaries
 from ._drive import run_until_stopped
 from ._exits import Exit
+from ._journal_view import draw_conversation
 from ._screen import Screen
 from ._text import one_line, safe
 
@@ -78,12 +79,28 @@ async def list_queues(store: Store, screen: Screen, as_json: bool) -> None:
         await to_thread.run_sync(_summaries.draw_queues, screen.console, queues)
 
 
+async def show(store: Store, screen: Screen, id: str, all_turns: bool, as_json: bool) -> None:
+    conversation = await Runs(store, None).read(id)
+    summary = await store.summary(id)
+    if as_json:
+        details = {
+            "error_message": conversation.error_message,
+            "pending": conversation.pending,
+            "items": conversation.transcript(),
+        }
+        await _write_json(msgspec.to_builtins(summary) | details)
+    else:
+        await to_thread.run_sync(draw_conversation, screen, summary, conversation, all_turns)
+
+
 async def follow(store: Store, screen: Screen, id: str, as_json: bool) -> None:
     async with aclosing(Runs(store, None).watch(id)) as events:
         async for _, event in events:
             if as_json:
                 await _write_json(event.to_dict())
-            elif event.type != "turn_snapshot":
+            elif event.type == "turn_snapshot":
+                await show(store, screen, id, all_turns=False, as_json=False)
+            else:
                 await to_thread.run_sync(screen.show, event)
     if not as_json:
         await _report(store, screen, id)

@@ -1,5 +1,6 @@
 """The commands of `fanloop turns`, and their options. Their docstrings are the text of `--help`."""
 
+import getpass
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -34,7 +35,7 @@ def _parse_json(text: str, name: str) -> Any:
 
 @click.group()
 def turns() -> None:
-    """List, follow, decide, retry and expire the turns in a store.
+    """List, show, decide, retry and expire the turns in a store.
 
     None of this needs your agent's code. Workers carry on what you decide or retry.
     """
@@ -57,6 +58,9 @@ _id = click.argument("id")
 _call_id = click.argument("call_id")
 _prefix = click.option("--prefix", default="", help="Only ids that start with this.")
 _json = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines instead.")
+_by = click.option(
+    "--by", metavar="NAME", default=getpass.getuser, help="Who decides. By default your login."
+)
 
 
 @_command("list")
@@ -81,6 +85,15 @@ def queues(location: str, as_json: bool) -> None:
     operate(location, operator.list_queues, as_json=as_json)
 
 
+@_command("show")
+@_id
+@click.option("--all", "all_turns", is_flag=True, help="Draw every turn, not just the last.")
+@click.option("--json", "as_json", is_flag=True, help="Write the whole transcript as JSON instead.")
+def show(location: str, **options: Any) -> None:
+    """Show where a turn's time and money went, and what it waits for."""
+    operate(location, operator.show, **options)
+
+
 @_command("follow")
 @_id
 @_json
@@ -92,18 +105,25 @@ def follow(location: str, **options: Any) -> None:
 @_command("approve")
 @_id
 @_call_id
-def approve(location: str, id: str, call_id: str) -> None:
+@click.option("--input", "edited", metavar="JSON", help="The whole input to run it with instead.")
+@_by
+def approve(location: str, id: str, call_id: str, edited: str | None, by: str) -> None:
     """Let a call that waits run."""
-    operate(location, operator.decide, id=id, decision=Decision(call_id, "approve"))
+    input = None if edited is None else _parse_json(edited, "--input")
+    if edited is not None and not isinstance(input, dict):
+        raise click.UsageError("""--input takes a JSON object, as in '{"amount": 5}'.""")
+    decision = Decision(call_id, "approve", by=by, input=input)
+    operate(location, operator.decide, id=id, decision=decision)
 
 
 @_command("deny")
 @_id
 @_call_id
 @click.argument("reason", default="")
-def deny(location: str, id: str, call_id: str, reason: str) -> None:
+@_by
+def deny(location: str, id: str, call_id: str, reason: str, by: str) -> None:
     """Refuse a call that waits. The model reads REASON."""
-    operate(location, operator.decide, id=id, decision=Decision(call_id, "deny", reason))
+    operate(location, operator.decide, id=id, decision=Decision(call_id, "deny", reason, by=by))
 
 
 @_command("answer")
@@ -111,10 +131,11 @@ def deny(location: str, id: str, call_id: str, reason: str) -> None:
 @_call_id
 @click.argument("value")
 @click.option("--json", "is_json", is_flag=True, help="VALUE is JSON, such as a number, not text.")
-def answer(location: str, id: str, call_id: str, value: str, is_json: bool) -> None:
+@_by
+def answer(location: str, id: str, call_id: str, value: str, is_json: bool, by: str) -> None:
     """Give a call the result or the answer that it waits for."""
     given = _parse_json(value, "VALUE") if is_json else value
-    operate(location, operator.decide, id=id, decision=Decision(call_id, "answer", given))
+    operate(location, operator.decide, id=id, decision=Decision(call_id, "answer", given, by=by))
 
 
 @_command("retry")

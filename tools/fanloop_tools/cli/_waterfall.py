@@ -22,12 +22,12 @@ COLOURS = {
     "paused": "yellow",
 }
 BACKGROUND_COLOUR = "magenta"
-_WAITING = "·"
-_STREAMING = "═"
-_RUNNING = "■"
+WAITING = "·"
+STREAMING = "═"
+RUNNING = "■"
 _FROM_EARLIER = "<"
 _TO_LATER = ">"
-_TO_ASCII = str.maketrans({_WAITING: ".", _STREAMING: "=", _RUNNING: "#"})
+_TO_ASCII = str.maketrans({WAITING: ".", STREAMING: "=", RUNNING: "#"})
 _NOTE_WIDTH = len(" 100.00 s interrupted")
 
 _Piece = tuple[str, str]  # text and style
@@ -35,7 +35,7 @@ _Line = list[_Piece]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Bar:
+class Bar:
     """One row: a wait from `asked` to `start`, then work until `end`, in seconds into the round."""
 
     name: str
@@ -53,12 +53,12 @@ def draw_legend(console: Console) -> None:
     """Draw the line that says what each mark means."""
     line: _Line = []
     for mark, style, meaning in (
-        (_WAITING, "dim", "waiting"),
-        (_STREAMING, "blue", "reply streaming"),
-        (_RUNNING, "green", "call running"),
+        (WAITING, "dim", "waiting"),
+        (STREAMING, "blue", "reply streaming"),
+        (RUNNING, "green", "call running"),
     ):
         line += [(mark * 3, style), (f" {meaning}  ", "dim")]
-    line += [(_FROM_EARLIER + _RUNNING + _TO_LATER, BACKGROUND_COLOUR), (" across rounds", "dim")]
+    line += [(_FROM_EARLIER + RUNNING + _TO_LATER, BACKGROUND_COLOUR), (" across rounds", "dim")]
     _print(console, [line])
 
 
@@ -70,12 +70,8 @@ def draw_round(console: Console, round: Round, suffix: str = "") -> None:
     if len(own_calls) > 1 and not round.ongoing:
         total = duration(sum(call.duration for call in own_calls))
         title.append((f"  {len(own_calls)} calls, with {total} of work between them", "dim"))
-    bars = _bars(round)
-    longest_name = max([10, *(cell_len(bar.name) for bar in bars)])
-    name_width = min(longest_name, console.width // 3)
-    cells = max(console.width - name_width - _NOTE_WIDTH - 3, 4)
-    lines = [title]
-    lines += [_row(bar, seconds=event.duration, cells=cells, name_width=name_width) for bar in bars]
+    draw_bars(console, title, _bars(round), event.duration)
+    lines = []
     if event.calls or round.held_up_by():
         lines.append(_verdict(round))
     if round.misses:
@@ -83,56 +79,65 @@ def draw_round(console: Console, round: Round, suffix: str = "") -> None:
     _print(console, [*lines, []])
 
 
-def _bars(round: Round) -> list[_Bar]:
+def draw_bars(console: Console, title: _Line, bars: list[Bar], seconds: float) -> None:
+    """Draw a title, and under it the bars on an axis of `seconds` at the console's width."""
+    longest_name = max([10, *(cell_len(bar.name) for bar in bars)])
+    name_width = min(longest_name, console.width // 3)
+    cells = max(console.width - name_width - _NOTE_WIDTH - 3, 4)
+    rows = [_row(bar, seconds=seconds, cells=cells, name_width=name_width) for bar in bars]
+    _print(console, [title, *rows])
+
+
+def _bars(round: Round) -> list[Bar]:
     event = round.event
     calls = [_finished_bar(call) for call in event.calls]
     calls += [_ongoing_bar(call, event.duration) for call in round.ongoing]
     calls.sort(key=lambda bar: bar.start)
     if not round.reply_end:  # a round that resumes calls has no reply
         return calls
-    reply = _Bar(
+    reply = Bar(
         name="model",
         asked=event.queued,
         start=event.queued + (event.first_token if event.streaming else 0),
         end=round.reply_end,
-        mark=_STREAMING if event.streaming else _WAITING,
+        mark=STREAMING if event.streaming else WAITING,
         style="blue",
         seconds_shown=event.first_token + event.streaming,
     )
     if not event.queued:
         return [reply, *calls]
-    queue = _Bar(
+    queue = Bar(
         name="queued",
         asked=0,
         start=0,
         end=event.queued,
-        mark=_WAITING,
+        mark=WAITING,
         style="yellow",
         seconds_shown=event.queued,
     )
     return [queue, reply, *calls]
 
 
-def _finished_bar(call: CallTiming) -> _Bar:
-    return _Bar(
+def _finished_bar(call: CallTiming) -> Bar:
+    return Bar(
         name=one_line(call.name),
         asked=call.start - call.queued,
         start=call.start,
         end=call.start + call.duration,
-        mark=_RUNNING,
+        mark=RUNNING,
         style=COLOURS[call.outcome],
         seconds_shown=call.duration,
         note="" if call.outcome == "ok" else f" {call.outcome}",
     )
 
 
-def _ongoing_bar(call: Ongoing, round_end: float) -> _Bar:
-    return _Bar(
+def _ongoing_bar(call: Ongoing, round_end: float) -> Bar:
+    return Bar(
         name=one_line(call.name),
         asked=call.start,
         start=call.start,
         end=round_end,
-        mark=_RUNNING,
+        mark=RUNNING,
         style=BACKGROUND_COLOUR,
         seconds_shown=round_end - call.start,
         note=" so far",
@@ -140,7 +145,7 @@ def _ongoing_bar(call: Ongoing, round_end: float) -> _Bar:
     )
 
 
-def _row(bar: _Bar, *, seconds: float, cells: int, name_width: int) -> _Line:
+def _row(bar: Bar, *, seconds: float, cells: int, name_width: int) -> _Line:
     """The bar on an axis of `cells` characters, which stands for `seconds`."""
 
     def cell_at(time: float) -> int:
@@ -157,7 +162,7 @@ def _row(bar: _Bar, *, seconds: float, cells: int, name_width: int) -> _Line:
         marks[-1] = _TO_LATER
     return [
         (f"  {_fit_name(bar.name, name_width)} {' ' * asked}", ""),
-        (_WAITING * (start - asked), "dim"),
+        (WAITING * (start - asked), "dim"),
         ("".join(marks), bar.style),
         (f"{' ' * (cells - end)} {duration(bar.seconds_shown):>8}", ""),
         (bar.note, bar.style),
