@@ -28,12 +28,14 @@ PARTS = [
     "interfaces",
     "runs",
     "queues",
+    "listing",
 ]
 POSTGRES_VARIABLES = {
     "crash": "FANLOOP_TEST_POSTGRES_BIN",
     "stores": "FANLOOP_TEST_POSTGRES",
     "runs": "FANLOOP_TEST_POSTGRES",
     "queues": "FANLOOP_TEST_POSTGRES",
+    "listing": "FANLOOP_TEST_POSTGRES",
 }
 WITH_SERVICES = ["bash", "-c", 'source .ci/services >&2 && trap stop_services EXIT && "$@"', "-"]
 

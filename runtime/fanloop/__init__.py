@@ -30,7 +30,7 @@ from ._turn.decisions import Decision
 from ._usage import Usage
 from .events import Event, PendingCall
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Agent",
