@@ -3,6 +3,7 @@ import os
 import anyio
 import anyio.pytest_plugin
 import pytest
+import structlog
 from blockbuster import blockbuster_ctx
 from hypothesis import HealthCheck, settings
 
@@ -30,6 +31,13 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_structlog():
+    """`capture_logs` leaves structlog configured, which would keep later lines from `caplog`."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(autouse=True)
