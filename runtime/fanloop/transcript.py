@@ -21,6 +21,7 @@ CallState: TypeAlias = Literal[
 
 
 SpanKind: TypeAlias = Literal[
+    "busy",
     "queue",
     "admission",
     "request",
@@ -36,9 +37,11 @@ class Span:
     """A stretch of a turn's time, from `time` on, that went to something other than its calls.
 
     Attributes:
-        kind: The turn waited in the `queue` for a worker, or for `admission` at a rate limit. It
-            made an attempt at a `request`, or a `refresh` of the prompt cache. It waited for a
-            `retry`, or took a `sleep` through an outage. A `failure` is the moment when it failed.
+        kind: The turn waited while its conversation was `busy`, in the `queue` for a worker, or for
+            `admission` at a rate limit. It made an attempt at a `request`, or a `refresh` of the
+            prompt cache. It waited for a `retry`, or took a `sleep` through an outage. A `failure`
+            is the moment when it failed.
+        duration: For a sleep that has not ended, how long it is to last.
         error: Why an attempt or the turn failed, or why the turn slept. `message` has the words.
         usd: What a request cost, or `None` if its price is not known.
     """

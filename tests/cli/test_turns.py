@@ -13,7 +13,7 @@ from cli_support import DEFUSED, HOSTILE, assert_inert, fanloop
 from services import address, sql, store_maker
 from support import scripted
 
-from fanloop import Conversation, tool
+from fanloop import Context, Conversation, Retry, tool
 from fanloop.runs import Runs
 from fanloop.testing import Failure, call
 
@@ -34,11 +34,17 @@ def refund(order: int, note: str = "") -> str:
 def lookup(key: str) -> str: ...
 
 
-def work(new_store, id, prompt, *steps):
+@tool(idempotent=True)
+async def book(ctx: Context) -> str:
+    seats = await ctx.ask("How many seats?", int, expires_after=3600)
+    return f"{seats + 1} for {await ctx.ask(HOSTILE)}"
+
+
+def work(new_store, id, prompt, *steps, **options):
     """Have a worker of the queue `mail` take a turn until it stops. Gives the conversation."""
 
     async def run():
-        agent, _ = scripted(*steps, tools=[refund, lookup])
+        agent, _ = scripted(*steps, tools=[refund, lookup, book], **options)
         async with new_store() as store, Runs(store, agent, queue="mail") as runs:
             if prompt:
                 await runs.start(id, prompt)
@@ -107,6 +113,50 @@ def test_decisions_reach_the_turns_own_queue_and_are_drawn_after_its_events_have
     usd = sum(charge.usd or 0 for charge in conversation.charges())
     assert re.search(rf"Time: .*retries .*people and jobs .* Cost: \${usd:.4f}\.", shown)
     assert json.loads(turns("show", "a", "--json"))["usd"] == pytest.approx(usd)
+
+
+def test_each_question_is_shown_with_what_it_takes_and_answered_once(new_store):
+    [first] = work(new_store, "a", "Book.", call("book")).pending
+    shown = turns("show", "a")
+    assert re.search(rf"{first.call_id}-q1  question: book, expires in \d+ min\n", shown)
+    assert "How many seats?" in shown and 'answer: {"type": "integer"}' in shown
+    code, _, err = fanloop("turns", "answer", "a", first.id, "2")
+    assert code == 2 and "cannot take this answer" in err
+    turns("answer", "a", first.id, "2", "--json")
+    [second] = work(new_store, "a", None).pending
+    assert_inert(turns("show", "a"))
+    assert "already decided" in fanloop("turns", "answer", "a", first.id, "2", "--json")[2]
+    turns("answer", "a", second.id, "7")
+    assert "3 for 7" in json.dumps(work(new_store, "a", None, "Done.").messages)
+
+
+def test_a_sleeper_shows_its_cause_its_time_so_far_and_the_prompts_behind_it(new_store):
+    async def fall_asleep():
+        agent, _ = scripted(Failure(429, retry_after=7200), retry=Retry(attempts=1))
+        async with new_store() as store, Runs(store, agent, queue="mail") as runs:
+            await runs.start("a", "Go.")
+            with anyio.fail_after(20):
+                while (await store.summary("a")).status != "sleeping":
+                    await anyio.sleep(0.005)
+            await runs.start("a", HOSTILE, if_busy="queue")
+
+    anyio.run(fall_asleep)
+    shown = turns("show", "a")
+    assert_inert(shown)
+    assert re.search(r"asleep .*> +[\d.]+ m?s ModelUnavailable", shown)
+    assert re.search(r"retries [\d.]+ m?s", shown) and "HTTP 429" in shown
+    assert re.search(rf"next prompt: .*{re.escape(DEFUSED)}", shown)
+    assert len(json.loads(turns("show", "a", "--json"))["queued_prompts"]) == 1
+    assert turns("cancel", "a") == "a is queued.\n"
+    work(new_store, "a", None, "Hi.")
+    shown = turns("show", "a", "--all")
+    assert re.search(r"retries [\d.]+ m?s", shown) and "turn before" in shown
+
+
+def test_following_a_turn_tells_why_it_sleeps(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._sleeps._FIRST_DELAY", 0.002)
+    work(new_store, "a", "Go.", Failure(500), "Done.", retry=Retry(attempts=1))
+    assert re.search(r"Asleep for [\d.]+ ms: ModelUnavailable\n", turns("follow", "a"))
 
 
 def test_a_failed_turn_shows_why_and_is_retried_in_its_queue(new_store):

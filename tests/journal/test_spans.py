@@ -100,3 +100,32 @@ async def test_a_browser_gets_only_the_causes_people_and_costs_that_show_allows(
 def test_a_browser_never_gets_the_words_of_another_programs_exception():
     ended = {"type": "ended", "outcome": "failed", "error": "OSError", "message": "/srv", "at": 1}
     assert "/srv" not in json.dumps(Show(errors=True, timeline=True).snapshot(journal(ended)))
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        {"type": "ended", "outcome": "cancelled", "at": 130},
+        {
+            "type": "input",
+            "content": [{"type": "text", "text": "2"}],
+            "source": "prompt",
+            "at": 130,
+        },
+    ],
+)
+def test_a_sleep_ends_with_its_turn(then):
+    slept = {"type": "slept", "error": "E", "message": "Down.", "seconds": 7200, "at": 110}
+    [sleep] = journal(slept, then).transcript()[0].spans
+    assert sleep.duration == 20
+
+
+def test_the_wait_of_a_prompt_for_a_busy_conversation_belongs_to_its_own_turn():
+    prompt = {"content": [{"type": "text", "text": "Next."}], "id": "2"}
+    first, _, second = journal(
+        {"type": "queued", **prompt, "queue": "default", "at": 100},
+        {"type": "ended", "outcome": "cancelled", "at": 160},
+        {"type": "input", **prompt, "source": "prompt", "at": 160},
+    ).transcript()
+    assert first.spans == ()
+    assert [(span.kind, span.time, span.duration) for span in second.spans] == [("busy", 100, 60)]

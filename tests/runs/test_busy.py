@@ -98,6 +98,24 @@ async def test_a_prompt_follows_a_turn_that_ends_without_runs(new_store):
         assert words(await runs.wait("a")) == ["Pay.", "", "Paid.", "2", "B."]
 
 
+async def test_a_prompt_follows_a_turn_that_runs_has_never_had(new_store):
+    gate = Gate()
+    pay, _ = payer(approval=True)
+    agent, _ = scripted(call("pay", amount=1), "Paid.", [gate, "B."], tools=[pay])
+    async with new_store() as store:
+        async with store.open("a") as conversation:
+            await agent.run("Pay.", conversation=conversation)
+        await Runs(store, None).start("a", "2", if_busy="queue")
+        async with store.open("a") as conversation:
+            await conversation.approve(conversation.pending[0].id)
+            await agent.run(conversation=conversation)
+        assert (await store.summary("a")).status == "queued"
+        async with Runs(store, agent) as runs:
+            await gate.reached.wait()
+            gate.open()
+            assert words(await runs.wait("a")) == ["Pay.", "", "Paid.", "2", "B."]
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [

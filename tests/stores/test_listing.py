@@ -161,6 +161,9 @@ async def test_an_expiry_removes_only_what_has_ended(store, new_store):
     kept = ["failed, and waits", "open elsewhere", "open here", "paused", "queued", "unfinished"]
     assert sorted(await ids(store)) == kept
     assert await sql(new_store, "SELECT count(*) FROM @last_turns") == [(1,)]
+    for pending in waiting.pending:
+        await Runs(store, None).deny("failed, and waits", pending.id)
+    assert await store.expire(TOMORROW, "failed") == 1
 
 
 async def test_an_expiry_takes_many_batches_and_leaves_no_copy(store, new_store, monkeypatch):
@@ -216,3 +219,27 @@ async def test_an_expiry_says_so_if_a_reader_keeps_a_copy(new_store):
             with pytest.raises(StoreError, match="erase the last copy"):
                 await store.expire(TOMORROW)
         assert await store.expire(TOMORROW) == 0 and await ids(store) == []
+
+
+async def test_a_prompt_that_waits_behind_an_ended_turn_is_listed_and_never_expires(store):
+    await one_of_each(store)
+    await Runs(store, None).start("paused", "Next.", if_busy="queue")
+    async with store.open("paused") as conversation:
+        await conversation.cancel()
+    await store.add("a copy", conversation)
+    await store.expire(TOMORROW)
+    for id in ("paused", "a copy"):
+        assert await Runs(store, None).queued_prompts(id) == ["Next."]
+    assert await ids(store, status="queued") == ["paused", "queued"]
+    assert all(queue.oldest_wait < 3600 for queue in await store.queues())
+
+
+async def test_a_deadline_beyond_the_calendar_breaks_no_listing(store):
+    @tool(approval=True, expires_after=1e18)
+    def pay() -> str: ...
+
+    async with Runs(store, scripted(call("pay"), tools=[pay])[0]) as runs:
+        await runs.start("a", "Pay.")
+        await runs.wait("a")
+    [summary] = await store.list()
+    assert summary.wakes_at.astimezone().year == 9999

@@ -20,16 +20,23 @@ def add_costs(first: float | None, second: float | None) -> float | None:
 
 def extend_spans(spans: list[Span], entry: entries.Entry) -> None:
     """Add what an entry records to the spans of its turn."""
+    match entry:
+        case entries.Ended() | entries.Input(source="prompt") if entry.at:
+            _end_sleep(spans, entry.at)
     for span in _spans_of(entry):
+        _end_sleep(spans, span.time)
         last = spans[-1] if spans else None
-        if last and last.kind == "sleep":
-            # A sleep is recorded as it was planned, and whatever follows may have cut it short.
-            slept = min(last.duration, max(span.time - last.time, 0))
-            spans[-1] = replace(last, duration=slept)
-        elif last and _is_retried(last) and span.kind in _ATTEMPTS:
+        if last and _is_retried(last) and span.kind in _ATTEMPTS:
             failed = last.time + last.duration
             spans.append(Span(kind="retry", time=failed, duration=max(span.time - failed, 0)))
         spans.append(span)
+
+
+def _end_sleep(spans: list[Span], at: float) -> None:
+    """A sleep is recorded as it was planned, and whatever follows may have cut it short."""
+    if spans and spans[-1].kind == "sleep":
+        sleep = spans[-1]
+        spans[-1] = replace(sleep, duration=min(sleep.duration, max(at - sleep.time, 0)))
 
 
 def _is_retried(span: Span) -> bool:

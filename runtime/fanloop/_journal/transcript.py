@@ -52,6 +52,7 @@ class _Reader:
         self._nested: dict[str, dict[str, list[entries.Entry]]] = defaultdict(dict)
         self._request_duration: float | None = None
         self._spans: dict[int, list[Span]] = defaultdict(list)  # by the index of their turn
+        self._queued_at: dict[str | None, float] = {}  # by the id of a prompt that waits
         self._reply_usd: float | None = 0.0  # of the requests since the last reply or prompt
 
     def read(self, entry: entries.Entry) -> None:
@@ -126,8 +127,13 @@ class _Reader:
         """Note what an entry says of time and money."""
         extend_spans(self._spans[len(self._turn_starts) - 1], entry)
         match entry:
+            case entries.Queued():
+                self._queued_at[entry.id] = entry.at
             case entries.Input(source="prompt"):
                 self._reply_usd = 0.0
+                if since := self._queued_at.pop(entry.id, None):
+                    busy = Span(kind="busy", time=since, duration=max(entry.at - since, 0))
+                    self._spans[len(self._turn_starts)].append(busy)
             case entries.Spent(call_id=None):
                 self._reply_usd = add_costs(self._reply_usd, cost_of(entry))
             case entries.Spent(call_id=str(call_id)) if call_id in self._call_places:

@@ -11,7 +11,7 @@ import anyio
 from .. import Conversation, ConversationBusy, Decision
 from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
-from .._journal.content import Prompt
+from .._journal.content import Prompt, content_text
 from .._journal.entries import Queued, check_input_id
 from .._journal.media import prompt_blocks
 from .._settings import check_standing, require_at_least
@@ -312,6 +312,11 @@ class Caller:
         """
         turn = await require_turn(self._store.turns, id)
         return await read_conversation(self._store, id, turn)
+
+    async def queued_prompts(self, id: str) -> list[str]:
+        """The text of each prompt that waits for the turn to end. Raises as `read` does."""
+        journal = (await self.read(id)).turn.journal
+        return [content_text(prompt.content) for prompt in journal.queued]
 
     async def _wake(self, id: str) -> None:
         """The turn is active, so see to it that a worker has it or takes it."""

@@ -174,6 +174,8 @@ class HeldTurn:
             if goes_on or self._turn.journal.next_prompt:
                 await self._write(row._replace(is_active=True, queue=queue, tries=0), row.entries)
                 self._advance(Step.ENQUEUE)
+            elif self._turn.journal.queued and not row.queue:
+                await self._write(row._replace(queue=queue), row.entries)  # a timer needs a row
             elif row.length == row.entries < self._turn.position:
                 await self._write(row, row.entries)  # so watchers still get the turn's events
 

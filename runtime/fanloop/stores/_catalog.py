@@ -33,12 +33,13 @@ _FEW = 2000  # so many rows are sorted in a few milliseconds
 # In these, `@` marks a table. `j` is a journal's row.
 _OF_TURN = "FROM @last_turns WHERE conversation = key"
 _IS_HELD = "holder IN (SELECT name FROM @leases WHERE expires > :now)"
+_HAS_WORK = "(queued IS NOT NULL OR ready IS NOT NULL OR wake <= :now)"
 _PLACE = f"CASE WHEN {_IS_HELD} THEN 'running' WHEN wake > :now THEN 'sleeping' ELSE 'queued' END"
 # The decisions on a paused turn that is in line may still be commands, which only a worker records.
 _STATUS = f"""
     CASE WHEN status = 'unfinished' THEN CASE
         WHEN {_IS_HELD} THEN 'running'
-        ELSE coalesce((SELECT {_PLACE} {_OF_TURN} AND queued IS NOT NULL), status)
+        ELSE coalesce((SELECT {_PLACE} {_OF_TURN} AND {_HAS_WORK}), status)
     END WHEN status = 'paused' THEN
         coalesce((SELECT 'queued' {_OF_TURN} AND {IN_LINE}), status)
     ELSE status END
@@ -68,8 +69,7 @@ _CANDIDATES = {
 _QUEUES = f"""
     SELECT queue, place, count(*), :now - min(coalesce(ready, wake, queued)) FROM (
         SELECT queue, ready, wake, queued, {_PLACE} AS place
-        FROM @last_turns JOIN @journals ON key = conversation
-        WHERE queued IS NOT NULL OR ready IS NOT NULL OR wake <= :now
+        FROM @last_turns JOIN @journals ON key = conversation WHERE {_HAS_WORK}
     ) AS active GROUP BY queue, place ORDER BY queue
 """
 

@@ -35,6 +35,8 @@ class Digest(NamedTuple):
                 usd = add_costs(usd, cost_of(entry))
             elif isinstance(entry, Reply) and entry.usage and entry.usage.total_tokens:
                 usd = None  # format 1 recorded no prices
+        if journal.next_prompt:  # its turn has yet to begin, and an expiry must not remove it
+            return type(self)("unfinished", usd)
         status = journal.status
         error = journal.ending.error if journal.ending else None
         return type(self)(status, usd, error, None if status == "unfinished" else _waits(journal))

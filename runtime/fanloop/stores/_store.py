@@ -202,8 +202,8 @@ class Store:
     async def expire(self, before: datetime, prefix: str = "") -> int:
         """Delete the conversations under `prefix` that ended before a time, and say how many.
 
-        One is kept while it is open, a call of it waits, or its last turn has not ended. Those that
-        a cancellation leaves are whole.
+        One is kept while it is open, a call or a prompt of it waits, or its last turn has not
+        ended. Those that a cancellation leaves are whole.
         """
         return await self._open_store.expire(*_range_of(prefix), _timestamp(before, "before"))
 

@@ -9,6 +9,8 @@ import msgspec
 from .._journal.entries import WaitsFor
 from ._catalog import Listed, TurnStatus
 
+_LATEST = datetime(9999, 6, 1, tzinfo=UTC).timestamp()  # a `datetime` cannot be much later
+
 
 class Wait(NamedTuple):
     """A kind of wait, as in `PendingCall.kind`, and the tool whose calls wait so."""
@@ -69,6 +71,8 @@ def summary_of(row: Listed) -> Summary:
         usd=row.usd,
         error=row.error,
         waits_for=tuple(Wait(*pair) for pair in msgspec.json.decode(waits or "[]")),
-        wakes_at=None if row.wakes is None else datetime.fromtimestamp(row.wakes, UTC),
+        wakes_at=None
+        if row.wakes is None
+        else datetime.fromtimestamp(min(row.wakes, _LATEST), UTC),
         queue=row.queue,
     )

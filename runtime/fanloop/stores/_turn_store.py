@@ -213,7 +213,7 @@ def keep_timer(store: OpenStore, lease: Lease, conversation: Conversation) -> No
         current = turn()
         due_at = current.journal.due_at if current else None
         if due_at is not None and (timer_at is None or due_at < timer_at):
-            await TurnLease(store, lease).set_timer(due_at - time())
+            await TurnLease(store, lease).set_timer(max(due_at - time(), 0))
             timer_at = due_at
 
     lease.before_append = before_append

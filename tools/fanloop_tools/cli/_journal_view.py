@@ -20,6 +20,7 @@ _BRIEF = 200  # characters of a prompt, a reply or an error
 _MAX_SPANS = 12  # in one round; an outage of a day has thousands
 # For each kind of span, its name in a round, and what its time counts as.
 _SPANS = {
+    "busy": ("turn before", "queues"),
     "queue": ("queued", "queues"),
     "admission": ("rate limit", "queues"),
     "request": ("model", "model"),
@@ -40,9 +41,13 @@ class _Round:
 
 
 def draw_conversation(
-    screen: Screen, summary: Summary, conversation: Conversation, all_turns: bool
+    screen: Screen,
+    summary: Summary,
+    conversation: Conversation,
+    prompts: list[str],
+    all_turns: bool,
 ) -> None:
-    """Draw the last turn or all, and then how the conversation stands."""
+    """Draw the last turn or all, and then how the conversation stands. `prompts` are queued."""
     # What has not ended is drawn up to now, unless nothing is at work on it or waits for it.
     is_live = summary.status in ("queued", "running", "sleeping") or summary.waits_for
     now = time() if is_live else summary.updated.timestamp()
@@ -56,15 +61,22 @@ def draw_conversation(
         screen.say(f"  {one_line(conversation.error_message)}", "red")
     for call in conversation.pending:
         _draw_pending(screen, call)
+    for prompt in prompts:
+        screen.say(f"  next prompt: {one_line(prompt, _BRIEF)}")
     queue = f" Queue: {one_line(summary.queue)}." if summary.queue else ""
     screen.say(f"Cost in all: {cost(summary.usd)}. Changed: {local_time(summary.updated)}.{queue}")
 
 
 def _draw_pending(screen: Screen, call: PendingCall) -> None:
-    screen.say(f"  {one_line(call.id)}  {call.kind}: {full_name(call)}", "yellow")
+    line = f"  {one_line(call.id)}  {call.kind}: {full_name(call)}"
+    if call.expires_at is not None:
+        line += f", expires in {duration(max(call.expires_at - time(), 0))}"
+    screen.say(line, "yellow")
     screen.say(f"    input: {exact(call.input)}")
     if call.info is not None:
         screen.say(f"    info: {exact(call.info)}")
+    if call.kind == "question":
+        screen.say(f"    answer: {exact(call.schema)}")
 
 
 def _turns(items: Sequence[Item]) -> list[list[Item]]:
@@ -164,7 +176,9 @@ def _span_bar(span: Span, now: float) -> Bar:
     is_request = span.kind in ("request", "refresh")
     style = "red" if span.error else "blue" if is_request else "yellow"
     mark = STREAMING if is_request else WAITING
-    return _bar(name, span.time, span.duration, now, mark=mark, style=style, note=span.error)
+    is_asleep = span.kind == "sleep" and span.time + span.duration > now
+    seconds = None if is_asleep else span.duration
+    return _bar(name, span.time, seconds, now, mark=mark, style=style, note=span.error)
 
 
 def _call_bars(call: CallItem, now: float) -> Iterator[Bar]:

@@ -20,7 +20,7 @@ from ._drive import run_until_stopped
 from ._exits import Exit
 from ._journal_view import draw_conversation
 from ._screen import Screen
-from ._text import one_line, safe
+from ._text import duration, one_line, safe
 
 _TEMPORAL = "temporal:"  # begins the names of Temporal's queues in a store
 _IN_PROGRESS = ("queued", "running", "sleeping")
@@ -80,17 +80,22 @@ async def list_queues(store: Store, screen: Screen, as_json: bool) -> None:
 
 
 async def show(store: Store, screen: Screen, id: str, all_turns: bool, as_json: bool) -> None:
-    conversation = await Runs(store, None).read(id)
+    runs = Runs(store, None)
+    conversation = await runs.read(id)
+    prompts = await runs.queued_prompts(id)
     summary = await store.summary(id)
     if as_json:
         details = {
             "error_message": conversation.error_message,
             "pending": conversation.pending,
+            "queued_prompts": prompts,
             "items": conversation.transcript(),
         }
         await _write_json(msgspec.to_builtins(summary) | details)
     else:
-        await to_thread.run_sync(draw_conversation, screen, summary, conversation, all_turns)
+        await to_thread.run_sync(
+            draw_conversation, screen, summary, conversation, prompts, all_turns
+        )
 
 
 async def follow(store: Store, screen: Screen, id: str, as_json: bool) -> None:
@@ -100,6 +105,9 @@ async def follow(store: Store, screen: Screen, id: str, as_json: bool) -> None:
                 await _write_json(event.to_dict())
             elif event.type == "turn_snapshot":
                 await show(store, screen, id, all_turns=False, as_json=False)
+            elif event.type == "turn_sleeping":
+                line = f"Asleep for {duration(event.retry_in)}: {one_line(event.error)}"
+                await to_thread.run_sync(screen.say, line, "yellow")
             else:
                 await to_thread.run_sync(screen.show, event)
     if not as_json:
