@@ -117,3 +117,13 @@ async def finish(run):
     async for _ in run:
         pass
     return run.result
+
+
+async def until(runs, id, condition):
+    """The conversation, once `condition` holds for it. `runs.wait` would return at a pause."""
+    with anyio.fail_after(20):
+        while True:
+            conversation = await runs.read(id)
+            if condition(conversation):
+                return conversation
+            await anyio.sleep(0.01)

@@ -5,6 +5,7 @@ Run as a script, this file is a worker to be killed.
 
 import asyncio
 import os
+import re
 import sys
 import uuid
 from contextlib import asynccontextmanager
@@ -15,9 +16,9 @@ from types import SimpleNamespace
 import anyio
 import pytest
 from services import Child, address, empty_schema
-from support import contents, scripted
+from support import contents, results, scripted, until
 
-from fanloop import Budget, Context, LimitReached, Retry, tool
+from fanloop import Budget, Context, Deferred, LimitReached, Retry, tool
 from fanloop.stores import ConversationBusy, PostgresStore, SQLiteStore, StoreError
 from fanloop.testing import Failure, Reply, call
 from fanloop.web import SSEResponse
@@ -37,6 +38,7 @@ from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.worker import Replayer
 
 from fanloop.temporal import Runs, create_worker
+from fanloop.temporal._workflow import AgentWorkflow
 
 pytestmark = pytest.mark.slow
 
@@ -201,7 +203,7 @@ async def test_approvals_denials_and_answers_are_updates(rig):
         await runs.start("a", "Go.")
         one, two, question = (each.id for each in (await runs.wait("a")).pending)
         assert await runs.handle("a").execute_update("settled") is True
-        assert "unknown or already decided" in await refusal(call_id="other", kind="approve")
+        assert "is unknown" in await refusal(call_id="other", kind="approve")
         assert "use answer()" in await refusal(call_id=question, kind="approve")
         assert "approve, deny or answer" in await refusal(call_id=one, kind="allow")
         rivals = [refusal(call_id=one, kind="approve") for _ in range(2)]
@@ -230,6 +232,104 @@ async def test_a_call_of_a_sub_agent_is_approved_on_another_worker(rig):
         await update(rig.runs, "a", call_id=waiting.id, kind="approve")
         assert last_text(await rig.runs.wait("a")) == "Done."
     assert (waiting.via, paid, len(model.requests)) == (("clerk",), [1], 2)
+
+
+async def test_an_update_names_its_author_edits_a_call_and_learns_why_a_call_is_closed(rig):
+    @tool(external=True, expires_after=0.01)
+    def soon() -> str: ...
+
+    gated, _, paid = gated_agent()
+    agent, model = scripted(
+        call("soon"), call("pay", amount=9), "Done.", tools=[*gated.tools, soon]
+    )
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        conversation = await until(rig.runs, "a", lambda c: [p.name for p in c.pending] == ["pay"])
+        await rig.runs.handle("a").execute_update("settled")
+        [expired] = results(model.requests[1])
+        approval = {"call_id": conversation.pending[0].id, "kind": "approve"}
+        refused = [
+            ({"call_id": expired["tool_use_id"], "kind": "answer", "value": 1}, "closed.*in time"),
+            ({**approval, "by": 7}, "by"),
+            ({**approval, "input": "all"}, "input"),
+        ]
+        for decision, reason in refused:
+            with pytest.raises(WorkflowUpdateFailedError) as raised:
+                await update(rig.runs, "a", **decision)
+            assert raised.value.cause.type == "BadDecision"
+            assert re.search(reason, raised.value.cause.message)
+        await update(rig.runs, "a", **approval, by="Grace", input={"amount": 5})
+        assert "Grace" in (await rig.runs.wait("a")).to_json() and paid == [5]
+
+
+async def test_an_update_answers_a_question_that_keeps_its_run(rig):
+    async def book(ctx: Context[None]) -> str:
+        return await ctx.ask("Which seat?")
+
+    agent, model = scripted(call("book"), "Done.", tools=[book])
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        [question] = (await until(rig.runs, "a", lambda c: c.pending)).pending
+        await update(rig.runs, "a", call_id=question.id, kind="answer", value="7A")
+        await rig.runs.handle("a").result()
+    assert contents(model.requests[1]) == ["7A"]
+
+
+async def test_a_deadline_is_a_timer_that_outlasts_continuing_as_new_and_replays(rig):
+    async def nap() -> Deferred:
+        return Deferred(expires_after=5, default="awake")
+
+    agent, model = scripted(call("nap"), "Done.", tools=[nap])
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        handle = rig.runs.handle("a")
+        assert await handle.execute_update("settled")
+        first = (await handle.describe()).run_id
+        await asyncio.gather(*(handle.signal("resume") for _ in range(100)))
+        await handle.result()
+        assert (await handle.describe()).run_id != first
+    assert contents(model.requests[1]) == ["awake"]
+    replayer = Replayer(workflows=[AgentWorkflow])
+    last = await handle.fetch_history()
+    assert any(event.HasField("timer_fired_event_attributes") for event in last.events)
+    await replayer.replay_workflow(last)
+    earlier = rig.client.get_workflow_handle(handle.id, run_id=first)
+    await replayer.replay_workflow(await earlier.fetch_history())
+
+
+async def test_a_deadline_that_was_set_through_the_store_is_noticed(rig):
+    async def nap() -> Deferred:
+        return Deferred(expires_after=0.5, default="awake")
+
+    agent, model = scripted("Hello.", call("nap"), "Done.", tools=[nap])
+    async with rig.worker(agent, keep_events=0):  # which makes its chores frequent
+        await rig.runs.start("a", "Hello.")
+        await rig.runs.handle("a").result()
+        async with rig.store.open("a") as conversation:
+            await agent.run("Nap.", conversation=conversation)
+        await until(rig.runs, "a", lambda c: c.status == "answered")
+    assert contents(model.requests[2]) == ["awake"]
+
+
+@pytest.mark.parametrize("how", ["cancel", "terminate"])
+async def test_ending_a_workflow_ends_one_turn_and_keeps_the_queued_prompt(rig, how):
+    agent, _, began, _ = stuck_agent()
+    async with rig.worker(agent, grace=0, keep_events=0):
+        await rig.runs.start("a", "Go.")
+        await began.wait()
+        await rig.runs.start("a", "Next.", if_busy="queue")
+        await getattr(rig.runs.handle("a"), how)()
+        assert (await rig.runs.wait("a")).status == "answered"
+
+
+async def test_prompts_that_leave_no_pause_still_continue_as_new(rig):
+    agent, model = scripted(respond=lambda _: "Done.")
+    for number in range(20):
+        await rig.runs.start("a", str(number), if_busy="queue")
+    first = (await rig.runs.handle("a").describe()).run_id
+    async with rig.worker(agent):
+        await rig.runs.handle("a").result()
+    assert (await rig.runs.handle("a").describe()).run_id != first and len(model.requests) == 20
 
 
 async def test_the_web_serves_a_turn_and_its_approval(rig):
@@ -346,7 +446,7 @@ async def test_a_cancelled_pause_ends_its_workflow_and_takes_no_approval(rig, th
         else:
             await runs.handle("a").cancel()
             assert isinstance(await cause_of_failure(runs, "a"), CancelledError)
-    with pytest.raises(ValueError, match="already decided"):
+    with pytest.raises(ValueError, match="the turn was cancelled"):
         await runs.approve("a", waiting.id)
     assert (await runs.read("a")).status == "cancelled" and not paid
 
@@ -403,7 +503,8 @@ async def test_a_held_turn_can_be_cancelled_and_the_next_is_not_held(rig):
         assert last_text(await rig.runs.wait("a")) == "Done."
 
 
-async def test_after_a_cancel_in_a_retrys_wait_the_next_turn_starts_with_all_its_attempts(rig):
+@pytest.mark.parametrize("if_busy", [None, "interrupt"])
+async def test_a_turn_that_ends_in_a_retrys_wait_leaves_the_next_all_its_attempts(rig, if_busy):
     agent, _ = scripted("Done.")
     delays = [timedelta(hours=1), timedelta(milliseconds=1)]
 
@@ -416,8 +517,9 @@ async def test_after_a_cancel_in_a_retrys_wait_the_next_turn_starts_with_all_its
     async with rig.worker(run):
         await runs.start("a", "Go.")
         await until_activity(rig, "a", lambda activity: activity.attempt == 2)
-        await runs.cancel("a")
-        await runs.start("a", "Next.")
+        if not if_busy:
+            await runs.cancel("a")
+        await runs.start("a", "Next.", if_busy=if_busy)
         with anyio.fail_after(15):
             assert last_text(await runs.wait("a")) == "Done."
 
@@ -718,6 +820,18 @@ async def test_a_turn_that_keeps_losing_its_worker_is_given_up(rig):
     async with rig.worker(scripted()[0]):
         last = [event async for _, event in runs.watch("a")][-1]
     assert (last.outcome, last.error) == ("failed", "WorkerLost")
+
+
+async def test_a_queued_prompt_follows_a_turn_that_is_given_up(rig):
+    runs = Runs(rig.client, rig.store, rig.queue, heartbeat_timeout=2, attempts=1)
+    async with Child(__file__, *rig.where) as doomed:
+        assert await doomed.line() == "ready"
+        await runs.start("a", "charge")
+        assert await doomed.line() == "charging"
+        await runs.start("a", "Next.", if_busy="queue")
+    async with rig.worker(scripted("Done.")[0]):
+        await runs.handle("a").result()
+    assert last_text(await runs.read("a")) == "Done."
 
 
 async def test_the_example(rig):

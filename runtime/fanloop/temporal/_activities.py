@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from logging import ERROR
+from time import time
 from typing import Any, cast
 
 from temporalio import activity
@@ -29,7 +30,9 @@ from ._workflow import (
     GIVE_UP_ACTIVITY,
     HELD,
     RUN_ACTIVITY,
+    RunReport,
     SentDecision,
+    TimedPause,
 )
 
 GRACE = 20
@@ -73,18 +76,21 @@ class Activities:
         )
 
     @activity.defn(name=RUN_ACTIVITY)
-    async def run(self, id: str) -> list[str] | None:
-        """Work until the turn stops, and give the ids of the calls that wait.
+    async def run(self, id: str) -> RunReport:
+        """Work until the turn stops, and report which calls wait, and until when.
 
-        Returns `None` if the turn is handed on. A failure that is not to be retried means that the
-        turn has failed, or that its conversation cannot be read. If an operator pauses the
-        activity, it hands the turn on and fails with `HELD`.
+        Returns `None` if the turn is handed on, or a queued prompt follows it. A failure that is
+        not to be retried means that the turn has failed, or that its conversation cannot be read.
+        If an operator pauses the activity, it hands the turn on and fails with `HELD`.
         """
         async with _attempt():
             while not activity.is_worker_shutdown():
                 # Most signals bring no work, and a lease would be in the way of other callers.
                 if not _may_be_due(await self._read_turn(id)):
-                    return _pending_ids(await self.store.read(id))
+                    conversation = await self.store.read(id)
+                    due_at = conversation.turn.journal.due_at
+                    if due_at is None or due_at > time():
+                        return _report(conversation)
                 with suppress(ConversationBusy):
                     async with self._hold(id) as turn:
                         return await self._take(id, turn)
@@ -95,13 +101,15 @@ class Activities:
     @activity.defn(name=DECIDE_ACTIVITY)
     async def decide(self, id: str, sent: SentDecision) -> None:
         """Record a decision that came as a workflow update, and has passed its validator."""
-        decision = Decision(sent.call_id, cast(Any, sent.kind), sent.value)
         async with _attempt():
             await self._read_turn(id)
-            # An earlier attempt may have stored the decision, and died before reporting that.
-            if activity.info().attempt > 1 and (await self.caller.read(id)).has_recorded(decision):
-                return
             try:
+                kind = cast(Any, sent.kind)
+                decision = Decision(sent.call_id, kind, sent.value, by=sent.by, input=sent.input)
+                # An earlier attempt may have stored the decision, and died before reporting that.
+                is_retry = activity.info().attempt > 1
+                if is_retry and (await self.caller.read(id)).has_recorded(decision):
+                    return
                 await self.caller.decide(id, decision)
             except (TypeError, ValueError) as error:
                 raise ApplicationError(str(error), type=BAD_DECISION, non_retryable=True) from None
@@ -113,12 +121,13 @@ class Activities:
             await self.caller.cancel(id)
 
     @activity.defn(name=GIVE_UP_ACTIVITY)
-    async def give_up(self, id: str) -> None:
-        """End a turn whose last attempt could not record its own failure."""
+    async def give_up(self, id: str) -> bool:
+        """End a turn whose last attempt could not record its failure. Says if another follows."""
         async with _attempt(), self._hold(id, wait=True) as turn:
             if turn.stored.is_active:
                 log(ERROR, "turn_given_up", conversation=id)
                 await turn.fail("WorkerLost")
+        return turn.stored.is_active
 
     async def _read_turn(self, id: str) -> StoredTurn:
         turn = await read_turn(self.store.turns, id)
@@ -126,12 +135,18 @@ class Activities:
             raise unknown_conversation(self.store, id)
         return turn
 
-    async def _take(self, id: str, turn: HeldTurn) -> list[str] | None:
-        if turn.stored.is_active or (_may_be_due(turn.stored) and turn.can_go_on):
+    async def _take(self, id: str, turn: HeldTurn) -> RunReport:
+        journal = turn.conversation.turn.journal
+        turns_before = len(journal.turns)
+        if turn.stored.is_active or turn.is_due or (_may_be_due(turn.stored) and turn.can_go_on):
             await self._supervise(turn, self._work(id, turn))
+        else:
+            await turn.set_timer()
         if not turn.stored.is_active:
-            return _pending_ids(turn.conversation)
+            return _report(turn.conversation)
         details = activity.cancellation_details()
+        if details and details.cancel_requested and len(journal.turns) > turns_before:
+            return []  # the turn is over, so the workflow must not cancel the one that follows
         if details and details.paused:
             # Temporal holds back only the retries of a paused activity. After a result, the
             # workflow would schedule a new activity, which is not paused.
@@ -194,11 +209,15 @@ def _may_be_due(turn: StoredTurn) -> bool:
     return turn.is_active or turn.length != turn.entries
 
 
-def _pending_ids(conversation: Conversation) -> list[str]:
+def _report(conversation: Conversation) -> RunReport:
     """What to tell the workflow of a turn that has stopped. Raises if it has failed."""
+    pending = [call.id for call in conversation.pending]
+    due_at = conversation.turn.journal.due_at
+    if due_at is not None:
+        return TimedPause(pending=pending, deadline=min(due_at, time() + FOR_EVER))
     if conversation.status == "failed":
         raise ApplicationError("The turn has failed.", type=conversation.error, non_retryable=True)
-    return [call.id for call in conversation.pending]
+    return pending
 
 
 @asynccontextmanager

@@ -16,6 +16,7 @@ from .._event_loop import wait_through_cancellation
 from .._log import log
 from .._settings import require_at_least
 from ..runs._caller import Caller
+from ..runs._commands import Command
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
 from ..runs._reading import require_turn
 from ..stores import Store
@@ -96,14 +97,6 @@ class Runs(Caller):
         """Temporal's handle on the latest workflow of a conversation."""
         return self._dispatcher.handle(id)
 
-    async def cancel(self, id: str) -> None:
-        """End a turn that is queued, running or paused, and return once it has stopped.
-
-        It does nothing to any other. `start` can resume a cancelled turn.
-        """
-        await super().cancel(id)
-        await self._dispatcher.report_cancel(id)
-
     async def wait(self, id: str) -> Conversation:
         """Wait until the turn is answered, paused, cancelled or failed, and `read` it.
 
@@ -129,6 +122,13 @@ class Runs(Caller):
 
     async def _wake(self, id: str) -> None:
         await self._dispatcher.wake(id)
+
+    async def _wait_until_stopped(
+        self, id: str, command: Command, *, first: int | None = None
+    ) -> None:
+        """After a cancel or an interruption, tell the workflow as well."""
+        await super()._wait_until_stopped(id, command, first=first)
+        await self._dispatcher.report_cancel(id)
 
 
 class _Working:

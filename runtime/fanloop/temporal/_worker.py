@@ -62,8 +62,9 @@ def create_worker(
 class TurnWorker(Worker):
     """While it runs, it also prunes old events and looks for stray turns.
 
-    A turn is stray if the store has it queued and no workflow is at work on it. That happens when a
-    caller dies between its write and its signal, and when a workflow is terminated.
+    A turn is stray if it is due in the store and no workflow is at work on it. That happens when a
+    caller dies between its write and its signal, when a workflow is terminated or cancelled, and
+    when a deadline was set through `store.open`.
     """
 
     def __init__(self, dispatcher: Dispatcher, activities: Activities, **options: Any) -> None:
@@ -105,9 +106,10 @@ class TurnWorker(Worker):
 
     async def _waiting_turns(self) -> set[str]:
         turns = self._turns.store.turns
-        look = await turns.look(
-            self._dispatcher.queue, lanes=_STRAYS_AT_ONCE, depth=_STRAYS_AT_ONCE
-        )
+        queue = self._dispatcher.queue
+        look = await turns.look(queue, lanes=_STRAYS_AT_ONCE, depth=_STRAYS_AT_ONCE)
+        if look.has_turns_to_wake:
+            await turns.wake(queue)
         return {turn.id for turn in look.turns}
 
     async def _adopt_if_stray(self, id: str) -> None:
@@ -116,6 +118,9 @@ class TurnWorker(Worker):
             await self._dispatcher.wake(id)
         elif workflow.status is WorkflowExecutionStatus.TERMINATED:
             await self._turns.caller.cancel(id)
+            turn = await self._turns.store.turns.read(id, commands_after=None)
+            if turn and turn.is_active:  # a prompt was queued behind the cancelled turn
+                await self._dispatcher.wake(id)
         else:
             state = workflow.raw_description
             is_busy = state.pending_activities or state.HasField("pending_workflow_task")

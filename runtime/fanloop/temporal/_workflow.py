@@ -1,13 +1,14 @@
-"""The workflow: run the conversation, and while calls wait, wait for decisions.
+"""The workflow: run the conversation, and while calls wait, wait for decisions or a deadline.
 
 Running workflows are replayed against this code. So a change to what it schedules needs
-`workflow.patched`, and the fields of `Job` and `SentDecision` are a wire format.
+`workflow.patched`, and the fields of `Job`, `SentDecision` and `TimedPause` are a wire format.
 """
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -20,9 +21,14 @@ GIVE_UP_ACTIVITY = "fanloop.give_up"
 BAD_DECISION = "BadDecision"  # the type of the error that refuses a decision
 HELD = "TurnHeld"  # the type of the error with which a paused activity gives its worker up
 
-# A patch. Workflows that predate it end without recording a cancel or a lost worker in the store.
-_ENDS_ITS_TURN = "ends-its-turn"
+# Patches, each with what the workflows that predate it do instead.
+_ENDS_ITS_TURN = "ends-its-turn"  # they record neither a cancel nor a lost worker in the store
+_SETS_TIMERS = "sets-timers"  # they wait for a signal, which a worker's chores send at a deadline
+_DECIDES_IN_A_RUN = "decides-in-a-run"  # their updates wait for the run's end
+_CONTINUES_WHEN_DUE = "continues-when-due"  # they continue as new only in a pause
+
 _UNLIMITED = 0  # attempts
+_SHORTEST_TIMER = 0.25  # seconds, so that a worker whose clock is behind is not asked without rest
 
 
 @dataclass(frozen=True)
@@ -33,15 +39,29 @@ class Job:
     heartbeat_timeout: float
     attempts: int
     pending: list[str] | None = None  # set where a paused workflow continues as new
+    deadline: float | None = None  # likewise
+
+
+class TimedPause(TypedDict):
+    """The ids of the calls that wait, and the Unix time at which the turn is due without them."""
+
+    pending: list[str]
+    deadline: float
+
+
+# How a run has stopped. A list has the ids of the calls that wait. `None` says: run again.
+RunReport: TypeAlias = list[str] | TimedPause | None
 
 
 @dataclass(frozen=True)
 class SentDecision:
-    """A `Decision` as it arrives. Any `kind` decodes, so that a wrong one gets a clear error."""
+    """A `Decision` as it arrives. Wrong values decode too, so that they get a clear error."""
 
     call_id: str
     kind: str
     value: Any = None
+    by: Any = None
+    input: Any = None
 
 
 # The sandbox would import all of fanloop again for each run, and this class calls only Temporal.
@@ -53,19 +73,27 @@ class AgentWorkflow:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._pending = job.pending or []
+        self._deadline = job.deadline
+        self._deciding = 0  # updates whose decisions are on their way to the store
         self._due = job.pending is None  # the journal has changed since it was last run
         self._ended = False
         self._turn_is_over = False
-        self._activity_lock = asyncio.Lock()  # activities take turns, as each needs the lease
+        self._activity_lock = asyncio.Lock()  # a run holds it, as do updates before their patch
 
     @workflow.run
     async def run(self, job: Job) -> None:
         """Run until no call waits. A cancelled workflow ends once its turn has stopped."""
         try:
-            while self._due or self._pending:
-                await workflow.wait_condition(lambda: self._due or self._should_continue_as_new())
+            while not self._has_nothing_left():
+                await self._wait_for_work()
+                if self._has_nothing_left():
+                    break
                 if not self._due:
-                    workflow.continue_as_new(replace(job, pending=self._pending))
+                    paused = replace(job, pending=self._pending, deadline=self._deadline)
+                    workflow.continue_as_new(paused)
+                # Prompts that queue can keep a workflow from ever pausing.
+                if self._should_continue_as_new() and workflow.patched(_CONTINUES_WHEN_DUE):
+                    workflow.continue_as_new(replace(job, pending=None, deadline=None))
                 async with self._activity_lock:
                     await self._run_turn()
                 if self._cancelled():
@@ -92,37 +120,47 @@ class AgentWorkflow:
 
     @workflow.update
     async def decide(self, decision: SentDecision) -> None:
-        """Store a decision, and run again. One that comes during a run waits for the pause."""
-        async with self._activity_lock:
+        """Store a decision, and run again. A run in progress gets it, and may be waiting for it."""
+        async with nullcontext() if workflow.patched(_DECIDES_IN_A_RUN) else self._activity_lock:
             if self._ended or self._cancelled():
                 message = f"Call {decision.call_id!r} cannot be decided: the run has ended."
                 raise ApplicationError(message, type=BAD_DECISION)
+            self._deciding += 1
             try:
                 await self._execute(DECIDE_ACTIVITY, decision, attempts=self._job.attempts)
             except ActivityError as error:
                 raise error.cause or error from None
+            finally:
+                self._deciding -= 1
             self._due = True
 
     @decide.validator
     def _validate(self, decision: SentDecision) -> None:
-        # An update that its validator refuses leaves nothing in the history.
+        # An update that its validator refuses leaves nothing in the history. The activity checks
+        # the rest, since only the journal can say why a call no longer waits.
         if decision.kind not in ("approve", "deny", "answer"):
             raise ApplicationError(
                 f"kind is approve, deny or answer, not {decision.kind!r}.", type=BAD_DECISION
             )
-        # `_pending` is current only during a pause. Otherwise the activity checks the journal.
-        if self._paused() and decision.call_id not in self._pending:
-            message = (
-                f"Call {decision.call_id!r} is unknown or already decided. "
-                f"Pending: {self._pending}."
+
+    async def _wait_for_work(self) -> None:
+        """Wait until the turn is due, or the workflow is to end or to continue as new."""
+        timeout = None
+        if not self._due and self._deadline is not None and workflow.patched(_SETS_TIMERS):
+            timeout = max(self._deadline - workflow.time(), _SHORTEST_TIMER)
+        try:
+            await workflow.wait_condition(
+                lambda: self._due or self._has_nothing_left() or self._should_continue_as_new(),
+                timeout=timeout,
             )
-            raise ApplicationError(message, type=BAD_DECISION)
+        except TimeoutError:
+            self._due = True
 
     async def _run_turn(self) -> None:
         self._due = False
         self._turn_is_over = False
         try:
-            pending = await self._execute(RUN_ACTIVITY, attempts=self._job.attempts)
+            report: RunReport = await self._execute(RUN_ACTIVITY, attempts=self._job.attempts)
         except ActivityError as error:
             if self._cancelled() or not workflow.patched(_ENDS_ITS_TURN):
                 raise
@@ -130,20 +168,28 @@ class AgentWorkflow:
                 self._due = True  # the last attempt was unpaused before it had stopped
                 return
             is_recorded = isinstance(error.cause, ApplicationError) and error.cause.non_retryable
-            if not is_recorded:
-                await self._execute(GIVE_UP_ACTIVITY, attempts=_UNLIMITED)
+            if not is_recorded and await self._execute(GIVE_UP_ACTIVITY, attempts=_UNLIMITED):
+                self._due = True  # a prompt was queued behind the turn
             # Callers hear of a failure before the workflow does, and may have started another turn.
             if not self._due:
                 raise
             return
-        if pending is None:  # the turn was handed on, and a new activity begins with all attempts
+        self._deadline = None
+        if report is None:  # the turn was handed on, and a new activity begins with all attempts
             self._due = True
+        elif isinstance(report, dict):
+            self._pending = report["pending"]
+            self._deadline = report["deadline"]
         else:
-            self._pending = pending
-            self._turn_is_over = not pending
+            self._pending = report
+            self._turn_is_over = not report
+
+    def _has_nothing_left(self) -> bool:
+        return self._deadline is None and not (self._due or self._pending or self._deciding)
 
     def _paused(self) -> bool:
-        return bool(self._pending) and not (self._due or self._activity_lock.locked())
+        is_busy = self._due or self._deciding or self._activity_lock.locked()
+        return bool(self._pending) and not is_busy
 
     def _cancelled(self) -> bool:
         return workflow.cancellation_reason() is not None

@@ -1,0 +1,232 @@
+"""Every kind of wait, on every engine, in the agent itself and in a sub-agent's sub-agent."""
+
+import anyio
+import pytest
+from runs_support import Gate, payer, words
+from support import contents, results, said, scripted, until
+
+from fanloop import Context, ConversationBusy, Deferred, tool
+from fanloop.testing import call
+
+DAY = 86_400
+
+
+@pytest.fixture(params=[0, 2], ids=["top", "nested"])
+def calling(request):
+    """Makes an agent under which `function` is called once, and the model that gets its result."""
+
+    def make(function, **input):
+        function = function if hasattr(function, "name") else tool(function)
+        agent, model = scripted(call(function.name, **input), "Done.", "Next.", tools=[function])
+        for _ in range(request.param):
+            helper = agent.as_tool("helper", "Helps.")
+            agent, _ = scripted(call("helper", task="Go."), "Done.", "Next.", tools=[helper])
+        return agent, model
+
+    return make
+
+
+async def waiting_call(runs):
+    """Start a turn, and give the call that it comes to wait for."""
+    await runs.start("a", "Go.")
+    [pending] = (await until(runs, "a", lambda conversation: conversation.pending)).pending
+    return pending
+
+
+async def answered(runs):
+    return await until(runs, "a", lambda conversation: conversation.status == "answered")
+
+
+async def test_a_deferred_call_is_answered_while_there_is_no_worker(engine, runs, calling):
+    jobs = []
+
+    async def render(ctx: Context[None]) -> Deferred:
+        jobs.append(ctx.call_id)
+        return Deferred({"job": 7}, expires_after=DAY)
+
+    agent, model = calling(render)
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        [pending] = (await runs.wait("a")).pending
+    assert pending.info == {"job": 7} and pending.expires_at
+    await runs.answer("a", pending.id, "film.mp4", by="the farm")
+    async with engine.worker(agent):
+        assert "the farm" in (await answered(runs)).to_json()
+    assert contents(model.requests[1]) == ["film.mp4"] and jobs == [pending.id]
+
+
+async def test_an_answer_that_comes_before_its_tool_has_returned_is_kept(engine, runs, calling):
+    async def render(ctx: Context[None]) -> Deferred:
+        await runs.answer("a", ctx.call_id, "film.mp4")
+        return Deferred()
+
+    agent, model = calling(render)
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        await answered(runs)
+    assert contents(model.requests[1]) == ["film.mp4"]
+
+
+@pytest.mark.slow
+async def test_a_sleep_ends_with_its_default_on_another_worker(engine, runs, calling):
+    async def nap() -> Deferred:
+        return Deferred(expires_after=1, default="awake")
+
+    agent, model = calling(nap)
+    async with engine.worker(agent):
+        await waiting_call(runs)
+    async with engine.worker(agent):
+        await answered(runs)
+    assert contents(model.requests[1]) == ["awake"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["approval", "external", "deferred", "question", "held question"])
+async def test_a_wait_expires_and_a_late_decision_is_told_so(engine, runs, calling, kind):
+    options = {
+        "approval": {"approval": True, "expires_after": 0.2},
+        "external": {"external": True, "expires_after": 0.2},
+        "question": {"idempotent": True},
+    }
+
+    @tool(**options.get(kind, {}))
+    async def work(ctx: Context[None]):
+        if kind == "deferred":
+            return Deferred(expires_after=0.2)
+        if "question" in kind:
+            return await ctx.ask("Which?", expires_after=0.2)
+        return "It has run."
+
+    agent, model = calling(work)
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        await answered(runs)
+        [result] = results(model.requests[1])
+        assert result["is_error"]
+        with pytest.raises(ValueError, match=r"closed.*(expired|in time)"):
+            await runs.deny("a", result["tool_use_id"])
+
+
+@pytest.mark.slow
+async def test_each_deadline_wakes_the_turn_and_spares_later_ones(engine, runs):
+    async def nap(seconds: float) -> Deferred:
+        return Deferred(seconds, expires_after=seconds, default="awake")
+
+    naps = [call("nap", seconds=seconds) for seconds in (0.2, 1.5, DAY)]
+    agent, model = scripted(naps, "Done.", tools=[nap])
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        left = await until(runs, "a", lambda c: [each.info for each in c.pending] == [DAY])
+        await runs.answer("a", left.pending[0].id, "woken")
+        await answered(runs)
+    assert contents(model.requests[1]) == ["awake", "awake", "woken"]
+
+
+@pytest.mark.parametrize("idempotent", [True, False])
+async def test_questions_are_answered_with_checked_values(engine, runs, calling, idempotent):
+    began = []
+
+    @tool(idempotent=idempotent)
+    async def book(ctx: Context[None]) -> str:
+        began.append(ctx.call_id)
+        seats = await ctx.ask("How many?", int)
+        return f"{seats + 1} for {await ctx.ask('Who?')}"
+
+    agent, model = calling(book)
+    async with engine.worker(agent):
+        question = await waiting_call(runs)
+        assert (question.kind, question.schema["type"]) == ("question", "integer")
+        with pytest.raises(ValueError, match="int"):
+            await runs.answer("a", question.id, "many")
+        await runs.answer("a", question.id, 2)
+        [second] = (await until(runs, "a", lambda conversation: conversation.pending)).pending
+        await runs.answer("a", second.id, "Ada")
+        await answered(runs)
+    assert contents(model.requests[1]) == ["3 for Ada"]
+    assert len(began) == (3 if idempotent else 1) and len(set(began)) == 1
+
+
+async def test_an_approval_names_its_author_and_edits_the_arguments(engine, runs, calling):
+    pay, paid = payer(approval=True)
+    agent, model = calling(pay, amount=900)
+    async with engine.worker(agent):
+        pending = await waiting_call(runs)
+        before = (await runs.wait("a")).entries
+        with pytest.raises(ValueError, match="amount"):
+            await runs.approve("a", pending.id, input={"amount": "all"})
+        with pytest.raises((TypeError, ValueError), match="by"):
+            await runs.approve("a", pending.id, by=7)
+        assert (await runs.read("a")).entries == before
+        await runs.approve("a", pending.id, by="Grace", input={"amount": 5})
+        assert "Grace" in (await answered(runs)).to_json()
+    assert paid == [5] and said(model.requests[1]).count("amount") > 1
+
+
+async def test_a_denial_during_a_run_names_its_author(engine, runs):
+    gate = Gate()
+    pay, paid = payer(approval=True)
+
+    async def look() -> None:
+        await gate()
+
+    agent, model = scripted([call("look"), call("pay", amount=1)], "Done.", tools=[look, pay])
+    async with engine.worker(agent):
+        pending = await waiting_call(runs)
+        await runs.deny("a", pending.id, "Too much.", by="Grace")
+        gate.open()
+        assert "Grace" in (await answered(runs)).to_json()
+    assert "Too much." in contents(model.requests[1])[1] and not paid
+
+
+@pytest.mark.parametrize("why", ["cancelled", "new message"])
+async def test_an_answer_to_a_closed_call_says_why(engine, runs, calling, why):
+    async def render() -> Deferred:
+        return Deferred(expires_after=DAY)
+
+    async with engine.worker(calling(render)[0]):
+        pending = await waiting_call(runs)
+        await runs.wait("a")
+        if why == "cancelled":
+            await runs.cancel("a")
+        else:
+            await runs.start("a", "Never mind.", if_busy="interrupt")
+        await runs.wait("a")
+        with pytest.raises(ValueError, match=why):
+            await runs.answer("a", pending.id, "film.mp4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["answer", "deadline"])
+async def test_a_queued_prompt_follows_a_wait_and_does_not_close_it(engine, runs, calling, ending):
+    async def render() -> Deferred:
+        return Deferred(expires_after=1 if ending == "deadline" else DAY, default="film.mp4")
+
+    agent, model = calling(render)
+    await runs.start("a", "Go.")
+    await runs.start("a", "More.", if_busy="queue")
+    async with engine.worker(agent):
+        if ending == "answer":
+            [pending] = (await runs.wait("a")).pending
+            with pytest.raises(ConversationBusy, match="paused"):
+                await runs.start("a", "No.", if_busy="reject")
+            await runs.answer("a", pending.id, "film.mp4")
+        await until(runs, "a", lambda c: words(c)[-3:] == ["Done.", "More.", "Next."])
+    assert contents(model.requests[1]) == ["film.mp4"]
+
+
+async def test_an_interruption_ends_a_question_that_keeps_its_run(engine, runs, calling):
+    cleaned = anyio.Event()
+
+    async def book(ctx: Context[None]) -> str:
+        try:
+            return await ctx.ask("Which seat?")
+        finally:
+            cleaned.set()
+
+    async with engine.worker(calling(book)[0]):
+        question = await waiting_call(runs)
+        await runs.start("a", "Never mind.", if_busy="interrupt")
+        assert cleaned.is_set()
+        assert words(await runs.wait("a"))[-2:] == ["Never mind.", "Done."]
+        with pytest.raises(ValueError, match=question.id):
+            await runs.answer("a", question.id, "7A")
