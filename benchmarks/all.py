@@ -20,6 +20,7 @@ from .rig import ROOT
 PARTS = [
     "suite",
     "metered",
+    "metered_peers",
     "soak",
     "crash",
     "stores",

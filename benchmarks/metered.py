@@ -263,11 +263,14 @@ def filler(tokens):
 
 
 def measure(workload):
-    """The workload's figures. Cost is for each answered turn, and `p90` is of the watched turns."""
     simulation = Simulation(workload)
     clock = MockClock()
-    seconds = trio.run(simulation.run, clock, clock=clock)
+    return figures_of(simulation, trio.run(simulation.run, clock, clock=clock))
 
+
+def figures_of(simulation, seconds):
+    """Cost is for each answered turn, and `p90` is of the watched turns."""
+    workload = simulation.workload
     totals = simulation.model.totals
     answered = len(simulation.answered) / len(workload.possible_turns())
     sent = totals["requests"] + totals["refreshes"] + totals["rejected"]
