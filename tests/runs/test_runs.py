@@ -434,7 +434,7 @@ async def test_cancel_closes_the_calls_that_wait_beside_a_running_one(engine, ru
         await runs.approve("a", first)
         await gate.reached.wait()
         await runs.cancel("a")
-        with pytest.raises(ValueError, match="already decided"):
+        with pytest.raises(ValueError, match="the turn was cancelled"):
             await runs.approve("a", second)
     conversation = await runs.read("a")
     assert conversation.status == "cancelled" and not conversation.pending and not paid

@@ -36,14 +36,16 @@ class RunsLike(Protocol):
     async def send(self, id: str, text: Prompt, *, prompt_id: str | None = None) -> None:
         """Steer the turn."""
 
-    async def approve(self, id: str, call_id: str) -> None:
-        """Let a pending call run."""
+    async def approve(
+        self, id: str, call_id: str, *, by: str | None = None, input: dict[str, Any] | None = None
+    ) -> None:
+        """Let a pending call run, perhaps with other arguments."""
 
-    async def deny(self, id: str, call_id: str, reason: str = "") -> None:
+    async def deny(self, id: str, call_id: str, reason: str = "", *, by: str | None = None) -> None:
         """Refuse a pending call."""
 
-    async def answer(self, id: str, call_id: str, value: Any) -> None:
-        """Give the result of a call to an external tool."""
+    async def answer(self, id: str, call_id: str, value: Any, *, by: str | None = None) -> None:
+        """Answer a question, or give the result of an external call."""
 
     async def decide(self, id: str, *decisions: Decision) -> None:
         """Record several decisions, all or none."""
