@@ -162,6 +162,8 @@ class Conversation:
         Raises `ValueError` if one names a call that does not wait or has expired, is of the wrong
         kind for its call, or gives a value that does not fit.
         """
+        while self.turn.closing:
+            await self.turn.closing.wait()
         if self.turn.decide_in_run:
             self.turn.decide_in_run(decisions)
             await self.turn.confirm()

@@ -5,14 +5,10 @@ import json
 
 import anyio
 import pytest
-from support import contents, of_type, on_a_virtual_clock, results, said, scripted
+from support import Disk, contents, of_type, on_a_virtual_clock, reloaded, results, said, scripted
 
-from fanloop import Context, Conversation, Decision, Deferred, LimitReached, ToolError, tool
-from fanloop.testing import call
-
-
-def reloaded(conversation):
-    return Conversation.from_json(conversation.to_json())
+from fanloop import Budget, Context, Conversation, Decision, Deferred, LimitReached, ToolError, tool
+from fanloop.testing import Reply, call
 
 
 def nested(tools, depth):
@@ -83,6 +79,48 @@ async def test_a_wait_expires_while_its_run_works_on():
     assert (await agent.run("Go", on_event=events.append)).text == "Done."
     assert contents(model.requests[1])[0] == "rested"
     assert [each.pending[0].name for each in of_type(events, "calls_pending")] == ["nap"]
+
+
+async def test_an_early_answer_to_a_read_only_call_is_kept():
+    conversation = Conversation()
+
+    @tool(read_only=True)
+    async def search(ctx: Context[None]) -> Deferred:
+        await conversation.answer(ctx.call_id, "found")
+        return Deferred()
+
+    first = tool(lambda: "ok", name="first")  # keeps `search` from starting while the reply streams
+    agent, model = scripted([call("first"), call("search")], "Done.", tools=[first, search])
+    await agent.run("Go", conversation=conversation)
+    assert contents(model.requests[-1]) == ["ok", "found"]
+
+
+@pytest.mark.parametrize("approval, result", [(False, "sent"), (True, "No")])
+async def test_an_answer_that_comes_before_the_gate_is_kept_but_approves_nothing(approval, result):
+    send = tool(lambda: None, name="send", external=True, approval=approval)
+    agent, model = scripted(call("send"), "Done.", tools=[send])
+    paused = (await agent.run("Go")).conversation
+    conversation = Conversation.from_entries(paused.entries[:-1])
+    await conversation.answer(paused.pending[0].id, "sent")
+    await agent.run(conversation=conversation)
+    if approval:
+        await agent.run("Never mind", conversation=conversation)
+    assert contents(model.requests[-1])[0].startswith(result)
+
+
+async def test_an_answer_that_comes_while_its_run_is_pausing_is_kept():
+    async def append(position, entries):
+        if conversation.pending and b'"worked"' in entries[-1]:  # the last write of the run
+            tasks.start_soon(conversation.answer, conversation.pending[0].id, "built")
+            await anyio.wait_all_tasks_blocked()
+
+    build = tool(lambda: Deferred(), name="build")
+    agent, model = scripted(call("build"), "Done.", tools=[build], budget=Budget(seconds=1000))
+    conversation = Conversation.from_entries([], append=append)
+    async with anyio.create_task_group() as tasks:
+        assert (await agent.run("Go", conversation=conversation)).outcome == "paused"
+    await agent.run(conversation=conversation)
+    assert contents(model.requests[-1]) == ["built"]
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -247,6 +285,63 @@ async def test_questions_that_are_asked_at_once_each_get_their_answer(idempotent
         await conversation.answer(pending[0].id, pending[0].info * 2)
         await agent.run(conversation=conversation)
     assert json.loads(contents(model.requests[-1])[0]) == {"a": "aa", "b": "bb"}
+
+
+@pytest.mark.parametrize("value, kinds", [("booked", []), (Deferred(), ["external"])])
+async def test_a_question_that_its_tool_leaves_behind_is_withdrawn(value, kinds):
+    async def ask(ctx):
+        with pytest.raises(ToolError, match="withdrawn"):
+            await ctx.ask("Sure?")
+
+    async def book(ctx: Context[None]):
+        tasks.start_soon(ask, ctx)
+        await anyio.wait_all_tasks_blocked()
+        return value
+
+    agent, _ = nested([tool(book)], 0)
+    with anyio.fail_after(5):
+        async with anyio.create_task_group() as tasks:
+            result = await agent.run("Go")
+    assert [each.kind for each in result.pending] == kinds
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_tool_that_has_returned_cannot_ask(idempotent):
+    contexts = []
+
+    @tool(idempotent=idempotent)
+    async def build(ctx: Context[None]) -> Deferred:
+        contexts.append(ctx)
+        return Deferred()
+
+    await nested([build], 0)[0].run("Go")
+    with pytest.raises(RuntimeError, match="can ask nothing more"):
+        await contexts[0].ask("Sure?")
+
+
+async def test_an_answer_to_the_call_in_place_of_its_question_names_the_question():
+    agent, _ = nested([booker([], idempotent=True)], 0)
+    conversation = (await agent.run("Go")).conversation
+    [pending] = conversation.pending
+    with pytest.raises(ValueError, match=f"has asked a question, whose id is '{pending.id}'"):
+        await conversation.answer(pending.call_id, 2)
+
+
+@on_a_virtual_clock
+async def test_a_question_from_the_background_is_stored_and_announced_during_a_request():
+    @tool(background_after=0)
+    async def book(ctx: Context[None]) -> str:
+        await anyio.sleep(1)
+        return await ctx.ask("Sure?")
+
+    disk = Disk()
+    slow = Reply("Soon.", first_token=20)
+    agent, _ = scripted(call("book"), slow, "Done.", tools=[book])
+    async with agent.stream("Go", conversation=disk.open()) as run:
+        await anyio.sleep(10)
+        assert [each.info for each in disk.crash().pending] == ["Sure?"]
+        events = [await anext(run) for _ in range(run.buffered)]
+        assert of_type(events, "calls_pending")
 
 
 # Decisions

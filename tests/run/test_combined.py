@@ -9,12 +9,24 @@ import re
 from collections import Counter
 from contextlib import suppress
 from itertools import count
+from time import time
 
 import anyio
 import pytest
 from support import MODEL, Disk, on_a_virtual_clock, reloaded, said
 
-from fanloop import Agent, Budget, Decision, Limits, Retry, RunError, tool
+from fanloop import (
+    Agent,
+    Budget,
+    Context,
+    Decision,
+    Deferred,
+    LimitReached,
+    Limits,
+    Retry,
+    RunError,
+    tool,
+)
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
 
 EXAMPLES = int(os.getenv("FANLOOP_EXAMPLES", "25"))
@@ -29,6 +41,13 @@ OPTIONS = {
     "job_aside": {"background_after": 0, "exclusive": True, "overlap_in_background": True},
     "job_if_approved": {"background_after": 1, "approval": True},
     "read_slowly": {"background_after": 0, "read_only": True},
+    "pay_soon": {"approval": True, "expires_after": 30},
+    "defer": {},
+    "defer_read": {"read_only": True},
+    "defer_alone": {"background_after": 1, "exclusive": True},
+    "question_once": {"background_after": 1},
+    "question_again": {"idempotent": True, "approval": True, "background_after": 1},
+    "question_read": {"read_only": True},
 }
 MISHAPS = ("pause", "cut", "refusal", "down", "too long", "empty")
 SERVER_CALLS = ("server_tool_use", "web_search_tool_result")
@@ -44,13 +63,25 @@ class Scenario:
         self.is_calm = False
         self.async_tools = self.random.choice([True, True, True, False, "ignored"])
         self.models = []
+        self.conversation = None
         self.agent = self.make_agent(depth=0)
 
     def make_tool(self, name):
-        async def work(key: int, seconds: float) -> str:
-            if not OPTIONS[name].get("read_only"):
+        async def work(ctx: Context[None], key: int, seconds: float) -> str | Deferred:
+            if not OPTIONS[name].keys() & {"read_only", "idempotent"}:
                 self.effects.append(key)
             await anyio.sleep(seconds)
+            if name.startswith("defer"):
+                if self.random.random() < 0.2:
+                    with suppress(ValueError):  # the call's reply may still be streaming
+                        await self.conversation.answer(ctx.call_id, "Early.")
+                return Deferred(key, expires_after=self.random.choice([None, 0, 30]))
+            if name.startswith("question"):
+                # A question that keeps its run must expire, since the user may ignore it.
+                patience = [0, 30] if name == "question_once" else [None, 0, 30]
+                for question in "Sure?", "Really?":
+                    answer = await ctx.ask(question, expires_after=self.random.choice(patience))
+                    assert answer == question.upper()
             return f"Result {key}. " + "x" * 1500
 
         return tool(work, name=name, timeout=None if name == "ask" else 50, **OPTIONS[name])
@@ -70,6 +101,8 @@ class Scenario:
         self.models.append(model)
 
         async def guard(request, next):
+            if not self.is_calm and self.random.random() < 0.1:
+                raise LimitReached("The cap is reached.", "cap")
             return await next(request)
 
         async def check(answer):
@@ -138,8 +171,11 @@ class Scenario:
             if self.random.random() < 0.2
             else Decision(each.id, "approve")
             if each.kind == "approval"
+            else Decision(each.id, "answer", each.info.upper())
+            if each.kind == "question"
             else Decision(each.id, "answer", "Yes.")
             for each in conversation.pending
+            if each.expires_at is None or each.expires_at > time() + 5
             if self.is_calm or self.random.random() < 0.8
         ]
 
@@ -151,6 +187,7 @@ class Scenario:
                 with suppress(RuntimeError):
                     run.decide(*self.decisions(conversation))
 
+        self.conversation = conversation
         agent = self.agent.replace(observers=[decide_at_the_last_moment])
         async with agent.stream(prompt, conversation=conversation) as run:
             with suppress(RunError):
@@ -167,6 +204,7 @@ class Scenario:
                             self.random.choice([run.cancel, run.suspend])()
         assert run.result.outcome != "paused" or run.result.pending
         assert reloaded(conversation).messages == conversation.messages
+        assert "AssertionError" not in conversation.to_json()
         for item in conversation.transcript():
             if getattr(item, "name", None) == "helper" and item.state == "ok":
                 assert item.content in ("Done.", "Wrong.", '""')
@@ -174,6 +212,7 @@ class Scenario:
     async def finish(self, conversation):
         """Resume until there is an answer, or give a new prompt if the turn cannot go on."""
         self.is_calm = True
+        self.conversation = conversation
         agent = self.agent.replace(budget=None, max_rounds=100)
         while conversation.status != "answered":
             await conversation.decide(*self.decisions(conversation))
@@ -206,7 +245,7 @@ async def test_no_mix_of_features_hangs_repeats_an_effect_or_sends_a_bad_request
             if step == "cancel":
                 await conversation.cancel()
             if step == "compact":
-                with suppress(ValueError):  # a call waits
+                with suppress(ValueError, LimitReached):  # a call waits, or the cap is reached
                     await scenario.agent.compact(conversation)
             resumes = step in ("resume", "compact", "cancel") and conversation.messages
             await scenario.run(None if resumes else "Go on.", conversation)

@@ -9,9 +9,9 @@ from runs_support import assert_each_once_in_order, outcomes, watched, words
 from services import sql
 from support import scripted
 
-from fanloop import Agent, Client, ModelUnavailable, Retry
+from fanloop import Agent, Client, ModelUnavailable, Retry, tool
 from fanloop.runs import Runs
-from fanloop.testing import Failure
+from fanloop.testing import Failure, call
 
 ONCE = Retry(attempts=1)
 DOWN = Failure(500)
@@ -49,6 +49,19 @@ async def test_an_outage_is_slept_through_with_ever_longer_sleeps(new_store):
     assert [sleep["seconds"] for sleep in sleeps] == told == sorted(set(told))
     assert "HTTP 500" in sleeps[0]["message"]
     assert not entries(conversation, "ended")
+
+
+async def test_a_sub_agent_sleeps_through_outages_and_each_reply_begins_a_new_count(new_store):
+    searches = []
+    search = tool(lambda: searches.append(1), name="search")
+    steps = [call("search"), DOWN] * 4
+    child, _ = scripted(*steps, "Found.", tools=[search], retry=ONCE)
+    agent, _ = scripted(call("child", task="Go"), "Done.", tools=[child.as_tool("child", "…")])
+    async with new_store() as store, Runs(store, agent) as runs:
+        await runs.start("a", "Go.")
+        conversation = await runs.wait("a")
+    assert (conversation.status, len(searches)) == ("answered", 4)
+    assert [sleep["seconds"] <= 0.004 for sleep in entries(conversation, "slept")] == [True] * 4
 
 
 async def test_an_address_that_never_answers_fails_the_turn_after_retry_for(new_store):

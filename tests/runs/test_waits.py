@@ -3,12 +3,13 @@
 import time
 
 import anyio
-from runs_support import outcomes, watched
+from runs_support import Gate, outcomes, watched
 from services import sql
 from support import scripted
 
-from fanloop import Deferred, tool
+from fanloop import Context, Deferred, tool
 from fanloop.runs import Runs
+from fanloop.runs._supervisor import TurnSupervisor
 from fanloop.testing import call
 
 
@@ -73,3 +74,70 @@ async def test_a_deadline_from_store_open_wakes_the_turn(new_store):
         async with store.open("a") as conversation:
             await agent.run("Nap.", conversation=conversation)
         assert results(await answered(runs, "a")) == ["rested"]
+
+
+async def test_an_answer_in_time_counts_though_its_run_begins_late(new_store, monkeypatch):
+    gate = Gate()
+    agent, _ = scripted(call("nap"), "Awake.", tools=[napper(1000)])
+
+    async def run(id, conversation):
+        if conversation.pending:
+            await gate()
+        await agent.run(conversation=conversation)
+
+    def deliver_and_go_on(self, commands, deliver=TurnSupervisor.deliver):
+        deliver(self, commands)
+        if commands:
+            gate.open()
+
+    async with new_store() as store, Runs(store, run) as runs:
+        await runs.start("a", "Nap.")
+        [pending] = (await runs.wait("a")).pending
+        await runs.start("a")
+        await gate.reached.wait()
+        monkeypatch.setattr("fanloop._run.task.time", lambda: pending.expires_at + 1)
+        monkeypatch.setattr(TurnSupervisor, "deliver", deliver_and_go_on)
+        await runs.answer("a", pending.id, "woken")
+        assert results(await runs.wait("a")) == ["woken"]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_answer_in_time_counts_though_it_comes_to_its_run_late(
+    new_store, monkeypatch, is_nested
+):
+    answers = []
+
+    @tool
+    async def book(ctx: Context[None]) -> None:
+        answers.append(await ctx.ask("Sure?", expires_after=0))
+
+    monkeypatch.setattr("fanloop._calls.expiry.DELIVERY_SECONDS", 20)
+    agent, _ = scripted(call("book"), "Done.", tools=[book])
+    if is_nested:
+        agent, _ = scripted(call("child", task="Go"), "Done.", tools=[agent.as_tool("child", "…")])
+    async with new_store() as store, Runs(store, agent) as runs:
+        await runs.start("a", "Go.")
+        events, _ = await watched(runs, "a", until="calls_pending")
+        [pending] = events[-1].pending
+        monkeypatch.setattr("fanloop.runs._caller.time", lambda: pending.expires_at - 1)
+        await runs.answer("a", pending.id, "yes")
+        await runs.wait("a")
+    assert answers == ["yes"]
+
+
+async def test_a_worker_that_shuts_down_during_a_question_does_not_repeat_the_tool(new_store):
+    began = []
+
+    @tool
+    async def book(ctx: Context[None]) -> str:
+        began.append(1)
+        return await ctx.ask("Sure?")
+
+    agent, _ = scripted(call("book"), "Done.", tools=[book])
+    async with new_store() as store, Runs(store, agent, grace=0) as runs:
+        await runs.start("a", "Go.")
+        await watched(runs, "a", until="calls_pending")
+    async with new_store() as store, Runs(store, agent) as runs:
+        conversation = await runs.wait("a")
+    assert (conversation.status, began) == ("answered", [1])
+    assert "may have taken effect" in results(conversation)[0]

@@ -279,6 +279,8 @@ class Execution:
         return Waiting(self.call.id, "external", now, info, expires_at, default)
 
     async def _ask(self, question: str, type: Any, expires_after: float | None) -> Any:
+        if self.phase is not Phase.RUNNING:
+            raise RuntimeError("The tool has ended, so it can ask nothing more.")
         if self._questions is None:
             unwinds = self.tool is not None and self.tool.is_resumable
             self._questions = Questions(
@@ -415,7 +417,9 @@ class Execution:
             self._progress.close()
         if self.subagents:
             self.subagents.unlink()
-        self._questions = None  # it and this object form a cycle
+        if self._questions:
+            self._questions.close()
+            self._questions = None  # it and this object form a cycle
         self.phase = Phase.SETTLED
         self.outcome = outcome
         self._on_settled(self)

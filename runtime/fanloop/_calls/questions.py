@@ -15,6 +15,8 @@ from .._journal.entries import Answered, Waiting, deadline
 from .._settings import require_at_least
 from .environment import Environment
 
+_WITHDRAWN = "The question was withdrawn."
+
 
 class Unanswered(BaseException):
     """Unwinds a tool that will run again with the answer. `except Exception` lets it pass."""
@@ -50,6 +52,7 @@ class Questions:
         self._unused = list(call.answers) if call else []
         self._one_at_a_time = anyio.Lock()
         self._decided: Flag | None = None
+        self._is_closed = False
 
     async def ask(self, question: str, type: Any, expires_after: float | None) -> Any:
         if not isinstance(question, str):
@@ -69,6 +72,13 @@ class Questions:
         if self._decided and not self._is_waiting:
             self._decided.set()
 
+    def close(self) -> None:
+        """The attempt has ended. A task that the tool has left behind gets no answer."""
+        self._withdraw()
+        self._is_closed = True
+        if self._decided:
+            self._decided.set()
+
     async def _answer_to(
         self, question: str, adapter: pydantic.TypeAdapter[Any], expires_after: float | None
     ) -> Answered:
@@ -77,6 +87,8 @@ class Questions:
                 del self._unused[index]
                 return answer
         async with self._one_at_a_time:
+            if self._is_closed:
+                raise ToolError(_WITHDRAWN)
             now = time()
             waiting = Waiting(
                 id=self._call_id,
@@ -93,23 +105,26 @@ class Questions:
 
     async def _stay_for(self, waiting: Waiting) -> Answered:
         turn = self._environment.turn
-        if self._call_id not in turn.journal.calls:
-            raise RuntimeError("The call has ended, so it can ask nothing more.")
         self._decided = self._environment.loop.flag()
         turn.append(waiting)
         self._on_wait(True)
         try:
             await self._decided.wait()
         finally:
+            self._withdraw()  # the tool may have been cancelled, or have stopped waiting by itself
             self._decided = None
-            if self._is_waiting:  # the tool was cancelled, or has stopped waiting by itself
-                turn.append(Answered(self._call_id, refusal="It was withdrawn.", at=time()))
-            self._on_wait(False)
+            if not self._is_closed:
+                self._on_wait(False)
+        if self._is_closed:
+            raise ToolError(_WITHDRAWN)
         _, answer = turn.journal.calls[self._call_id].answers[-1]
         await turn.flush()  # the tool acts on an answer only once that is durable
         return answer
 
+    def _withdraw(self) -> None:
+        if self._decided and not self._is_closed and self._is_waiting:
+            self._environment.turn.append(Answered(self._call_id, refusal=_WITHDRAWN, at=time()))
+
     @property
     def _is_waiting(self) -> bool:
-        call = self._environment.turn.journal.calls.get(self._call_id)
-        return call is not None and call.wait is not None
+        return self._environment.turn.journal.calls[self._call_id].wait is not None

@@ -15,17 +15,17 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._errors import ToolError
-from .._event_loop import Cancellable, Flag, TaskGroup
+from .._event_loop import Flag, TaskGroup
 from .._journal.calls import CallState, OpenCall
 from .._journal.content import Block, calling_code
-from .._journal.entries import Backgrounded, ServerStarted, Started, WaitsFor
+from .._journal.entries import Backgrounded, ServerStarted, Started
 from .._journal.repair import is_fresh_id
 from .._tools.toolsets import not_executed
-from .._turn import commands
-from .._turn.decisions import pending_calls
-from ..events import CallOutcome, CallsPending, CallTiming, ToolBackgrounded
+from ..events import CallOutcome, CallTiming, ToolBackgrounded
+from .announcer import Announcer
 from .environment import Environment
 from .execution import Execution, Phase
+from .expiry import Expiry
 from .gate import Ruling, after_approval, rule_on_new_calls, wait_at_gate
 from .plan import Access, Plan
 from .recorder import OutcomeRecorder
@@ -54,16 +54,15 @@ class Scheduler:
         self._plan: Plan[Execution] = Plan(environment.toolbox.max_parallel)
         self._recorder = OutcomeRecorder(environment)
         self._waits = Waits(environment)
+        self._expiry = Expiry(environment)
+        self._announcer = Announcer(environment, caller)
         self._executions: dict[str, Execution] = {}  # of the open calls, by id
         self._early: dict[Execution, None] = {}  # offered by a reply that is not yet recorded
         self._round_deadlines: dict[Execution, float] = {}  # when each goes to the background
         self._starting: deque[Execution] = deque()
         self._stuck: list[Execution] = []  # timed out, but their tools may still be running
-        self._announced: set[tuple[str, WaitsFor | None]] = set()  # in the last `calls_pending`
-        self._announces = environment.toolbox.has_wait  # a pause may be long in coming, or too late
         self._has_had_question = False  # from a tool that keeps its run, which then never pauses
-        self._expiry: Cancellable | None = None  # the timer for the next deadline of a wait
-        self._has_new_waits = False  # since that timer was set
+        self._has_new_waits = False  # since `_expiry` last looked
         self._takes_offers = True  # every call of this reply so far has started early
         self._is_attended = False  # the loop is in `_attend`, which records and starts calls
         self._is_stopping = False
@@ -174,9 +173,7 @@ class Scheduler:
     def close(self) -> None:
         """Let go of the calls. They point back here, and a cycle would keep the history alive."""
         self._waits.abandon()
-        if self._expiry:
-            self._expiry.cancel()
-            self._expiry = None
+        self._expiry.stop()
         self._environment.toolset_locks.release()
         self._executions.clear()
         self._round_deadlines.clear()
@@ -205,6 +202,10 @@ class Scheduler:
         has_started = call.has_started and call.waits_for != "external"
         if has_started and not (tool and tool.is_resumable and self._journal.may_run_again(call)):
             self._recorder.close_as_unknown(block)
+            return
+
+        if call.early_answer and ruling == "external":
+            self._turn.append(call.early_answer)
             return
 
         execution = self._schedule(block)
@@ -322,22 +323,10 @@ class Scheduler:
                 if self._plan.is_parked(execution):  # the answer came before its tool deferred
                     self._plan.unpark(execution)
         if self._has_new_waits:
-            self._watch_deadline()
+            self._has_new_waits = False
+            self._expiry.watch(self._on_expired)
 
-    def _watch_deadline(self) -> None:
-        """Set the timer for the wait that expires first."""
-        self._has_new_waits = False
-        if self._expiry:
-            self._expiry.cancel()
-        if deadline := self._journal.next_deadline:
-            self._announces = True
-            expire = partial(self._expire, deadline)
-            self._expiry = self._environment.loop.call_later(max(deadline - time(), 0), expire)
-
-    def _expire(self, deadline: float) -> None:
-        # The event loop's clock is not the wall's, and may reach the deadline a little sooner.
-        self._turn.extend(commands.expire(self._journal, max(time(), deadline)))
-        self._turn.flush_soon()
+    def _on_expired(self) -> None:
         self._has_new_waits = True
         self.notice_decisions()
 
@@ -389,17 +378,10 @@ class Scheduler:
 
     def _announce_pending(self) -> None:
         """Tell listeners of waiting calls now, if they cannot wait to hear at the pause."""
-        if not (self._has_had_question or (self._announces and self._plan.has_parked)):
-            return
-        waiting = {(call.pending_id, call.waits_for) for call, _ in self._journal.waiting_calls()}
-        if waiting <= self._announced:
-            return
-        self._announced = waiting
-        # The person who decides listens to the outermost run, so each run above announces them too.
-        callers = [self._caller, *self._caller.callers()] if self._caller else []
-        for environment in [self._environment, *(each.environment for each in callers)]:
-            if pending := pending_calls(environment.turn.journal):
-                environment.emitter.emit(CallsPending, tuple(pending))
+        # A pause may be long in coming, or come too late.
+        is_urgent = self._environment.toolbox.has_wait or self._expiry.deadline is not None
+        if self._has_had_question or (is_urgent and self._plan.has_parked):
+            self._announcer.announce()
 
     def _spawn(self, executions: list[Execution]) -> None:
         if self._is_stopping:
@@ -435,6 +417,8 @@ class Scheduler:
         self._has_had_question = True
         self._has_new_waits = True
         self._wake()
+        if not (self._is_attended or self._is_stopping):
+            self._turn.flush_soon(then=self._announce_pending)
 
     def _wake(self) -> None:
         if self._change:

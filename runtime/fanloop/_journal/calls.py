@@ -156,6 +156,8 @@ class OpenCalls:
         if wait.kind == "approval" and state is not CallState.NEW:
             raise ValueError(f"a call that is {state.name} cannot become one that needs approval")
         self.move(wait.id, CallState.WAITING, wait=wait, state_before_wait=state)
+        if wait.kind == "approval":  # an answer cannot stand in for an approval
+            self.change(wait.id, early_answer=None)
 
     def take_verdict(self, verdict: Verdict) -> None:
         self.requeue(verdict.id, is_approved=verdict.approved)

@@ -130,7 +130,7 @@ class Journal:
 
     @property
     def sleeps(self) -> Sequence[Slept]:
-        """The turn's sleeps since the model last replied, or the turn last ended."""
+        """The turn's sleeps since it or a sub-agent last had a reply, or since it last ended."""
         return self._sleeps
 
     @property

@@ -218,8 +218,14 @@ class WritableJournal(Journal):
             self._allowance = replace(self._allowance, rounds=self._allowance.rounds + 1)
         if reply.content:
             self._failures.clear()
-            self._sleeps.clear()
+            self._end_outage()
             self._note_reply(() if then is Then.ASK_AGAIN else _called_in(reply.content))
+
+    def _end_outage(self) -> None:
+        """The model has replied. If to a sub-agent, that is progress for the turns above too."""
+        self._sleeps.clear()
+        if self._parent:
+            self._parent[0]._end_outage()
 
     def _note_reply(self, called: Iterable[str]) -> None:
         if self._turns:

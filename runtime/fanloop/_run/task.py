@@ -124,8 +124,6 @@ class RunTask:
         """Claim the turn, add the entries with which the run begins, and set to work."""
         turn = self._environment.turn
         turn.claim(self._environment.loop, self._on_store_failure)
-        if turn.journal.calls and not self._only_compacts:
-            turn.extend(commands.expire(turn.journal, time()))
         turn.extend(opening)
         turn.decide_in_run = self.decide
         spawn_detached(self._main, name="fanloop run")
@@ -145,7 +143,7 @@ class RunTask:
         if self._is_closing:
             raise RuntimeError("The run has ended. Decide on run.conversation, and run that again.")
         turn = self._environment.turn
-        turn.extend(commands.decide(turn.journal, decisions, time()))
+        turn.extend(commands.decide(turn.journal, decisions, time(), in_time=turn.is_supervised))
         turn.flush_soon()
         self._notice_decisions()
 
@@ -210,11 +208,12 @@ class RunTask:
         try:
             with environment.abort.scope:
                 self._check_depth()
+                self._expire_waits()
                 outcome = await (run_loop.compact() if self._only_compacts else run_loop.run())
         except BaseException as raised:
             error = raised
         self._is_closing = True
-        environment.turn.decide_in_run = None
+        environment.turn.begin_closing()
         for timer in (timekeeping, self._grace_timer):
             if timer:
                 timer.cancel()
@@ -237,6 +236,12 @@ class RunTask:
         allowed = self._config.limits.subagent_depth
         if self._caller and len([self._caller, *self._caller.callers()]) > allowed:
             raise LimitReached(f"Sub-agents are nested more than {allowed} deep.", "subagent_depth")
+
+    def _expire_waits(self) -> None:
+        """End the waits that are overdue. By now a supervisor has delivered its decisions."""
+        turn = self._environment.turn
+        if turn.journal.calls and not self._only_compacts:
+            turn.extend(commands.expire(turn.journal, time()))
 
     def _keep_time(self) -> Cancellable | None:
         """Store the time that has been worked now and then, if it counts against a budget."""

@@ -67,11 +67,17 @@ def steer(
         yield Steering(content, at, id)
 
 
-def decide(journal: Journal, decisions: Iterable[Decision], at: float) -> Iterator[Entry]:
-    """Record decisions. Raises unless each fits a call that waits, and gives a usable value."""
+def decide(
+    journal: Journal, decisions: Iterable[Decision], at: float, *, in_time: bool = False
+) -> Iterator[Entry]:
+    """Record decisions. Raises unless each fits a call that waits, and gives a usable value.
+
+    Args:
+        in_time: They were accepted before their deadlines, even if those have passed since.
+    """
     yield from [
         waiting.wrap(entry)
-        for decision, waiting in check_decisions(journal, decisions, at)
+        for decision, waiting in check_decisions(journal, decisions, 0 if in_time else at)
         for entry in record_decision(decision, waiting.call, at)
     ]
 

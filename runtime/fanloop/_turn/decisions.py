@@ -107,8 +107,8 @@ def _check_types(decision: Decision) -> None:
 
 def _is_early_answer(decision: Decision, call: OpenCall) -> bool:
     """A job's callback can come before the tool that began the job has returned `Deferred`."""
-    is_running = call.state is CallState.STARTED
-    return decision.kind == "answer" and is_running and call.early_answer is None
+    may_be_running = call.state in (CallState.STARTED, CallState.NEW)  # NEW, if it is `read_only`
+    return decision.kind == "answer" and may_be_running and call.early_answer is None
 
 
 def _check_fits(decision: Decision, call: Block, wait: entries.Waiting, at: float) -> None:
@@ -141,6 +141,9 @@ def _why_not_pending(pending_id: str, journal: Journal) -> str:
     call_id = question[1] if question else pending_id
     if call_id not in journal.call_ids:
         return "is unknown"
+    for call, _ in journal.waiting_calls():
+        if call.id == pending_id != call.pending_id:
+            return f"has asked a question, whose id is {call.pending_id!r}"
     ending = _ending_of(pending_id, journal) or _result_above(call_id, journal)
     if isinstance(ending, entries.CallResult) and ending.failure != "denied" and ending.is_error:
         return f"was closed ({cut(content_text(ending.content), _QUOTED_CHARS)})"

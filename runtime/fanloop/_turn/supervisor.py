@@ -7,6 +7,9 @@ from ..events import Event
 from .decisions import Decision
 
 DEFAULT_GRACE = 20  # seconds for running side effects to finish, when a run has to stop
+# An engine accepts a decision in one process, and delivers it to the run in another. So a run that
+# has a supervisor ends a wait this long after its deadline, and takes decisions until then.
+DELIVERY_SECONDS = 0.5
 
 
 class Controls(Protocol):

@@ -11,7 +11,7 @@ import msgspec
 
 from .._async import spawn_detached
 from .._errors import ConversationBusy, StoreError
-from .._event_loop import EventLoop, wait_through_cancellation
+from .._event_loop import EventLoop, Flag, wait_through_cancellation
 from .._journal.entries import Entry, Rewind
 from .._journal.journal import Journal
 from .._journal.shapes import check_entry
@@ -47,6 +47,7 @@ class Turn:
     Attributes:
         supervisor: Is told of the runs on this turn.
         decide_in_run: Gives decisions to the run that has the claim, while that takes them.
+        closing: While a run has the claim but takes no more decisions. It is set at the release.
         memory: What tools keep from call to call.
         carryover: What requests keep from run to run. Only `_request/carryover.py` reads it.
         reply_number: Counts the replies that runs have asked for since the conversation was loaded.
@@ -55,6 +56,7 @@ class Turn:
     def __init__(self) -> None:
         self.supervisor: Supervisor | None = None
         self.decide_in_run: Callable[[Iterable[Decision]], None] | None = None
+        self.closing: Flag | None = None
         self.memory: dict[Hashable, Any] = {}
         self.carryover: object = None
         self.reply_number = 0
@@ -99,6 +101,10 @@ class Turn:
     @property
     def has_store(self) -> bool:
         return self._parent.has_store if self._parent else self._append is not None
+
+    @property
+    def is_supervised(self) -> bool:
+        return self._parent.is_supervised if self._parent else self.supervisor is not None
 
     # Outside a run
 
@@ -179,6 +185,12 @@ class Turn:
             if errors:
                 raise errors[0]
 
+    def begin_closing(self) -> None:
+        """The run takes no more decisions, so they have to wait for its `release`."""
+        assert self._claim
+        self.decide_in_run = None
+        self.closing = self._claim.loop.flag()
+
     async def release(self) -> None:
         """Store what is left, and give up the claim. Cancellation waits for that.
 
@@ -190,6 +202,9 @@ class Turn:
             await self.confirm()
         finally:
             self._claim = None
+            if self.closing:
+                self.closing.set()
+                self.closing = None
 
     # Sub-agents
 

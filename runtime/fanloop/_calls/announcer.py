@@ -1,0 +1,29 @@
+"""Tells listeners of the calls that wait, while their run works on."""
+
+from .._journal.entries import WaitsFor
+from .._turn.decisions import pending_calls
+from ..events import CallsPending
+from .environment import Environment
+from .execution import Execution
+
+
+class Announcer:
+    """Owns what a run has said in its last `calls_pending` event."""
+
+    def __init__(self, environment: Environment, caller: Execution | None) -> None:
+        self._environment = environment
+        self._caller = caller
+        self._announced: set[tuple[str, WaitsFor | None]] = set()
+
+    def announce(self) -> None:
+        """Emit the event, if a call waits that the last one did not have."""
+        journal = self._environment.turn.journal
+        waiting = {(call.pending_id, call.waits_for) for call, _ in journal.waiting_calls()}
+        if waiting <= self._announced:
+            return
+        self._announced = waiting
+        # The person who decides listens to the outermost run, so each run above announces them too.
+        callers = [self._caller, *self._caller.callers()] if self._caller else []
+        for environment in [self._environment, *(each.environment for each in callers)]:
+            if pending := pending_calls(environment.turn.journal):
+                environment.emitter.emit(CallsPending, tuple(pending))
