@@ -3,6 +3,7 @@
 import time
 
 import anyio
+import pytest
 from runs_support import Gate, outcomes, watched
 from services import sql
 from support import scripted
