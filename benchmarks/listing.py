@@ -3,7 +3,8 @@
     python -m benchmarks.listing [--postgres DSN]
 
 The tables are filled by SQL. Of 100,000 conversations, 20,000 sleep, 5,000 are paused, 500 have failed, 50 are queued
-and the rest are answered. A page has 50.
+and the rest are answered. A page has 50. For the last two pages, the 20,000 are split into sleeping and queued
+turns, and the listed status has the oldest 2,500.
 """
 
 import argparse
@@ -39,9 +40,16 @@ FILL = [
     """,
     "INSERT INTO @appends SELECT key, 0, {lines} FROM @journals",
 ]
+# The turns that sleep at first are queued if they are on one side of the oldest eighth.
+SPLIT = """
+    UPDATE @last_turns SET
+        wake = CASE WHEN NOT queued {side} {{now}} - 52.5 * {{count}} THEN {{now}} + 86400 END,
+        ready = CASE WHEN queued {side} {{now}} - 52.5 * {{count}} THEN queued END
+    WHERE conversation % 5 = 0
+"""
 
 
-def fill(new_store, count):
+def fill(new_store, count, statements=FILL):
     id = "'tenant-' || (n % 100) || '/' || n"
     if new_store.func is SQLiteStore:
         connection = closing(sqlite3.connect(new_store.args[0], isolation_level=None))
@@ -53,7 +61,7 @@ def fill(new_store, count):
         prefix, id, lines = "fanloop_", f"convert_to({id}, 'UTF8')", "repeat('x', 1000)::bytea"
         after = ["ANALYZE @journals, @last_turns, @appends"]  # as autovacuum soon would
     with connection as connection:
-        for statement in FILL + after:
+        for statement in statements + after:
             statement = statement.format(count=count, now=time.time(), id=id, lines=lines)
             connection.execute(statement.replace("@", prefix))
 
@@ -77,6 +85,10 @@ async def measure(new_store, count):
         for name, filter in filters.items():
             figures[f"a page: {name}"] = await typical(store.list, **filter, limit=PAGE)
         figures["the depth of the queues"] = await typical(store.queues)
+        for status, side in ("sleeping", ">"), ("queued", "<"):
+            await anyio.to_thread.run_sync(fill, new_store, count, [SPLIT.format(side=side)])
+            name = f"a page: {status}, behind seven times as many others"
+            figures[name] = await typical(store.list, status=status, limit=PAGE)
         return figures | await expire_beside_a_writer(store, other, middle)
 
 

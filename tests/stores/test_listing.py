@@ -59,9 +59,10 @@ async def ids(store, *arguments, **filters):
     return [summary.id for summary in await store.list(*arguments, **filters)]
 
 
-@pytest.mark.parametrize("few", [2000, 2], ids=["sorted", "by index"])
+@pytest.mark.parametrize("few", [2000, 2, 1], ids=["sorted", "by index", "by a set of keys"])
 async def test_a_listing_filters_by_status_age_and_prefix(store, few, monkeypatch):
     monkeypatch.setattr("fanloop.stores._catalog._FEW", few)
+    monkeypatch.setattr("fanloop.stores._catalog._SAMPLE", few)
     await one_of_each(store)
     async with store.open("running") as conversation:
         await conversation.add_prompt("Hi.")
@@ -95,6 +96,7 @@ async def test_a_summary_has_the_error_the_waits_and_the_queue_and_reads_no_entr
 @pytest.mark.parametrize("few", [2000, 1], ids=["sorted", "by index"])
 async def test_a_turn_is_queued_once_its_calls_are_decided(store, few, monkeypatch):
     monkeypatch.setattr("fanloop.stores._catalog._FEW", few)
+    monkeypatch.setattr("fanloop.stores._catalog._SAMPLE", few)
     await one_of_each(store)
     runs = Runs(store, None)
     for pending in (await runs.read("paused")).pending:

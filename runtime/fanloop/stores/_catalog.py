@@ -29,6 +29,9 @@ TurnStatus: TypeAlias = Literal[
 STATUSES: tuple[str, ...] = get_args(TurnStatus)
 
 _FEW = 2000  # so many rows are sorted in a few milliseconds
+_SAMPLE = 200  # so many rows' statuses are worked out in a millisecond
+# PostgreSQL searches a set row by row unless it is sure to fit in memory, as twice this many do.
+_SET = 25_000
 
 # In these, `@` marks a table. `j` is a journal's row.
 _OF_TURN = "FROM @last_turns WHERE conversation = key"
@@ -173,22 +176,33 @@ class Catalog:
         """Conditions that between them give each match once, and are each quick to read in order.
 
         Where few conversations can match, they are named by their keys. Otherwise the index of
-        statuses is read, the newest first, until a page is full.
+        statuses is read, the newest first, until a page is full. If that is a long way, a set of
+        the candidates' keys spares most rows a look at their turn.
         """
         in_range = self._in_range(search.low, search.high)
-        age = "length > 0"
+        is_listed = f"{in_range} AND length > 0"
+        age = "TRUE"
         if search.after is not None:
             age += f" AND updated >= {search.after!r}"
         if search.before is not None:
             age += f" AND updated < {search.before!r}"
 
         def among(keys: str, statuses: Collection[str]) -> str:
-            matches = f"{in_range} AND {age} AND {_has(statuses)}"
+            matches = f"{is_listed} AND {age} AND {_has(statuses)}"
             return f"key IN ({keys}) AND {_unindexed(matches)}"
 
         def stored_as(status: str, statuses: Collection[str]) -> str:
-            matches = f"{in_range} AND {_has(statuses)}"
+            matches = f"{is_listed} AND {_has(statuses)}"
             return f"status = '{status}' AND {age} AND {_unindexed(matches)}"
+
+        def worked_out(stored: str, status: str) -> str:
+            rows = f"status = '{stored}' AND {age}"
+            matches = f"{is_listed} AND {_has([status])}"
+            keys = f"{_CANDIDATES[status]} LIMIT {2 * _SET}"  # leaves room for keys that come now
+            wanted = search.limit + search.offset
+            if not self._fills_soon(rows, matches, wanted) and self._count(keys) < _SET:
+                matches = f"key IN ({keys}) AND {matches}"
+            return f"{rows} AND {_unindexed(matches)}"
 
         if search.low and (keys := self._few(f"SELECT key FROM @journals WHERE {in_range}")):
             return [among(keys, search.statuses)]
@@ -202,10 +216,22 @@ class Catalog:
             elif keys := self._few(_CANDIDATES[status]):
                 conditions.append(among(keys, [status]))
             else:
-                conditions.append(stored_as("unfinished", [status]))
+                conditions.append(worked_out("unfinished", status))
                 if status == "queued":
-                    conditions.append(stored_as("paused", [status]))
+                    conditions.append(worked_out("paused", status))
         return conditions
+
+    def _fills_soon(self, rows: str, matches: str, wanted: int) -> bool:
+        """Whether the newest of `rows` have the wanted number of matches, or are all of them."""
+        [(count, found)] = self._run(
+            f"SELECT count(*), count(CASE WHEN {matches} THEN 1 END) "
+            f"FROM (SELECT * FROM @journals WHERE {rows} {_ORDER} LIMIT {_SAMPLE}) AS j"
+        )
+        return bool(count < _SAMPLE or found >= wanted)
+
+    def _count(self, select: str) -> int:
+        [(count,)] = self._run(f"SELECT count(*) FROM ({select}) AS counted")
+        return int(count)
 
     def _few(self, select_keys: str) -> str | None:
         """The keys as a list in SQL, unless there are many."""
