@@ -1,7 +1,9 @@
 """Deferred results, questions, deadlines, and what a decision records."""
 
 import datetime
+import gc
 import json
+import weakref
 
 import anyio
 import pytest
@@ -140,6 +142,14 @@ async def test_an_answer_that_comes_before_its_tool_has_returned_is_kept(crashes
     assert (len(snapshots), contents(model.requests[-1])) == (1, ["built"])
 
 
+async def test_a_call_whose_sub_agent_waits_takes_no_answer_in_its_place():
+    agent, _ = nested([tool(lambda: Deferred(), name="build")], 1)
+    conversation = (await agent.run("Go")).conversation
+    call_id = next(item.id for item in conversation.transcript() if item.type == "call")
+    with pytest.raises(ValueError, match="waits for its sub-agent"):
+        await conversation.answer(call_id, "built")
+
+
 async def test_a_job_that_was_denied_still_counts_as_a_side_effect():
     agent, model = scripted(call("build"), "Hi.", tools=[tool(lambda: Deferred(), name="build")])
     conversation = (await agent.run("Go")).conversation
@@ -201,6 +211,17 @@ async def test_any_other_tool_keeps_its_run_and_runs_once(depth):
     agent, model = nested([booker(log)], depth)
     assert (await answer_each(agent, 2, "2030-01-01")).text == "Done."
     assert (log, contents(model.requests[-1])) == (["began"], ["3 on Tuesday"])
+
+
+async def test_a_pause_at_a_question_leaves_no_cycle_that_keeps_the_history():
+    agent, _ = nested([booker([], idempotent=True)], 0)
+    gc.disable()
+    try:
+        turn = weakref.ref((await agent.run("Go")).conversation.turn)
+        await anyio.wait_all_tasks_blocked()
+        assert turn() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_wrong_or_repeated_answer_changes_nothing():

@@ -33,7 +33,7 @@ from .._tools.toolsets import ToolsetMisuse
 from ..events import CallOutcome, ToolStarted
 from .environment import Environment
 from .progress import Progress
-from .questions import Questions
+from .questions import Questions, Unanswered
 from .slots import HeldSlots, NotStarted, Slots
 from .subagents import Subagents
 
@@ -154,6 +154,8 @@ class Execution:
                 with scope:
                     self._scope = scope
                     outcome = await self._attempt()
+            except Unanswered:
+                pass  # `_settle` finds the question, and a kept traceback would form a cycle
             except KeyboardInterrupt as raised:  # Ctrl-C can land in a tool, and ends the run
                 self._stopped_as = "interrupted"
                 environment.abort.fail(raised)

@@ -85,7 +85,9 @@ def check_decisions(
     undecided = {each.call.pending_id: each for each in journal.open_calls()}
     for decision in map(as_json, decisions):
         found = undecided.pop(decision.call_id, None)
-        if found is None or not (found.call.wait or _is_early_answer(decision, found.call)):
+        if found is None or not (
+            found.call.wait or _is_early_answer(decision, found.call, journal)
+        ):
             pending = [each.call.pending_id for each in journal.waiting_calls()]
             state = _why_not_pending(decision.call_id, journal)
             raise ValueError(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
@@ -105,10 +107,16 @@ def _check_types(decision: Decision) -> None:
         raise ValueError("Only an approval can have an input.")
 
 
-def _is_early_answer(decision: Decision, call: OpenCall) -> bool:
+def _is_early_answer(decision: Decision, call: OpenCall, journal: Journal) -> bool:
     """A job's callback can come before the tool that began the job has returned `Deferred`."""
     may_be_running = call.state in (CallState.STARTED, CallState.NEW)  # NEW, if it is `read_only`
-    return decision.kind == "answer" and may_be_running and call.early_answer is None
+    if decision.kind != "answer" or not may_be_running or call.early_answer:
+        return False
+    return not _waits_for_subagent(call.id, journal)
+
+
+def _waits_for_subagent(call_id: str, journal: Journal) -> bool:
+    return any(above.call["id"] == call_id for _, path in journal.waiting_calls() for above in path)
 
 
 def _check_fits(decision: Decision, call: Block, wait: entries.Waiting, at: float) -> None:
@@ -144,6 +152,8 @@ def _why_not_pending(pending_id: str, journal: Journal) -> str:
     for call, _ in journal.waiting_calls():
         if call.id == pending_id != call.pending_id:
             return f"has asked a question, whose id is {call.pending_id!r}"
+    if _waits_for_subagent(pending_id, journal):
+        return "waits for its sub-agent"
     ending = _ending_of(pending_id, journal) or _result_above(call_id, journal)
     if isinstance(ending, entries.CallResult) and ending.failure != "denied" and ending.is_error:
         return f"was closed ({cut(content_text(ending.content), _QUOTED_CHARS)})"
