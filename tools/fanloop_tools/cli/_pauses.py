@@ -1,10 +1,16 @@
-"""Decides the calls that a paused run waits on: from the options, or by asking at the terminal."""
+"""Decides the calls that wait: from the options, or by asking at the terminal."""
 
+import getpass
 import json
+import math
 import re
 from collections.abc import Collection
+from dataclasses import replace
+from datetime import datetime
+from time import time
 from typing import Any
 
+import anyio
 from anyio import to_thread
 
 from fanloop import Agent, Decision, PendingCall
@@ -15,6 +21,12 @@ from ._screen import Screen
 from ._text import exact, one_line
 
 _ALWAYS = "always"
+_FOR_EVER = 1e10  # seconds; a much later deadline has no date
+_WANTS = {
+    "approval": "needs your approval",
+    "external": "needs a result from you",
+    "question": "asks",
+}
 # Blank lines stay with the line before, so that they cannot push it off the screen.
 _LINE = re.compile(r"[^\n]*\n+|[^\n]+")
 
@@ -54,15 +66,23 @@ class Decider:
                     f"The choices are: {', '.join(dict.fromkeys(known)) or 'none'}."
                 )
 
-    async def decide(self, call: PendingCall) -> Decision | None:
-        """`None` if nobody decides. Cancellation takes the question back."""
+    async def decide(self, call: PendingCall, problem: str | None = None) -> Decision | None:
+        """`None` if nobody decides by the call's deadline. Cancellation takes the question back.
+
+        Args:
+            problem: What was wrong with the last answer to this call.
+        """
+        decision = await self._choose(call, problem)
+        return decision and replace(decision, by=_login())
+
+    async def _choose(self, call: PendingCall, problem: str | None) -> Decision | None:
         decision = self._from_options(call)
         if decision or self._screen is None:
             return decision
         identity = json.dumps([call.via, call.name, call.input], sort_keys=True)
-        if identity in self._always_approved:
+        if call.kind == "approval" and identity in self._always_approved:
             return Decision(call.id, "approve")
-        typed = await _ask(self._screen, call)
+        typed = await _ask(self._screen, call, problem)
         if typed is None:
             return None
         if call.kind == "approval" and typed.lower() == _ALWAYS:
@@ -82,23 +102,61 @@ def full_name(call: PendingCall) -> str:
     return one_line(" > ".join([*call.via, call.name]))
 
 
-async def _ask(screen: Screen, call: PendingCall) -> str | None:
-    """Show all of the call, and wait until somebody answers. `None` if nobody does."""
-    name = one_line(call.name)
-    if call.kind == "approval":
-        heading = f"{full_name(call)} needs your approval:"
-        question = f"Run {name}? [y/N, {_ALWAYS} for this input, or a reason to refuse] "
-    else:
-        heading = f"{full_name(call)} needs a result from you:"
-        question = f"Result of {name} (empty to refuse): "
+def _login() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return None
 
-    def show_call() -> None:
-        screen.say(heading, "bold yellow")
+
+def seconds_left(call: PendingCall) -> float:
+    """Until the call expires."""
+    return math.inf if call.expires_at is None else call.expires_at - time()
+
+
+def deadline_of(call: PendingCall) -> str:
+    """Such as `until 2027-01-02 16:00:05`, in local time. It is empty if the call has none."""
+    if call.expires_at is None or seconds_left(call) > _FOR_EVER:
+        return ""
+    return f"until {datetime.fromtimestamp(call.expires_at).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+async def _ask(screen: Screen, call: PendingCall, problem: str | None) -> str | None:
+    """Show the call, or the `problem`, and wait for an answer. `None` if none comes in time."""
+    if problem:
+        await to_thread.run_sync(screen.say, one_line(problem), "red")
+    else:
+        await to_thread.run_sync(_show_call, screen, call)
+    with anyio.move_on_after(seconds_left(call)):
+        return await screen.ask(_prompt_for(call))
+    await to_thread.run_sync(screen.say, f"The time for {full_name(call)} is up.", "yellow")
+    return None
+
+
+def _show_call(screen: Screen, call: PendingCall) -> None:
+    screen.say(f"{full_name(call)} {_WANTS[call.kind]}:", "bold yellow")
+    if call.kind == "question":
+        # The indent keeps a tool's lines from passing for the command's own.
+        for line in str(call.info).split("\n"):
+            screen.say(f"  {line}")
+        if call.schema != {"type": "string"}:
+            screen.say(f"  The answer must fit {exact(call.schema)}", "dim")
+    else:
         for key, value in call.input.items():
             screen.say(_argument(key, value))
+        if call.info is not None:
+            screen.say(f"It has handed off its work: {exact(call.info)}")
+    if deadline := deadline_of(call):
+        screen.say(f"It waits {deadline}.", "yellow")
 
-    await to_thread.run_sync(show_call)
-    return await screen.ask(question)
+
+def _prompt_for(call: PendingCall) -> str:
+    name = one_line(call.name)
+    if call.kind == "approval":
+        return f"Run {name}? [y/N, {_ALWAYS} for this input, or a reason to refuse] "
+    if call.kind == "question":
+        return f"Answer{'' if _wants_text(call.schema) else ' in JSON'} (empty to refuse): "
+    return f"Result of {name} (empty to refuse): "
 
 
 def _argument(name: str, value: object) -> str:
@@ -114,8 +172,24 @@ def _decision_for(call: PendingCall, typed: str) -> Decision:
         return Decision(call.id, "deny")
     if call.kind == "external":
         return Decision(call.id, "answer", typed)
+    if call.kind == "question":
+        return Decision(call.id, "answer", typed if _wants_text(call.schema) else _read(typed))
     if typed.lower() in ("y", "yes", _ALWAYS):
         return Decision(call.id, "approve")
     if typed.lower() in ("n", "no"):
         return Decision(call.id, "deny")
     return Decision(call.id, "deny", typed)
+
+
+def _wants_text(schema: dict[str, Any] | None) -> bool:
+    """Whether an answer is a string, or may be null instead."""
+    branches = (schema or {}).get("anyOf", [schema or {}])
+    return {str(branch.get("type")) for branch in branches} - {"null"} == {"string"}
+
+
+def _read(typed: str) -> object:
+    """What is not JSON stays text, and the question's own check says whether text will do."""
+    try:
+        return json.loads(typed)
+    except (ValueError, RecursionError):
+        return typed

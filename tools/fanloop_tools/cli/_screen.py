@@ -118,14 +118,20 @@ class Screen(View):
         Cancellation leaves the question unanswered.
         """
 
+        withdrawn = threading.Event()
+
         def put_question() -> None:
             with self._lock:
-                self._question = question
-                self._flow(question, "bold")
+                if not withdrawn.is_set():
+                    self._question = question
+                    self._flow(question, "bold")
 
         try:
-            line = await to_thread.run_sync(read_line, put_question, abandon_on_cancel=True)
+            line = await to_thread.run_sync(
+                read_line, put_question, withdrawn, abandon_on_cancel=True
+            )
         finally:
+            withdrawn.set()
             self._question = None
         if line is not None:
             await to_thread.run_sync(self._note_echo)

@@ -8,11 +8,12 @@ from typing import Any
 import anyio
 from anyio import to_thread
 
-from fanloop import Agent, Conversation, Decision, Event, Result, Run, RunError
-from fanloop.lowlevel import lone_exception
+from fanloop import Agent, Conversation, Decision, Event, PendingCall, Result, Run, RunError
+from fanloop.lowlevel import held_questions, lone_exception
 
 from ._exits import PAUSED, Exit
-from ._pauses import Decider, full_name
+from ._pauses import Decider, deadline_of, full_name, seconds_left
+from ._text import exact
 from ._views import View
 
 
@@ -20,7 +21,7 @@ class Paused(Exit):
     """The turn waits on calls that nobody decides."""
 
     def __init__(self, conversation: Conversation) -> None:
-        calls = [f"{full_name(call)} ({call.id}, {call.kind})" for call in conversation.pending]
+        calls = map(_describe, conversation.pending)
         super().__init__(
             f"Paused on {', '.join(calls)}. Decide at a terminal, or with --approve or --deny; "
             "--store and --conversation let a run resume.",
@@ -28,11 +29,17 @@ class Paused(Exit):
         )
 
 
+def _describe(call: PendingCall) -> str:
+    facts = filter(None, [call.id, call.kind, deadline_of(call)])
+    question = f": {exact(call.info)}" if call.kind == "question" else ""
+    return f"{full_name(call)} ({', '.join(facts)}){question}"
+
+
 class Turn:
     """Owns the runs of one turn, and the questions that its pending calls raise.
 
-    Calls may wait while a background call keeps the run going. A question about one is put at
-    once, and stays open if the run pauses meanwhile.
+    Calls may wait while the run goes on, as when a tool asks in mid-call. A question about one is
+    put at once, and stays open if the run pauses meanwhile.
     """
 
     def __init__(
@@ -55,7 +62,8 @@ class Turn:
         self._run: Run[Any] | None = None
         self._running = anyio.Lock()
         self._deciding = anyio.Lock()
-        self._passed_over: set[str] = set()
+        self._passed_over: list[PendingCall] = []
+        self._asking: tuple[PendingCall, anyio.CancelScope] | None = None
 
     def steer(self, text: str) -> bool:
         """Send `text` to the run that is working, and say whether there was one to take it."""
@@ -77,7 +85,8 @@ class Turn:
                 result = await self._run_once(prompt)
                 while result.pending:
                     await self._decide_pending()
-                    if self._conversation.pending == result.pending:
+                    is_due = any(seconds_left(call) <= 0 for call in result.pending)
+                    if self._conversation.pending == result.pending and not is_due:
                         raise Paused(self._conversation)
                     result = await self._run_once(None)
                 self._tasks.cancel_scope.cancel()
@@ -107,6 +116,11 @@ class Turn:
                 await to_thread.run_sync(self._view.show, event)
         else:
             self._view.show(event)
+        if self._asking:
+            call, question = self._asking
+            # The tool has stopped waiting. At a deadline the decider stops by itself, and says so.
+            if call not in self._conversation.pending and seconds_left(call) > 0:
+                question.cancel()
         if event.type == "calls_pending" and self._run:
             self._tasks.start_soon(self._decide_pending)
 
@@ -117,13 +131,32 @@ class Turn:
         """Each decision is recorded when it is made, so cancellation loses no typed answer."""
         async with self._deciding:
             for call in self._conversation.pending:
-                if call.id in self._passed_over:
-                    continue
-                decision = await self._decider.decide(call)
-                if decision is None:
-                    self._passed_over.add(call.id)
-                elif call in self._conversation.pending:
-                    await self._record(decision)
+                if call not in self._passed_over:
+                    await self._decide(call)
+
+    async def _decide(self, call: PendingCall) -> None:
+        """Ask until an answer fits. A call whose time is up is left for a run to close."""
+        problem = None
+        while self._waits(call):
+            decision = None
+            with anyio.CancelScope() as question:
+                self._asking = (call, question)
+                decision = await self._decider.decide(call, problem)
+            self._asking = None
+            if not self._waits(call):
+                return
+            if decision is None and call in held_questions(self._conversation):
+                decision = Decision(call.id, "deny", "Nobody is there to answer the question.")
+            if decision is None:
+                self._passed_over.append(call)
+                return
+            try:
+                return await self._record(decision)
+            except ValueError as error:
+                problem = str(error)
+
+    def _waits(self, call: PendingCall) -> bool:
+        return call in self._conversation.pending and seconds_left(call) > 0
 
     async def _record(self, decision: Decision) -> None:
         if self._run:
