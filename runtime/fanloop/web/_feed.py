@@ -1,5 +1,6 @@
 """What a request asks of its conversation, and where the events of its response come from."""
 
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from .. import Conversation, Decision, Event, Tool
 from ..runs import TurnSnapshot
 
 FeedItem: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
+
+QUESTION_SUFFIX = re.compile(r"-q\d+$")  # what a question's id adds to that of its call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,12 @@ class Submission:
     steering: Sequence[dict[str, Any]] = ()
     tools: Sequence[Tool[Any]] = ()
     after: str | None = None
+
+    @property
+    def answers_a_question(self) -> bool:
+        """The tool that has asked must yet run on, unlike one whose answer is its result."""
+        answers = (each for each in self.decisions if each.kind == "answer")
+        return any(QUESTION_SUFFIX.search(each.call_id) for each in answers)
 
 
 class Feed(Protocol):
@@ -60,7 +69,7 @@ class Feed(Protocol):
 
     @property
     def is_spent(self) -> bool:
-        """The turn is over, and `start` has found that no event of it is left to send."""
+        """`start` has found no event to send: the turn is over, or another response has its run."""
 
     def stop(self) -> None:
         """The client has gone, or the server is going. The events come to an end."""

@@ -2,35 +2,43 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from time import time
 from typing import Any, Self
 
 from anyio.abc import TaskGroup
 
-from .. import Agent, Conversation, Event, InvalidOutput, Refused, Run
+from .. import Agent, Conversation, Decision, Event, InvalidOutput, Refused, Run
 from .._journal.entries import Entry
 from .._journal.journal import Journal, Step
 from .._journal.media import prompt_blocks
 from .._turn import commands
-from ..lowlevel import log
+from ..lowlevel import held_questions, log
 from ._errors import unprocessable
 from ._feed import FeedItem, Submission
 
 ConversationSource = Conversation | AbstractAsyncContextManager[Conversation]
+
+_REMEDY = "Make the tool idempotent, or give the response a Runs."
 
 
 class OwnedRun:
     """The `Feed` of an agent. It owns one run, and its conversation's lease.
 
     A slow client holds the run back, and one that leaves cancels it.
+
+    Args:
+        takes_answers: Another request can reach the run, and answer a tool that waits inside it.
     """
 
-    is_spent = False
     _conversation: Conversation
     _run_id: str
 
-    def __init__(self, agent: Agent[Any, Any], source: ConversationSource, deps: Any) -> None:
+    def __init__(
+        self, agent: Agent[Any, Any], source: ConversationSource, deps: Any, *, takes_answers: bool
+    ) -> None:
+        self.is_spent = False
+        self._takes_answers = takes_answers
         self._agent = agent
         self._source = source
         self._deps = deps
@@ -52,7 +60,12 @@ class OwnedRun:
         return self._conversation
 
     async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+        only_decides = submission.decisions and submission.prompt is None
         try:
+            if only_decides and self._takes_answers and self._conversation.turn.decide_in_run:
+                await self._conversation.decide(*submission.decisions)
+                self.is_spent = True
+                return
             run = await self._record(submission)
         except (TypeError, ValueError) as error:
             raise unprocessable(str(error)) from error
@@ -86,6 +99,8 @@ class OwnedRun:
         self._stop_wanted = True
         if self._run and not self._in_resumed_round:
             self._run.cancel()
+        else:
+            self._decline_held_questions()
 
     async def finish(self) -> None:
         if self._run is None:
@@ -115,10 +130,22 @@ class OwnedRun:
     def _follow(self, event: Event) -> None:
         self._run_id = event.run_id
         self._last_type = event.type
+        if event.type == "calls_pending" and (self._stop_wanted or not self._takes_answers):
+            self._decline_held_questions()
         if self._in_resumed_round and event.type == "round_finished":
             self._in_resumed_round = False
             if self._stop_wanted:
                 self.stop()
+
+    def _decline_held_questions(self) -> None:
+        """Their tools would otherwise keep the run, and its lease, for good."""
+        if self._run is None:
+            return
+        for call in held_questions(self._conversation):
+            if not self._stop_wanted:
+                log(logging.ERROR, "question_unanswerable", tool=call.name, remedy=_REMEDY)
+            with suppress(ValueError, RuntimeError):  # it has just expired, or the run has ended
+                self._run.decide(Decision(call.id, "deny", "The question cannot be answered here."))
 
 
 def _entries_for(submission: Submission, journal: Journal) -> Iterator[Entry]:

@@ -8,6 +8,7 @@ client.
 import math
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from dataclasses import replace
 from typing import Any, Generic, TypedDict, TypeVar
 
 import anyio
@@ -38,6 +39,7 @@ class Options(TypedDict, Generic[Deps], total=False):
 
     deps: Deps
     show: Show
+    by: str | None
     ping: float
     send_timeout: float
     shutdown_grace: float
@@ -57,14 +59,19 @@ class RunResponse(EventSourceResponse):
         agent: Agent[Any, Any] | RunsLike,
         conversation: ConversationSource | str,
         *,
+        takes_answers: bool,
         deps: Any = None,
         show: Show | None = None,
+        by: str | None = None,
         ping: float = 15,
         send_timeout: float = 60,
         shutdown_grace: float = 5,
     ) -> None:
         require_at_least(0.001, send_timeout=send_timeout)
-        self._feed = _feed_for(agent, conversation, deps)
+        if not isinstance(by, str | None):
+            raise TypeError(f"by takes the signed-in user's name, not a {type(by).__name__}.")
+        self._by = by
+        self._feed = _feed_for(agent, conversation, deps, takes_answers=takes_answers)
         self._owns_run = isinstance(agent, Agent)
         self._show = show or Show()
         self._patience = math.inf if send_timeout is None else send_timeout
@@ -124,6 +131,8 @@ class RunResponse(EventSourceResponse):
                 self._has_events = submission is not None
                 if submission:
                     _check(submission)
+                    signed = [replace(each, by=self._by) for each in submission.decisions]
+                    submission = replace(submission, decisions=signed)
                     await self._feed.start(submission, stack, tasks)
             if self._has_no_content():
                 await Response(status_code=204)(scope, receive, self._connection.send)
@@ -165,14 +174,16 @@ class RunResponse(EventSourceResponse):
         self._connection.hurry()
 
 
-def _feed_for(agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any) -> Feed:
+def _feed_for(
+    agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any, *, takes_answers: bool
+) -> Feed:
     """These are the application's mistakes, so they raise here and do not become a 422."""
     given = type(conversation).__name__
     if isinstance(agent, Agent):
         if not isinstance(conversation, Conversation | AbstractAsyncContextManager):
             raise TypeError(f"conversation takes a Conversation or store.open(id), not a {given}.")
         agent.check_deps(deps)
-        return OwnedRun(agent, conversation, deps)
+        return OwnedRun(agent, conversation, deps, takes_answers=takes_answers)
     if not hasattr(agent, "watch"):
         raise TypeError(f"A response takes an Agent or a Runs, not a {type(agent).__name__}.")
     if not isinstance(conversation, str):
@@ -184,7 +195,7 @@ def _feed_for(agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any
 
 def _check(submission: Submission) -> None:
     approves = any(decision.kind == "approve" for decision in submission.decisions)
-    if approves and submission.prompt is not None:
+    if (approves or submission.answers_a_question) and submission.prompt is not None:
         raise unprocessable(
-            "A new message closes the pending calls. Send it apart from an approval."
+            "A new message closes the pending calls. Send it apart from an approval or an answer."
         )

@@ -60,7 +60,7 @@ _WORDS = ("text_delta", "citation", "partial_output")  # the events that tell wh
 class Show:
     """What a browser gets besides text, tool names, states and timings.
 
-    The first four take `True` for every tool, or the names of some, the server's tools included.
+    The first five take `True` for every tool, or the names of some, the server's tools included.
     The id of a call may stand among the names.
 
     Attributes:
@@ -68,6 +68,7 @@ class Show:
         results: The content of calls that succeeded.
         progress: What tools report with `ctx.progress`.
         errors: The content of calls that failed. `True` also shows why a request or a run failed.
+        info: The `info` of a `Deferred`, while its call waits. A question is always shown.
         thinking: The model's thinking.
         citations: The sources of a reply, which quote documents and results.
         subagent_text: Sub-agents' text. Their last words are also a call's result.
@@ -81,6 +82,7 @@ class Show:
     results: bool | Collection[str] = False
     progress: bool | Collection[str] = False
     errors: bool | Collection[str] = False
+    info: bool | Collection[str] = False
     thinking: bool = False
     citations: bool = False
     subagent_text: bool = False
@@ -90,7 +92,7 @@ class Show:
     timeline: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("arguments", "results", "progress", "errors"):
+        for name in ("arguments", "results", "progress", "errors", "info"):
             value = getattr(self, name)
             # `in` would match any part of a string, and so show more than was meant.
             if isinstance(value, str):
@@ -108,13 +110,13 @@ class Show:
         view = _fields(event, _STAMP + _EVENT_FIELDS[event.type])
         match event.type:
             case "tool_started" | "server_tool_started":
-                if _allows(self.arguments, event.name, event.call_id):
+                if allows(self.arguments, event.name, event.call_id):
                     view["input"] = event.input
             case "tool_finished" if event.outcome == "paused":
                 pass  # it has no result
             case "tool_finished" | "server_tool_finished":
                 setting = self.errors if event.is_error else self.results
-                if _allows(setting, event.name, event.call_id):
+                if allows(setting, event.name, event.call_id):
                     view["content"] = event.content
             case "request_finished" if self.errors is True:
                 view |= _fields(event, ("error", "request_id"))
@@ -154,9 +156,9 @@ class Show:
             case "cache_refreshed" | "cache_missed":
                 return not (self.usage or self.cost)
             case "tool_input_delta":
-                return not _allows(self.arguments, event.name, event.call_id)
+                return not allows(self.arguments, event.name, event.call_id)
             case "tool_progress":
-                return not _allows(self.progress, event.name, event.call_id)
+                return not allows(self.progress, event.name, event.call_id)
             case "subagent_event":
                 return event.event.type in _WORDS and not self.subagent_text
         return event.type not in _EVENT_FIELDS
@@ -173,8 +175,16 @@ class Show:
     def _pending(self, call: PendingCall) -> View:
         view = _fields(call, ("id", "name", "kind"))
         view["via"] = list(call.via)
-        if _allows(self.arguments, call.name, call.id):
+        if allows(self.arguments, call.name, call.call_id):
             view["input"] = call.input
+            if call.kind == "approval":
+                view["schema"] = call.schema
+        if call.kind == "question":
+            view |= _fields(call, ("call_id", "info", "schema"))
+        elif call.info is not None and allows(self.info, call.name, call.id):
+            view["info"] = call.info
+        if call.expires_at is not None:
+            view["expires_at"] = call.expires_at
         return view
 
     def _items(self, items: Iterable[Item], *, is_nested: bool) -> list[View]:
@@ -228,14 +238,14 @@ class Show:
 
     def _call(self, call: CallItem) -> View:
         view: View = {"subagent": self._items(call.subagent, is_nested=True)}
-        if _allows(self.arguments, call.name, call.id):
+        if allows(self.arguments, call.name, call.id):
             view["input"] = call.input
-        if _allows(self.results if call.state == "ok" else self.errors, call.name, call.id):
+        if allows(self.results if call.state == "ok" else self.errors, call.name, call.id):
             view["content"] = call.content
         return view
 
 
-def _allows(setting: bool | Collection[str], tool: str, call_id: str) -> bool:
+def allows(setting: bool | Collection[str], tool: str, call_id: str) -> bool:
     if isinstance(setting, bool):
         return setting
     return tool in setting or call_id in setting

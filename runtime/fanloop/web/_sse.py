@@ -16,6 +16,7 @@ from ._owned import ConversationSource
 from ._response import Deps, Options, RunResponse
 
 _RECONNECT_SOON = ServerSentEvent(retry=500, sep="\n").encode()  # a browser's own wait is 3 s
+_BROWSER_MAY = {"approve": ["approval"], "deny": ["approval", "question"], "answer": ["question"]}
 
 
 class SSEResponse(RunResponse):
@@ -31,10 +32,13 @@ class SSEResponse(RunResponse):
         conversation: For a `Runs`, the id. For an agent, one in memory or an async context manager
             that gives one, such as `store.open(id)`, which is held for as long as the run lasts.
         approvals: Decisions on pending calls, by call id. Approved calls finish even if the client
-            leaves.
+            leaves. `False` also declines a question.
+        edits: The arguments that approved calls get in place of the model's, by call id.
+        answers: Answers to the questions that tools ask, by their ids in `pending`.
 
     Keyword Args:
         show: What the browser may see. The default is `Show()`.
+        by: Who the request's decisions are recorded for. Take it from your own sign-in.
         ping: Seconds between keep-alive comments, by default 15.
         send_timeout: Seconds after which a client that reads nothing is dropped, by default 60.
         deps: What an agent's run is given.
@@ -48,36 +52,46 @@ class SSEResponse(RunResponse):
         *,
         conversation: ConversationSource | str | None = None,
         approvals: Mapping[str, bool] | None = None,
+        edits: Mapping[str, dict[str, Any]] | None = None,
+        answers: Mapping[str, Any] | None = None,
         **options: Unpack[Options[Deps]],
     ) -> None:
-        super().__init__(agent, Conversation() if conversation is None else conversation, **options)
+        source = Conversation() if conversation is None else conversation
+        is_shared = isinstance(conversation, Conversation)
+        super().__init__(agent, source, takes_answers=is_shared, **options)
         self._prompt = prompt
         self._approvals = approvals or {}
+        self._edits = edits or {}
+        self._answers = answers or {}
 
     async def _submission(self, request: Request) -> Submission:
         if not self._owns_run:
             if cursor := request.headers.get("last-event-id"):
                 return Submission(after=cursor)
             # One that is cut before its first event comes back with no cursor to tell it by.
-            if request.method == "GET" and (self._prompt is not None or self._approvals):
+            decides = self._approvals or self._edits or self._answers
+            if request.method == "GET" and (self._prompt is not None or decides):
                 reason = "An EventSource repeats its GET, so a prompt or a decision needs a POST."
                 raise HTTPException(405, reason, {"Allow": "POST"})
         return Submission(prompt=self._prompt, decisions=await self._decisions())
 
     async def _decisions(self) -> list[Decision]:
-        approvals = self._approvals
-        if not _are_approvals(approvals):
+        if not _is_by_call_id(self._approvals, bool):
             raise unprocessable("Approvals are an object of call ids, each with true or false.")
-        if not approvals:
-            return []
-        conversation = await self._feed.read()
-        waiting = {call.id for call in conversation.pending if call.kind == "approval"}
-        if stale := approvals.keys() - waiting:
-            raise unprocessable(f"These calls do not wait for approval: {sorted(stale)}.")
-        return [
-            Decision(call_id, "approve" if approved else "deny")
-            for call_id, approved in approvals.items()
+        if not _is_by_call_id(self._edits, dict):
+            raise unprocessable("Edits are an object of call ids, each with all of its arguments.")
+        if not _is_by_call_id(self._answers, object):
+            raise unprocessable("Answers are an object of call ids, each with a value.")
+        if stray := [id for id in self._edits if not self._approvals.get(id)]:
+            raise unprocessable(f"These calls are edited, but not approved: {sorted(stray)}.")
+        decisions = [
+            Decision(id, "approve", input=self._edits.get(id)) if approved else Decision(id, "deny")
+            for id, approved in self._approvals.items()
         ]
+        decisions += [Decision(id, "answer", value) for id, value in self._answers.items()]
+        if decisions:
+            _check_kinds(decisions, await self._feed.read())
+        return decisions
 
     def _has_no_content(self) -> bool:
         """An EventSource connects again whenever its stream ends, until it gets a 204."""
@@ -97,8 +111,23 @@ class SSEResponse(RunResponse):
         return b""
 
 
-def _are_approvals(value: object) -> bool:
+def _is_by_call_id(value: object, kind: type) -> bool:
     return isinstance(value, Mapping) and all(
-        isinstance(call_id, str) and isinstance(approved, bool)
-        for call_id, approved in value.items()
+        isinstance(call_id, str) and isinstance(each, kind) for call_id, each in value.items()
     )
+
+
+def _check_kinds(decisions: Sequence[Decision], conversation: Conversation) -> None:
+    """The result of an external or a deferred call is the server's to give, early or late."""
+    kinds = {call.id: call.kind for call in conversation.pending}
+    if stale := {decision.call_id for decision in decisions} - kinds.keys():
+        # The conversation's own refusal may quote a result, or name who has decided.
+        raise unprocessable(
+            f"These calls are unknown, already decided, expired or closed: {sorted(stale)}."
+        )
+    for decision in decisions:
+        id = decision.call_id
+        if kinds[id] not in _BROWSER_MAY[decision.kind]:
+            raise unprocessable(
+                f"Call {id!r} is of kind {kinds[id]!r}, which a browser cannot {decision.kind}."
+            )

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, aclosing, suppress
 import anyio
 from anyio.abc import TaskGroup
 
-from .. import Conversation
-from ..lowlevel import log
+from .. import Conversation, PendingCall
+from ..lowlevel import held_questions, log
 from ..runs import RunsLike
 from ._errors import http_errors
 from ._feed import FeedItem, Submission
@@ -31,6 +31,7 @@ class WatchedTurn:
         self._runs = runs
         self._id = id
         self._entries_read: int | None = None
+        self._held: list[PendingCall] = []  # as of the last `read`
         self._refusal: Exception | None = None
 
     async def open(self, stack: AsyncExitStack) -> None:
@@ -45,6 +46,7 @@ class WatchedTurn:
         with http_errors(), suppress(KeyError):
             conversation = await self._runs.read(self._id)
             self._entries_read = conversation.turn.position
+            self._held = held_questions(conversation)
             return conversation
         return Conversation()
 
@@ -74,19 +76,29 @@ class WatchedTurn:
         pass
 
     async def _cursor_of_the_pause(self) -> str | None:
-        """The end of a paused turn, which a client that decides has seen. `None` if it runs on."""
+        """Where the turn began to wait, which a client that decides has seen, or else `None`.
+
+        That is the end of a paused turn, or the first news of a question whose tool keeps its run.
+        """
         with anyio.move_on_after(_REPLAY_PATIENCE):
+            cursor = None
             async with aclosing(self._runs.watch(self._id)) as items:
-                cursors = [cursor async for cursor, _ in items]
-            return cursors[-1] if cursors else None
+                async for cursor, event in items:
+                    if event.type != "calls_pending" and event.type != "turn_snapshot":
+                        continue
+                    if any(call in event.pending for call in self._held):
+                        return cursor
+            return cursor
         return None
 
     async def _record(self, submission: Submission) -> None:
         runs = self._runs
         answers = [decision for decision in submission.decisions if decision.kind == "answer"]
         # A decision sets the turn going, after which a prompt is too late. So a prompt is left to
-        # deny the calls by itself, and one that comes with answers steers their turn.
-        if submission.prompt is not None and not answers:
+        # deny the calls by itself, and one that comes with answers steers their turn. So does
+        # one that declines a question whose tool keeps its run, since that turn is still going.
+        steers = answers or (self._held and submission.decisions)
+        if submission.prompt is not None and not steers:
             await runs.start(
                 self._id,
                 submission.prompt,

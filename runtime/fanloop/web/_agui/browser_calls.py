@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ... import Conversation
-from ..._journal.entries import Waiting
+from ..._journal.entries import Started, Waiting
 from ...transcript import Item
 
 
@@ -14,7 +14,7 @@ class BrowserTools:
 
     A client can give its own tool any name, such as that of a sub-agent's tool, of an MCP
     connector's or of one that the agent once had. So such a name alone gives it nothing: a call is
-    its own only if the top agent has waited for an answer to it.
+    its own only if the top agent has waited for an answer to it, and no server's tool has run it.
 
     Attributes:
         declared: The server's `browser_tools`.
@@ -31,8 +31,20 @@ class BrowserTools:
     def earlier_call_ids(self, conversation: Conversation, items: Sequence[Item]) -> set[str]:
         """Of the calls to offered tools among `items`, which are the conversation's transcript."""
         named = {item.id for item in items if item.type == "call" and item.name in self.offered}
+        if named:
+            named -= handed_off(conversation)
         return {
             entry.id
             for entry in conversation.turn.journal.entries
             if isinstance(entry, Waiting) and entry.kind == "external" and entry.id in named
         }
+
+
+def handed_off(conversation: Conversation) -> set[str]:
+    """The ids of the top agent's calls that show the work of a tool on the server."""
+    return {
+        entry.id
+        for entry in conversation.turn.journal.entries
+        if isinstance(entry, Started)
+        or (isinstance(entry, Waiting) and (entry.info, entry.default) != (None, None))
+    }

@@ -1,18 +1,15 @@
 """The last event of an AG-UI run."""
 
 from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
 
 from ag_ui import core as ag
 
 from .._show import View
 from .browser_calls import BrowserTools
 
-_APPROVAL_SCHEMA = {
-    "type": "object",
-    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
-    "required": ["approved"],
-    "additionalProperties": False,
-}
+_LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 class Ending:
@@ -46,6 +43,11 @@ class Ending:
                 self.status = view["status"]
                 self._last = view
                 self._pending = view["pending"]
+
+    def interrupt(self, pending: list[View]) -> None:
+        """End the AG-UI run on these calls, although the turn's own run goes on."""
+        self.status = "paused"
+        self._pending = pending
 
     def event(self) -> ag.BaseEvent:
         usage = [self._token_usage()] if self._tokens else None
@@ -88,13 +90,48 @@ class Ending:
 
 
 def _interrupt(call: View) -> ag.Interrupt:
-    is_approval = call["kind"] == "approval"
     subject = " for ".join([call["name"], *reversed(call["via"])])
+    details = {"via": call["via"]} if call["via"] else {}
+    if call["kind"] == "approval":
+        reason = "tool_call"
+        message = f"Run {subject}?"
+        schema = _approval_schema(call.get("schema"))
+    elif call["kind"] == "question":
+        reason = "input_required"
+        message = call["info"]
+        schema = call["schema"]
+    else:
+        reason = "fanloop:external"
+        message = f"Waiting for {subject}."
+        schema = None
+        if "info" in call:
+            details["info"] = call["info"]
     return ag.Interrupt(
         id=call["id"],
-        tool_call_id=call["id"],
-        reason="tool_call" if is_approval else "fanloop:external",
-        message=f"Run {subject}?" if is_approval else f"Waiting for {subject}.",
-        response_schema=_APPROVAL_SCHEMA if is_approval else None,
-        metadata={"fanloop": {"via": call["via"]}} if call["via"] else None,
+        tool_call_id=call.get("call_id", call["id"]),
+        reason=reason,
+        message=message,
+        response_schema=schema,
+        expires_at=_date(call["expires_at"]) if "expires_at" in call else None,
+        metadata={"fanloop": details} if details else None,
     )
+
+
+def _approval_schema(arguments: dict[str, Any] | None) -> dict[str, Any]:
+    """`editedArgs` among the properties tells a front end that it may offer to edit."""
+    properties = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["approved"],
+        "additionalProperties": False,
+    }
+    if arguments is not None:
+        properties["editedArgs"] = {key: arguments[key] for key in arguments if key != "$defs"}
+        if "$defs" in arguments:  # a `$ref` is resolved from the root
+            schema["$defs"] = arguments["$defs"]
+    return schema
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(min(seconds, _LAST_DATE), UTC).isoformat(timespec="milliseconds")

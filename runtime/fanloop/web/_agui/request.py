@@ -6,17 +6,19 @@ has said that it accepts. The client is told of the rest.
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from time import time
 from typing import Any, Literal, get_args
 
 import pydantic
 from ag_ui import core as ag
 
-from ... import Conversation, Decision, Tool
+from ... import Conversation, Decision, PendingCall, Tool
 from .._errors import unprocessable
-from .._feed import Submission
+from .._feed import QUESTION_SUFFIX, Submission
+from .._show import Show, allows
 from . import prompts
 from .attachments import CONTEXT, STATE, Block, attachment, latest
-from .browser_calls import BrowserTools
+from .browser_calls import BrowserTools, handed_off
 from .files import stored_file
 from .messages import calls_in
 
@@ -40,6 +42,7 @@ class Policy:
     state_tools: Collection[str]
     server_tools: Collection[str]
     remove_omitted: bool
+    show: Show
 
 
 class Reading:
@@ -65,14 +68,17 @@ class Reading:
         self._policy = policy
 
         tools = self._client_tools()
+        jobs = handed_off(conversation) if tools else set()
+        taken = {call.name for call in conversation.pending if call.id in jobs}
         self.browser_tools = BrowserTools(
-            declared=policy.browser_tools, offered={tool.name for tool in tools}
+            declared=policy.browser_tools, offered={tool.name for tool in tools} - taken
         )
         if any(message.role in ("system", "developer") for message in request.messages):
             self.ignored.append("System and developer messages: the server gives the instructions.")
         change = prompts.Change()
         # Where the interrupted calls are missing from the list, its last message led to them.
-        if {entry.interrupt_id for entry in request.resume or ()} <= calls_in(request.messages):
+        interrupted = {QUESTION_SUFFIX.sub("", each.interrupt_id) for each in request.resume or ()}
+        if interrupted <= calls_in(request.messages):
             change = prompts.Comparison(
                 request, conversation, self.items, remove_omitted=policy.remove_omitted
             ).change()
@@ -80,6 +86,8 @@ class Reading:
         self.lacks_history = change.lacks_history or not request.messages
 
         decisions = self._decisions()
+        if any(decision.input is not None for decision in decisions):
+            self.lacks_history = True  # no event changes the arguments of a call
         if change.messages:
             words = [block for each in change.messages for block in self._blocks(each.content)]
             if not any(block["type"] != "text" or block["text"].strip() for block in words):
@@ -144,16 +152,24 @@ class Reading:
 
     def _decisions(self) -> list[Decision]:
         """A client repeats its decisions until a run succeeds, so a late one is no error."""
-        undecided = {call.id: call for call in self._conversation.pending}
+        # A client cancels an interrupt that has expired, which must not count as a denial.
+        undecided = {
+            call.id: call
+            for call in self._conversation.pending
+            if call.expires_at is None or call.expires_at > time()
+        }
         decisions = []
         for entry in self._request.resume or ():
             call = undecided.pop(entry.interrupt_id, None)
             if call is None:
                 self.ignored.append(f"The answer to {entry.interrupt_id}: no such call waits.")
+                self.lacks_history = True  # the turn has gone on without the client
             elif entry.status == "cancelled":
                 decisions.append(Decision(call.id, "deny"))
             elif call.kind == "approval":
-                decisions.append(_approval_or_denial(call.id, entry.payload))
+                decisions.append(self._approval_or_denial(call, entry.payload))
+            elif call.kind == "question":
+                decisions.append(Decision(call.id, "answer", entry.payload))
             else:
                 self.ignored.append(f"The answer to {call.id}: only the server can give it.")
         for message in self._request.messages:
@@ -165,6 +181,21 @@ class Reading:
             else:
                 self.ignored.append(f"The result of {call.id}: its tool is not the browser's.")
         return decisions
+
+    def _approval_or_denial(self, call: PendingCall, payload: Any) -> Decision:
+        try:
+            approval = _Approval.model_validate(payload)
+        except pydantic.ValidationError as error:
+            raise unprocessable(
+                'An approval is {"approved": true or false}. It may have a "reason", and '
+                '"editedArgs" with all of the arguments.'
+            ) from error
+        if not approval.approved:
+            return Decision(call.id, "deny", approval.reason)
+        is_shown = allows(self._policy.show.arguments, call.name, call.id)
+        if approval.edited_args is not None and not is_shown:
+            raise unprocessable(f"The arguments of {call.name} cannot be edited: Show hides them.")
+        return Decision(call.id, "approve", input=approval.edited_args)
 
     def _result(self, message: ag.ToolMessage) -> str | list[Block]:
         if message.error:
@@ -215,31 +246,23 @@ def _external_tool(tool: ag.Tool) -> Tool[Any]:
 
 
 class _Approval(pydantic.BaseModel, strict=True, extra="forbid"):
-    """Other fields are refused: one that edits the arguments must not pass for a plain approval."""
+    """Other fields are refused: an edit under another name must not pass for a plain approval."""
 
     approved: bool
     reason: str | None = None
-
-
-def _approval_or_denial(call_id: str, payload: Any) -> Decision:
-    try:
-        approval = _Approval.model_validate(payload)
-    except pydantic.ValidationError as error:
-        raise unprocessable(
-            'An approval is {"approved": true or false}, and may have a "reason".'
-        ) from error
-    if approval.approved:
-        return Decision(call_id, "approve")
-    return Decision(call_id, "deny", approval.reason)
+    edited_args: dict[str, Any] | None = pydantic.Field(None, alias="editedArgs")
 
 
 def _check_depth(request: ag.RunAgentInput) -> None:
     """A discarded reply has the messages sent back in mid-stream, too late to refuse them."""
     values: list[Any] = [*request.messages, *(request.tools or ()), request.state]
+    values += request.resume or ()
     for _ in range(_MAX_DEPTH):
         values = [member for value in values for member in _members(value)]
     if values:
-        raise unprocessable(f"A message, tool or state is nested more than {_MAX_DEPTH} deep.")
+        raise unprocessable(
+            f"A message, tool, state or answer is nested more than {_MAX_DEPTH} deep."
+        )
 
 
 def _members(value: object) -> Iterable[object]:

@@ -9,9 +9,10 @@ from ag_ui import core as ag
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ... import Agent, Event
+from ... import Agent, Event, PendingCall
 from ..._journal.entries import Entry, Input
 from ..._journal.transcript import read_transcript
+from ...lowlevel import held_questions
 from ...runs import RunsLike, TurnSnapshot
 from ...runs._cursors import parse_cursor
 from ...runs._reconcile import last_replies
@@ -46,7 +47,7 @@ class AGUIResponse(RunResponse):
         accept: Which of the client's `tools`, `context` and `state` reach the model.
         remove_omitted: A list that leaves out later turns takes them back, unless they have had
             side effects. That suits a front end which has each thread open in one place only.
-        options: `deps`, `show`, `ping`, `send_timeout` and `shutdown_grace`, as for `SSEResponse`.
+        options: `show`, `by` and the other keywords of `SSEResponse`.
     """
 
     _reading: Reading
@@ -66,7 +67,7 @@ class AGUIResponse(RunResponse):
         remove_omitted: bool = False,
         **options: Unpack[Options[Deps]],
     ) -> None:
-        super().__init__(agent, conversation, **options)
+        super().__init__(agent, conversation, takes_answers=False, **options)
         if not isinstance(request, ag.RunAgentInput):
             raise TypeError(
                 "request takes a RunAgentInput: use RunAgentInput.model_validate_json(body)."
@@ -78,11 +79,14 @@ class AGUIResponse(RunResponse):
             state_tools=state_tools,
             server_tools=_tool_names(agent) if isinstance(agent, Agent) else (),
             remove_omitted=remove_omitted,
+            show=self._show,
         )
         _check_policy(self._policy, agent)
         self._owes_history = False
         self._entries_read = 0  # the journal's position when the request came
         self._seen_until = 0  # an event from before this position repeats what the client has
+        self._left_open: list[PendingCall] = []  # held questions that the request does not answer
+        self._is_interrupted = False
 
     async def _submission(self, request: Request) -> Submission | None:
         conversation = await self._feed.read()
@@ -103,6 +107,8 @@ class AGUIResponse(RunResponse):
         if submission.prompt is not None:
             return submission
         if submission.decisions:
+            decided = {decision.call_id for decision in submission.decisions}
+            self._left_open = [c for c in held_questions(conversation) if c.id not in decided]
             self._seen_until = last_replies(conversation.turn.journal.entries).get((), -1) + 1
             return submission
         self._owes_history = True  # a client with nothing new may have missed anything
@@ -121,17 +127,43 @@ class AGUIResponse(RunResponse):
         if self._reading.ignored:
             events.append(ignored(self._reading.ignored))
         # No event of the run reports these results.
+        questions = [call.id for call in self._at_first.pending if call.kind == "question"]
         for decision in self._reading.submission.decisions:
-            if decision.kind == "deny":
+            if decision.kind == "deny" and decision.call_id not in questions:
                 events.append(self._translator.result(decision.call_id, "denied", content=None))
         return encode(events)
 
     async def _encode(self, event: Event | TurnSnapshot, cursor: str | None) -> bytes:
+        if self._is_interrupted:
+            return b""
+        frames = await self._frames(event, cursor)
+        asked = self._left_open
+        self._left_open = []
+        if event.type == "calls_pending" or event.type == "turn_snapshot":
+            asked += [call for call in event.pending if call.kind == "question"]
+        if asked and self._has_events and not self._owns_run:
+            frames += await self._interrupt_if_held(asked)
+        return frames
+
+    async def _interrupt_if_held(self, asked: list[PendingCall]) -> bytes:
+        """A tool that keeps its run never pauses it, and a client answers only a run that is over.
+
+        The events may be a replay, so the conversation says whether a question is still open.
+        """
+        conversation = await self._feed.read()
+        if not any(call in asked for call in held_questions(conversation)):
+            return b""
+        self._is_interrupted = True
+        self._feed.stop()
+        self._reveal_pending(conversation.pending)
+        pending = self._show.snapshot(conversation)["pending"]
+        self._ending.interrupt(pending)
+        pause = {"type": "run_paused", "run_id": self._request.run_id, "seq": "pause"}
+        return encode(self._translator.translate(pause | {"pending": pending}))
+
+    async def _frames(self, event: Event | TurnSnapshot, cursor: str | None) -> bytes:
         if event.type == "run_paused" or event.type == "calls_pending":
-            answers = self._reading.browser_tools.answers
-            self._reveal(
-                [c.id for c in event.pending if answers(name=c.name, kind=c.kind, via=c.via)]
-            )
+            self._reveal_pending(event.pending)
         view = self._show.view(event)
         if view is None:
             return b""
@@ -172,6 +204,10 @@ class AGUIResponse(RunResponse):
                 events += self._translator.settle(self._show.transcript(await self._transcript()))
         events.append(self._ending.event().model_dump(by_alias=True))
         return frames + encode(events)
+
+    def _reveal_pending(self, pending: Sequence[PendingCall]) -> None:
+        answers = self._reading.browser_tools.answers
+        self._reveal([c.id for c in pending if answers(name=c.name, kind=c.kind, via=c.via)])
 
     def _reveal(self, tools_or_call_ids: Collection[str]) -> None:
         """The browser sees the calls that it answers, whatever `show` says."""

@@ -85,7 +85,7 @@ class Translator:
                 yield from self.end_step(view)
             case "run_paused":
                 for call in view["pending"]:
-                    yield from self._announce(view, call["id"], call=call)
+                    yield from self._announce(view, call.get("call_id", call["id"]), call=call)
             case "run_started" | "request_started" | "run_finished":
                 pass
             case kind:
