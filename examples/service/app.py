@@ -7,7 +7,7 @@ import hashlib
 import secrets
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from uuid import UUID
 
 from ag_ui.core import RunAgentInput
@@ -63,6 +63,12 @@ class Message(BaseModel):
 class Verdict(BaseModel):
     call_id: str
     approved: StrictBool
+    input: dict[str, Any] | None = None  # the arguments, if the person has changed them
+
+
+class Answer(BaseModel):
+    call_id: str
+    value: Any
 
 
 class Listing:
@@ -148,11 +154,22 @@ def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
             except ConversationBusy:  # the agent is at work, so the message steers it
                 await runs.send(stored, message.text, prompt_id=str(message.id))
 
-    @app.post("/conversations/{id}/decisions", status_code=204)
-    async def decide(stored: StoredId, verdict: Verdict):
-        decision = Decision(verdict.call_id, "approve" if verdict.approved else "deny")
+    async def record(stored: str, decision: Decision):
+        """The result of a job that was handed off is the carrier's to give, not the browser's."""
         with http_errors():
+            pending = (await runs.read(stored)).pending
+            if not any(call.id == decision.call_id and call.kind != "external" for call in pending):
+                raise HTTPException(422, "No such call waits for you.")
             await runs.decide(stored, decision)
+
+    @app.post("/conversations/{id}/decisions", status_code=204)
+    async def decide(stored: StoredId, user: User, verdict: Verdict):
+        kind = "approve" if verdict.approved else "deny"
+        await record(stored, Decision(verdict.call_id, kind, by=user, input=verdict.input))
+
+    @app.post("/conversations/{id}/answers", status_code=204)
+    async def answer(stored: StoredId, user: User, answer: Answer):
+        await record(stored, Decision(answer.call_id, "answer", answer.value, by=user))
 
     @app.post("/conversations/{id}/stop", status_code=204)
     async def stop(stored: StoredId):
@@ -166,6 +183,7 @@ def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
 
     @app.post("/agui")
     async def agui(body: RunAgentInput, user: User):
-        return AGUIResponse(runs, body, conversation=f"{user}/{body.thread_id}", show=SHOW)
+        stored = f"{user}/{body.thread_id}"
+        return AGUIResponse(runs, body, conversation=stored, show=SHOW, by=user)
 
     return app

@@ -1,7 +1,7 @@
 """A scripted stand-in for Claude. It looks up the orders that are named, and refunds them if asked.
 
-A message with the word "busy" meets an overloaded API at first, and one with "fail" a refusal of
-its request, so that the page can be seen in those states.
+A message with the word "collect" books a pickup. One with "busy" meets an overloaded API at first,
+and one with "fail" a refusal of its request, so that the page can be seen in those states.
 """
 
 import re
@@ -11,6 +11,7 @@ from fanloop.testing import Failure, Reply, ScriptedModel, call
 from .shop import ORDERS
 
 _LOOKUPS = ["find_order", "track_parcel"]
+_ACTIONS = ["refund", "book_pickup"]
 
 # How the runtime's words to the model begin, and what the model would make of them.
 _PARAPHRASES = {
@@ -52,9 +53,17 @@ def _respond(request):
     if "refund" in prompt.lower() and refunds:
         return _paced("A refund needs your approval.", *refunds)
 
+    pickups = [
+        call("book_pickup", order_id=order)
+        for order in orders
+        if order in ORDERS and ("book_pickup", order) not in results
+    ]
+    if "collect" in prompt.lower() and pickups:
+        return _paced("I will book a pickup.", *pickups)
+
     lines = ["Here is what I have."]
     for order in orders:
-        names = ["refund"] if ("refund", order) in results else _LOOKUPS
+        names = [name for name in _ACTIONS if (name, order) in results] or _LOOKUPS
         lines += [f"{order}: {_paraphrase(results[name, order])}" for name in names]
     return _paced("\n".join(lines))
 

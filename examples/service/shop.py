@@ -4,10 +4,11 @@ import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import anyio
 
-from fanloop import Agent, Budget, Context, ToolError, tool
+from fanloop import Agent, Budget, Context, Deferred, ToolError, tool
 from fanloop.web import Show
 
 ORDERS = {
@@ -87,16 +88,34 @@ async def refund(ctx: Context[Desk], order_id: str, euros: int) -> str:
     return f"Refunded {euros} euros."
 
 
+# Being idempotent, it holds no worker while it waits for the answer, and is then run again.
+@tool(idempotent=True)
+async def book_pickup(ctx: Context[Desk], order_id: str) -> Deferred | str:
+    """Have the carrier collect an order that is being returned. It asks the user for the day."""
+    item = _order(order_id)["item"].lower()
+    question = f"On which day shall the {item} be collected?"
+    try:
+        day = await ctx.ask(question, Literal["Monday", "Thursday"], expires_after=3600)
+    except ToolError:  # the question was skipped, or has expired
+        return "No day was chosen, so no pickup is booked."
+    # A real carrier would be given ctx.call_id, and its webhook would call runs.answer with that.
+    return Deferred(
+        {"carrier_job": f"pickup/{order_id}"},
+        expires_after=3,
+        default=f"The carrier has not objected, and comes on {day}.",
+    )
+
+
 # By name, so that a tool which is added later shows nothing until somebody decides that it may.
 # Errors are written for the model, which tells the user.
-VISIBLE = ["find_order", "track_parcel", "refund"]
+VISIBLE = ["find_order", "track_parcel", "refund", "book_pickup"]
 SHOW = Show(arguments=VISIBLE, results=VISIBLE, progress=VISIBLE)
 
 
 def create_agent(client=None) -> Agent[Desk, str]:
     return Agent(
         "claude-sonnet-5-6",
-        tools=[find_order, track_parcel, refund],
+        tools=[find_order, track_parcel, refund, book_pickup],
         system=(
             f"You help a shop's support staff. The open orders are {', '.join(ORDERS)}. "
             "Be brief, and use plain text."

@@ -402,3 +402,32 @@ def test_on_a_phone_controls_fit_a_finger_and_sending_scrolls_down(phone, url):
     phone.locator("#log").evaluate("log => log.scrollTop = 0")
     say(phone, "Check A-1002")
     expect(phone.locator(".user", has_text="Check")).to_be_in_viewport()
+
+
+def test_a_question_outlasts_a_reload_and_a_handed_off_call_ends_at_its_deadline(page, url):
+    page.goto(url)
+    say(page, "Collect A-1002")
+    expect_status(page, "Waiting for your answer")
+    page.reload()
+    card = page.locator(".call", has_text="Collect A-1002")
+    expect(card).to_contain_text("On which day shall the teapot be collected?")
+    expect(card).to_contain_text("Until")
+    click(page, "Thursday")
+    expect_status(page, "Waiting for the carrier")
+    path = page.url.replace("#", "conversations/")
+    snapshot = page.request.get(path).json()
+    assert "carrier_job" not in json.dumps(snapshot)
+    mine = {"call_id": snapshot["items"][-1]["id"], "value": "Today."}
+    assert page.request.post(f"{path}/answers", data=mine).status == 422
+    expect(page.locator(".assistant").last).to_contain_text("comes on Thursday")
+
+
+def test_a_refund_can_be_approved_for_less(page, tmp_path):
+    with started(tmp_path) as service:
+        page.goto(service.url)
+        say(page, "Refund A-1001")
+        page.get_by_label("Euros to refund").fill("20")
+        click(page, "Approve")
+        expect(refund_card(page)).to_contain_text("Refunded 20 euros.")
+        expect(refund_card(page).locator("b")).to_have_text("Refund €20 for A-1001")
+        expect_status(page, "Ready")

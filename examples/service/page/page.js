@@ -4,7 +4,7 @@
 import { Outbox } from "./outbox.js";
 import { get, oneAtATime, post } from "./requests.js";
 import { guardTaps } from "./taps.js";
-import { NOT_THROUGH, STATUSES, itemView, linkView, patch, roundView, roundsOf, stateOf } from "./views.js";
+import { NOT_THROUGH, STATUSES, WAITS, itemView, linkView, patch, roundView, roundsOf, stateOf } from "./views.js";
 
 const $ = (selector) => document.querySelector(selector);
 const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
@@ -51,7 +51,7 @@ function statusText() {
   if (!stored) return "Loading";
   if (posting.has("stop") && canStop()) return "Stopping";
   if (isWorking()) return isRetrying ? "The model is busy. Trying again" : "Working";
-  return STATUSES[stored.status];
+  return stored.status === "paused" ? WAITS[stored.pending[0].kind] : STATUSES[stored.status];
 }
 
 const hasText = (item) => item.type === "reply" && item.text.trim() !== "";
@@ -68,7 +68,9 @@ function shownItems() {
   const items = (stored ?? EMPTY).items.map((item, place, all) => {
     if (item.type === "end") return { ...item, isLast: place === all.length - 1, isPosting: posting.has("resume") };
     if (item.type !== "call") return item;
-    return { ...item, state: stateOf(item, working), progress: progress.get(item.id), isPosting: posting.has(item.id) };
+    const pending = stored.pending.find((call) => (call.call_id ?? call.id) === item.id);
+    const state = stateOf(item, working);
+    return { ...item, state, pending, progress: progress.get(item.id), isPosting: posting.has(pending?.id) };
   });
   const unsent = outbox.messages.map((message) => ({ type: "unsent", ...message, isPosting: posting.has(message.id) }));
   return [...items, ...(working ? unstoredReplies() : []), ...unsent];
@@ -156,6 +158,7 @@ const handlers = {
   request_finished: refresh,
   tool_started: refresh,
   tool_finished: refresh,
+  calls_pending: refresh,
   run_finished: refresh,
   turn_snapshot({ items }) {
     beginDraftsAfter(items);
@@ -219,10 +222,15 @@ const lastEnding = () => stored.items.findLast((item) => item.type === "end")?.t
 let lastMessage = Promise.resolve(); // each message waits for the one before, so that they arrive in order
 
 const actions = {
-  decide(call_id, approved) {
+  decide(call_id, approved, input = null) {
     const hasArrived = () => !stored.pending?.some((call) => call.id === call_id);
     const refusals = { 422: "That no longer waits for a decision." };
-    act({ key: call_id, route: "decisions", body: { call_id, approved }, hasArrived, refusals });
+    act({ key: call_id, route: "decisions", body: { call_id, approved, input }, hasArrived, refusals });
+  },
+  answer(call_id, value) {
+    const hasArrived = () => !stored.pending?.some((call) => call.id === call_id);
+    const refusals = { 422: "That no longer waits for an answer." };
+    act({ key: call_id, route: "answers", body: { call_id, value }, hasArrived, refusals });
   },
   stop() {
     const before = lastEnding();

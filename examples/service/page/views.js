@@ -4,15 +4,22 @@ export const STATUSES = {
   empty: "Ready",
   answered: "Ready",
   unfinished: "Working",
-  paused: "Waiting for approval",
+  paused: "Waiting",
   cancelled: "Stopped",
   failed: "Failed",
+};
+export const WAITS = {
+  approval: "Waiting for approval",
+  question: "Waiting for your answer",
+  external: "Waiting for the carrier",
 };
 export const NOT_THROUGH = "That may not have got through. Please try again.";
 const STATES = {
   running: "Running",
   requested: "Not started",
-  waiting: "Needs approval",
+  approval: "Needs approval",
+  question: "Needs an answer",
+  external: "Waiting",
   interrupted: "Stopped",
   ok: "Done",
   error: "Failed",
@@ -25,6 +32,7 @@ const TITLES = {
   find_order: ({ order_id }) => `Look up ${order_id}`,
   track_parcel: ({ order_id }) => `Track ${order_id}`,
   refund: ({ order_id, euros }) => `Refund €${euros} for ${order_id}`,
+  book_pickup: ({ order_id }) => `Collect ${order_id}`,
 };
 const LOOKUPS = ["find_order", "track_parcel"];
 const UNKNOWN = "This was cut short, and may have gone through. Check before you try it again.";
@@ -85,11 +93,39 @@ function unsentView({ id, text, isPosting }, actions) {
   return view;
 }
 
+function field(label, properties) {
+  return Object.assign(make("input", ""), { ariaLabel: label, required: true }, properties);
+}
+
+/** A refund can be approved for less than the model has asked. */
+function approvalControls({ id, name, input, isPosting }, actions) {
+  const deny = button("Deny", () => actions.decide(id, false), isPosting);
+  if (name !== "refund") return [button("Approve", () => actions.decide(id, true), isPosting), deny];
+  const amount = field("Euros to refund", { type: "number", min: 1, max: input.euros, value: input.euros });
+  function approve() {
+    const euros = amount.valueAsNumber;
+    if (amount.reportValidity()) actions.decide(id, true, euros === input.euros ? null : { ...input, euros });
+  }
+  return [button("Approve", approve, isPosting), deny, make("label", "", "€ ", amount)];
+}
+
+/** The shop's questions offer a choice. Any other schema would need a form of its own here. */
+function questionControls({ pending, isPosting }, actions) {
+  const choices = pending.schema.enum ?? [];
+  return [
+    make("p", "", pending.info),
+    ...choices.map((value) => button(String(value), () => actions.answer(pending.id, value), isPosting)),
+    button("Skip", () => actions.decide(pending.id, false), isPosting),
+  ];
+}
+
 function callView(call, actions) {
   const detail = make("div", "detail");
-  if (call.state === "waiting") {
-    detail.append(button("Approve", () => actions.decide(call.id, true), call.isPosting));
-    detail.append(button("Deny", () => actions.decide(call.id, false), call.isPosting));
+  const { pending } = call;
+  if (pending) {
+    if (pending.kind === "approval") detail.append(...approvalControls(call, actions));
+    if (pending.kind === "question") detail.append(...questionControls(call, actions));
+    if (pending.expires_at) detail.append(make("small", "", `Until ${new Date(pending.expires_at * 1000).toLocaleString()}`));
   } else if (call.state === "unknown" || call.state === "timeout") {
     detail.append(UNKNOWN);
   } else if (call.state === "denied" || call.state === "not_run") {
@@ -98,7 +134,7 @@ function callView(call, actions) {
     const text = call.state === "running" ? call.progress : call.content;
     if (typeof text === "string") detail.append(text);
   }
-  const state = call.state === "waiting" && call.isPosting ? "Sending" : STATES[call.state];
+  const state = pending && call.isPosting ? "Sending" : STATES[pending?.kind ?? call.state];
   const card = make("div", "call", make("span", "state", state), make("b", "", title(call)), detail);
   card.dataset.state = call.state;
   card.classList.toggle("decision", !LOOKUPS.includes(call.name));
