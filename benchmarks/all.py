@@ -21,6 +21,7 @@ PARTS = [
     "suite",
     "metered",
     "metered_peers",
+    "metered_live",
     "soak",
     "crash",
     "stores",

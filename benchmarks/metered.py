@@ -268,19 +268,23 @@ def measure(workload):
     return figures_of(simulation, trio.run(simulation.run, clock, clock=clock))
 
 
-def figures_of(simulation, seconds):
-    """Cost is for each answered turn, and `p90` is of the watched turns."""
-    workload = simulation.workload
-    totals = simulation.model.totals
-    answered = len(simulation.answered) / len(workload.possible_turns())
+def overall_figures(workload, totals, answered_turns, seconds):
+    """Cost is for each answered turn. `totals` are the model's."""
+    answered = answered_turns / len(workload.possible_turns())
     sent = totals["requests"] + totals["refreshes"] + totals["rejected"]
     ideal_cost = answered * dollars(workload.ideal_totals())
-    figures = {
+    return {
         "answered": answered,
         "rejected": totals["rejected"] / sent,
         "cost": dollars(totals) / ideal_cost if answered else math.inf,
         "time": seconds / workload.ideal_time(),
     }
+
+
+def figures_of(simulation, seconds):
+    """The overall figures, and the `p90` of the watched turns."""
+    workload = simulation.workload
+    figures = overall_figures(workload, simulation.model.totals, len(simulation.answered), seconds)
     if watched := sum(turn.is_watched for turn in workload.turns):
         slowdowns = [
             took / turn.time_alone() for turn, took in simulation.answered if turn.is_watched

@@ -5,7 +5,6 @@ The same workload then runs in virtual time, so the table shows how far the simu
 
 import argparse
 import logging
-import math
 import multiprocessing
 import os
 import random
@@ -23,7 +22,16 @@ from anyio.streams.tls import TLSListener
 
 from fanloop import Agent, Client
 
-from .metered import MODEL, SYSTEM_FRAME, Simulation, Turn, Workload, dollars, filler, measure
+from .metered import (
+    MODEL,
+    SYSTEM_FRAME,
+    Simulation,
+    Turn,
+    Workload,
+    filler,
+    measure,
+    overall_figures,
+)
 from .report import table
 
 # The input limit needs 200 s to admit these turns, of which one alone takes 77 s.
@@ -106,16 +114,7 @@ async def measure_live(workload):
         shares = await anyio.to_thread.run_sync(run_workers, workload, url, authority)
 
     counts, seconds = zip(*shares, strict=True)
-    totals = model.totals
-    answered = sum(counts) / len(workload.turns)
-    sent = totals["requests"] + totals["refreshes"] + totals["rejected"]
-    ideal_cost = answered * dollars(workload.ideal_totals())
-    return {
-        "answered": answered,
-        "rejected": totals["rejected"] / sent,
-        "cost": dollars(totals) / ideal_cost if answered else math.inf,
-        "time": max(seconds) / workload.ideal_time(),
-    }
+    return overall_figures(workload, model.totals, sum(counts), max(seconds))
 
 
 def row(clock, figures):
