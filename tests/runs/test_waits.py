@@ -4,12 +4,13 @@ import time
 
 import anyio
 import pytest
-from runs_support import Gate, outcomes, watched
+from runs_support import Gate, outcomes, payer, watched
 from services import sql
 from support import scripted
 
 from fanloop import Context, Deferred, tool
 from fanloop.runs import Runs
+from fanloop.runs._caller import Caller
 from fanloop.runs._supervisor import TurnSupervisor
 from fanloop.testing import call
 
@@ -142,3 +143,23 @@ async def test_a_worker_that_shuts_down_during_a_question_does_not_repeat_the_to
         conversation = await runs.wait("a")
     assert (conversation.status, began) == ("answered", [1])
     assert "may have taken effect" in results(conversation)[0]
+
+
+async def test_an_answer_that_is_stored_too_late_to_count_says_so(new_store, monkeypatch):
+    post = Caller._post  # noqa: SLF001  (no public name holds a write back at this point)
+
+    async def post_after_the_expiry(self, *args, **kwargs):
+        while results(await runs.read("a"))[0] != "rested":
+            await anyio.sleep(0.02)
+        return await post(self, *args, **kwargs)
+
+    gate = Gate()
+    pay, _ = payer(gate)
+    agent, _ = scripted([call("nap"), call("pay", amount=1)], "Awake.", tools=[napper(0.5), pay])
+    async with new_store() as store, Runs(store, agent) as runs:
+        await runs.start("a", "Nap.")
+        events, _ = await watched(runs, "a", until="calls_pending")
+        monkeypatch.setattr(Caller, "_post", post_after_the_expiry)
+        with pytest.raises(ValueError, match="expired"):
+            await runs.answer("a", events[-1].pending[0].id, "woken")
+        gate.open()

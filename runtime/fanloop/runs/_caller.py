@@ -247,8 +247,10 @@ class Caller:
         if not decisions:
             return
         command = Decide(uuid4().hex, list(map(as_json, decisions)), time())
+        deadline: float | None = None
 
         async def when_active(_: StoredTurn) -> bool:
+            nonlocal deadline
             turn = await require_turn(self._store.turns, id)
             if _is_waiting(command, turn):
                 return True  # the store has repeated a write whose answer was lost
@@ -258,6 +260,7 @@ class Caller:
             if _commands.has_cancel(posted, journal):
                 raise ValueError(f"The turn of {id!r} is being cancelled, so no call waits.")
             conversation.turn.extend(_commands.missing_entries(posted, journal))
+            deadline = deadline or journal.next_deadline
             conversation.turn.extend(_commands.entries_of(command, journal))
             return await self._post(turn, command, posted=turn.posted, length=turn.length)
 
@@ -267,6 +270,20 @@ class Caller:
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)
+            if deadline is not None and deadline <= time():
+                await self._confirm(id, command)
+
+    async def _confirm(self, id: str, command: Decide) -> None:
+        """Raise if a wait has expired while its decision was on the way to the store."""
+        while True:
+            turn = await require_turn(self._store.turns, id)
+            conversation = await self._store.read(id)
+            if all(map(conversation.has_recorded, command.decisions)):
+                return
+            list(_commands.entries_of(command, conversation.turn.journal))  # raises once it has
+            if not turn.is_held:
+                return  # whoever takes the turn reads its commands before anything expires
+            await anyio.sleep(RETRY_SECONDS)
 
     async def cancel(self, id: str) -> None:
         """End a turn that is queued, running, asleep or paused, and return once it has stopped.
