@@ -307,7 +307,7 @@ def test_taps_on_one_spot_decide_one_refund(phone, url, is_slow):
 
 def test_a_button_that_has_just_appeared_takes_no_tap(phone, url):
     phone.goto(url)
-    tap = "window.tapped = document.querySelector('.call button:last-child'); tapped.click()"
+    tap = "window.tapped = document.querySelector('.call button:last-of-type'); tapped.click()"
     once_it_says(phone, "Needs approval", tap)
     decisions = []
     phone.on("request", lambda request: "decisions" in request.url and decisions.append(request))
