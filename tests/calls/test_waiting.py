@@ -233,7 +233,7 @@ async def test_a_wrong_or_repeated_answer_changes_nothing():
         await conversation.answer(first.id, "many")
     await conversation.answer(first.id, 2, by="ada")
     [second] = (await agent.run(conversation=conversation)).pending
-    with pytest.raises(ValueError, match="already decided, by 'ada'"):
+    with pytest.raises(ValueError, match="already decided"):
         await conversation.answer(first.id, 2)
     assert conversation.pending == [second]
     assert first.call_id == second.call_id
@@ -426,6 +426,21 @@ async def test_an_answer_to_a_call_that_was_closed_says_why(depth):
     await conversation.add_prompt("Never mind")
     with pytest.raises(ValueError, match=r"was closed.*the user sent a new message"):
         await conversation.answer(pending.id, "built")
+
+
+async def test_a_refused_decision_quotes_no_tool_and_no_person():
+    def fail():
+        raise ToolError("secret")
+
+    tools = [fail, tool(lambda: Deferred(), name="build"), booker([], idempotent=True)]
+    agent, _ = scripted([call("fail"), call("build"), call("book")], tools=tools)
+    conversation = (await agent.run("Go")).conversation
+    ids = [each.id for each in conversation.pending]
+    await conversation.decide(*(Decision(id, "deny", "secret", by="secret") for id in ids))
+    for id in *ids, conversation.messages[1]["content"][0]["id"]:
+        with pytest.raises(ValueError, match="already decided") as raised:
+            await conversation.approve(id)
+        assert "secret" not in str(raised.value)
 
 
 # Limits and failures

@@ -22,6 +22,7 @@ _KINDS_FOR = {
     "question": ("answer", "deny"),
 }
 _QUESTION_ID = re.compile(r"(.+)-q(\d{1,9})")  # as `OpenCall.pending_id` makes it
+_DENIED = "Denied by the user."
 _QUOTED_CHARS = 200
 _PROBLEMS_SHOWN = 5
 
@@ -89,7 +90,7 @@ def check_decisions(
             found.call.wait or _is_early_answer(decision, found.call, journal)
         ):
             pending = [each.call.pending_id for each in journal.waiting_calls()]
-            state = _why_not_pending(decision.call_id, journal)
+            state = why_not_pending(decision.call_id, journal)
             raise ValueError(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
         if found.call.wait:
             _check_fits(decision, found.call.block, found.call.wait, at)
@@ -144,7 +145,8 @@ def _check_against(schema: dict[str, Any] | None, value: Any, refusal: str) -> N
         raise ValueError(f"{refusal}: {'; '.join(lines)}.")
 
 
-def _why_not_pending(pending_id: str, journal: Journal) -> str:
+def why_not_pending(pending_id: str, journal: Journal) -> str:
+    """Ends a sentence about a call. A browser may read it, so it quotes no tool and no person."""
     question = _QUESTION_ID.fullmatch(pending_id)
     call_id = question[1] if question else pending_id
     if call_id not in journal.call_ids:
@@ -155,13 +157,14 @@ def _why_not_pending(pending_id: str, journal: Journal) -> str:
     if _waits_for_subagent(pending_id, journal):
         return "waits for its sub-agent"
     ending = _ending_of(pending_id, journal) or _result_above(call_id, journal)
-    if isinstance(ending, entries.CallResult) and ending.failure != "denied" and ending.is_error:
-        return f"was closed ({cut(content_text(ending.content), _QUOTED_CHARS)})"
     if ending and ending.expired:
         return "was closed: it expired"
-    if isinstance(ending, entries.Answered) and ending.refusal:
-        return f"was closed ({cut(ending.refusal, _QUOTED_CHARS)})"
-    return f"is already decided, by {ending.by!r}" if ending and ending.by else "is already decided"
+    if isinstance(ending, entries.CallResult) and ending.failure in ("not_run", "unknown"):
+        # The runtime wrote this line, unless it is a denial. Further lines quote calls' inputs.
+        reason = content_text(ending.content).partition("\n")[0]
+        if not reason.startswith(_DENIED):
+            return f"was closed ({cut(reason, _QUOTED_CHARS)})"
+    return "is already decided"
 
 
 # Reading decisions back
@@ -271,4 +274,4 @@ def _result(decision: Decision, call: Block) -> Any:
 
 
 def _denial(decision: Decision) -> str:
-    return cut(f"Denied by the user. {decision.value}".strip(), Limits().result_chars)
+    return cut(f"{_DENIED} {decision.value}".strip(), Limits().result_chars)

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from .. import Agent, Conversation, Decision, Event
+from .._turn.decisions import why_not_pending
 from ..runs import RunsLike, TurnSnapshot
 from ._errors import unprocessable
 from ._feed import Submission
@@ -121,10 +122,8 @@ def _check_kinds(decisions: Sequence[Decision], conversation: Conversation) -> N
     """The result of an external or a deferred call is the server's to give, early or late."""
     kinds = {call.id: call.kind for call in conversation.pending}
     if stale := {decision.call_id for decision in decisions} - kinds.keys():
-        # The conversation's own refusal may quote a result, or name who has decided.
-        raise unprocessable(
-            f"These calls are unknown, already decided, expired or closed: {sorted(stale)}."
-        )
+        why = why_not_pending(min(stale), conversation.turn.journal)
+        raise unprocessable(f"These calls do not wait: {sorted(stale)}. The first {why}.")
     for decision in decisions:
         id = decision.call_id
         if kinds[id] not in _BROWSER_MAY[decision.kind]:
