@@ -163,3 +163,55 @@ async def test_an_answer_that_is_stored_too_late_to_count_says_so(new_store, mon
         with pytest.raises(ValueError, match="expired"):
             await runs.answer("a", events[-1].pending[0].id, "woken")
         gate.open()
+
+
+async def test_an_answer_is_refused_if_its_worker_closes_the_call_first(new_store):
+    @tool(idempotent=True)
+    async def book(ctx: Context[None]) -> str:
+        return await ctx.ask("Which seat?")
+
+    agent, _ = scripted(call("book"), "Done.", tools=[book])
+    gate = Gate()
+
+    async def run(id, conversation):
+        if conversation.pending:
+            await gate()
+            await conversation.deny(conversation.pending[0].id)
+        await agent.run(conversation=conversation)
+
+    async def open_once_posted():
+        while (await runs.read("a")).pending:
+            pass
+        gate.open()
+
+    async with (
+        new_store() as store,
+        Runs(store, run, grace=0) as runs,
+        anyio.create_task_group() as tasks,
+    ):
+        await runs.start("a", "Go.")
+        [pending] = (await runs.wait("a")).pending
+        await runs.start("a")
+        await gate.reached.wait()
+        tasks.start_soon(open_once_posted)
+        with pytest.raises(ValueError, match="was closed"):
+            await runs.answer("a", pending.id, "12A")
+
+
+async def test_a_question_that_cannot_be_stored_does_not_use_up_the_grace(new_store):
+    gate = Gate()
+
+    @tool
+    async def book(ctx: Context[None]) -> str:
+        await gate()
+        return await ctx.ask("Which seat?")
+
+    agent, _ = scripted(call("book"), "Done.", tools=[book])
+    async with new_store(lease=0.2) as store, Runs(store, agent, grace=3600) as runs:
+        await runs.start("a", "Go.")
+        await gate.reached.wait()
+        await sql(new_store, "UPDATE @journals SET holder = NULL")
+        gate.open()
+        conversation = await runs.wait("a")
+    assert conversation.status == "answered"
+    assert "unknown" in results(conversation)[0]

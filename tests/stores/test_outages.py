@@ -191,6 +191,28 @@ async def test_the_holder_stores_again_what_a_failover_has_lost(dsn, loses_the_c
         assert (await store.read("a")).entries == conversation.entries
 
 
+async def test_a_question_that_a_failover_has_lost_is_stored_again(dsn):
+    async def book(ctx: Context[None]) -> str:
+        return await ctx.ask("Which seat?")
+
+    async def until_asked():
+        with anyio.fail_after(10):
+            while not (await runs.read("a")).pending:
+                await anyio.sleep(0.01)
+
+    agent, _ = scripted(call("book"), tools=[book])
+    relay = Relay()
+    async with relay.to(dsn) as relayed, PostgresStore(relayed, lease=0.5) as store:
+        runs = Runs(store, agent, grace=0)
+        await runs.start("a", "Book.")
+        fail_over = await remember_head(dsn)
+        async with runs:
+            await until_asked()
+            await fail_over()
+            relay.drop()
+            await until_asked()
+
+
 async def test_a_holder_never_continues_on_what_another_wrote_after_a_failover(dsn):
     async with PostgresStore(dsn) as store, PostgresStore(dsn) as other:
         await store.add("a", Conversation.from_messages([{"role": "user", "content": "Hi."}]))

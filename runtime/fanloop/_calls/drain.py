@@ -13,18 +13,36 @@ class Drain:
     def __init__(self) -> None:
         self.has_begun = False
         self._running = 0
+        self._asking: set[str] = set()  # the ids of those that wait at a question
+        self._waits_for_answers = True
         self._on_drained: Callable[[], object] = lambda: None
 
     def begin(self, on_drained: Callable[[], object]) -> None:
         self.has_begun = True
         self._on_drained = on_drained
-        if not self._running:
-            on_drained()
+        self._check()
+
+    def abandon_questions(self) -> None:
+        """Wait for no call that stands at a question, since no answer could be stored."""
+        self._waits_for_answers = False
+        self._check()
 
     def call_started(self) -> None:
         self._running += 1
 
-    def call_ended(self) -> None:
+    def call_ended(self, call_id: str) -> None:
+        self._asking.discard(call_id)
         self._running -= 1
-        if not self._running:
+        self._check()
+
+    def note_question(self, call_id: str, is_waiting: bool) -> None:
+        """A running call has begun to wait for an answer, or has ended that."""
+        if is_waiting:
+            self._asking.add(call_id)
+        else:
+            self._asking.discard(call_id)
+        self._check()
+
+    def _check(self) -> None:
+        if self._running <= (0 if self._waits_for_answers else len(self._asking)):
             self._on_drained()

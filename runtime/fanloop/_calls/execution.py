@@ -298,6 +298,8 @@ class Execution:
                 self._time_left -= self.environment.loop.now() - self._timed_from
             else:
                 self._start_timer()
+        if self._holds_up_drain:
+            self.environment.drain.note_question(self.call.id, is_waiting)
         self._on_question()
 
     def _start_timer(self) -> None:
@@ -364,7 +366,7 @@ class Execution:
             self._slots.close()
         if self._holds_up_drain:
             self._holds_up_drain = False
-            self.environment.drain.call_ended()
+            self.environment.drain.call_ended(self.call.id)
         if self.phase is Phase.RUNNING:
             self.phase = Phase.QUEUED
 

@@ -168,6 +168,7 @@ class RunTask:
     def _on_store_failure(self, error: StoreError) -> None:
         """Stop as for a shutdown, so that a side effect which is half done can finish."""
         self._store_error = self._store_error or error
+        self._environment.drain.abandon_questions()
         if supervisor := self._environment.turn.supervisor:
             supervisor.on_store_failure()
         else:

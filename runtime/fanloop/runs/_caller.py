@@ -248,9 +248,10 @@ class Caller:
             return
         command = Decide(uuid4().hex, list(map(as_json, decisions)), time())
         deadline: float | None = None
+        is_running = False
 
         async def when_active(_: StoredTurn) -> bool:
-            nonlocal deadline
+            nonlocal deadline, is_running
             turn = await require_turn(self._store.turns, id)
             if _is_waiting(command, turn):
                 return True  # the store has repeated a write whose answer was lost
@@ -261,6 +262,7 @@ class Caller:
                 raise ValueError(f"The turn of {id!r} is being cancelled, so no call waits.")
             conversation.turn.extend(_commands.missing_entries(posted, journal))
             deadline = deadline or journal.next_deadline
+            is_running = _commands.concerns_a_running_call(command, journal)
             conversation.turn.extend(_commands.entries_of(command, journal))
             return await self._post(turn, command, posted=turn.posted, length=turn.length)
 
@@ -270,11 +272,12 @@ class Caller:
 
         if await self._act(id, when_active, when_stopped):
             await self._wake(id)
-            if deadline is not None and deadline <= time():
+            if is_running or (deadline is not None and deadline <= time()):
                 await self._confirm(id, command)
 
     async def _confirm(self, id: str, command: Decide) -> None:
-        """Raise if a wait has expired while its decision was on the way to the store."""
+        """Raise if a call was closed while its decision was on the way to the turn's holder."""
+        give_up = anyio.current_time() + self._store.turns.lease_seconds * 2
         while True:
             turn = await require_turn(self._store.turns, id)
             conversation = await self._store.read(id)
@@ -283,6 +286,8 @@ class Caller:
             list(_commands.entries_of(command, conversation.turn.journal))  # raises once it has
             if not turn.is_held:
                 return  # whoever takes the turn reads its commands before anything expires
+            if anyio.current_time() > give_up:
+                return  # the holder runs nothing, as when it has made the decision itself
             await anyio.sleep(RETRY_SECONDS)
 
     async def cancel(self, id: str) -> None:

@@ -68,6 +68,16 @@ def has_cancel(posted: Iterable[Command], journal: Journal) -> bool:
     return any(cancels(command, journal) for command in posted)
 
 
+def concerns_a_running_call(command: Decide, journal: Journal) -> bool:
+    """Whether a call is in mid-run, so that its tool's end or a recovery may close it first."""
+    decided = {decision.call_id for decision in command.decisions}
+    return any(
+        call.has_started and call.waits_for != "external"
+        for call, _ in journal.open_calls()
+        if call.pending_id in decided
+    )
+
+
 def entries_of(command: Send | Decide | Start, journal: Journal) -> Iterator[Entry]:
     """A command's entries. Raises `ValueError` for a decision on a call that does not wait."""
     if isinstance(command, Decide):

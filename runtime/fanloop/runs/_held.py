@@ -278,6 +278,7 @@ class HeldTurn:
         with lone_exception():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._deliver_commands)
+                tasks.start_soon(self._lease.keep_restored)
                 error = await self._supervisor.call(
                     partial(resume, self._lease.id, self.conversation)
                 )

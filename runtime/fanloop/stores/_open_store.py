@@ -207,6 +207,16 @@ class OpenStore:
         lease.head = after
         lease.digest = digest
 
+    async def keep_restored(self, lease: Lease) -> None:
+        """Until cancelled, restore what a failover loses, even if the holder writes nothing."""
+        seen = self.reconnections
+        while True:
+            await anyio.sleep(self.lease_seconds)
+            if (reconnections := self.reconnections) != seen:
+                with suppress(Exception):  # it is tried again
+                    await self._restore(lease)
+                    seen = reconnections
+
     async def delete(self, lease: Lease, head: Head) -> None:
         """Remove a claimed conversation whose journal ends at `head`."""
         with self._failing_to(f"delete conversation {lease.id!r}"):
