@@ -1,8 +1,8 @@
 """Break workers and databases at random moments, and count what goes wrong.
 
 The first table stops workers that use a store directly, and races them for approvals. The second
-disrupts a service on `Runs`. All PostgreSQL servers are the benchmark's own. The exit status is 1
-if any count of faults is not zero.
+disrupts a service on `Runs`, and the third tells of that service's turns that wait. All PostgreSQL
+servers are the benchmark's own. The exit status is 1 if any count of faults is not zero.
 """
 
 import argparse
@@ -12,11 +12,12 @@ import random
 import sys
 import time
 from collections import Counter
+from itertools import tee
 from pathlib import Path
 
 import anyio
 
-from . import stops, trials
+from . import stops, trials, waits
 from .agent import build_agent
 from .disruptions import DISRUPTIONS
 from .postgres import new_server
@@ -26,10 +27,10 @@ def parse_options():
     parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
     parser.add_argument("--stops", type=int, default=300, help="shared out among the stores")
     parser.add_argument("--races", type=int, default=20, help="for each store")
-    parser.add_argument("--trials", type=int, default=3, help="for each row of the second table")
+    parser.add_argument("--trials", type=int, default=3, help="for each disruption")
     names = sorted({each.name for each in DISRUPTIONS})
     parser.add_argument(
-        "--only", nargs="+", choices=names, help="only these rows of the second table"
+        "--only", nargs="+", choices=names, help="only these disruptions, and no first table"
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tiny", action="store_true", help="only check that it works")
@@ -90,8 +91,9 @@ def main():
         if not options.only:
             rows = rows_of_stops(options, server, draw)
             found += print_table(["store"], stops.COLUMNS, stops.FAULTS, rows)
-        rows = rows_of_trials(options, server, draw)
+        rows, same_rows = tee(rows_of_trials(options, server, draw))
         found += print_table(["disruption", "store"], trials.COLUMNS, trials.FAULTS, rows)
+        found += print_table(["disruption", "store"], waits.COLUMNS, waits.FAULTS, same_rows)
     print(f"{time.monotonic() - began:.0f} s", file=sys.stderr)
     sys.exit(found > 0)
 

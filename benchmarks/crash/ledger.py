@@ -18,9 +18,13 @@ def ledger_writer(ledger):
     file = os.open(ledger, os.O_WRONLY | os.O_APPEND)
 
     def write(*fields):
-        os.write(file, json.dumps(fields).encode() + b"\n")
+        os.write(file, _line(fields))
 
     return write
+
+
+def has_line(ledger, *fields):
+    return _line(fields) in ledger.read_bytes()
 
 
 def read_ledger(ledger, kind):
@@ -29,3 +33,7 @@ def read_ledger(ledger, kind):
         for fields in map(json.loads, ledger.read_text().splitlines())
         if fields[0] == kind
     ]
+
+
+def _line(fields):
+    return json.dumps(fields).encode() + b"\n"

@@ -2,7 +2,7 @@
 
 import random
 import uuid
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -13,8 +13,9 @@ from fanloop.runs import Runs
 from fanloop.stores import ConversationBusy, StoreError
 from fanloop.testing import Reply, ScriptedModel, call
 
-from . import clock
+from . import clock, waiting_agent
 from .ledger import ledger_writer
+from .waiting_agent import QUEUE
 
 USERS = 12
 ROUNDS = 3  # of two transfers each, before the answer
@@ -45,15 +46,13 @@ def build_agent(ledger):
     return Agent("claude-sonnet-5-6", client=client, tools=[transfer])
 
 
-@asynccontextmanager
-async def worker(new_store, ledger, **settings):
-    async with new_store() as store, Runs(store, build_agent(ledger), **settings) as runs:
-        yield runs
-
-
 def work(new_store, ledger, attempts, skew):
     async def main():
-        async with worker(new_store, ledger, attempts=attempts, max_turns=USERS // 3):
+        async with (
+            new_store() as store,
+            Runs(store, build_agent(ledger), attempts=attempts, max_turns=USERS // 3),
+            Runs(store, waiting_agent.build_agent(ledger), attempts=attempts, queue=QUEUE),
+        ):
             await anyio.sleep_forever()
 
     clock.skew(skew)
@@ -200,7 +199,8 @@ def serve(new_store, ledger, attempts, is_over, has_failed_over, report):
     async def main():
         # This process takes some turns too, since its watchers get their events from memory.
         async with (
-            worker(new_store, ledger, attempts=attempts, max_turns=2) as runs,
+            new_store() as store,
+            Runs(store, build_agent(ledger), attempts=attempts, max_turns=2) as runs,
             anyio.create_task_group() as tasks,
         ):
             users = Users(runs, is_over, has_failed_over)

@@ -8,14 +8,17 @@ from functools import partial
 
 import anyio
 
+from fanloop.runs import Runs
 from fanloop.stores import PostgresStore
 
 from ..databases import empty_database
-from . import service
+from . import service, waiting_users, waits
 from .disruptions import LEASE
 from .ledger import empty_ledger, read_ledger
 from .postgres import dsn_of, new_server, standby_of
 from .processes import processes, started
+from .waiting_agent import ANSWERED, EXPIRING, OUTAGE
+from .waiting_users import all_calls
 
 COLUMNS = {
     "strikes": "times",
@@ -38,7 +41,8 @@ class Trial:
     """Owns the database, the ledger and the processes of one service, until `stack` closes.
 
     Attributes:
-        forgotten: The positions among the ledger's debits of those whose start a failover lost.
+        forgotten: The kind and position in the ledger of each effect whose start a failover lost.
+        forgotten_answers: The tokens of decisions made before a failover, which the standby lacked.
         kept_ids: The conversations whose prompt outlived a failover.
     """
 
@@ -48,6 +52,7 @@ class Trial:
         self.primary = server
         self.standby = None
         self.forgotten = set()
+        self.forgotten_answers = set()
         self.kept_ids = set()
         self._stack = stack
         self._has_failed_over = processes.Event()
@@ -65,24 +70,26 @@ class Trial:
         self.workers = [self._start_worker(skew) for skew in disruption.skews]
 
     def run(self, strikes):
-        """The turns that users had while the disruption struck."""
+        """The turns of transfers, and the visits of turns that wait, while the disruption struck."""
         is_over = processes.Event()
-        reader, writer = processes.Pipe(duplex=False)
-        self._start(service.serve, is_over, self._has_failed_over, writer)
-        writer.close()
-        reader.recv()
+        # A deadline is a time on the workers' clocks, so none can be kept while those disagree.
+        tools = [*ANSWERED, OUTAGE, *(() if any(self.disruption.skews) else EXPIRING)]
+        readers = [
+            self._start_users(service.serve, self._attempts, is_over),
+            self._start_users(waiting_users.serve, tools, is_over),
+        ]
         time.sleep(0.5)
         for _ in range(strikes):
             time.sleep(self.draw.uniform(0.2, 0.8))
             self.disruption.strike(self)
         time.sleep(LEASE / 2)  # new turns begin among those that recover
         is_over.set()
-        if not reader.poll(3 * service.PATIENCE):
-            sys.exit("The users' process could not read its conversations.")
-        turns = reader.recv()
+        if not all(reader.poll(3 * service.PATIENCE) for reader in readers):
+            sys.exit("A process of users could not read its conversations.")
+        turns, visits = (reader.recv() for reader in readers)
         if not all(worker.is_alive() for worker in self.workers):
             sys.exit("A worker ended by itself.")
-        return turns
+        return turns, visits
 
     def replace_worker(self, index):
         self.workers[index].kill()
@@ -93,22 +100,40 @@ class Trial:
 
         async def read_standby():
             async with PostgresStore(f"{self.standby.dsn}?target_session_attrs=any") as store:
-                listed = await store.list()
-                return {each.id: (await store.read(each.id)).transcript() for each in listed}
+                runs = Runs(store, None)
+                return {each.id: await runs.read(each.id) for each in await store.list()}
 
-        transcripts = anyio.run(read_standby)
+        conversations = anyio.run(read_standby)
+        transcripts = {id: each.transcript() for id, each in conversations.items()}
         self.kept_ids = {id for id, transcript in transcripts.items() if transcript}
-        states = call_states(transcripts.values())
-        for position, (call_id, _) in enumerate(read_ledger(self.ledger, "debit")):
-            if states.get(call_id, "requested") == "requested":
-                self.forgotten.add(position)
+        begun = {
+            call.id
+            for transcript in transcripts.values()
+            for call in all_calls(transcript)
+            if call.state != "requested" and call.waits_for != "approval"
+        }
+        for kind in ("debit", "effect"):
+            for position, (call_id, _) in enumerate(read_ledger(self.ledger, kind)):
+                if call_id not in begun:
+                    self.forgotten.add((kind, position))
+        kept = b"".join(entry for each in conversations.values() for entry in each.entries)
+        tokens = [token for _, token in read_ledger(self.ledger, "offered")]
+        self.forgotten_answers = {token for token in tokens if token.encode() not in kept}
         self._has_failed_over.set()
 
     def _start_worker(self, skew):
-        return self._start(service.work, skew)
+        return self._start(service.work, self._attempts, skew)
+
+    def _start_users(self, target, *arguments):
+        """Returns the pipe on which the users report, once they are ready."""
+        reader, writer = processes.Pipe(duplex=False)
+        self._start(target, *arguments, self._has_failed_over, writer)
+        writer.close()
+        reader.recv()
+        return reader
 
     def _start(self, target, *arguments):
-        process = started(target, self.new_store, self.ledger, self._attempts, *arguments)
+        process = started(target, self.new_store, self.ledger, *arguments)
         return self._stack.enter_context(process)
 
 
@@ -116,22 +141,25 @@ def call_states(transcripts):
     return {item.id: item.state for items in transcripts for item in items if item.type == "call"}
 
 
-def check_effects(trial, turns):
-    tally = Counter()
-    debits = read_ledger(trial.ledger, "debit")
+def count_effects(trial, kind):
+    """How many tasks have had their effect, and how often one was repeated."""
     positions = defaultdict(list)
-    for position, (_, task) in enumerate(debits):
+    for position, (_, task) in enumerate(read_ledger(trial.ledger, kind)):
         positions[task].append(position)
-    tally["effects"] = len(positions)
+    tally = Counter(effects=len(positions))
     for of_task in positions.values():
         for earlier in of_task[:-1]:
-            tally["forgotten" if earlier in trial.forgotten else "repeated"] += 1
+            tally["forgotten" if (kind, earlier) in trial.forgotten else "repeated"] += 1
+    return tally
 
+
+def check_effects(trial, turns):
+    tally = count_effects(trial, "debit")
     states = call_states(turn.transcript for turn in turns)
     tally["unknown"] = list(states.values()).count("unknown")
     if trial.disruption.spares_workers:
         credited = {call_id for [call_id] in read_ledger(trial.ledger, "credit")}
-        calls = {call_id for call_id, _ in debits} | set(states)
+        calls = {call_id for call_id, _ in read_ledger(trial.ledger, "debit")} | set(states)
         tally["harmed"] = sum(id not in credited or states.get(id) != "ok" for id in calls)
     return tally
 
@@ -172,11 +200,14 @@ def try_disruption(disruption, server, strikes, draw):
     """Counts what happened in one trial, and what must not."""
     with ExitStack() as stack:
         trial = Trial(stack, disruption, server, draw)
-        turns = trial.run(strikes)
+        turns, visits = trial.run(strikes)
         tally = Counter(strikes=strikes) + check_effects(trial, turns)
         for turn in turns:
             counts = check_turn(trial, turn)
             if any(counts[key] for key in FAULTS):
                 print(describe(turn), file=sys.stderr)
             tally += counts
-        return tally
+        effects = count_effects(trial, "effect")
+        tally["waits repeated"] = effects["repeated"]
+        tally["waits forgotten"] = effects["forgotten"]
+        return tally + waits.check_waits(trial, visits)
