@@ -198,7 +198,9 @@ def check_life(last, ledger):
     results = by_id(last.journals, "result")
     for id, name in tool_names(last.journals).items():
         result = results[id]
-        is_unknown = result.get("failure") == "unknown"
+        # A budget leaves a sub-agent's call open, and the next prompt closes it as cut short.
+        is_out_of_budget = name == "clerk" and result["content"].startswith(OUT_OF_BUDGET)
+        is_unknown = result.get("failure") == "unknown" and not is_out_of_budget
         tally["unknown"] += is_unknown
         tally["again"] += last.runs[id] > 1
         if is_unknown:
