@@ -213,6 +213,40 @@ async def test_a_question_that_a_failover_has_lost_is_stored_again(dsn):
             await until_asked()
 
 
+async def test_a_turn_goes_on_though_a_failover_has_lost_that_it_was_active(dsn):
+    relay = Relay()
+    paid = []
+
+    async def pay() -> str:
+        if not paid:
+            paid.append(1)
+            await fail_over()
+            stop = "UPDATE fanloop_last_turns SET queued = NULL, ready = NULL, tries = 0, head = 0"
+            await anyio.to_thread.run_sync(execute, dsn, f"{stop}; DELETE FROM fanloop_events")
+            await anyio.to_thread.run_sync(
+                execute, dsn, f"UPDATE fanloop_journals SET holder = {holder}"
+            )
+            relay.drop()
+        return "paid"
+
+    async def run(id, conversation):
+        nonlocal holder
+        query = "SELECT quote_literal(holder) FROM fanloop_journals"
+        [(holder,)] = await anyio.to_thread.run_sync(execute, dsn, query)
+        await agent.run(conversation=conversation)
+
+    holder = None
+    agent, _ = scripted(call("pay"), "Paid.", tools=[pay])
+    async with relay.to(dsn) as relayed, PostgresStore(relayed, lease=0.5) as store:
+        runs = Runs(store, run, grace=0)
+        await runs.start("a", "Pay.")
+        fail_over = await remember_head(dsn)
+        async with runs:
+            with anyio.fail_after(10):
+                while (await runs.read("a")).status != "answered":
+                    await anyio.sleep(0.01)
+
+
 async def test_a_holder_never_continues_on_what_another_wrote_after_a_failover(dsn):
     async with PostgresStore(dsn) as store, PostgresStore(dsn) as other:
         await store.add("a", Conversation.from_messages([{"role": "user", "content": "Hi."}]))

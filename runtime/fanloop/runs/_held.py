@@ -16,7 +16,15 @@ from .._log import log
 from .._turn import commands
 from .._turn.supervisor import DEFAULT_GRACE
 from ..stores import Store
-from ..stores._turn_store import Lane, StoredTurn, TurnChange, TurnLease, TurnStore, is_damage
+from ..stores._turn_store import (
+    Events,
+    Lane,
+    StoredTurn,
+    TurnChange,
+    TurnLease,
+    TurnStore,
+    is_damage,
+)
 from . import _batches, _commands, _states
 from ._batches import Batch
 from ._mailbox import Mailbox
@@ -72,7 +80,11 @@ async def hold(
             supervisor = TurnSupervisor(conversation, events, grace, retry_for)
             turn = HeldTurn(turns, lease, row, events, supervisor, queue, keep_events)
             with turns.service(Poller).holding(row.key, turn.local):
-                yield turn
+                try:
+                    yield turn
+                except StoreError:
+                    await turn.restore()
+                    raise
 
 
 async def _stop_damaged(lease: TurnLease, row: StoredTurn, events: EventLog, keep: float) -> None:
@@ -120,6 +132,8 @@ class HeldTurn:
         self.wake_in: float | None = None
         self._state = State.QUEUED if row.is_active else State.STOPPED
         self._turn = self.conversation.turn
+        self._turns = turns
+        self._reconnections = turns.reconnections
         self._lease = lease
         self._events = events
         self._supervisor = supervisor
@@ -278,7 +292,7 @@ class HeldTurn:
         with lone_exception():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._deliver_commands)
-                tasks.start_soon(self._lease.keep_restored)
+                tasks.start_soon(self._keep_restored)
                 error = await self._supervisor.call(
                     partial(resume, self._lease.id, self.conversation)
                 )
@@ -367,6 +381,45 @@ class HeldTurn:
         mailbox.mark_handled()
         self._supervisor.forget_commands(cancel_too=cancels)
         return self._turn.position > start
+
+    # Failovers
+
+    async def restore(self) -> None:
+        """After a reconnection, store again what a failover may have lost of an active turn.
+
+        That is the end of its journal, and the row's change to active, without which no worker
+        would carry the restored journal on.
+        """
+        reconnections = self._turns.reconnections
+        if reconnections == self._reconnections or not self.stored.is_active:
+            return
+        with suppress(StoreError):
+            await self._lease.restore()
+            row = await self._lease.read()
+            if not row.is_active and row.length < row.entries:
+                change = TurnChange(
+                    events=Events(row.key, row.head, row.head, b""),
+                    queue=self.stored.queue,
+                    is_active=True,
+                    first=row.first,
+                    tries=1,
+                    entries=row.entries,
+                    length=row.length,
+                    handled=row.posted,
+                    keep=self._keep_events,
+                    release=False,
+                    priority=self.stored.priority,
+                    tenant=self.stored.tenant,
+                    wake_in=None,
+                )
+                await self._lease.change(change)
+            self._reconnections = reconnections
+
+    async def _keep_restored(self) -> None:
+        """A run that waits at a question writes nothing, and so would not notice a failover."""
+        while True:
+            await anyio.sleep(self._turns.lease_seconds)
+            await self.restore()
 
     # The row
 

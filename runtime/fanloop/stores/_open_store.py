@@ -207,15 +207,11 @@ class OpenStore:
         lease.head = after
         lease.digest = digest
 
-    async def keep_restored(self, lease: Lease) -> None:
-        """Until cancelled, restore what a failover loses, even if the holder writes nothing."""
-        seen = self.reconnections
-        while True:
-            await anyio.sleep(self.lease_seconds)
-            if (reconnections := self.reconnections) != seen:
-                with suppress(Exception):  # it is tried again
-                    await self._restore(lease)
-                    seen = reconnections
+    async def restore(self, lease: Lease) -> None:
+        """Store again what a failover has lost of a held journal, without waiting for a write."""
+        with self._failing_to(f"restore conversation {lease.id!r}"):
+            if lease.state is LeaseState.HELD:
+                await self._restore(lease)
 
     async def delete(self, lease: Lease, head: Head) -> None:
         """Remove a claimed conversation whose journal ends at `head`."""

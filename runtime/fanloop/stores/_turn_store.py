@@ -243,9 +243,9 @@ class TurnLease:
         """From now on, each write to the journal first waits for `write`."""
         self._lease.before_append = write
 
-    async def keep_restored(self) -> None:
-        """Run beside a run, which may wait at a question that a failover has hidden from all."""
-        await self._store.keep_restored(self._lease)
+    async def restore(self) -> None:
+        """Store again the entries that a failover has lost, if it has lost any."""
+        await self._store.restore(self._lease)
 
     async def set_timer(self, seconds: float | None) -> None:
         """Have a turn that has stopped join the line in `seconds`, or never."""
