@@ -28,10 +28,10 @@ PARTS = {
     ),
     "attempts, retries and prices": (
         "fanloop._request",
-        "fanloop._ledger",
+        "fanloop._turn.ledger",
     ),
     "calls: validate, schedule, run, shape": ("fanloop._calls", "fanloop._tools"),
-    "the journal and the run's loop": ("fanloop._journal", "fanloop._run"),
+    "the journal and the run's loop": ("fanloop._journal", "fanloop._turn", "fanloop._run"),
     "the benchmark's tools and consumer": ("benchmarks",),
 }
 """A module goes to the first part that names it or its package. Any other counts for its caller."""
