@@ -194,7 +194,7 @@ async def test_an_answer_is_refused_if_its_worker_closes_the_call_first(new_stor
         await runs.start("a")
         await gate.reached.wait()
         tasks.start_soon(open_once_posted)
-        with pytest.raises(ValueError, match="was closed"):
+        with pytest.raises(ValueError, match="already decided"):
             await runs.answer("a", pending.id, "12A")
 
 
