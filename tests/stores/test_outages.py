@@ -1,7 +1,7 @@
 """A store outlasts outages, stalls, jumps of the clock and failovers that lose commits."""
 
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import anyio
 import pytest
@@ -245,6 +245,31 @@ async def test_a_turn_goes_on_though_a_failover_has_lost_that_it_was_active(dsn)
             with anyio.fail_after(10):
                 while (await runs.read("a")).status != "answered":
                     await anyio.sleep(0.01)
+
+
+async def test_a_watcher_does_not_end_on_events_that_it_read_before_a_failover(dsn):
+    async def answer(text):
+        async with PostgresStore(dsn) as store, Runs(store, scripted(text)[0]) as runs:
+            await runs.start("a")
+            await runs.wait("a")
+
+    relay = Relay()
+    async with relay.to(dsn) as relayed, PostgresStore(relayed) as store:
+        runs = Runs(store, None)
+        await runs.start("a", "Go.")
+        fail_over = await remember_head(dsn)
+        await answer("Lost.")
+        async with aclosing(runs.watch("a")) as stream:
+            await anext(stream)
+            relay.drop()
+            await fail_over()
+            forget = "DELETE FROM fanloop_events; UPDATE fanloop_last_turns SET head = 0"
+            await anyio.to_thread.run_sync(execute, dsn, forget)
+            await answer("Kept.")
+            await runs.read("a")
+            events = [event async for _, event in stream]
+    [snapshot] = [event for event in events if event.type == "turn_snapshot"]
+    assert snapshot.items[-1].text == "Kept."
 
 
 async def test_a_holder_never_continues_on_what_another_wrote_after_a_failover(dsn):

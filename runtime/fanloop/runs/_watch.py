@@ -63,6 +63,7 @@ class _Watcher:
         self._poller = store.turns.service(Poller)
         self._id = id
         self._channel = channel
+        self._reconnections = store.turns.reconnections
 
     async def first_place(self, row: StoredTurn, after: str | None) -> Cursor | None:
         if after is None:
@@ -98,7 +99,21 @@ class _Watcher:
             return None
         if batch.stops:
             await self._poller.wait_if_releasing(channel.key)
+            if await self._is_lost(batch):
+                return None
         return batch
+
+    async def _is_lost(self, batch: Batch) -> bool:
+        """Whether a failover has lost a batch that was read before it."""
+        reconnections = self._turns.reconnections
+        if reconnections == self._reconnections:
+            return False
+        self._reconnections = reconnections
+        row = await self._read_row()
+        if row.head < batch.end:
+            self._channel.go_back_to(row.head)
+            return True
+        return await self._channel.is_replaced(batch.end, batch.author)
 
     async def take_snapshot(self) -> tuple[StoredTurn, Cursor, TurnSnapshot]:
         """The row, a snapshot, and the place from which events add to that snapshot."""
