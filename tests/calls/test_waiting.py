@@ -475,3 +475,17 @@ async def test_a_cap_keeps_the_work_of_sub_agents_until_it_is_lifted(depth):
     assert (await agent.run(conversation=reloaded(conversation))).text == "Done."
     assert len(searches) == 8
     assert set(contents(model.requests[-1])) == {"Found." if depth == 1 else "Done."}
+
+
+async def test_a_cap_on_a_sub_agent_lets_a_waiting_call_be_decided_first():
+    async def cap(request, next):
+        raise LimitReached("The tenant's money is gone.", "tenant")
+
+    paid = []
+    child = scripted(model_middleware=[cap])[0].as_tool("child", "…")
+    agent, _ = scripted([call("pay"), call("child", task="Go")], tools=[payer(paid), child])
+    conversation = (await agent.run("Go")).conversation
+    await conversation.approve(conversation.pending[0].id)
+    with pytest.raises(LimitReached):
+        await agent.run(conversation=conversation)
+    assert paid == [100]

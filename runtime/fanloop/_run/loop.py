@@ -107,8 +107,7 @@ class Loop:
                     case Step.WAIT:
                         await scheduler.wait_for_news()
                     case Step.PAUSE:
-                        if error := scheduler.held_by:
-                            raise error
+                        self._raise_if_held()
                         return "paused"
                     case Step.ANSWER:
                         await checkpoint()  # lets a consumer that keeps up steer on the last deltas
@@ -153,6 +152,12 @@ class Loop:
                 calls=scheduler.end_round(began),
                 usage=self._ledger.usage - usage_before,
             )
+
+    def _raise_if_held(self) -> None:
+        """Raise what holds a sub-agent back. A limit lets the calls that wait be decided first."""
+        error = self._scheduler.held_by
+        if error and not (isinstance(error, LimitReached) and any(self._journal.waiting_calls())):
+            raise error
 
     def _check_limits(self) -> None:
         if self._journal.allowance.rounds >= self._config.max_rounds:
