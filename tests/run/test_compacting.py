@@ -78,7 +78,9 @@ async def test_a_summary_on_demand_keeps_the_answer_and_the_transcript():
     assert await agent.compact(conversation) == "The notes."
     spent = conversation.usage - before
     assert spent.cache_read_input_tokens > 0.95 * spent.total_tokens
-    assert (conversation.status, conversation.transcript()) == ("answered", transcript)
+    prompt, *rest = conversation.transcript()
+    assert (conversation.status, prompt.text, rest) == ("answered", "The task", transcript[1:])
+    assert prompt.spans[:-1] == transcript[0].spans  # the summary's request is in the timeline
     assert len(str(conversation.messages)) < 25_000
     assert conversation.messages[-1]["content"][0]["text"] == "Done."
     await agent.run("More", conversation=Conversation.from_json(conversation.to_json()))
