@@ -235,6 +235,8 @@ async def test_the_real_client_cancels_an_expired_interrupt_and_gets_the_default
     ):
         await turn("Go")
         await anyio.sleep(0.4)
+        while owner == "runs" and len(model.requests) < 2:  # a worker wakes the turn by itself
+            await anyio.sleep(0.01)
         state = await turn(resume=[{"interruptId": "x", "status": "cancelled"}])
     assert outline(state)[-2:] == [("tool", "Rested."), ("assistant", "Done.")]
     assert last_result(model) == "Rested."

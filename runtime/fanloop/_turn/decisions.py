@@ -164,6 +164,10 @@ def why_not_pending(pending_id: str, journal: Journal) -> str:
         reason = content_text(ending.content).partition("\n")[0]
         if not reason.startswith(_DENIED):
             return f"was closed ({cut(reason, _QUOTED_CHARS)})"
+    if isinstance(ending, entries.CallResult) and ending.is_error:
+        answers = [each for each in _about(call_id, journal) if isinstance(each, entries.Answered)]
+        if answers and answers[-1].expired:
+            return "was closed: its question expired"
     return "is already decided"
 
 
