@@ -158,7 +158,7 @@ def why_not_pending(pending_id: str, journal: Journal) -> str:
         return "waits for its sub-agent"
     ending = _ending_of(pending_id, journal) or _result_above(call_id, journal)
     if ending and ending.expired:
-        return "was closed: it expired"
+        return "was closed: it expired, as no decision came in time"
     if isinstance(ending, entries.CallResult) and ending.failure in ("not_run", "unknown"):
         # The runtime wrote this line, unless it is a denial. Further lines quote calls' inputs.
         reason = content_text(ending.content).partition("\n")[0]
