@@ -11,6 +11,8 @@ from .._settings import Limits
 
 INPUT = "partial_json"
 CALLS = ("tool_use", *SERVER_CALLS)
+# Some gateways report the work of their own tools in these, which no assistant message may hold.
+USERS_BLOCKS = ("tool_result", "document")
 
 
 class StreamedBlock:

@@ -9,15 +9,13 @@ from .._journal.content import SERVER_CALLS, THINKING, Block, citations_of
 from .._journal.repair import InputProblem, has_side_effects
 from .._settings import Limits
 from .._usage import Usage, count_request
-from .blocks import CALLS, INPUT, BlockIndex, StreamedBlock
+from .blocks import CALLS, INPUT, USERS_BLOCKS, BlockIndex, StreamedBlock
 from .failures import ErrorEvent
 from .reply import ModelReply, check_reply
 from .sse import EventDecoder
 
 _NOTHING_YET = Usage(requests=1)
 _UNCOUNTABLE = (ValueError, TypeError, KeyError, OverflowError)
-# Some gateways report the work of their own tools in these, which no assistant message may hold.
-_USERS_BLOCKS = ("tool_result", "document")
 
 
 class ReplyListener(Protocol):
@@ -135,7 +133,7 @@ class ReplyReader:
                 self._join_late_pieces(each)
         container = _field(self.message, "container", dict) or {}
         reply = ModelReply(
-            content=[block for block in self.blocks if block["type"] not in _USERS_BLOCKS],
+            content=[block for block in self.blocks if block["type"] not in USERS_BLOCKS],
             stop_reason=self.stop_reason,
             model=_field(self.message, "model", str) or "",
             usage=self.usage,

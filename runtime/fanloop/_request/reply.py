@@ -8,8 +8,8 @@ from .._journal.content import SERVER_CALLS, Block, reply_text
 from .._journal.repair import is_fresh_id
 from .._journal.shapes import check_blocks
 from .._usage import Usage
+from .blocks import CALLS, USERS_BLOCKS
 
-_CALLS = frozenset({"tool_use", *SERVER_CALLS})
 _REPAIRED_LATER = {"id": "", "input": {}}  # so a call may have anything in these fields here
 
 
@@ -58,7 +58,7 @@ def check_reply(reply: ModelReply) -> None:
     )
     if not is_sound:
         raise ValueError("the reply has a field or a block that cannot be sent back")
-    check_blocks([b | _REPAIRED_LATER if b["type"] in _CALLS else b for b in reply.content])
+    check_blocks([b | _REPAIRED_LATER if b["type"] in CALLS else b for b in reply.content])
 
 
 def _may_be_sent_back(block: Block) -> bool:
@@ -68,5 +68,5 @@ def _may_be_sent_back(block: Block) -> bool:
     elif kind in SERVER_CALLS:
         is_sound = is_fresh_id(block.get("id"), ())
     else:
-        is_sound = kind not in ("tool_result", "document")
+        is_sound = kind not in USERS_BLOCKS
     return is_sound and type(kind) is str and type(block.get("signature") or "") is str
