@@ -60,6 +60,11 @@ class Usage:
         )
 
 
+def total_input(usage: Usage) -> int:
+    """All the input, whether or not it was read from the cache or written to it."""
+    return usage.total_tokens - usage.output_tokens
+
+
 def count_request(usage: WireUsage, refusals: Refusals = ()) -> Usage:
     """What one request used, with the billed iterations that the API leaves out of its totals."""
     total = count_tokens(usage, requests=1)

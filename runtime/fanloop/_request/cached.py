@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._journal.entries import Spent
 from .._journal.journal import Journal
-from .._usage import Usage
+from .._usage import Usage, total_input
 from ..events import MissCause
 from .encode import EncodedSettings
 from .footprint import LEAST_WORTH_CACHING, Footprint, estimate_tokens, shared_opening
@@ -60,7 +60,8 @@ def from_journal(
     if spent is None or not spent.model.startswith(model):
         return None
     is_last = history.measured.length == history.unanswered.start
-    if not (is_last and _input(spent.usage) and _input(spent.usage) <= history.measured.tokens):
+    tokens = total_input(spent.usage)
+    if not (is_last and tokens and tokens <= history.measured.tokens):
         return None
     return CachedRequest(
         model=model,
@@ -68,7 +69,7 @@ def from_journal(
         settings=None,
         length=history.measured.length - 1,
         edition=history.edition,
-        tokens=_input(spent.usage),
+        tokens=tokens,
         cached=_in_cache(spent.usage),
         until=now + lifetime - (time() - spent.at + spent.duration),
         is_counted=True,
@@ -86,7 +87,7 @@ def after_reply(
         settings=request.settings,
         length=len(request.history.messages),
         edition=request.history.edition,
-        tokens=_input(usage) if is_one_pass else estimate,
+        tokens=total_input(usage) if is_one_pass else estimate,
         cached=_in_cache(usage) if is_one_pass else min(_in_cache(usage), estimate),
         until=sent_at + request.settings.cache_lifetime,
         is_counted=is_one_pass,
@@ -122,7 +123,7 @@ def unexpected_miss(
     has_middleware: bool,
 ) -> Miss | None:
     """What a request should have read from the cache and did not, with the likely cause."""
-    lost = min(last.cached, _input(usage)) - usage.cache_read_input_tokens
+    lost = min(last.cached, total_input(usage)) - usage.cache_read_input_tokens
     if not last.is_counted or lost < max(last.cached * _LEAST_SHARE_LOST, LEAST_WORTH_CACHING):
         return None
     if last.until <= run_began or not request.is_reused:
@@ -142,10 +143,6 @@ def unexpected_miss(
 
 def _cached_params(settings: EncodedSettings) -> dict[str, object]:
     return {k: v for k, v in settings.params.items() if k not in _PARAMS_OUTSIDE_THE_CACHE}
-
-
-def _input(usage: Usage) -> int:
-    return usage.total_tokens - usage.output_tokens
 
 
 def _in_cache(usage: Usage) -> int:

@@ -22,6 +22,7 @@ from .._usage import (
     fallback_model,
     is_billed_refusal,
     side_iterations,
+    total_input,
 )
 
 # Surcharges that genai-prices does not model. They multiply every rate for tokens, and each other.
@@ -89,7 +90,7 @@ def _price_tokens(model: str, part: WireUsage, speed: str | None) -> float:
     counts = count_tokens(part)
     dollars = _look_up(
         model,
-        input_tokens=counts.total_tokens - counts.output_tokens,  # there, it includes the cache
+        input_tokens=total_input(counts),  # there, it includes the cache
         output_tokens=counts.output_tokens,
         cache_read_tokens=counts.cache_read_input_tokens,
         cache_write_tokens=counts.cache_creation_input_tokens,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._errors import RequestRejected
 from .._journal.content import SERVER_CALLS, Message, is_result
-from .._usage import fallback_model
+from .._usage import fallback_model, total_input
 from .encode import EPHEMERAL, EncodedHistory, EncodedSettings
 from .reply import Answer, ModelReply
 from .request import Request
@@ -102,7 +102,7 @@ class Thread:
             return None
         self._was_just_lost = False
         # A gateway that ignores `thread` answers the news alone. Only the count shows it.
-        if _input_tokens(answer.reply) < copy.least_input_tokens * _LEAST_SHARE:
+        if total_input(answer.reply.usage) < copy.least_input_tokens * _LEAST_SHARE:
             self._is_given_up = True
             await request.preview.discard("the server has no thread")
             return None
@@ -123,7 +123,7 @@ class Thread:
             return
         # The server's tools make it read the input several times.
         if not any(block["type"] in SERVER_CALLS for block in reply.content):
-            least_input_tokens = _input_tokens(reply)
+            least_input_tokens = total_input(reply.usage)
         self._copy = _ServerCopy(
             reply_id=reply_id,
             model=request.model,
@@ -180,7 +180,3 @@ def _threaded(
     if repeats_setup:
         return EncodedSettings(settings.system, settings.tools, params)
     return EncodedSettings(None, (), params)
-
-
-def _input_tokens(reply: ModelReply) -> int:
-    return reply.usage.total_tokens - reply.usage.output_tokens
