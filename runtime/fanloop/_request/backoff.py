@@ -94,7 +94,7 @@ class Backoff:
             return False
         if is_explained:
             return now - max(last_served, self._began) < self._standstill
-        return now - last_served < self._standstill * self._retry.max_delay / _DEFAULT_MAX_DELAY
+        return now - last_served < self._scaled_standstill
 
     def sees_outage(self, failure: Transient, last_served: float, now: float) -> bool:
         """Another request has failed while this one waits. Says whether this one should stop.
@@ -107,7 +107,7 @@ class Backoff:
             return True
         patience = sum(map(self._delay_after, range(min(self._retry.attempts, 1000) - 1)))
         if failure.status == 429 and not self._has_met_outage:
-            patience = self._standstill * self._retry.max_delay / _DEFAULT_MAX_DELAY
+            patience = self._scaled_standstill
         if now - max(last_served, self._began) < patience:
             return False
         self._left = 1
@@ -130,6 +130,11 @@ class Backoff:
     @property
     def _standstill(self) -> float:
         return _STANDSTILL_WITH_FALLBACK if self.has_fallback else _STANDSTILL
+
+    @property
+    def _scaled_standstill(self) -> float:
+        """The standstill in proportion to `max_delay`, so that quick retries give up sooner."""
+        return self._standstill * self._retry.max_delay / _DEFAULT_MAX_DELAY
 
     def _delay_after(self, failures: int) -> float:
         return min(self._retry.first_delay * 2.0 ** min(failures, 30), self._retry.max_delay)
