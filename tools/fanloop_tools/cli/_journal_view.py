@@ -12,7 +12,7 @@ from fanloop.transcript import CallItem, Item, ReplyItem, Span
 
 from ._pauses import full_name
 from ._screen import Screen
-from ._summaries import cost, describe, local_time
+from ._summaries import IN_PROGRESS, cost, describe, local_time
 from ._text import duration, exact, one_line
 from ._waterfall import COLOURS, RUNNING, STREAMING, WAITING, Bar, draw_bars
 
@@ -49,7 +49,7 @@ def draw_conversation(
 ) -> None:
     """Draw the last turn or all, and then how the conversation stands. `prompts` are queued."""
     # What has not ended is drawn up to now, unless nothing is at work on it or waits for it.
-    is_live = summary.status in ("queued", "running", "sleeping") or summary.waits_for
+    is_live = summary.status in IN_PROGRESS or summary.waits_for
     now = time() if is_live else summary.updated.timestamp()
     turns = list(enumerate(_turns(conversation.transcript()), start=1))
     for number, items in turns if all_turns else turns[-1:]:

@@ -23,7 +23,6 @@ from ._screen import Screen
 from ._text import duration, one_line, safe
 
 _TEMPORAL = "temporal:"  # begins the names of Temporal's queues in a store
-_IN_PROGRESS = ("queued", "running", "sleeping")
 
 
 def operate(location: str, action: Callable[..., Awaitable[None]], **options: Any) -> None:
@@ -142,7 +141,7 @@ async def retry(store: Store, screen: Screen, id: str, queue: str | None) -> Non
 
 async def cancel(store: Store, screen: Screen, id: str) -> None:
     summary = await store.summary(id)
-    if summary.status not in (*_IN_PROGRESS, "paused", "unfinished", "cancelled"):
+    if summary.status not in (*_summaries.IN_PROGRESS, "paused", "unfinished", "cancelled"):
         raise Exit(f"{id!r} is {summary.status}, so there is nothing to cancel.")
     if summary.queue:
         await Runs(store, None, queue=summary.queue).cancel(id)

@@ -10,6 +10,7 @@ from fanloop.stores import QueueSummary, Summary
 
 from ._text import duration, exact, one_line
 
+IN_PROGRESS = ("queued", "running", "sleeping")
 _STYLES = {"failed": "red", "damaged": "red", "paused": "yellow", "sleeping": "yellow"}
 
 
