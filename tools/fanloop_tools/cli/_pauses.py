@@ -18,6 +18,7 @@ from fanloop import Agent, Decision, PendingCall
 from ._exits import Exit
 from ._load import all_tools
 from ._screen import Screen
+from ._summaries import local_time
 from ._text import exact, one_line
 
 _ALWAYS = "always"
@@ -118,7 +119,7 @@ def deadline_of(call: PendingCall) -> str:
     """Such as `until 2027-01-02 16:00:05`, in local time. It is empty if the call has none."""
     if call.expires_at is None or seconds_left(call) > _FOR_EVER:
         return ""
-    return f"until {datetime.fromtimestamp(call.expires_at).astimezone():%Y-%m-%d %H:%M:%S}"
+    return f"until {local_time(datetime.fromtimestamp(call.expires_at))}"
 
 
 async def _ask(screen: Screen, call: PendingCall, problem: str | None) -> str | None:
