@@ -10,6 +10,7 @@ A result closes a call in any state.
 """
 
 import enum
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ import msgspec
 from .content import Block
 from .entries import Answered, CallResult, Entry, Nested, Verdict, Waiting, WaitsFor
 from .repair import result_block
+
+_QUESTION_ID = re.compile(r"(.+)-q(\d{1,9})")
 
 
 class CallState(enum.Enum):
@@ -94,6 +97,12 @@ class OpenCall(msgspec.Struct, frozen=True):
     @property
     def may_have_run(self) -> bool:
         return self.has_started or self.waits_for == "external"
+
+
+def split_pending_id(pending_id: str) -> tuple[str, int | None]:
+    """The reverse of `OpenCall.pending_id`: the call's id, and any question's number."""
+    question = _QUESTION_ID.fullmatch(pending_id)
+    return (question[1], int(question[2])) if question else (pending_id, None)
 
 
 class Nesting(NamedTuple):

@@ -321,6 +321,15 @@ Entry: TypeAlias = (
 )
 
 
+def unnest(entry: Entry) -> tuple[tuple[str, ...], Entry]:
+    """The ids of the calls that an entry stands in, outermost first, and the entry itself."""
+    path: tuple[str, ...] = ()
+    while isinstance(entry, Nested):
+        path += (entry.id,)
+        entry = entry.entry
+    return path, entry
+
+
 def deadline(now: float, seconds: float | None) -> float | None:
     """The `expires_at` of a wait that begins now. JSON has no infinity."""
     return None if seconds is None or seconds == math.inf else now + seconds

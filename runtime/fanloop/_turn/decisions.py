@@ -1,14 +1,13 @@
 """What a person says about a pending call, and the journal entries that record it."""
 
 import copy
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .._journal import entries
-from .._journal.calls import CallState, OpenCall, WaitingCall
+from .._journal.calls import CallState, OpenCall, WaitingCall, split_pending_id
 from .._journal.content import Block, calling_code, content_text, cut, encodable
 from .._journal.journal import Journal
 from .._journal.values import Room, allowed_for, as_data, fit, read_iterators, read_value
@@ -21,7 +20,6 @@ _KINDS_FOR = {
     "external": ("answer", "deny"),
     "question": ("answer", "deny"),
 }
-_QUESTION_ID = re.compile(r"(.+)-q(\d{1,9})")  # as `OpenCall.pending_id` makes it
 _DENIED = "Denied by the user."
 _QUOTED_CHARS = 200
 _PROBLEMS_SHOWN = 5
@@ -70,10 +68,15 @@ def as_json(decision: Decision) -> Decision:
     if decision.kind != "answer":
         edited = None if decision.input is None else as_data(decision.input, "input")
         return replace(decision, value=encodable(str(decision.value or "")), input=edited)
-    if _QUESTION_ID.fullmatch(decision.call_id):
+    if _is_for_a_question(decision):
         return replace(decision, value=as_data(decision.value, "The answer"))
     content, _ = fit(read_value(read_iterators(decision.value)), Room(sys.maxsize))
     return replace(decision, value=content)
+
+
+def _is_for_a_question(decision: Decision) -> bool:
+    _, question = split_pending_id(decision.call_id)
+    return question is not None
 
 
 # Checking
@@ -147,8 +150,7 @@ def _check_against(schema: dict[str, Any] | None, value: Any, refusal: str) -> N
 
 def why_not_pending(pending_id: str, journal: Journal) -> str:
     """Ends a sentence about a call. A browser may read it, so it quotes no tool and no person."""
-    question = _QUESTION_ID.fullmatch(pending_id)
-    call_id = question[1] if question else pending_id
+    call_id, _ = split_pending_id(pending_id)
     if call_id not in journal.call_ids:
         return "is unknown"
     for call, _ in journal.waiting_calls():
@@ -176,9 +178,7 @@ def why_not_pending(pending_id: str, journal: Journal) -> str:
 
 def _about(call_id: str, journal: Journal) -> Iterator[entries.Entry]:
     """The entries, at any depth, that concern a call."""
-    for entry in journal.entries:
-        while isinstance(entry, entries.Nested):
-            entry = entry.entry
+    for _, entry in map(entries.unnest, journal.entries):
         if isinstance(entry, entries.Reply):
             if any(block.get("id") == call_id for block in entry.content):
                 yield entry
@@ -188,22 +188,17 @@ def _about(call_id: str, journal: Journal) -> Iterator[entries.Entry]:
 
 def _ending_of(pending_id: str, journal: Journal) -> entries.Answered | entries.CallResult | None:
     """The entry that has ended a wait for an answer, or else the call."""
-    question = _QUESTION_ID.fullmatch(pending_id)
-    about = list(_about(question[1] if question else pending_id, journal))
-    if question:
-        answers = [each for each in about if isinstance(each, entries.Answered) and not each.early]
-        if 0 < int(question[2]) <= len(answers):
-            return answers[int(question[2]) - 1]
+    call_id, question = split_pending_id(pending_id)
+    about = list(_about(call_id, journal))
+    answers = [each for each in about if isinstance(each, entries.Answered) and not each.early]
+    if question and question <= len(answers):
+        return answers[question - 1]
     return next((each for each in about if isinstance(each, entries.CallResult)), None)
 
 
 def _result_above(call_id: str, journal: Journal) -> entries.Answered | entries.CallResult | None:
     """The result that has closed a sub-agent's call, by closing a call above it."""
-    for entry in journal.entries:
-        above = []
-        while isinstance(entry, entries.Nested):
-            above.append(entry.id)
-            entry = entry.entry
+    for above, entry in map(entries.unnest, journal.entries):
         if above and isinstance(entry, entries.Waiting) and entry.id == call_id:
             return next(filter(None, (_ending_of(id, journal) for id in reversed(above))), None)
     return None
@@ -212,7 +207,7 @@ def _result_above(call_id: str, journal: Journal) -> entries.Answered | entries.
 def is_recorded(decision: Decision, journal: Journal) -> bool:
     """Whether the journal holds this very decision, whoever made it."""
     decision = as_json(decision)
-    if _QUESTION_ID.fullmatch(decision.call_id):
+    if _is_for_a_question(decision):
         ending = _ending_of(decision.call_id, journal)
         said = (None, _denial(decision)) if decision.kind == "deny" else (decision.value, None)
         return isinstance(ending, entries.Answered) and (ending.value, ending.refusal) == said
@@ -273,7 +268,8 @@ def record_expiry(wait: entries.Waiting, at: float) -> entries.Entry:
 
 
 def _result(decision: Decision, call: Block) -> Any:
-    content = allowed_for(call, read_value(decision.value), is_error=False)
+    """The result that an answer gives a call. `as_json` has read its value already."""
+    content = allowed_for(call, decision.value, is_error=False)
     return fit(content, Room(Limits().result_chars))[0]
 
 
