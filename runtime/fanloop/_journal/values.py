@@ -212,7 +212,7 @@ def fit(content: Content, room: Room) -> tuple[Content, Room]:
 def as_data(value: Any, name: str) -> Any:
     """A value as JSON data that can be stored. Raises `UnreadableValue`, which `name` begins."""
     try:
-        return storable(json.loads(_to_json(read_iterators(value)), parse_constant=str), name)
+        return storable(_through_json(value), name)
     except ValueError as error:
         raise UnreadableValue(str(error)) from error
 
@@ -220,9 +220,13 @@ def as_data(value: Any, name: str) -> Any:
 def json_data(value: Any) -> Any:
     """Any value as JSON data, for an event."""
     try:
-        return plain(json.loads(_to_json(read_iterators(value)), parse_constant=str))
+        return plain(_through_json(value))
     except Exception:
         return f"<{type(value).__name__}>"
+
+
+def _through_json(value: Any) -> Any:
+    return json.loads(_to_json(read_iterators(value)), parse_constant=str)
 
 
 def _is_block(value: Any) -> bool:
