@@ -181,9 +181,8 @@ class OutcomeRecorder:
     def _suspend(self, execution: Execution) -> bool:
         """Leave an interrupted call open, if a resume may run it. Says whether it may."""
         call = self._journal.calls[execution.call.id]
-        has_subagents = bool(self._journal.subagents_of(call.id))
-        has_run = execution.began is not None or execution.ran_before or has_subagents
-        has_run = has_run or bool(call.answers)
+        has_records = bool(call.answers or self._journal.subagents_of(call.id))
+        has_run = execution.began is not None or execution.ran_before or has_records
         if has_run and not (execution.tool and execution.tool.is_resumable):
             return False
         unstarted = call.state is CallState.STARTED and not has_run

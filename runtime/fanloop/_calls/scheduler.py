@@ -209,9 +209,9 @@ class Scheduler:
             return
 
         execution = self._schedule(block)
-        execution.ran_before = has_started and not self._journal.subagents_of(call.id)
-        if call.wait or call.answers:  # the tool had ended at a question, and was not cut short
-            execution.ran_before = False
+        # A tool that ended at a question, or whose work is in a sub-agent, was not cut short.
+        goes_on = call.wait or call.answers or self._journal.subagents_of(call.id)
+        execution.ran_before = has_started and not goes_on
         if call.problem and tool:
             execution.problem = ToolError(call.problem)
         if isinstance(ruling, ToolError):

@@ -82,7 +82,6 @@ class RunTask:
         self._scheduler: Scheduler | None = None  # the task makes it
         self._is_closing = False  # the run takes no more steering or decisions
         self._is_cancelled = False
-        self._holds_its_call = False  # it has failed, but goes on when its parent's turn does
         self._error: BaseException | None = None
         self._store_error: StoreError | None = None
         self._grace_timer: Cancellable | None = None
@@ -224,9 +223,10 @@ class RunTask:
         is_suspended = environment.drain.has_begun and not self._is_cancelled
         outcome = outcome or ("suspended" if is_suspended else "cancelled")
 
+        is_held = False
         if self._caller and isinstance(error, RunError) and not run_loop.gave_last_answer:
-            self._hold_call(self._caller, error)
-        self._record_ending("failed" if error else outcome, error)
+            is_held = self._hold_call(self._caller, error)
+        self._record_ending("failed" if error else outcome, error, is_held=is_held)
         try:
             await environment.turn.release()
         except StoreError as raised:
@@ -262,23 +262,26 @@ class RunTask:
         self._tasks.create_task(record_now_and_then())
         return scope
 
-    def _record_ending(self, outcome: RunOutcome, error: BaseException | None) -> None:
+    def _record_ending(
+        self, outcome: RunOutcome, error: BaseException | None, *, is_held: bool
+    ) -> None:
+        """A turn that is held, or that its engine will retry, goes on later and has not ended."""
         turn = self._environment.turn
         if turn.journal.is_answered or self._only_compacts:
             return
         self._environment.ledger.record_time()
-        if error and turn.supervisor and turn.supervisor.will_retry(error):
+        if is_held or (error and turn.supervisor and turn.supervisor.will_retry(error)):
             return
-        if (outcome == "failed" or outcome == "cancelled") and not self._holds_its_call:
+        if outcome == "failed" or outcome == "cancelled":
             turn.extend(commands.end(turn.journal, outcome, error, time()))
 
-    def _hold_call(self, caller: Execution, error: RunError) -> None:
-        """Keep this sub-agent's call open, if what has stopped it is for the top run to mend."""
+    def _hold_call(self, caller: Execution, error: RunError) -> bool:
+        """Keep this sub-agent's call open if the top run is to mend the error. Says if it does."""
         subagents = caller.subagents
         if not (subagents and caller.tool and caller.tool.is_resumable):
-            return
+            return False
         if not (subagents.has(self._environment.turn) and subagents.would_be_found_again):
-            return
+            return False
         if isinstance(error, LimitReached):
             # Any other limit is a cap from middleware.
             is_from_above = error.limit not in _OWN_LIMITS or caller.environment.ledger.is_spent
@@ -287,7 +290,7 @@ class RunTask:
             is_from_above = engine is not None and engine.will_retry(error)
         if is_from_above:
             subagents.held_by = error
-            self._holds_its_call = True
+        return is_from_above
 
     def _report(
         self, run_loop: Loop, outcome: RunOutcome, error: BaseException | None, duration: float
