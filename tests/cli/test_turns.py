@@ -115,6 +115,14 @@ def test_decisions_reach_the_turns_own_queue_and_are_drawn_after_its_events_have
     assert json.loads(turns("show", "a", "--json"))["usd"] == pytest.approx(usd)
 
 
+def test_a_user_who_has_no_name_can_decide(new_store, monkeypatch):
+    for name in "LOGNAME", "USER", "LNAME", "USERNAME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 2**31 - 2)
+    [pending] = work(new_store, "a", "Refund.", call("refund", order=7)).pending
+    assert turns("approve", "a", pending.id) == "a is queued.\n"
+
+
 def test_each_question_is_shown_with_what_it_takes_and_answered_once(new_store):
     [first] = work(new_store, "a", "Book.", call("book")).pending
     shown = turns("show", "a")

@@ -74,7 +74,7 @@ class Decider:
             problem: What was wrong with the last answer to this call.
         """
         decision = await self._choose(call, problem)
-        return decision and replace(decision, by=_login())
+        return decision and replace(decision, by=login())
 
     async def _choose(self, call: PendingCall, problem: str | None) -> Decision | None:
         decision = self._from_options(call)
@@ -103,7 +103,7 @@ def full_name(call: PendingCall) -> str:
     return one_line(" > ".join([*call.via, call.name]))
 
 
-def _login() -> str | None:
+def login() -> str | None:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

@@ -1,6 +1,5 @@
 """The commands of `fanloop turns`, and their options. Their docstrings are the text of `--help`."""
 
-import getpass
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -14,6 +13,7 @@ from fanloop.stores import TurnStatus
 
 from . import _operator as operator
 from ._operator import operate
+from ._pauses import login
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
@@ -59,7 +59,7 @@ _call_id = click.argument("call_id")
 _prefix = click.option("--prefix", default="", help="Only ids that start with this.")
 _json = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines instead.")
 _by = click.option(
-    "--by", metavar="NAME", default=getpass.getuser, help="Who decides. By default your login."
+    "--by", metavar="NAME", default=login, help="Who decides. By default your login."
 )
 
 
@@ -107,7 +107,7 @@ def follow(location: str, **options: Any) -> None:
 @_call_id
 @click.option("--input", "edited", metavar="JSON", help="The whole input to run it with instead.")
 @_by
-def approve(location: str, id: str, call_id: str, edited: str | None, by: str) -> None:
+def approve(location: str, id: str, call_id: str, edited: str | None, by: str | None) -> None:
     """Let a call that waits run."""
     input = None if edited is None else _parse_json(edited, "--input")
     if edited is not None and not isinstance(input, dict):
@@ -121,7 +121,7 @@ def approve(location: str, id: str, call_id: str, edited: str | None, by: str) -
 @_call_id
 @click.argument("reason", default="")
 @_by
-def deny(location: str, id: str, call_id: str, reason: str, by: str) -> None:
+def deny(location: str, id: str, call_id: str, reason: str, by: str | None) -> None:
     """Refuse a call that waits. The model reads REASON."""
     operate(location, operator.decide, id=id, decision=Decision(call_id, "deny", reason, by=by))
 
@@ -132,7 +132,7 @@ def deny(location: str, id: str, call_id: str, reason: str, by: str) -> None:
 @click.argument("value")
 @click.option("--json", "is_json", is_flag=True, help="VALUE is JSON, such as a number, not text.")
 @_by
-def answer(location: str, id: str, call_id: str, value: str, is_json: bool, by: str) -> None:
+def answer(location: str, id: str, call_id: str, value: str, is_json: bool, by: str | None) -> None:
     """Give a call the result or the answer that it waits for."""
     given = _parse_json(value, "VALUE") if is_json else value
     operate(location, operator.decide, id=id, decision=Decision(call_id, "answer", given, by=by))
