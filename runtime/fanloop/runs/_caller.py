@@ -31,7 +31,7 @@ from ._snapshot import TurnSnapshot
 from ._watch import watch
 
 TEMPORAL_PREFIX = "temporal:"  # of the queues whose turns Temporal finds a worker for
-_LONGEST_KEEP = 1e10  # seconds, as good as for ever, which JSON cannot say
+FOR_EVER = 1e10  # seconds, as good as for ever, which JSON cannot say
 
 
 class Caller:
@@ -49,7 +49,7 @@ class Caller:
         require_at_least(0, keep_events=keep_events)
         self._store = store
         self._queue = queue
-        self._keep_events = min(keep_events, _LONGEST_KEEP)
+        self._keep_events = min(keep_events, FOR_EVER)
 
     async def start(
         self,

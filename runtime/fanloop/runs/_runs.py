@@ -7,12 +7,10 @@ from .. import Agent
 from .._settings import require_at_least
 from ..stores import Store
 from ..stores._turn_store import StoredTurn
-from ._caller import TEMPORAL_PREFIX, Caller
+from ._caller import FOR_EVER, TEMPORAL_PREFIX, Caller
 from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
 from ._sleeps import RETRY_FOR
 from ._worker import Worker
-
-_FOR_EVER = 1e10  # seconds, since JSON cannot say infinity
 
 
 class Runs(Caller):
@@ -51,7 +49,7 @@ class Runs(Caller):
         require_at_least(1, max_turns=max_turns, attempts=attempts, max_events=max_events)
         self._resume = None if run is None else as_resume(run)
         self._grace = grace
-        self._retry_for = min(retry_for, _FOR_EVER)
+        self._retry_for = min(retry_for, FOR_EVER)
         self._max_turns = max_turns
         self._attempts = attempts
         self._max_events = int(min(max_events, 2**53))
