@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 import pytest
-from services import Child, address, store_maker
+from services import Child, address
 from support import contents, scripted
 
 from fanloop import stores, tool
@@ -51,12 +51,6 @@ async def victim(kind, where, scene):
             await scripted(reply, tools=tools)[0].run("Go.", conversation=conversation)
         except stores.StoreError as error:
             print(error, flush=True)
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def new_store(request, tmp_path):
-    with store_maker(request.param, tmp_path) as make:
-        yield make
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
-from services import connect, sql, store_maker
+from services import connect, sql
 from support import scripted
 
 from fanloop import Conversation, RequestRejected, tool
@@ -13,18 +13,6 @@ from fanloop.stores import SQLiteStore, StoreError, Wait
 from fanloop.testing import Failure, call
 
 TOMORROW = datetime.now(UTC) + timedelta(days=1)
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def new_store(request, tmp_path):
-    with store_maker(request.param, tmp_path) as make:
-        yield make
-
-
-@pytest.fixture
-async def store(new_store):
-    async with new_store() as store:
-        yield store
 
 
 @tool(approval=True)

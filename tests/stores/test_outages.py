@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 import anyio
 import pytest
 from postgres_support import Relay, execute
-from services import connect, empty_schema, sql, store_maker
+from services import connect, sql
 from support import contents, scripted
 
 from fanloop import Context, Conversation
@@ -15,18 +15,6 @@ from fanloop.stores import ConversationBusy, PostgresStore, StoreError
 from fanloop.testing import call
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def new_store(request, tmp_path):
-    with store_maker(request.param, tmp_path) as make:
-        yield make
-
-
-@pytest.fixture
-def dsn():
-    with empty_schema() as dsn:
-        yield dsn
 
 
 async def test_half_a_second_without_the_database_loses_no_result_and_cuts_no_call_short(dsn):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import anyio
 import pytest
-from services import connect, sql, store_maker
+from services import connect, sql
 from support import assert_each_extends_the_last, contents, scripted
 
 from fanloop import Conversation, tool
@@ -17,18 +17,6 @@ from fanloop.stores import ConversationBusy, SQLiteStore, StoreError
 from fanloop.testing import call, thinking
 
 AWKWARD = "nul \0 line \n \r \u2028 quote ' \" \\ %s %(a)s ; -- \ufeff \U0001f600 \xff"
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def new_store(request, tmp_path):
-    with store_maker(request.param, tmp_path) as make:
-        yield make
-
-
-@pytest.fixture
-async def store(new_store):
-    async with new_store() as store:
-        yield store
 
 
 @asynccontextmanager

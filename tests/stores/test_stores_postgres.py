@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 from postgres_support import Relay, execute, pgbouncer, primary_and_standby, transaction
-from services import empty_schema
 from support import scripted
 
 from fanloop import Conversation
@@ -15,12 +14,6 @@ from fanloop.stores import ConversationBusy, PostgresStore, StoreError
 from fanloop.testing import call
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def dsn():
-    with empty_schema() as dsn:
-        yield dsn
 
 
 def paying_agent(*before_the_call):
