@@ -13,7 +13,7 @@ from time import time
 from msgspec.structs import replace
 
 from .. import Usage
-from .._journal.entries import CallResult, Entry, Nested, Reply
+from .._journal.entries import CallResult, Entry, Reply, unnest
 from ..events import Event, ReplyDiscarded, RunFinished, SubagentEvent
 from ._batches import Batch
 from ._cursors import Cursor
@@ -63,7 +63,7 @@ def lacks_events(batches: Sequence[Batch], entries: Sequence[Entry], *, since: i
             elif event.type == "request_finished" and event.stop_reason:
                 finished_requests[path] = stamp
     replies = last_replies(entries[:since])
-    for index, (path, entry) in enumerate(map(_unnest, entries[since:]), since):
+    for index, (path, entry) in enumerate(map(unnest, entries[since:]), since):
         if isinstance(entry, CallResult) and entry.id not in finished_calls:
             return True
         if isinstance(entry, Reply):
@@ -103,13 +103,13 @@ def closing_events(batches: Sequence[Batch], entries: Sequence[Entry]) -> list[E
 
 def has_progress(entries: Iterable[Entry]) -> bool:
     """Whether a call has succeeded in `entries`, be it a sub-agent's."""
-    inner = (entry for _, entry in map(_unnest, entries))
+    inner = (entry for _, entry in map(unnest, entries))
     return any(isinstance(entry, CallResult) and not entry.is_error for entry in inner)
 
 
 def last_replies(entries: Iterable[Entry]) -> dict[_Path, int]:
     """The index of the last reply of the agent, and of each sub-agent."""
-    numbered = enumerate(map(_unnest, entries))
+    numbered = enumerate(map(unnest, entries))
     return {path: index for index, (path, entry) in numbered if isinstance(entry, Reply)}
 
 
@@ -145,11 +145,3 @@ def _wrap(event: Event, path: _Path, latest: dict[_Path, Event]) -> Event:
     for depth in reversed(range(len(path))):
         event = SubagentEvent(*_following(latest.get(path[:depth], event)), path[depth], event)
     return event
-
-
-def _unnest(entry: Entry) -> tuple[_Path, Entry]:
-    path: _Path = ()
-    while isinstance(entry, Nested):
-        path += (entry.id,)
-        entry = entry.entry
-    return path, entry
