@@ -112,8 +112,8 @@ def test_random_stops_and_racing_approvals():
         "-m",
         "benchmarks.crash",
         "--tiny",
-        "--postgres",
-        address("FANLOOP_TEST_POSTGRES"),
+        "--postgres-bin",
+        address("FANLOOP_TEST_POSTGRES_BIN"),
     ]
     table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "| SQLite | 4 | 2 | 2 |" in table and "| PostgreSQL | 4 | 2 | 2 |" in table
