@@ -63,7 +63,7 @@ def _tokens(content: str | Sequence[Block]) -> int:
         kind = block["type"]
         if kind == "tool_result":
             tokens += _tokens(block.get("content") or "") + 20  # for its id
-        elif kind in ("image", "document") and block["source"].get("type") == "base64":
+        elif kind in ("image", "document") and (block.get("source") or {}).get("type") == "base64":
             tokens += _TOKENS_PER_FILE
         else:
             tokens += len(encode(block)) // BYTES_PER_TOKEN
