@@ -267,7 +267,8 @@ async def test_a_watcher_gets_entries_that_outlived_their_events(new_store, has_
             assert screen(events) == "Kept.Found."
 
 
-async def test_a_watcher_ends_when_the_database_has_lost_the_start_of_its_turn(new_store):
+@pytest.mark.parametrize("lag", [0, 0.3])  # with a lag, the poll comes while the watcher is away
+async def test_a_watcher_ends_when_the_database_has_lost_the_start_of_its_turn(new_store, lag):
     async with new_store() as store:
         async with Runs(store, scripted("Hi.")[0]) as runs:
             await runs.start("a", "Hello.")
@@ -278,6 +279,7 @@ async def test_a_watcher_ends_when_the_database_has_lost_the_start_of_its_turn(n
             while (await anext(stream))[1].type != "run_finished":
                 pass
             await sql(new_store, "UPDATE @last_turns SET queued = NULL")
+            await anyio.sleep(lag)
             with anyio.fail_after(5):
                 [snapshot] = [event async for _, event in stream]
     assert snapshot.status == "answered"

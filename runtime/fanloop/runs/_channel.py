@@ -21,6 +21,7 @@ class Channel:
 
     Attributes:
         head: The position of the last event that is known to be stored.
+        stops: How often a poll has found the turn stopped with no new event.
         error: Why no more events will come.
         reading: Held for each large read, so that watchers who come together need one between them.
         snapshot: The last that a watcher has taken.
@@ -29,6 +30,7 @@ class Channel:
     def __init__(self, turns: TurnStore, key: int) -> None:
         self.key = key
         self.head = 0
+        self.stops = 0
         self.error: Exception | None = None
         self.watchers = 0
         self.reading = anyio.Lock()
@@ -62,6 +64,11 @@ class Channel:
         self.snapshot = None
         self._recent.clear()
         self._backlog = []
+        self.wake()
+
+    def note_stop(self) -> None:
+        """The turn has stopped, so no watcher may go on waiting, or begin to without a look."""
+        self.stops += 1
         self.wake()
 
     def close(self, error: Exception) -> None:

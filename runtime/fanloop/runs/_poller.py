@@ -154,7 +154,7 @@ class Poller:
                 if key in self._local:
                     self._local[key].head = head
             elif head == known_heads[key]:
-                channel.wake()  # the turn has stopped, so no watcher may go on waiting
+                channel.note_stop()
             else:
                 channel.move_to(head)
         for key, number in news.posted.items():

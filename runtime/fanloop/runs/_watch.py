@@ -63,6 +63,7 @@ class _Watcher:
         self._poller = store.turns.service(Poller)
         self._id = id
         self._channel = channel
+        self._stops = channel.stops
         self._reconnections = store.turns.reconnections
 
     async def first_place(self, row: StoredTurn, after: str | None) -> Cursor | None:
@@ -87,7 +88,9 @@ class _Watcher:
                 raise channel.error
             if channel.head < position:
                 return None
-            await channel.wait()
+            if channel.stops == self._stops:
+                await channel.wait()
+            self._stops = channel.stops
             if channel.head == position and not channel.error:
                 row = await self._read_row()
                 if row.head == position and not row.is_active:
