@@ -60,6 +60,13 @@ def expect_status(page, text):
     expect(page.get_by_role("status")).to_have_text(text)
 
 
+def text_once_ready(page):
+    """The list of conversations comes by a request of its own, so it is waited for too."""
+    expect_status(page, "Ready")
+    expect(page.locator("nav small")).to_have_text("Ready")
+    return page.locator("body").inner_text()
+
+
 def refund_card(page, order="A-1001"):
     return page.locator(".call", has_text=re.compile(f"Refund €.* {order}"))
 
@@ -122,11 +129,9 @@ def test_the_page_is_the_same_live_and_after_each_reload(page, tmp_path):
         page.reload()  # between two approvals
         expect(refund_card(page).locator(".state")).to_have_text("Done")
         click(page, "Deny")
-        expect_status(page, "Ready")
-        live = page.locator("body").inner_text()
+        live = text_once_ready(page)
         page.reload()
-        expect_status(page, "Ready")
-        assert page.locator("body").inner_text() == live and "{" not in live
+        assert text_once_ready(page) == live and "{" not in live
         expect(refund_card(page, "A-1002")).to_have_attribute("data-state", "denied")
         lanes = page.locator("#rounds section").first.locator(".lane")
         expect(lanes).to_contain_text(["Reply", "Look up A-1001", "Track A-1001"])
