@@ -142,6 +142,30 @@ async def test_an_answer_that_comes_before_its_tool_has_returned_is_kept(crashes
     assert (len(snapshots), contents(model.requests[-1])) == (1, ["built"])
 
 
+async def test_the_messages_of_a_crashed_turn_show_an_early_answer_as_a_result():
+    send = tool(lambda: None, name="send", external=True)
+    agent, _ = scripted(call("send"), tools=[send])
+    paused = (await agent.run("Go")).conversation
+    conversation = Conversation.from_entries(paused.entries[:-1])
+    await conversation.answer(paused.pending[0].id, "sent")
+    ended = json.dumps({"type": "ended", "outcome": "failed"})
+    [result] = Conversation.from_entries([*conversation.entries, ended]).messages[-1]["content"]
+    assert (result["content"], result.get("is_error")) == ("sent", None)
+
+
+@pytest.mark.parametrize("options, state", [("idempotent", "unknown"), ("read_only", "not_run")])
+async def test_a_sub_agent_s_call_that_was_closed_at_a_question_may_have_acted(options, state):
+    @tool(**{options: True})
+    async def book(ctx: Context[None]) -> str:
+        return await ctx.ask("Which day?")
+
+    agent, _ = nested([book], 1)
+    conversation = (await agent.run("Go")).conversation
+    await agent.run("Never mind", conversation=conversation)
+    [outer] = [item for item in conversation.transcript() if item.type == "call"]
+    assert [item.state for item in outer.subagent if item.type == "call"] == [state]
+
+
 async def test_a_call_whose_sub_agent_waits_takes_no_answer_in_its_place():
     agent, _ = nested([tool(lambda: Deferred(), name="build")], 1)
     conversation = (await agent.run("Go")).conversation

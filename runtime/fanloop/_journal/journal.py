@@ -8,13 +8,13 @@
 """
 
 import enum
-from collections.abc import Container, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Final, Literal, Self, TypeAlias
 
 from .._usage import Usage
 from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall
 from .content import Block, Message
-from .entries import Ended, Entry, Queued, Slept, check_input_id
+from .entries import CallResult, Ended, Entry, Queued, Slept, check_input_id
 from .history import History, WritableHistory
 from .inbox import Inbox
 from .repair import has_side_effects, result_block
@@ -267,15 +267,14 @@ class Journal:
                 return True
         return False
 
-    def messages_if_closed(self, errors: Mapping[str, str]) -> Sequence[Message]:
-        """The history with all that waits to join it, were the awaited calls to fail so."""
+    def messages_if_closed(self, results: Iterable[CallResult]) -> Sequence[Message]:
+        """The history with all that waits to join it, were the awaited calls to end so."""
         history = self._history.draft()
-        results = [
-            result_block(block, errors[call_id], is_error=True) if call_id in errors else block
-            for call_id, block in self._calls.results.items()
-        ]
-        if results:
-            history.add_results(results)
+        blocks = dict(self._calls.results)
+        for result in results:
+            blocks[result.id] = result_block(blocks[result.id], result.content, result.is_error)
+        if blocks:
+            history.add_results(list(blocks.values()))
         if not history.server_calls:
             self._inbox.delivered_copy().empty_into(history)
         return history.messages

@@ -248,8 +248,9 @@ def _closed(item: Item) -> Item:
     """An item of a sub-agent whose call has ended, so that its own open calls never will."""
     if not isinstance(item, CallItem) or item.state not in _OPEN_STATES:
         return item
-    has_begun = item.state in ("started", "interrupted") or item.waits_for == "external"
-    state: CallState = "unknown" if has_begun or item.on_server else "not_run"
+    has_begun = item.state in ("started", "interrupted") or item.time is not None
+    runs_elsewhere = item.on_server or item.waits_for == "external"
+    state: CallState = "unknown" if has_begun or runs_elsewhere else "not_run"
     return replace(item, state=state, waits_for=None, subagent=tuple(map(_closed, item.subagent)))
 
 

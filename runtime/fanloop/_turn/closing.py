@@ -54,8 +54,7 @@ def sendable_messages(journal: Journal) -> Sequence[Message]:
     if journal.awaited and not is_stopped:
         return journal.history.messages
     results = close_calls(journal, "the run was interrupted", at=0)
-    errors = {each.id: str(each.content) for each in results if each.id in journal.awaited}
-    return journal.messages_if_closed(errors)
+    return journal.messages_if_closed(each for each in results if each.id in journal.awaited)
 
 
 def with_inner_effects(text: str, journal: Journal, call_id: str) -> str:
