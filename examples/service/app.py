@@ -15,10 +15,10 @@ from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
-from pydantic import BaseModel, Field, StrictBool
+from pydantic import BaseModel, Field, StrictBool, StrictInt
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from fanloop import Agent, Conversation, ConversationBusy, Decision
+from fanloop import Agent, Conversation, ConversationBusy, Decision, PendingCall
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore, Summary
 from fanloop.web import AGUIResponse, SSEResponse, http_errors, invalid_body
@@ -60,15 +60,22 @@ class Message(BaseModel):
     text: str = Field(max_length=20_000)
 
 
-class Verdict(BaseModel):
+class Verdict(BaseModel, extra="forbid"):
     call_id: str
     approved: StrictBool
-    input: dict[str, Any] | None = None  # the arguments, if the person has changed them
+    euros: StrictInt | None = None  # if the person has lowered a refund
 
 
 class Answer(BaseModel):
     call_id: str
     value: Any
+
+
+def lowered(call: PendingCall, euros: int) -> dict[str, Any]:
+    """A refund's arguments with a smaller amount. No other edit is the browser's to make."""
+    if call.name != "refund" or not 0 < euros <= int(call.input["euros"]):
+        raise HTTPException(422, "Only a refund can be changed, and only to a smaller amount.")
+    return {**call.input, "euros": euros}
 
 
 class Listing:
@@ -154,22 +161,26 @@ def create_app(agent: Agent[Desk, str], database: Path) -> FastAPI:
             except ConversationBusy:  # the agent is at work, so the message steers it
                 await runs.send(stored, message.text, prompt_id=str(message.id))
 
-    async def record(stored: str, decision: Decision):
+    async def waiting_call(stored: str, id: str) -> PendingCall:
         """The result of a job that was handed off is the carrier's to give, not the browser's."""
-        with http_errors():
-            pending = (await runs.read(stored)).pending
-            if not any(call.id == decision.call_id and call.kind != "external" for call in pending):
-                raise HTTPException(422, "No such call waits for you.")
-            await runs.decide(stored, decision)
+        for call in (await runs.read(stored)).pending:
+            if call.id == id and call.kind != "external":
+                return call
+        raise HTTPException(422, "No such call waits for you.")
 
     @app.post("/conversations/{id}/decisions", status_code=204)
     async def decide(stored: StoredId, user: User, verdict: Verdict):
         kind = "approve" if verdict.approved else "deny"
-        await record(stored, Decision(verdict.call_id, kind, by=user, input=verdict.input))
+        with http_errors():
+            call = await waiting_call(stored, verdict.call_id)
+            edited = None if verdict.euros is None else lowered(call, verdict.euros)
+            await runs.decide(stored, Decision(call.id, kind, by=user, input=edited))
 
     @app.post("/conversations/{id}/answers", status_code=204)
     async def answer(stored: StoredId, user: User, answer: Answer):
-        await record(stored, Decision(answer.call_id, "answer", answer.value, by=user))
+        with http_errors():
+            call = await waiting_call(stored, answer.call_id)
+            await runs.decide(stored, Decision(call.id, "answer", answer.value, by=user))
 
     @app.post("/conversations/{id}/stop", status_code=204)
     async def stop(stored: StoredId):

@@ -64,6 +64,21 @@ def test_a_conversation_belongs_to_its_user(url):
         assert owner.get(path).json()["items"][-1]["state"] == "waiting"
 
 
+def test_an_approval_can_only_lower_a_refund(tmp_path):
+    path = f"/conversations/{uuid.uuid4()}"
+    with started(tmp_path) as service, visitor(service.url) as http:
+        verdict = approval(http, path)
+        other = {"order_id": "A-1002", "euros": 32}
+        for change in {"input": other}, {"euros": 50}, {"euros": 0}:
+            assert http.post(f"{path}/decisions", json=verdict | change).status_code == 422
+        payload = {"approved": True, "editedArgs": other}
+        resume = {"interruptId": verdict["call_id"], "status": "resolved", "payload": payload}
+        thread = {"threadId": path.rpartition("/")[2], "runId": "r", "messages": []}
+        assert http.post("/agui", json=thread | {"resume": [resume]}).status_code == 422
+        assert http.post(f"{path}/decisions", json=verdict | {"euros": 20}).status_code == 204
+        assert text_of(events(http.get(f"{path}/events"))).endswith("Refunded 20 euros.")
+
+
 def test_requests_from_elsewhere_and_past_the_limits_are_refused(url):
     path = f"/conversations/{uuid.uuid4()}"
     messages = f"{path}/messages"

@@ -222,10 +222,10 @@ const lastEnding = () => stored.items.findLast((item) => item.type === "end")?.t
 let lastMessage = Promise.resolve(); // each message waits for the one before, so that they arrive in order
 
 const actions = {
-  decide(call_id, approved, input = null) {
+  decide(call_id, approved, euros = null) {
     const hasArrived = () => !stored.pending?.some((call) => call.id === call_id);
     const refusals = { 422: "That no longer waits for a decision." };
-    act({ key: call_id, route: "decisions", body: { call_id, approved, input }, hasArrived, refusals });
+    act({ key: call_id, route: "decisions", body: { call_id, approved, euros }, hasArrived, refusals });
   },
   answer(call_id, value) {
     const hasArrived = () => !stored.pending?.some((call) => call.id === call_id);

@@ -104,7 +104,7 @@ function approvalControls({ id, name, input, isPosting }, actions) {
   const amount = field("Euros to refund", { type: "number", min: 1, max: input.euros, value: input.euros });
   function approve() {
     const euros = amount.valueAsNumber;
-    if (amount.reportValidity()) actions.decide(id, true, euros === input.euros ? null : { ...input, euros });
+    if (amount.reportValidity()) actions.decide(id, true, euros === input.euros ? null : euros);
   }
   return [button("Approve", approve, isPosting), deny, make("label", "", "€ ", amount)];
 }
