@@ -23,7 +23,7 @@ from fanloop.web import AGUIResponse, Show, SSEResponse
 
 both_hosts = pytest.mark.parametrize("owner", ["agent", "runs"])
 real_server = pytest.mark.parametrize("anyio_backend", ["asyncio"])  # uvicorn has no other
-SHOW = Show(arguments=["pay"], results=True)
+SHOW = Show(arguments=["pay"], edits=["pay"], results=True)
 
 
 class Payee(pydantic.BaseModel):
@@ -55,6 +55,15 @@ async def nap() -> Deferred:
     return Deferred(expires_after=0.3, default="Rested.")
 
 
+@tool(read_only=True)
+async def peek(vault: str) -> Deferred:
+    return Deferred()
+
+
+@tool(external=True)
+async def locate() -> str: ...
+
+
 def using(function, **arguments):
     return scripted(call(function.name, **arguments) | {"id": "x"}, "Done.", tools=[function])
 
@@ -67,6 +76,15 @@ def interrupts(events):
     return events[-1]["outcome"]["interrupts"]
 
 
+def cancelled(id):
+    return {"interruptId": id, "status": "cancelled"}
+
+
+def ignored(events):
+    found = [each for each in only(events, "CUSTOM") if each["name"] == "fanloop.ignored"]
+    return " ".join(reason for each in found for reason in each["value"])
+
+
 def last_result(model):
     return model.requests[-1]["messages"][-1]["content"][0]["content"]
 
@@ -76,8 +94,9 @@ def hosting(tmp_path):
     """Serves the conversation "c" of a store, for the signed-in user "ann"."""
 
     @asynccontextmanager
-    async def host(agent, owner, show=SHOW):
+    async def host(agent, owner, show=SHOW, **agui_options):
         def respond(kind, first, **keywords):
+            keywords |= agui_options if kind is AGUIResponse else {}
             keywords |= {"show": show, "by": "ann"}
             if owner == "runs":
                 return kind(runs, first, conversation="c", **keywords)
@@ -184,12 +203,104 @@ async def test_an_approval_can_edit_the_arguments(hosting, owner, protocol):
     assert "Paid 4." in str(model.requests[-1])
 
 
-async def test_hidden_arguments_have_no_schema_and_cannot_be_edited(hosting):
-    async with hosting(using(pay, euros=9)[0], "agent", Show()) as host:
+@pytest.mark.parametrize("show", [Show(), Show(arguments=True)])
+@pytest.mark.parametrize("protocol", ["sse", "agui"])
+async def test_arguments_cannot_be_edited_unless_the_server_says_so(hosting, protocol, show):
+    async with hosting(using(pay, euros=9)[0], "agent", show) as host:
         events = await host.agui(user("Go"))
-        assert "euros" not in json.dumps(events) and "editedArgs" not in json.dumps(events)
-        edit = decide("x", approved=True, editedArgs={"euros": 4})
-        assert "Show hides them" in await refusal(host.agui(resume=[edit]))
+        before = await host.journal()
+        if protocol == "sse":
+            edit = host.sse(approvals={"x": True}, edits={"x": {"euros": 900}})
+        else:
+            edit = host.agui(resume=[decide("x", approved=True, editedArgs={"euros": 900})])
+        assert "Show.edits" in await refusal(edit)
+        assert await host.journal() == before
+        assert "editedArgs" not in json.dumps(events)
+        assert show.arguments or "euros" not in json.dumps(events)
+
+
+@pytest.mark.parametrize("edits", [True, ["pay", "send"]])
+def test_only_arguments_that_are_shown_can_be_made_editable(edits):
+    with pytest.raises(ValueError, match="arguments"):
+        Show(arguments=["pay"], edits=edits)
+
+
+@both_hosts
+async def test_a_late_answer_over_agui_is_told_why_its_call_was_closed(hosting, owner):
+    async with hosting(using(pay, euros=9)[0], owner) as host:
+        await host.agui(user("Go"))
+        await host.runs.cancel("c")
+        reasons = ignored(await host.agui(resume=[decide("x", approved=True), cancelled("y")]))
+    assert "x: the call was closed (Not run: " in reasons and "cancelled" in reasons
+    assert "y: the call is unknown" in reasons
+
+
+@both_hosts
+async def test_an_answer_over_agui_is_told_that_its_call_has_expired(hosting, owner):
+    @tool(approval=True, expires_after=0.001)
+    async def hurry() -> str: ...
+
+    async with hosting(using(hurry)[0], owner) as host:
+        await host.agui(user("Go"))
+        await anyio.sleep(0.002)
+        assert "it expired" in ignored(await host.agui(resume=[decide("x", approved=True)]))
+
+
+@both_hosts
+async def test_a_late_result_of_a_browsers_tool_is_told_why_its_call_was_closed(hosting, owner):
+    result = {"role": "tool", "toolCallId": "x", "content": "Paris"}
+    async with hosting(using(locate)[0], owner, browser_tools=["locate"]) as host:
+        await host.agui(user("Go"))
+        await host.runs.cancel("c")
+        events = await host.agui(result)
+        assert "x: the call was closed (No answer came: " in ignored(events)
+        history = only(events, "MESSAGES_SNAPSHOT")[-1]["messages"]
+        assert not ignored(await host.agui(*history))
+
+
+@both_hosts
+@pytest.mark.parametrize("job", [call("render"), call("peek", vault="A")])
+async def test_a_browser_cannot_cancel_a_call_that_was_handed_off(hosting, owner, job):
+    calls = [job | {"id": "x"}, call("pay", euros=9) | {"id": "y"}]
+    agent, _ = scripted(calls, "Done.", tools=[render, peek, pay])
+    async with hosting(agent, owner) as host:
+        await host.agui(user("Go"))
+        events = await host.agui(resume=[cancelled("x"), decide("y", approved=True)])
+        assert [each["id"] for each in interrupts(events)] == ["x"]
+        assert "only the server" in ignored(events)
+        assert "Paid 9." in await host.journal()
+
+
+@pytest.mark.slow
+@real_server
+@both_hosts
+async def test_the_real_client_cancels_an_interrupt_to_wait_on_for_a_job(hosting, owner):
+    agent, model = using(render)
+    async with (
+        hosting(agent, owner) as host,
+        serving(host.app) as server,
+        agui_client(f"{server.url}/agui") as turn,
+    ):
+        await turn("Go")
+        assert (await turn(resume=[cancelled("x")]))["interrupts"][0]["id"] == "x"
+        state = await turn("Forget it", resume=[cancelled("x")])
+    assert outline(state)[-1] == ("assistant", "Done.")
+    assert ("tool", "unknown") in outline(state)
+    assert "No answer came" in last_result(model)
+
+
+async def test_a_subagents_job_is_not_the_browsers_for_having_its_tools_name(hosting):
+    @tool(name="locate")
+    async def locate_on_the_server() -> Deferred:
+        return Deferred()
+
+    helper = using(locate_on_the_server)[0].as_tool("helper", "Helps.")
+    agent, _ = scripted(call("helper", task="Find"), "Done.", tools=[helper, locate])
+    async with hosting(agent, "agent", browser_tools=["locate"]) as host:
+        await host.agui(user("Go"))
+        events = await host.agui({"role": "tool", "toolCallId": "x", "content": "Mine."})
+        assert "Mine." not in await host.journal()
+        assert interrupts(events)[0]["id"] == "x"
 
 
 @both_hosts
@@ -208,19 +319,23 @@ async def test_a_browser_neither_sees_nor_answers_a_call_that_was_handed_off(hos
         assert waiting["metadata"]["fanloop"]["info"] == {"job": "SECRET"}
 
 
-async def test_a_clients_tool_of_the_same_name_does_not_answer_a_call_that_was_handed_off():
+@pytest.mark.parametrize(("job", "arguments"), [(render, {}), (peek, {"vault": "SECRET"})])
+async def test_a_clients_tool_of_the_same_name_does_not_answer_a_call_that_was_handed_off(
+    job, arguments
+):
     conversation = Conversation()
-    await using(render)[0].run("Go", conversation=conversation)
+    await using(job, **arguments)[0].run("Go", conversation=conversation)
     answer = {"role": "tool", "toolCallId": "x", "content": "Mine."}
-    request = body(answer, tools=[{"name": "render", "description": "Renders."}])
+    request = body(answer, tools=[{"name": job.name, "description": "Works."}])
     response = AGUIResponse(
         scripted("Done.")[0],
         RunAgentInput.model_validate(request),
         conversation=conversation,
         accept=["tools"],
     )
-    assert interrupts(await events_of(response))[0]["id"] == "x"
-    assert "Mine." not in repr(conversation.entries)
+    events = await events_of(response)
+    assert "Mine." not in repr(conversation.entries) and "SECRET" not in json.dumps(events)
+    assert interrupts(events)[0]["id"] == "x"
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from .._journal.calls import CallState
 from .._journal.content import Block, Content
-from .._journal.entries import CallResult, Failure, Suspended, Waiting
+from .._journal.entries import CallResult, Failure, Started, Suspended, Waiting
 from .._journal.values import Room, allowed_for, fit
 from .._log import log
 from .._turn import closing
@@ -136,6 +136,9 @@ class OutcomeRecorder:
                 self._environment.turn.append(call.early_answer)
                 closed.append(execution)
                 continue
+            if wait and wait.kind == "external" and not call.has_started:
+                # Only its start tells a `read_only` tool's job from a call of an `external` tool.
+                self._environment.turn.append(Started(call.id, wait.at - duration, repeatable=True))
             if kind == "paused":
                 self._environment.turn.append(self._pause(execution))
                 continue

@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from .. import ConversationBusy, StoreError
+from .. import ConversationBusy, PendingCall, StoreError
 from ..lowlevel import log
+from ._show import Show, allows
 
 _MAX_PROBLEMS = 20
 
@@ -23,6 +24,12 @@ def unprocessable(reason: str) -> HTTPException:
 def conflict(reason: str) -> HTTPException:
     """A 409 that sending the request again would not mend."""
     return HTTPException(409, reason)
+
+
+def require_editable(call: PendingCall, show: Show) -> None:
+    """Raise a 422 unless a browser may replace the arguments of `call`."""
+    if not allows(show.edits, call.name, call.id):
+        raise unprocessable(f"Show.edits does not let the arguments of {call.name} be edited.")
 
 
 @contextmanager

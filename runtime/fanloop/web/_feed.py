@@ -1,6 +1,5 @@
 """What a request asks of its conversation, and where the events of its response come from."""
 
-import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -9,11 +8,10 @@ from typing import Any, Protocol, TypeAlias
 from anyio.abc import TaskGroup
 
 from .. import Conversation, Decision, Event, Tool
+from .._journal.calls import split_pending_id
 from ..runs import TurnSnapshot
 
 FeedItem: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
-
-QUESTION_SUFFIX = re.compile(r"-q\d+$")  # what a question's id adds to that of its call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +37,7 @@ class Submission:
     def answers_a_question(self) -> bool:
         """The tool that has asked must yet run on, unlike one whose answer is its result."""
         answers = (each for each in self.decisions if each.kind == "answer")
-        return any(QUESTION_SUFFIX.search(each.call_id) for each in answers)
+        return any(split_pending_id(each.call_id)[1] is not None for each in answers)
 
 
 class Feed(Protocol):

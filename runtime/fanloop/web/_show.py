@@ -60,11 +60,12 @@ _WORDS = ("text_delta", "citation", "partial_output")  # the events that tell wh
 class Show:
     """What a browser gets besides text, tool names, states and timings.
 
-    The first five take `True` for every tool, or the names of some, the server's tools included.
+    The first six take `True` for every tool, or the names of some, the server's tools included.
     The id of a call may stand among the names.
 
     Attributes:
         arguments: The input of calls, also as it streams and while they are pending.
+        edits: The arguments may be replaced in an approval. `arguments` must show them.
         results: The content of calls that succeeded.
         progress: What tools report with `ctx.progress`.
         errors: The content of calls that failed. `True` also shows why a request or a run failed.
@@ -79,6 +80,7 @@ class Show:
     """
 
     arguments: bool | Collection[str] = False
+    edits: bool | Collection[str] = False
     results: bool | Collection[str] = False
     progress: bool | Collection[str] = False
     errors: bool | Collection[str] = False
@@ -92,7 +94,7 @@ class Show:
     timeline: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("arguments", "results", "progress", "errors", "info"):
+        for name in ("arguments", "edits", "results", "progress", "errors", "info"):
             value = getattr(self, name)
             # `in` would match any part of a string, and so show more than was meant.
             if isinstance(value, str):
@@ -100,6 +102,8 @@ class Show:
             is_names = isinstance(value, Collection) and all(isinstance(n, str) for n in value)
             if not (is_names or isinstance(value, bool)):
                 raise TypeError(f"{name} takes True, or a list of tool names, not {value!r}.")
+        if not _includes(self.arguments, self.edits):
+            raise ValueError("edits takes only tools that arguments shows too.")
 
     def view(self, event: Event | TurnSnapshot) -> View | None:
         """The event as JSON-ready data with only what is allowed, or `None` if nothing is."""
@@ -177,8 +181,8 @@ class Show:
         view["via"] = list(call.via)
         if allows(self.arguments, call.name, call.call_id):
             view["input"] = call.input
-            if call.kind == "approval":
-                view["schema"] = call.schema
+        if call.kind == "approval" and allows(self.edits, call.name, call.id):
+            view["schema"] = call.schema
         if call.kind == "question":
             view |= _fields(call, ("call_id", "info", "schema"))
         elif call.info is not None and allows(self.info, call.name, call.id):
@@ -249,6 +253,12 @@ def allows(setting: bool | Collection[str], tool: str, call_id: str) -> bool:
     if isinstance(setting, bool):
         return setting
     return tool in setting or call_id in setting
+
+
+def _includes(setting: bool | Collection[str], other: bool | Collection[str]) -> bool:
+    if setting is True or other is True:
+        return setting is True
+    return set(other or ()) <= set(setting or ())
 
 
 def _fields(source: object, names: Iterable[str]) -> View:

@@ -11,10 +11,11 @@ from starlette.requests import Request
 from .. import Agent, Conversation, Decision, Event
 from .._turn.decisions import why_not_pending
 from ..runs import RunsLike, TurnSnapshot
-from ._errors import unprocessable
+from ._errors import require_editable, unprocessable
 from ._feed import Submission
 from ._owned import ConversationSource
 from ._response import Deps, Options, RunResponse
+from ._show import Show
 
 _RECONNECT_SOON = ServerSentEvent(retry=500, sep="\n").encode()  # a browser's own wait is 3 s
 _BROWSER_MAY = {"approve": ["approval"], "deny": ["approval", "question"], "answer": ["question"]}
@@ -35,6 +36,7 @@ class SSEResponse(RunResponse):
         approvals: Decisions on pending calls, by call id. Approved calls finish even if the client
             leaves. `False` also declines a question.
         edits: The arguments that approved calls get in place of the model's, by call id.
+            `Show.edits` must allow that.
         answers: Answers to the questions that tools ask, by their ids in `pending`.
 
     Keyword Args:
@@ -91,7 +93,7 @@ class SSEResponse(RunResponse):
         ]
         decisions += [Decision(id, "answer", value) for id, value in self._answers.items()]
         if decisions:
-            _check_kinds(decisions, await self._feed.read())
+            _check_allowed(decisions, await self._feed.read(), self._show)
         return decisions
 
     def _has_no_content(self) -> bool:
@@ -118,15 +120,16 @@ def _is_by_call_id(value: object, kind: type) -> bool:
     )
 
 
-def _check_kinds(decisions: Sequence[Decision], conversation: Conversation) -> None:
+def _check_allowed(decisions: Sequence[Decision], conversation: Conversation, show: Show) -> None:
     """The result of an external or a deferred call is the server's to give, early or late."""
-    kinds = {call.id: call.kind for call in conversation.pending}
-    if stale := {decision.call_id for decision in decisions} - kinds.keys():
+    pending = {call.id: call for call in conversation.pending}
+    if stale := {decision.call_id for decision in decisions} - pending.keys():
         why = why_not_pending(min(stale), conversation.turn.journal)
         raise unprocessable(f"These calls do not wait: {sorted(stale)}. The first {why}.")
     for decision in decisions:
-        id = decision.call_id
-        if kinds[id] not in _BROWSER_MAY[decision.kind]:
-            raise unprocessable(
-                f"Call {id!r} is of kind {kinds[id]!r}, which a browser cannot {decision.kind}."
-            )
+        call = pending[decision.call_id]
+        if call.kind not in _BROWSER_MAY[decision.kind]:
+            reason = f"is of kind {call.kind!r}, which a browser cannot {decision.kind}"
+            raise unprocessable(f"Call {call.id!r} {reason}.")
+        if decision.input is not None:
+            require_editable(call, show)

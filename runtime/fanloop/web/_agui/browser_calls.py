@@ -19,32 +19,36 @@ class BrowserTools:
     Attributes:
         declared: The server's `browser_tools`.
         offered: Those that the request has brought.
+        jobs: The ids of the calls that `handed_off` found when the request came.
     """
 
     declared: Collection[str]
     offered: Collection[str]
+    jobs: Collection[str]
 
-    def answers(self, *, name: str, kind: str, via: Sequence[str]) -> bool:
+    def answers(self, *, id: str, name: str, kind: str, via: Sequence[str]) -> bool:
         """Whether the client answers a pending call with these fields."""
-        return kind == "external" and (name in self.declared or (name in self.offered and not via))
+        if kind != "external" or id in self.jobs:
+            return False
+        return name in self.declared or (name in self.offered and not via)
 
     def earlier_call_ids(self, conversation: Conversation, items: Sequence[Item]) -> set[str]:
         """Of the calls to offered tools among `items`, which are the conversation's transcript."""
+        entries = conversation.turn.journal.entries
         named = {item.id for item in items if item.type == "call" and item.name in self.offered}
         if named:
-            named -= handed_off(conversation)
+            named -= {entry.id for entry in entries if isinstance(entry, Started)}
         return {
             entry.id
-            for entry in conversation.turn.journal.entries
+            for entry in entries
             if isinstance(entry, Waiting) and entry.kind == "external" and entry.id in named
         }
 
 
 def handed_off(conversation: Conversation) -> set[str]:
-    """The ids of the top agent's calls that show the work of a tool on the server."""
+    """The ids of the pending calls, at any depth, whose tools have returned `Deferred`."""
     return {
-        entry.id
-        for entry in conversation.turn.journal.entries
-        if isinstance(entry, Started)
-        or (isinstance(entry, Waiting) and (entry.info, entry.default) != (None, None))
+        call.id
+        for call, _ in conversation.turn.journal.waiting_calls()
+        if call.waits_for == "external" and call.has_started
     }

@@ -76,10 +76,15 @@ def tool_call(call_id: str, name: str, arguments: str) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def result_id(call_id: str) -> str:
+    """The id of the server's message with a call's result. A client chooses those of its own."""
+    return f"{call_id}-result"
+
+
 def tool_message(call_id: str, outcome: str, content: str | list[View] | None) -> Message:
     """A result whose content is hidden reads as its outcome."""
     return {
-        "id": f"{call_id}-result",
+        "id": result_id(call_id),
         "role": "tool",
         "toolCallId": call_id,
         "content": content_text(content or outcome),

@@ -6,6 +6,7 @@ has said that it accepts. The client is told of the rest.
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from math import inf
 from time import time
 from typing import Any, Literal, get_args
 
@@ -13,14 +14,16 @@ import pydantic
 from ag_ui import core as ag
 
 from ... import Conversation, Decision, PendingCall, Tool
-from .._errors import unprocessable
-from .._feed import QUESTION_SUFFIX, Submission
-from .._show import Show, allows
+from ..._journal.calls import split_pending_id
+from ..._turn.decisions import why_not_pending
+from .._errors import require_editable, unprocessable
+from .._feed import Submission
+from .._show import Show
 from . import prompts
 from .attachments import CONTEXT, STATE, Block, attachment, latest
 from .browser_calls import BrowserTools, handed_off
 from .files import stored_file
-from .messages import calls_in
+from .messages import calls_in, result_id
 
 Acceptable = Literal["tools", "context", "state"]
 ACCEPTABLE = get_args(Acceptable)
@@ -68,16 +71,16 @@ class Reading:
         self._policy = policy
 
         tools = self._client_tools()
-        jobs = handed_off(conversation) if tools else set()
-        taken = {call.name for call in conversation.pending if call.id in jobs}
         self.browser_tools = BrowserTools(
-            declared=policy.browser_tools, offered={tool.name for tool in tools} - taken
+            declared=policy.browser_tools,
+            offered={tool.name for tool in tools},
+            jobs=handed_off(conversation),
         )
         if any(message.role in ("system", "developer") for message in request.messages):
             self.ignored.append("System and developer messages: the server gives the instructions.")
         change = prompts.Change()
         # Where the interrupted calls are missing from the list, its last message led to them.
-        interrupted = {QUESTION_SUFFIX.sub("", each.interrupt_id) for each in request.resume or ()}
+        interrupted = {split_pending_id(each.interrupt_id)[0] for each in request.resume or ()}
         if interrupted <= calls_in(request.messages):
             change = prompts.Comparison(
                 request, conversation, self.items, remove_omitted=policy.remove_omitted
@@ -152,18 +155,24 @@ class Reading:
 
     def _decisions(self) -> list[Decision]:
         """A client repeats its decisions until a run succeeds, so a late one is no error."""
+        undecided = {call.id: call for call in self._conversation.pending}
         # A client cancels an interrupt that has expired, which must not count as a denial.
-        undecided = {
-            call.id: call
-            for call in self._conversation.pending
-            if call.expires_at is None or call.expires_at > time()
+        expired = {id for id, call in undecided.items() if (call.expires_at or inf) <= time()}
+        undecided = {id: call for id, call in undecided.items() if id not in expired}
+        closed = {
+            item.id
+            for item in self.items
+            if item.type == "call" and item.state in ("denied", "not_run", "unknown")
         }
+        late = []
         decisions = []
         for entry in self._request.resume or ():
             call = undecided.pop(entry.interrupt_id, None)
             if call is None:
-                self.ignored.append(f"The answer to {entry.interrupt_id}: no such call waits.")
-                self.lacks_history = True  # the turn has gone on without the client
+                late.append(entry.interrupt_id)
+            elif entry.status == "cancelled" and call.id in self.browser_tools.jobs:
+                # A client must cancel or resolve each of its interrupts to send anything at all.
+                self.ignored.append(f"The cancel of {call.id}: only the server can deny its job.")
             elif entry.status == "cancelled":
                 decisions.append(Decision(call.id, "deny"))
             elif call.kind == "approval":
@@ -173,14 +182,27 @@ class Reading:
             else:
                 self.ignored.append(f"The answer to {call.id}: only the server can give it.")
         for message in self._request.messages:
-            if message.role != "tool" or message.tool_call_id not in undecided:
+            if message.role != "tool":
                 continue
-            call = undecided.pop(message.tool_call_id)
-            if self.browser_tools.answers(name=call.name, kind=call.kind, via=call.via):
-                decisions.append(Decision(call.id, "answer", self._result(message)))
+            id = message.tool_call_id
+            call = undecided.pop(id, None)
+            if call is None:
+                if (id in closed or id in expired) and message.id != result_id(id):
+                    late.append(id)
+            elif self.browser_tools.answers(id=id, name=call.name, kind=call.kind, via=call.via):
+                decisions.append(Decision(id, "answer", self._result(message)))
             else:
-                self.ignored.append(f"The result of {call.id}: its tool is not the browser's.")
+                self.ignored.append(f"The result of {id}: its tool is not the browser's.")
+        self._explain_late_answers(late, expired)
         return decisions
+
+    def _explain_late_answers(self, ids: Iterable[str], expired: Collection[str]) -> None:
+        """`expired` are the calls past their deadline that no run has closed yet."""
+        journal = self._conversation.turn.journal
+        for id in dict.fromkeys(ids):
+            why = "was closed: it expired" if id in expired else why_not_pending(id, journal)
+            self.ignored.append(f"The answer to {id}: the call {why}.")
+            self.lacks_history = True  # the turn has gone on without the client
 
     def _approval_or_denial(self, call: PendingCall, payload: Any) -> Decision:
         try:
@@ -192,9 +214,8 @@ class Reading:
             ) from error
         if not approval.approved:
             return Decision(call.id, "deny", approval.reason)
-        is_shown = allows(self._policy.show.arguments, call.name, call.id)
-        if approval.edited_args is not None and not is_shown:
-            raise unprocessable(f"The arguments of {call.name} cannot be edited: Show hides them.")
+        if approval.edited_args is not None:
+            require_editable(call, self._policy.show)
         return Decision(call.id, "approve", input=approval.edited_args)
 
     def _result(self, message: ag.ToolMessage) -> str | list[Block]:

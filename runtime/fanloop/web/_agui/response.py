@@ -207,7 +207,8 @@ class AGUIResponse(RunResponse):
 
     def _reveal_pending(self, pending: Sequence[PendingCall]) -> None:
         answers = self._reading.browser_tools.answers
-        self._reveal([c.id for c in pending if answers(name=c.name, kind=c.kind, via=c.via)])
+        own = [c.id for c in pending if answers(id=c.id, name=c.name, kind=c.kind, via=c.via)]
+        self._reveal(own)
 
     def _reveal(self, tools_or_call_ids: Collection[str]) -> None:
         """The browser sees the calls that it answers, whatever `show` says."""

@@ -18,6 +18,7 @@ from .messages import (
     calls_among,
     calls_in,
     has_result,
+    result_id,
     tool_call,
     tool_message,
 )
@@ -183,7 +184,7 @@ class Translator:
                 continue
             del self._messages[message["id"]]
             for call in message.get("toolCalls", ()):
-                self._messages.pop(f"{call['id']}-result", None)
+                self._messages.pop(result_id(call["id"]), None)
                 self._announced.discard(call["id"])
                 self.unanswered.discard(call["id"])
         self._withdrawable = []
