@@ -47,10 +47,9 @@ async def ids(store, *arguments, **filters):
     return [summary.id for summary in await store.list(*arguments, **filters)]
 
 
-@pytest.mark.parametrize("few", [2000, 2, 1], ids=["sorted", "by index", "by a set of keys"])
+@pytest.mark.parametrize("few", [2000, 0], ids=["sorted", "by index"])
 async def test_a_listing_filters_by_status_age_and_prefix(store, few, monkeypatch):
     monkeypatch.setattr("fanloop.stores._catalog._FEW", few)
-    monkeypatch.setattr("fanloop.stores._catalog._SAMPLE", few)
     await one_of_each(store)
     async with store.open("running") as conversation:
         await conversation.add_prompt("Hi.")
@@ -81,10 +80,9 @@ async def test_a_summary_has_the_error_the_waits_and_the_queue_and_reads_no_entr
         await store.summary("que")
 
 
-@pytest.mark.parametrize("few", [2000, 1], ids=["sorted", "by index"])
+@pytest.mark.parametrize("few", [2000, 0], ids=["sorted", "by index"])
 async def test_a_turn_is_queued_once_its_calls_are_decided(store, few, monkeypatch):
     monkeypatch.setattr("fanloop.stores._catalog._FEW", few)
-    monkeypatch.setattr("fanloop.stores._catalog._SAMPLE", few)
     await one_of_each(store)
     runs = Runs(store, None)
     for pending in (await runs.read("paused")).pending:
@@ -92,6 +90,45 @@ async def test_a_turn_is_queued_once_its_calls_are_decided(store, few, monkeypat
     assert await ids(store, status="queued") == ["paused", "queued"]
     assert await ids(store, status="paused") == []
     assert (await store.summary("paused")).waits_for == ()
+
+
+@pytest.mark.parametrize("few", [2000, 0], ids=["sorted", "by index"])
+async def test_a_listing_follows_a_turn_into_its_sleep_and_out(store, new_store, few, monkeypatch):
+    async def listed():
+        statuses = ("queued", "running", "sleeping", "unfinished", "cancelled")
+        return [status for status in statuses for _ in await store.list(status=status)]
+
+    monkeypatch.setattr("fanloop.stores._catalog._FEW", few)
+    runs = Runs(store, None)
+    await runs.start("a", "Hi.")
+    await sql(new_store, "UPDATE @last_turns SET ready = NULL, wake = 1e10")
+    assert await listed() == ["sleeping"] and await ids(store) == ["a"]
+    await runs.start("a")
+    assert await listed() == ["queued"]
+    await sql(new_store, "UPDATE @last_turns SET ready = NULL, wake = 1")
+    assert await listed() == ["queued"]  # though no worker has put it in line
+    await store.turns.wake("default")
+    assert await listed() == ["queued"]
+    await runs.cancel("a")
+    async with store.open("a") as conversation:
+        await conversation.add_prompt("More.")
+        assert await listed() == ["running"]
+    assert await listed() == ["unfinished"]
+
+
+@pytest.mark.parametrize("new_store", ["postgres"], indirect=True)
+async def test_a_locked_journal_keeps_no_other_turn_asleep(store, new_store):
+    for id in ("locked", "free"):
+        await Runs(store, None).start(id, "Hi.")
+    await sql(new_store, "UPDATE @last_turns SET ready = NULL, wake = 1")
+    opened, _ = await anyio.to_thread.run_sync(connect, new_store)
+    with opened as other:
+        for statement in ("BEGIN", "SELECT FROM fanloop_journals WHERE id = 'locked' FOR UPDATE"):
+            await anyio.to_thread.run_sync(other.execute, statement)
+        await store.turns.wake("default")
+        await anyio.to_thread.run_sync(other.execute, "ROLLBACK")
+    woken = "SELECT wake IS NULL FROM @last_turns ORDER BY conversation"
+    assert await sql(new_store, woken) == [(False,), (True,)]
 
 
 async def test_the_cost_adds_up_over_leases_sub_agents_and_copies(store):

@@ -1,7 +1,8 @@
 """The queries over many conversations, in SQL that both databases take.
 
 A journal's row has the status that its entries show. Whether an unfinished turn is queued, running
-or sleeping depends on its lease and on the time, so each query works that out.
+or sleeping depends on its lease and on the time, so each query works that out. It reads only the
+sections of the journals' index in which such a turn can be.
 
 Values are written into the statements, so that PostgreSQL plans for them. None is a user's text:
 ids are in hexadecimal, and the rest are numbers and our own names.
@@ -29,20 +30,30 @@ TurnStatus: TypeAlias = Literal[
 STATUSES: tuple[str, ...] = get_args(TurnStatus)
 
 _FEW = 2000  # so many rows are sorted in a few milliseconds
-_SAMPLE = 200  # so many rows' statuses are worked out in a millisecond
-# PostgreSQL searches a set row by row unless it is sure to fit in memory, as twice this many do.
-_SET = 25_000
+
+# A listing's index is on `SECTION`, `updated` and `due`. Triggers keep a journal's `due` equal to
+# `due_of` its turn. Taking a turn leaves `due` as it is, so a claim writes no more for listings.
+SECTION = """(CASE
+    WHEN due IS NULL OR status NOT IN ('unfinished', 'paused') THEN status
+    WHEN due = 0 THEN status || ' due' ELSE status || ' asleep'
+END)"""
+
+
+def due_of(turn: str) -> str:
+    """For the row with this name: the time that it waits for, or 0 if it is in line or taken."""
+    has_work = f"{turn}.queued IS NOT NULL OR {turn}.ready IS NOT NULL"
+    return f"coalesce({turn}.wake, CASE WHEN {has_work} THEN 0 END)"
+
 
 # In these, `@` marks a table. `j` is a journal's row.
 _OF_TURN = "FROM @last_turns WHERE conversation = key"
 _IS_HELD = "holder IN (SELECT name FROM @leases WHERE expires > :now)"
 _HAS_WORK = "(queued IS NOT NULL OR ready IS NOT NULL OR wake <= :now)"
-_PLACE = f"CASE WHEN {_IS_HELD} THEN 'running' WHEN wake > :now THEN 'sleeping' ELSE 'queued' END"
 # The decisions on a paused turn that is in line may still be commands, which only a worker records.
 _STATUS = f"""
     CASE WHEN status = 'unfinished' THEN CASE
-        WHEN {_IS_HELD} THEN 'running'
-        ELSE coalesce((SELECT {_PLACE} {_OF_TURN} AND {_HAS_WORK}), status)
+        WHEN {_IS_HELD} THEN 'running' WHEN due IS NULL THEN status
+        WHEN due > :now THEN 'sleeping' ELSE 'queued'
     END WHEN status = 'paused' THEN
         coalesce((SELECT 'queued' {_OF_TURN} AND {IN_LINE}), status)
     ELSE status END
@@ -53,26 +64,34 @@ _COLUMNS = f"""
 """
 _ORDER = "ORDER BY updated DESC, id"
 
-# For each status that no row states by itself, keys that include all with it. Each has an index.
-_CANDIDATES = {
-    "queued": f"""
-        SELECT conversation AS key FROM @last_turns WHERE {IN_LINE}
-        UNION ALL SELECT conversation FROM @last_turns WHERE {TAKEN}
-        UNION ALL SELECT conversation FROM @last_turns WHERE wake <= :now
-    """,
-    "running": "SELECT key FROM @journals WHERE holder IS NOT NULL",
-    "sleeping": """
-        SELECT conversation AS key FROM @last_turns WHERE wake > :now AND queued IS NOT NULL
-    """,
-    "unfinished": """
-        SELECT key FROM @journals WHERE status = 'unfinished'
-        EXCEPT SELECT conversation FROM @last_turns WHERE queued IS NOT NULL
-    """,
+# The sections in which most rows have a status. Any other status is the name of its one section.
+_HOMES = {
+    "queued": ["unfinished due", "paused due"],
+    "running": [],
+    "sleeping": ["unfinished asleep"],
+    "paused": ["paused", "paused asleep"],
+}
+# The rest with a status: a query for keys that include theirs, and the sections that they are in.
+_STRAYS = {
+    "queued": ("SELECT key FROM @journals WHERE due > 0 AND due <= :now", ["unfinished asleep"]),
+    "running": (
+        "SELECT key FROM @journals WHERE holder IS NOT NULL",
+        ["unfinished", "unfinished due", "unfinished asleep"],
+    ),
+    "paused": (f"SELECT conversation AS key FROM @last_turns WHERE {TAKEN}", ["paused due"]),
+}
+# What the index alone can tell of a status within a section, which spares a look at most rows.
+_HINTS = {
+    ("queued", "unfinished asleep"): "due <= :now",
+    ("sleeping", "unfinished asleep"): "due > :now",
 }
 _QUEUES = f"""
     SELECT queue, place, count(*), :now - min(coalesce(ready, wake, queued)) FROM (
-        SELECT queue, ready, wake, queued, {_PLACE} AS place
-        FROM @last_turns JOIN @journals ON key = conversation WHERE {_HAS_WORK}
+        SELECT queue, ready, wake, queued, CASE
+            WHEN conversation IN (SELECT key FROM @journals WHERE holder IS NOT NULL AND {_IS_HELD})
+            THEN 'running' WHEN wake > :now THEN 'sleeping' ELSE 'queued'
+        END AS place
+        FROM @last_turns WHERE {_HAS_WORK}
     ) AS active GROUP BY queue, place ORDER BY queue
 """
 
@@ -146,7 +165,7 @@ class Catalog:
 
     def undigested(self) -> list[bytes]:
         """Some of the ids whose rows a migration has left without a digest."""
-        rows = self._run(f"SELECT id FROM @journals WHERE status = '{UNDIGESTED}' LIMIT 200")
+        rows = self._run(f"SELECT id FROM @journals WHERE {SECTION} = '{UNDIGESTED}' LIMIT 200")
         return [id for (id,) in rows]
 
     def expirable(self, low: bytes, high: bytes, before: float) -> list[tuple[bytes, int, int]]:
@@ -175,9 +194,8 @@ class Catalog:
     def _conditions(self, search: Search) -> list[str]:
         """Conditions that between them give each match once, and are each quick to read in order.
 
-        Where few conversations can match, they are named by their keys. Otherwise the index of
-        statuses is read, the newest first, until a page is full. If that is a long way, a set of
-        the candidates' keys spares most rows a look at their turn.
+        Where few conversations can match, they are named by their keys. Otherwise sections of the
+        index are read, the newest first, until a page is full.
         """
         in_range = self._in_range(search.low, search.high)
         is_listed = f"{in_range} AND length > 0"
@@ -187,51 +205,30 @@ class Catalog:
         if search.before is not None:
             age += f" AND updated < {search.before!r}"
 
-        def among(keys: str, statuses: Collection[str]) -> str:
-            matches = f"{is_listed} AND {age} AND {_has(statuses)}"
+        def among(keys: str, statuses: Collection[str], only: str = "TRUE") -> str:
+            matches = f"{is_listed} AND {age} AND {only} AND {_has(statuses)}"
             return f"key IN ({keys}) AND {_unindexed(matches)}"
 
-        def stored_as(status: str, statuses: Collection[str]) -> str:
-            matches = f"{is_listed} AND {_has(statuses)}"
-            return f"status = '{status}' AND {age} AND {_unindexed(matches)}"
-
-        def worked_out(stored: str, status: str) -> str:
-            rows = f"status = '{stored}' AND {age}"
-            matches = f"{is_listed} AND {_has([status])}"
-            keys = f"{_CANDIDATES[status]} LIMIT {2 * _SET}"  # leaves room for keys that come now
-            wanted = search.limit + search.offset
-            if not self._fills_soon(rows, matches, wanted) and self._count(keys) < _SET:
-                matches = f"key IN ({keys}) AND {matches}"
-            return f"{rows} AND {_unindexed(matches)}"
+        def within(section: str, status: str | None = None) -> str:
+            hint = _HINTS.get((status or "", section), "TRUE")
+            matches = f"{is_listed} AND {_has([status])}" if status else is_listed
+            return f"{SECTION} = '{section}' AND {age} AND {hint} AND {_unindexed(matches)}"
 
         if search.low and (keys := self._few(f"SELECT key FROM @journals WHERE {in_range}")):
             return [among(keys, search.statuses)]
         if len(search.statuses) == len(STATUSES):
-            stored = {*STATUSES} - {"queued", "running", "sleeping"}
-            return [stored_as(status, STATUSES) for status in sorted(stored)]
+            return [within(section) for status in STATUSES for section in _homes(status)]
         conditions = []
         for status in search.statuses:
-            if status not in _CANDIDATES:
-                conditions.append(stored_as(status, [status]))
-            elif keys := self._few(_CANDIDATES[status]):
-                conditions.append(among(keys, [status]))
+            conditions += [within(section, status) for section in _homes(status)]
+            if status not in _STRAYS:
+                continue
+            select_keys, sections = _STRAYS[status]
+            if keys := self._few(select_keys):
+                conditions.append(among(keys, [status], f"{SECTION} IN ({_quoted(sections)})"))
             else:
-                conditions.append(worked_out("unfinished", status))
-                if status == "queued":
-                    conditions.append(worked_out("paused", status))
+                conditions += [within(section, status) for section in sections]
         return conditions
-
-    def _fills_soon(self, rows: str, matches: str, wanted: int) -> bool:
-        """Whether the newest of `rows` have the wanted number of matches, or are all of them."""
-        [(count, found)] = self._run(
-            f"SELECT count(*), count(CASE WHEN {matches} THEN 1 END) "
-            f"FROM (SELECT * FROM @journals WHERE {rows} {_ORDER} LIMIT {_SAMPLE}) AS j"
-        )
-        return bool(count < _SAMPLE or found >= wanted)
-
-    def _count(self, select: str) -> int:
-        [(count,)] = self._run(f"SELECT count(*) FROM ({select}) AS counted")
-        return int(count)
 
     def _few(self, select_keys: str) -> str | None:
         """The keys as a list in SQL, unless there are many."""
@@ -253,9 +250,16 @@ class Catalog:
         return self._query(self._translate(statement))
 
 
+def _homes(status: str) -> list[str]:
+    return _HOMES.get(status, [status])
+
+
 def _has(statuses: Collection[str]) -> str:
-    names = ", ".join(f"'{status}'" for status in statuses)
-    return f"{_STATUS} IN ({names or 'NULL'})"
+    return f"{_STATUS} IN ({_quoted(statuses)})"
+
+
+def _quoted(names: Collection[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names) or "NULL"
 
 
 def _unindexed(condition: str) -> str:

@@ -3,6 +3,7 @@
 A new store is made in format 2, and then takes the same steps as one that was stored in it.
 """
 
+from ._catalog import SECTION, due_of
 from ._digest import UNDIGESTED
 from ._format import FORMAT_VERSION, NEWER_FORMAT
 from ._turn_tables import IN_LINE, TAKEN
@@ -89,8 +90,25 @@ _ADD_DIGESTS = f"""
     ALTER TABLE fanloop_journals ADD status text NOT NULL DEFAULT '{UNDIGESTED}',
         ADD usd float8, ADD error text, ADD waits text;
     ALTER TABLE fanloop_journals ALTER status SET DEFAULT 'empty';
-    CREATE INDEX fanloop_journals_by_status ON fanloop_journals (status, updated);
     CREATE INDEX fanloop_held_journals ON fanloop_journals (holder) WHERE holder IS NOT NULL;
+"""
+
+# A statement that may change a turn's `due` must first lock its journal, or the trigger could wait.
+_INDEX_FOR_LISTINGS = f"""
+    ALTER TABLE fanloop_journals ADD due float8;
+    UPDATE fanloop_journals SET due = 0
+    WHERE key IN (SELECT conversation FROM fanloop_last_turns WHERE queued IS NOT NULL);
+    CREATE INDEX fanloop_listed_journals ON fanloop_journals ({SECTION}, updated, due);
+    CREATE INDEX fanloop_sleeping_journals ON fanloop_journals (due) WHERE due > 0;
+    CREATE FUNCTION fanloop_copy_due() RETURNS trigger LANGUAGE plpgsql AS $copy$ BEGIN
+        UPDATE fanloop_journals SET due = {due_of("new")} WHERE key = new.conversation;
+        RETURN NULL;
+    END $copy$;
+    CREATE TRIGGER fanloop_set_due AFTER INSERT ON fanloop_last_turns FOR EACH ROW
+    WHEN ({due_of("new")} IS NOT NULL) EXECUTE FUNCTION fanloop_copy_due();
+    CREATE TRIGGER fanloop_change_due AFTER UPDATE OF queued, ready, wake ON fanloop_last_turns
+    FOR EACH ROW WHEN ({due_of("new")} IS DISTINCT FROM {due_of("old")})
+    EXECUTE FUNCTION fanloop_copy_due();
 """
 
 # A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
@@ -104,6 +122,7 @@ _FROM_2_TO_3 = f"""
     UPDATE fanloop_journals SET holder = NULL WHERE holder IS NOT NULL;
     ALTER TABLE fanloop_format ADD PRIMARY KEY (version);
     {_QUEUE}
+    {_INDEX_FOR_LISTINGS}
 """
 
 # One transaction, under a lock that makes processes which start together take turns.

@@ -116,6 +116,10 @@ _CHANGE = f"""
     )
     SELECT ARRAY(TABLE changed), ARRAY(TABLE ours EXCEPT TABLE free)
 """
+# For a change of a turn that a trigger copies to its journal.
+_LOCKS_JOURNAL = """
+    (SELECT true FROM fanloop_journals WHERE key = conversation FOR NO KEY UPDATE SKIP LOCKED)
+"""
 _POSTABLE = """
     SELECT conversation FROM fanloop_last_turns
     WHERE conversation = %(key)s AND queued IS NOT NULL
@@ -127,6 +131,7 @@ _POST = f"""
             posted = posted + 1, wake = CASE WHEN NOT %(wakes)s THEN wake END,
             ready = coalesce(ready, CASE WHEN %(wakes)s THEN {NOW} END)
         WHERE conversation = ({_POSTABLE} FOR NO KEY UPDATE SKIP LOCKED)
+        AND CASE WHEN %(wakes)s AND wake IS NOT NULL THEN {_LOCKS_JOURNAL} ELSE true END
         RETURNING conversation, posted
     ),
     added AS (INSERT INTO fanloop_commands SELECT conversation, posted, %(line)b FROM counted)
@@ -140,7 +145,8 @@ _STOPPED = """
 _SET_TIMER = f"""
     WITH changed AS (
         UPDATE fanloop_last_turns SET wake = {NOW} + %(seconds)s::float8, ready = NULL
-        WHERE conversation = ({_STOPPED} FOR NO KEY UPDATE SKIP LOCKED) RETURNING conversation
+        WHERE conversation = ({_STOPPED} FOR NO KEY UPDATE SKIP LOCKED) AND {_LOCKS_JOURNAL}
+        RETURNING conversation
     )
     SELECT EXISTS ({_STOPPED} EXCEPT TABLE changed)
 """
@@ -151,6 +157,7 @@ _TO_WAKE = f"""
 _WAKE = f"""
     UPDATE fanloop_last_turns SET ready = wake, wake = NULL
     WHERE conversation = ANY (ARRAY({_TO_WAKE} LIMIT {WAKE_AT_ONCE} FOR NO KEY UPDATE SKIP LOCKED))
+    AND {_LOCKS_JOURNAL}
 """
 _ATTEND = f"""
     WITH forgotten AS (

@@ -10,6 +10,7 @@ Views with triggers hide that from every other statement.
 
 import sqlite3
 
+from ._catalog import SECTION, due_of
 from ._digest import UNDIGESTED
 from ._format import FORMAT_VERSION, NEWER_FORMAT
 from ._turn_tables import IN_LINE, TAKEN
@@ -137,8 +138,25 @@ _ADD_DIGESTS = [
     "ALTER TABLE journals ADD error TEXT",
     "ALTER TABLE journals ADD waits TEXT",
     f"UPDATE journals SET status = '{UNDIGESTED}'",
-    "CREATE INDEX journals_by_status ON journals (status, updated)",
     "CREATE INDEX held_journals ON journals (holder) WHERE holder IS NOT NULL",
+]
+
+_COPY_DUE = f"BEGIN UPDATE journals SET due = {due_of('new')} WHERE key = new.conversation; END"
+_INDEX_FOR_LISTINGS = [
+    "ALTER TABLE journals ADD due REAL",
+    """
+    UPDATE journals SET due = 0
+    WHERE key IN (SELECT conversation FROM last_turns WHERE queued IS NOT NULL)
+    """,
+    f"CREATE INDEX listed_journals ON journals ({SECTION}, updated, due)",
+    "CREATE INDEX sleeping_journals ON journals (due) WHERE due > 0",
+    f"""
+    CREATE TRIGGER set_due AFTER INSERT ON last_turns WHEN {due_of("new")} IS NOT NULL {_COPY_DUE}
+    """,
+    f"""
+    CREATE TRIGGER change_due AFTER UPDATE OF queued, ready, wake ON last_turns
+    WHEN {due_of("new")} IS NOT {due_of("old")} {_COPY_DUE}
+    """,
 ]
 
 # A process of format 2 then holds no lease, cannot take one, and reaches no entry and no turn.
@@ -174,6 +192,7 @@ _FROM_2_TO_3 = [
         PRIMARY KEY (queue, name)
     ) WITHOUT ROWID
     """,
+    *_INDEX_FOR_LISTINGS,
     "DROP TABLE turns",
     "DROP VIEW entries",
     *_view_of_slots("appends", "slots_of_entries"),
