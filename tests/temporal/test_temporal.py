@@ -25,6 +25,7 @@ from fanloop.web import SSEResponse
 
 pytest.importorskip("temporalio")
 
+from temporalio.activity import info
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflowservice.v1 import PauseActivityRequest, UnpauseActivityRequest
@@ -267,11 +268,18 @@ async def test_an_update_answers_a_question_that_keeps_its_run(rig):
         return await ctx.ask("Which seat?")
 
     agent, model = scripted(call("book"), "Done.", tools=[book])
-    async with rig.worker(agent):
+    async with rig.worker(agent, max_concurrent_activities=1, grace=0):  # the run has the only slot
         await rig.runs.start("a", "Go.")
         [question] = (await until(rig.runs, "a", lambda c: c.pending)).pending
-        await update(rig.runs, "a", call_id=question.id, kind="answer", value="7A")
+        with anyio.fail_after(10):
+            with pytest.raises(WorkflowUpdateFailedError) as raised:
+                await update(rig.runs, "a", call_id="other", kind="answer", value="7A")
+            assert raised.value.cause.type == "BadDecision"
+            await update(rig.runs, "a", call_id=question.id, kind="answer", value="7A")
         await rig.runs.handle("a").result()
+    await Replayer(workflows=[AgentWorkflow]).replay_workflow(
+        await rig.runs.handle("a").fetch_history()
+    )
     assert contents(model.requests[1]) == ["7A"]
 
 
@@ -585,10 +593,17 @@ async def test_what_follows_the_answer_is_retried_without_a_request(rig):
 
 
 async def test_the_last_attempt_fails_the_turn_and_start_resumes_it(rig):
-    agent, _ = scripted(Failure(529), "Done.", retry=Retry(attempts=1))
-    async with Runs(rig.client, rig.store, rig.queue, agent, attempts=1) as runs:
+    agent, _ = scripted("Done.")
+    failures = [OSError("The disk is full.")]
+
+    async def run(id, conversation):
+        if failures:
+            raise failures.pop()
+        await agent.run(conversation=conversation)
+
+    async with Runs(rig.client, rig.store, rig.queue, run, attempts=1) as runs:
         await runs.start("a", "Go.")
-        assert (await runs.wait("a")).error == "ModelUnavailable"
+        assert (await runs.wait("a")).error == "OSError"
         await runs.start("a")  # perhaps before the workflow has heard of the failure
         with anyio.fail_after(10):
             assert last_text(await runs.wait("a")) == "Done."
@@ -603,6 +618,100 @@ async def test_an_outage_is_retried_from_the_journal(rig):
         await rig.runs.approve("a", (await rig.runs.wait("a")).pending[0].id)
         assert last_text(await rig.runs.wait("a")) == "Paid."
     assert paid == [1] and model.requests[1]["messages"] == model.requests[2]["messages"]
+
+
+async def until_timer(rig, id):
+    """Wait until the workflow has done all that it was told, and has set a timer."""
+    with anyio.fail_after(10):
+        while True:
+            events = (await rig.runs.handle(id).fetch_history()).events
+            if events[-1].HasField("timer_started_event_attributes"):
+                return events[-1].timer_started_event_attributes.start_to_fire_timeout.seconds
+            await anyio.sleep(0.02)
+
+
+async def test_an_outage_uses_up_no_attempt(rig):
+    agent, _ = scripted(Failure(529), "Done.", retry=Retry(attempts=1))
+    async with Runs(rig.client, rig.store, rig.queue, agent, attempts=1) as runs:
+        await runs.start("a", "Go.")
+        assert (await runs.wait("a")).status == "answered"
+
+
+@pytest.mark.parametrize("then", ["start", "cancel", "cancel the workflow"])
+async def test_a_turn_sleeps_for_as_long_as_the_api_asks(rig, then):
+    agent, model = scripted(Failure(429, retry_after=7200), "Done.", retry=Retry(attempts=1))
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        assert await until_timer(rig, "a") > 7000
+        await rig.runs.send("a", "And this.")
+        assert await until_timer(rig, "a") > 7000
+        assert (await rig.store.summary("a")).status == "sleeping" and len(model.requests) == 1
+        if then == "cancel the workflow":
+            await rig.runs.handle("a").cancel()
+            assert isinstance(await cause_of_failure(rig.runs, "a"), CancelledError)
+        else:
+            await getattr(rig.runs, then)("a")
+            await rig.runs.handle("a").result()
+    assert (await rig.runs.read("a")).status == ("answered" if then == "start" else "cancelled")
+
+
+async def test_an_outage_that_outlasts_retry_for_fails_the_turn(rig):
+    agent, model = scripted(respond=lambda _: Failure(529), retry=Retry(attempts=1))
+    async with rig.worker(agent, retry_for=0.1):
+        await rig.runs.start("a", "Go.")
+        assert (await cause_of_failure(rig.runs, "a")).type == "ModelUnavailable"
+    assert (await rig.runs.read("a")).status == "failed" and len(model.requests) == 2
+
+
+async def test_a_prompt_behind_a_cancelled_pause_needs_no_earlier_workflow(rig):
+    agent, _, _ = gated_agent(call("ask"), "Done.")
+    async with rig.worker(agent, keep_events=0):  # which makes its chores frequent
+        await rig.runs.start("a", "Go.")
+        await rig.runs.handle("a").execute_update("settled")
+        await rig.runs.handle("a").terminate()
+        await rig.runs.start("a", "Next.", if_busy="queue")
+        await rig.runs.cancel("a")
+        assert (await rig.runs.wait("a")).status == "answered"
+
+
+async def test_a_turn_with_a_higher_priority_gets_a_worker_first(rig):
+    order = []
+    may_go_on = anyio.Event()
+    agent, _ = scripted(respond=lambda _: "Done.")
+
+    async def run(id, conversation):
+        order.append(id)
+        await may_go_on.wait()
+        await agent.run(conversation=conversation)
+
+    priorities = {"first": 0, "low": -9, "usual": 0, "high": 1, "urgent": 9}
+    async with rig.worker(run, max_concurrent_activities=1):
+        for id, priority in priorities.items():
+            await rig.runs.start(id, "Go.", priority=priority)
+            await until_activity(rig, id, lambda _: order)
+        may_go_on.set()
+        for id in priorities:
+            await rig.runs.wait(id)
+    assert order == ["first", "urgent", "high", "usual", "low"]
+
+
+async def test_each_turn_of_a_workflow_has_its_own_priority_and_tenant(rig):
+    given = []
+    agent, _ = scripted(respond=lambda _: "Done.")
+
+    async def run(id, conversation):
+        given.append(info().priority)
+        await agent.run(conversation=conversation)
+
+    for number in range(20):  # enough to continue as new
+        lane = {"priority": number % 2, "tenant": f"private {number % 3}" * 50}
+        await rig.runs.start("a", "Go.", if_busy="queue", **lane)
+    async with rig.worker(run):
+        await rig.runs.handle("a").result()
+    assert [each.priority_key for each in given] == [3, 2] * 10
+    keys = [each.fairness_key for each in given]
+    assert keys == (keys[:3] * 7)[:20] and len(set(keys)) == 3
+    assert b"private" not in await history(rig.runs.handle("a"))
 
 
 async def test_a_decision_that_was_stored_by_a_failed_attempt_succeeds(rig, monkeypatch):

@@ -22,6 +22,7 @@ from ..runs._reading import read_turn
 from ..runs._runs import as_resume
 from ..stores import Store
 from ..stores._turn_store import StoredTurn, is_damage
+from ._dispatcher import standing_of
 from ._failures import failure, may_pass, unknown_conversation
 from ._workflow import (
     BAD_DECISION,
@@ -56,10 +57,11 @@ class Activities:
         queue: str,
         run: Agent[None, Any] | Resume,
         grace: float,
+        retry_for: float,
         keep_events: float,
         max_events: int,
     ) -> None:
-        require_at_least(0, grace=grace)
+        require_at_least(0, grace=grace, retry_for=retry_for)
         require_at_least(1, max_events=max_events)
         self.caller = Caller(store, queue=queue, keep_events=keep_events)
         self.store = store
@@ -71,6 +73,7 @@ class Activities:
             store,
             queue=queue,
             grace=grace,
+            retry_for=min(retry_for, FOR_EVER),
             keep_events=min(keep_events, FOR_EVER),
             max_events=int(min(max_events, sys.maxsize)),
         )
@@ -79,14 +82,18 @@ class Activities:
     async def run(self, id: str) -> RunReport:
         """Work until the turn stops, and report which calls wait, and until when.
 
-        Returns `None` if the turn is handed on, or a queued prompt follows it. A failure that is
-        not to be retried means that the turn has failed, or that its conversation cannot be read.
+        A turn that is handed on, falls asleep or has a queued prompt behind it is to be run again,
+        and the next activity reports the end of a sleep as a deadline. A failure that is not to be
+        retried means that the turn has failed, or that its conversation cannot be read.
         If an operator pauses the activity, it hands the turn on and fails with `HELD`.
         """
         async with _attempt():
             while not activity.is_worker_shutdown():
+                stored = await self._read_turn(id)
+                if stored.is_active and stored.wake is not None and stored.wake > time():
+                    return TimedPause(pending=[], deadline=stored.wake)
                 # Most signals bring no work, and a lease would be in the way of other callers.
-                if not _may_be_due(await self._read_turn(id)):
+                if not _may_be_due(stored):
                     conversation = await self.store.read(id)
                     due_at = conversation.turn.journal.due_at
                     if due_at is None or due_at > time():
@@ -156,7 +163,7 @@ class Activities:
                 next_retry_delay=_AT_ONCE,
                 category=ApplicationErrorCategory.BENIGN,
             )
-        return None
+        return standing_of(turn.stored.lane)
 
     async def _work(self, id: str, turn: HeldTurn) -> None:
         attempt = activity.info().attempt

@@ -1,4 +1,4 @@
-"""Tells Temporal which turns are due. All that it ever sends is a conversation's id."""
+"""Tells Temporal which turns are due. It sends only a conversation's id and its turn's standing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from .._settings import require_at_least
 from ..runs._caller import TEMPORAL_PREFIX
-from ._workflow import RUN_ACTIVITY, AgentWorkflow, Job
+from ..stores._turn_store import Lane
+from ._workflow import RUN_ACTIVITY, AgentWorkflow, Job, Standing
 
 HEARTBEAT_TIMEOUT = 15
 ATTEMPTS = 100
@@ -47,7 +48,7 @@ class Dispatcher:
         name = _shorten(id.encode(errors="surrogatepass"), within=self.task_queue)
         return self.client.get_workflow_handle(f"fanloop-{name}")
 
-    async def wake(self, id: str) -> None:
+    async def wake(self, id: str, lane: Lane) -> None:
         """In one request, start a conversation's workflow or wake the one that there is."""
         await self.client.start_workflow(
             AgentWorkflow.run,
@@ -56,6 +57,7 @@ class Dispatcher:
             task_queue=self.task_queue,
             task_timeout=_STEP_TIMEOUT,
             start_signal="resume",
+            start_signal_args=[standing_of(lane)],
         )
 
     async def report_cancel(self, id: str) -> None:
@@ -91,6 +93,14 @@ class Dispatcher:
         with _if_found():
             return await self.handle(id).describe()
         return None
+
+
+def standing_of(lane: Lane) -> Standing:
+    """Temporal's priorities go from 1, the highest, to 5. Its fairness keys have up to 64 bytes."""
+    return Standing(
+        priority_key=min(max(3 - lane.priority, 1), 5),
+        fairness_key=lane.tenant and sha256(lane.tenant.encode()).hexdigest()[:32],
+    )
 
 
 @contextmanager

@@ -15,14 +15,16 @@ def may_pass(error: Exception, conversation: Conversation) -> bool:
     """Whether to call the user's function again after it has raised `error`."""
     # A retry resumes the turn, which would start a fresh allowance or repeat what a guardrail has
     # blocked. The journal is asked, since the function may have wrapped the original exception.
-    if conversation.error == LimitReached.__name__ or conversation.stop_reason == "blocked":
+    # An outage has failed the turn only if it has outlasted the turn's sleeps.
+    is_final = conversation.error in (LimitReached.__name__, ModelUnavailable.__name__)
+    if is_final or conversation.stop_reason == "blocked":
         return False
     if isinstance(error, ApplicationError):
         return not error.non_retryable
     if isinstance(error, StoreError):
         return not is_damage(error)
     if isinstance(error, RunError):
-        return isinstance(error, ModelUnavailable)
+        return False
     # A mistake in the code would only be repeated, perhaps at the cost of a request.
     return not isinstance(error, TypeError | ValueError)
 

@@ -18,7 +18,8 @@ from .._settings import require_at_least
 from ..runs._caller import Caller
 from ..runs._commands import Command
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
-from ..runs._reading import require_turn
+from ..runs._reading import read_turn, require_turn
+from ..runs._sleeps import RETRY_FOR
 from ..stores import Store
 from ._activities import GRACE, Activities
 from ._dispatcher import ATTEMPTS, HEARTBEAT_TIMEOUT, Dispatcher
@@ -39,6 +40,7 @@ class Runs(Caller):
         grace: Seconds that running side effects get when the block is left.
         max_turns: How many turns this process works on at once. Further ones wait.
         attempts: How often in a row a run may fail or lose its worker before its turn is given up.
+        retry_for: Seconds for which a turn whose model cannot be reached sleeps and is tried again.
         heartbeat_timeout: Seconds of a worker's silence until another takes over.
         keep_events: Seconds for which the events of a turn that has stopped are kept.
         max_events: About how many events of one conversation are kept.
@@ -54,6 +56,7 @@ class Runs(Caller):
         grace: float = GRACE,
         max_turns: int = 500,
         attempts: int = ATTEMPTS,
+        retry_for: float = RETRY_FOR,
         heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
         keep_events: float = KEEP_EVENTS,
         max_events: int = MAX_EVENTS,
@@ -62,7 +65,7 @@ class Runs(Caller):
             client, task_queue, heartbeat_timeout=heartbeat_timeout, attempts=attempts
         )
         super().__init__(store, queue=self._dispatcher.queue, keep_events=keep_events)
-        require_at_least(0, grace=grace)
+        require_at_least(0, grace=grace, retry_for=retry_for)
         require_at_least(1, max_turns=max_turns, max_events=max_events)
         self._new_worker: Callable[[], TurnWorker] | None = None
         if run is not None:
@@ -71,6 +74,7 @@ class Runs(Caller):
                 queue=self._dispatcher.queue,
                 run=run,
                 grace=grace,
+                retry_for=retry_for,
                 keep_events=keep_events,
                 max_events=max_events,
             )
@@ -121,7 +125,9 @@ class Runs(Caller):
             pass  # the store alone says how a turn ends
 
     async def _wake(self, id: str) -> None:
-        await self._dispatcher.wake(id)
+        turn = await read_turn(self._store.turns, id, commands=False)
+        if turn and turn.is_active:
+            await self._dispatcher.wake(id, turn.lane)
 
     async def _wait_until_stopped(
         self, id: str, command: Command, *, first: int | None = None
@@ -129,6 +135,7 @@ class Runs(Caller):
         """After a cancel or an interruption, tell the workflow as well."""
         await super()._wait_until_stopped(id, command, first=first)
         await self._dispatcher.report_cancel(id)
+        await self._wake(id)  # a prompt that was queued behind the turn may have no workflow
 
 
 class _Working:

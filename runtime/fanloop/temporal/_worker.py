@@ -13,7 +13,9 @@ from .. import Agent, StoreError
 from .._log import log
 from ..runs._held import KEEP_EVENTS, MAX_EVENTS, Resume
 from ..runs._pruning import prune
+from ..runs._sleeps import RETRY_FOR
 from ..stores import Store
+from ..stores._turn_store import Lane
 from ._activities import FOR_EVER, GRACE, Activities
 from ._dispatcher import Dispatcher
 from ._workflow import AgentWorkflow
@@ -30,6 +32,7 @@ def create_worker(
     run: Agent[None, Any] | Resume,
     *,
     grace: float | None = None,
+    retry_for: float = RETRY_FOR,
     keep_events: float = KEEP_EVENTS,
     max_events: int = MAX_EVENTS,
     **options: Any,
@@ -42,7 +45,7 @@ def create_worker(
             each failed attempt.
         grace: Seconds that running side effects get at a shutdown. The default is the option
             `graceful_shutdown_timeout`, or else 20.
-        keep_events: As for `Runs`, and `max_events` likewise.
+        retry_for: As for `Runs`, and `keep_events` and `max_events` likewise.
         options: Those of `temporalio.worker.Worker`.
     """
     if grace is None:
@@ -53,6 +56,7 @@ def create_worker(
         queue=dispatcher.queue,
         run=run,
         grace=grace,
+        retry_for=retry_for,
         keep_events=keep_events,
         max_events=max_events,
     )
@@ -91,7 +95,7 @@ class TurnWorker(Worker):
 
     async def _do_chores(self) -> None:
         interval = max(self._turns.keep_events / 2, _SHORTEST_CHORE_INTERVAL)
-        waiting: set[str] = set()
+        waiting: dict[str, Lane] = {}
         while True:
             await asyncio.sleep(min(interval, _LONGEST_CHORE_INTERVAL))
             try:
@@ -99,30 +103,30 @@ class TurnWorker(Worker):
                 waited = waiting
                 waiting = await self._waiting_turns()
                 # A turn must be seen waiting twice, since its signal may still be on its way.
-                for id in waiting & waited:
-                    await self._adopt_if_stray(id)
+                for id in waiting.keys() & waited:
+                    await self._adopt_if_stray(id, waiting[id])
             except (StoreError, RPCError) as error:
                 log(WARNING, "chores_failed", error=str(error))
 
-    async def _waiting_turns(self) -> set[str]:
+    async def _waiting_turns(self) -> dict[str, Lane]:
         turns = self._turns.store.turns
         queue = self._dispatcher.queue
         look = await turns.look(queue, lanes=_STRAYS_AT_ONCE, depth=_STRAYS_AT_ONCE)
         if look.has_turns_to_wake:
             await turns.wake(queue)
-        return {turn.id for turn in look.turns}
+        return {turn.id: turn.lane for turn in look.turns}
 
-    async def _adopt_if_stray(self, id: str) -> None:
+    async def _adopt_if_stray(self, id: str, lane: Lane) -> None:
         workflow = await self._dispatcher.describe(id)
         if workflow is None:
-            await self._dispatcher.wake(id)
+            await self._dispatcher.wake(id, lane)
         elif workflow.status is WorkflowExecutionStatus.TERMINATED:
             await self._turns.caller.cancel(id)
             turn = await self._turns.store.turns.read(id, commands_after=None)
             if turn and turn.is_active:  # a prompt was queued behind the cancelled turn
-                await self._dispatcher.wake(id)
+                await self._dispatcher.wake(id, turn.lane)
         else:
             state = workflow.raw_description
             is_busy = state.pending_activities or state.HasField("pending_workflow_task")
             if not (workflow.status is WorkflowExecutionStatus.RUNNING and is_busy):
-                await self._dispatcher.wake(id)
+                await self._dispatcher.wake(id, lane)

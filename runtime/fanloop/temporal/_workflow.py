@@ -1,17 +1,17 @@
 """The workflow: run the conversation, and while calls wait, wait for decisions or a deadline.
 
 Running workflows are replayed against this code. So a change to what it schedules needs
-`workflow.patched`, and the fields of `Job`, `SentDecision` and `TimedPause` are a wire format.
+`workflow.patched`, and the fields of its dataclasses and typed dicts are a wire format.
 """
 
 import asyncio
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, cast
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
+from temporalio.common import Priority, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 RUN_ACTIVITY = "fanloop.run"
@@ -31,6 +31,13 @@ _UNLIMITED = 0  # attempts
 _SHORTEST_TIMER = 0.25  # seconds, so that a worker whose clock is behind is not asked without rest
 
 
+class Standing(TypedDict):
+    """A turn's priority and tenant, as the fields of Temporal's `Priority`."""
+
+    priority_key: int
+    fairness_key: str
+
+
 @dataclass(frozen=True)
 class Job:
     """A workflow's input: which conversation to run, and how patiently."""
@@ -40,6 +47,7 @@ class Job:
     attempts: int
     pending: list[str] | None = None  # set where a paused workflow continues as new
     deadline: float | None = None  # likewise
+    standing: Standing | None = None  # set wherever a workflow continues as new
 
 
 class TimedPause(TypedDict):
@@ -49,8 +57,9 @@ class TimedPause(TypedDict):
     deadline: float
 
 
-# How a run has stopped. A list has the ids of the calls that wait. `None` says: run again.
-RunReport: TypeAlias = list[str] | TimedPause | None
+# How a run has stopped. A list has the ids of the calls that wait. A `Standing` says to run
+# again with it, and `None` to run again as before.
+RunReport: TypeAlias = list[str] | TimedPause | Standing | None
 
 
 @dataclass(frozen=True)
@@ -74,11 +83,12 @@ class AgentWorkflow:
         self._job = job
         self._pending = job.pending or []
         self._deadline = job.deadline
+        self._standing = job.standing
         self._deciding = 0  # updates whose decisions are on their way to the store
         self._due = job.pending is None  # the journal has changed since it was last run
         self._ended = False
         self._turn_is_over = False
-        self._activity_lock = asyncio.Lock()  # a run holds it, as do updates before their patch
+        self._activity_lock = asyncio.Lock()  # a run holds it, or an update between two runs
 
     @workflow.run
     async def run(self, job: Job) -> None:
@@ -88,6 +98,7 @@ class AgentWorkflow:
                 await self._wait_for_work()
                 if self._has_nothing_left():
                     break
+                job = replace(job, standing=self._standing)
                 if not self._due:
                     paused = replace(job, pending=self._pending, deadline=self._deadline)
                     workflow.continue_as_new(paused)
@@ -108,8 +119,9 @@ class AgentWorkflow:
         await self._end()
 
     @workflow.signal
-    def resume(self) -> None:
+    def resume(self, standing: Standing | None = None) -> None:
         """Run again: the conversation has been changed in the store."""
+        self._standing = standing or self._standing
         self._due = True
 
     @workflow.update
@@ -121,13 +133,17 @@ class AgentWorkflow:
     @workflow.update
     async def decide(self, decision: SentDecision) -> None:
         """Store a decision, and run again. A run in progress gets it, and may be waiting for it."""
-        async with nullcontext() if workflow.patched(_DECIDES_IN_A_RUN) else self._activity_lock:
+        is_beside_a_run = self._activity_lock.locked() and workflow.patched(_DECIDES_IN_A_RUN)
+        async with nullcontext() if is_beside_a_run else self._activity_lock:
             if self._ended or self._cancelled():
                 message = f"Call {decision.call_id!r} cannot be decided: the run has ended."
                 raise ApplicationError(message, type=BAD_DECISION)
             self._deciding += 1
             try:
-                await self._execute(DECIDE_ACTIVITY, decision, attempts=self._job.attempts)
+                if is_beside_a_run:
+                    await self._decide_locally(decision)
+                else:
+                    await self._execute(DECIDE_ACTIVITY, decision, attempts=self._job.attempts)
             except ActivityError as error:
                 raise error.cause or error from None
             finally:
@@ -142,6 +158,15 @@ class AgentWorkflow:
             raise ApplicationError(
                 f"kind is approve, deny or answer, not {decision.kind!r}.", type=BAD_DECISION
             )
+
+    async def _decide_locally(self, decision: SentDecision) -> None:
+        """A local activity needs none of the slots, which runs that wait for answers may fill."""
+        await workflow.execute_local_activity(
+            DECIDE_ACTIVITY,
+            args=[self._job.conversation_id, decision],
+            start_to_close_timeout=timedelta(minutes=1),
+            retry_policy=_retries(self._job.attempts),
+        )
 
     async def _wait_for_work(self) -> None:
         """Wait until the turn is due, or the workflow is to end or to continue as new."""
@@ -175,14 +200,15 @@ class AgentWorkflow:
                 raise
             return
         self._deadline = None
-        if report is None:  # the turn was handed on, and a new activity begins with all attempts
-            self._due = True
-        elif isinstance(report, dict):
-            self._pending = report["pending"]
-            self._deadline = report["deadline"]
-        else:
+        if isinstance(report, list):
             self._pending = report
             self._turn_is_over = not report
+        elif report and "deadline" in report:
+            pause = cast(TimedPause, report)
+            self._pending = pause["pending"]
+            self._deadline = pause["deadline"]
+        else:  # the turn was handed on, and a new activity begins with all attempts
+            self.resume(report)
 
     def _has_nothing_left(self) -> bool:
         return self._deadline is None and not (self._due or self._pending or self._deciding)
@@ -209,9 +235,12 @@ class AgentWorkflow:
             # Temporal requires this timeout, but the agent's budget and limits bound a run.
             start_to_close_timeout=timedelta(days=365),
             heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
-            retry_policy=RetryPolicy(
-                maximum_interval=timedelta(minutes=1), maximum_attempts=attempts
-            ),
+            retry_policy=_retries(attempts),
+            priority=Priority(**self._standing) if self._standing else Priority.default,
             # A cancelled workflow must not end before the journal says that its tools stopped.
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
+
+
+def _retries(attempts: int) -> RetryPolicy:
+    return RetryPolicy(maximum_interval=timedelta(minutes=1), maximum_attempts=attempts)
