@@ -67,6 +67,7 @@ class Activities:
         self.store = store
         self.grace = grace
         self.keep_events = keep_events
+        self._queue = queue
         self._resume = as_resume(run)
         self._hold = partial(
             hold,
@@ -90,6 +91,8 @@ class Activities:
         async with _attempt():
             while not activity.is_worker_shutdown():
                 stored = await self._read_turn(id)
+                if stored.queue not in ("", self._queue):
+                    return []  # the conversation has moved on to other workers
                 if stored.is_active and stored.wake is not None and stored.wake > time():
                     return TimedPause(pending=[], deadline=stored.wake)
                 # Most signals bring no work, and a lease would be in the way of other callers.

@@ -122,8 +122,9 @@ class TurnWorker(Worker):
             await self._dispatcher.wake(id, lane)
         elif workflow.status is WorkflowExecutionStatus.TERMINATED:
             await self._turns.caller.cancel(id)
+            # A new workflow runs a queued prompt, and keeps a later turn from being cancelled too.
             turn = await self._turns.store.turns.read(id, commands_after=None)
-            if turn and turn.is_active:  # a prompt was queued behind the cancelled turn
+            if turn:
                 await self._dispatcher.wake(id, turn.lane)
         else:
             state = workflow.raw_description

@@ -28,6 +28,8 @@ _DECIDES_IN_A_RUN = "decides-in-a-run"  # their updates wait for the run's end
 _CONTINUES_WHEN_DUE = "continues-when-due"  # they continue as new only in a pause
 
 _UNLIMITED = 0  # attempts
+# Temporal requires a timeout, but the agent's limits and the store's own timeout bound an activity.
+_NO_TIMEOUT = timedelta(days=365)
 _SHORTEST_TIMER = 0.25  # seconds, so that a worker whose clock is behind is not asked without rest
 
 
@@ -164,7 +166,7 @@ class AgentWorkflow:
         await workflow.execute_local_activity(
             DECIDE_ACTIVITY,
             args=[self._job.conversation_id, decision],
-            start_to_close_timeout=timedelta(minutes=1),
+            start_to_close_timeout=_NO_TIMEOUT,
             retry_policy=_retries(self._job.attempts),
         )
 
@@ -232,8 +234,7 @@ class AgentWorkflow:
         return await workflow.execute_activity(
             activity,
             args=[job.conversation_id, *arguments],
-            # Temporal requires this timeout, but the agent's budget and limits bound a run.
-            start_to_close_timeout=timedelta(days=365),
+            start_to_close_timeout=_NO_TIMEOUT,
             heartbeat_timeout=timedelta(seconds=job.heartbeat_timeout),
             retry_policy=_retries(attempts),
             priority=Priority(**self._standing) if self._standing else Priority.default,
