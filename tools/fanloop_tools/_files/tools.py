@@ -17,6 +17,7 @@ from fanloop import Call, Context, Tool, ToolError
 from fanloop.lowlevel import lone_exception
 
 from .._common import cause_of
+from .._kept import find_kept
 from . import disk, scan
 from .edit import replace_content, replace_text
 from .read import read_page
@@ -110,7 +111,7 @@ class _Files:
         """
         known = KnownVersions.of(ctx)
         with _explained("read", path):
-            file = self._root.resolve(path)
+            file = find_kept(path) or self._root.resolve(path)
             try:
                 page = read_page(file, start_line, line_count)
             except FileNotFoundError:
@@ -170,10 +171,11 @@ class _Files:
             glob: Only such files: `*.{py,md}` for names, or `src/**/*.py` for paths below `path`.
         """
         with _explained("search", path):
-            top = await anyio.to_thread.run_sync(self._root.resolve, path)
+            kept = await anyio.to_thread.run_sync(find_kept, path)
+            top = kept or await anyio.to_thread.run_sync(self._root.resolve, path)
             await anyio.Path(top).stat()
         query = {
-            "root": str(self._root.path),
+            "root": str(kept.parent if kept else self._root.path),
             "top": str(top),
             "pattern": pattern,
             "glob": glob or "*",
