@@ -2,11 +2,11 @@
 
     NEW ──► WAITING ──► APPROVED ──► STARTED
 
-A call that needs nobody skips the two states in the middle, and a `read_only` one is never STARTED.
-An approved call may wait again, for an external answer. A call that runs may wait too: for the
-result of a job, or for the answer to a question, which takes it back to the state that it had. A
-call whose start was stored, but which was stopped before it began, goes back to NEW or APPROVED.
-A result closes a call in any state.
+A call that needs nobody skips the two states in the middle, and a `read_only` one is STARTED only
+once it has returned `Deferred`. An approved call may wait again, for an external answer. A call
+that runs may wait too: for the result of a job, or for the answer to a question, which takes it
+back to the state that it had. A call whose start was stored, but which was stopped before it began,
+goes back to NEW or APPROVED. A result closes a call in any state.
 """
 
 import enum
