@@ -2,7 +2,16 @@
 
 from ._calculator import calculator
 from ._files import file_tools
+from ._instructions import project_instructions
 from ._long_results import keep_long_results
 from ._shell import shell_tool
+from ._skills import Skills
 
-__all__ = ["calculator", "file_tools", "keep_long_results", "shell_tool"]
+__all__ = [
+    "Skills",
+    "calculator",
+    "file_tools",
+    "keep_long_results",
+    "project_instructions",
+    "shell_tool",
+]

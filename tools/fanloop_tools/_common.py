@@ -1,7 +1,11 @@
-"""What the file tools and the shell tool both need."""
+"""What several of the ready-made tools need."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from fanloop import ToolError
 
 
 def existing_folder(given: str | os.PathLike[str]) -> Path:
@@ -12,8 +16,26 @@ def existing_folder(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+def folders_to_top(root: Path) -> list[Path]:
+    """`root`, then each folder above it up to its repository's top. Outside one, only `root`."""
+    folders = [root, *root.parents]
+    for count, folder in enumerate(folders, 1):
+        if os.path.lexists(folder / ".git"):  # a file, in a worktree or a submodule
+            return folders[:count]
+    return [root]
+
+
 def cause_of(error: Exception) -> str:
     """Why something failed, for the model. It omits the absolute path that an `OSError` names."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error)
+
+
+@contextmanager
+def explained(verb: str, path: str) -> Iterator[None]:
+    """Tell the model why a call failed, but not where the root is."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ToolError(f"Cannot {verb} {path[:200]!r}: {cause_of(error)}.") from error

@@ -28,30 +28,45 @@ class Page:
     version: str | None
 
 
-def read_page(file: Path, start_line: int, line_count: int) -> Page:
+def read_page(file: Path, start_line: int, line_count: int, max_chars: int = _MAX_CHARS) -> Page:
     """Up to `line_count` lines from `start_line`. Raises `ValueError` if the file is not text."""
     with open(file, "rb") as stream:
         if os.fstat(stream.fileno()).st_size > MAX_FILE_BYTES:
-            return _page(stream, start_line, line_count, version=None)
+            return _page(stream, start_line, line_count, max_chars, version=None)
         data = stream.read()  # once, so that the version is that of the very lines shown
-    return _page(io.BytesIO(data), start_line, line_count, version=version_of(data))
+    return _page(io.BytesIO(data), start_line, line_count, max_chars, version=version_of(data))
 
 
-def _page(stream: BinaryIO, start_line: int, line_count: int, *, version: str | None) -> Page:
+def read_start(file: Path, chars: int) -> str:
+    """Up to the first `chars` characters. Raises `ValueError` if the file is not text."""
+    if not file.is_file():
+        file.stat()  # raises with the cause, if the file is missing
+        raise ValueError("it is not a regular file")  # opening a pipe would wait for ever
+    with open(file, "rb") as stream, _as_text(stream) as decoded:
+        return decoded.read(chars)
+
+
+def _as_text(stream: BinaryIO) -> TextIO:
     if b"\0" in stream.read(SNIFFED_BYTES):
         raise ValueError(NOT_TEXT)
     stream.seek(0)
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+
+
+def _page(
+    stream: BinaryIO, start_line: int, line_count: int, max_chars: int, *, version: str | None
+) -> Page:
     shown: list[str] = []
     next_line = None
     chars = 0
     number = 0
-    with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace") as decoded:
+    with _as_text(stream) as decoded:
         for number, line in enumerate(_lines(decoded), 1):
             if number < start_line:
                 continue
             numbered = f"{number}\t{line}"
             chars += len(numbered) + 1
-            if len(shown) == line_count or (shown and chars > _MAX_CHARS):
+            if len(shown) == line_count or (shown and chars > max_chars):
                 next_line = number
                 shown.append(f"[There is more. Go on with start_line={number}.]")
                 break

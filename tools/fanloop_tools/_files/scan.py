@@ -19,8 +19,8 @@ MAX_FILE_SIZE = f"{MAX_FILE_BYTES >> 20} MB"
 SNIFFED_BYTES = 4096  # a NUL among a file's first bytes shows that it is not text
 NOT_TEXT = "it is binary, or UTF-16 rather than UTF-8"
 EXIT_BAD_PATTERN = 2
+SKIPPED_FOLDERS = (".git", ".hg", ".venv", "__pycache__", "node_modules")
 
-_SKIPPED_FOLDERS = (".git", ".hg", ".venv", "__pycache__", "node_modules")
 _MAX_MATCHES = 200
 _MAX_LINE_CHARS = 300
 _MAX_NAMES_IN_NOTE = 5
@@ -71,7 +71,7 @@ def walk(
             if entry.is_file(follow_symlinks=False):
                 if matches(as_it_looks(entry.path.removeprefix(prefix)).split(os.sep)):
                     yield entry.path
-            elif entry.is_dir(follow_symlinks=False) and entry.name not in _SKIPPED_FOLDERS:
+            elif entry.is_dir(follow_symlinks=False) and entry.name not in SKIPPED_FOLDERS:
                 subfolders.append(entry.path)
         folders += reversed(subfolders)
 
@@ -80,6 +80,12 @@ def display_path(root: str, path: str) -> str:
     """A path as the model sees it. A name with a line break must not pass for two."""
     name = path[len(os.path.join(root, "")) :].replace(os.sep, "/") or "."
     return name if name.isprintable() else json.dumps(name)
+
+
+def display_entry(root: str, entry: os.DirEntry[str]) -> str:
+    """An entry's path as the model sees it, with a slash after a folder's."""
+    name = display_path(root, entry.path)
+    return f"{name}/" if entry.is_dir(follow_symlinks=False) else name
 
 
 def _compile_glob(glob: str) -> Callable[[list[str]], bool]:

@@ -4,8 +4,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Annotated
@@ -16,7 +15,7 @@ from pydantic import Field
 from fanloop import Call, Context, Tool, ToolError
 from fanloop.lowlevel import lone_exception
 
-from .._common import cause_of
+from .._common import explained
 from .._kept import find_kept
 from . import disk, scan
 from .edit import replace_content, replace_text
@@ -110,7 +109,7 @@ class _Files:
             path: Relative to the root folder.
         """
         known = KnownVersions.of(ctx)
-        with _explained("read", path):
+        with explained("read", path):
             file = find_kept(path) or self._root.resolve(path)
             try:
                 page = read_page(file, start_line, line_count)
@@ -136,7 +135,7 @@ class _Files:
         root = str(self._root.path)
         allow_hidden = self._root.allow_hidden
         unreadable: list[str] = []
-        with _explained("list", path):
+        with explained("list", path):
             top = str(self._root.resolve(path))
             # With a glob too, since a walk does not raise when `top` is no folder.
             entries = scan.visible_entries(top, allow_hidden)
@@ -144,7 +143,7 @@ class _Files:
                 files = scan.walk(top, glob, allow_hidden=allow_hidden, unreadable=unreadable)
                 names = (scan.display_path(root, file) for file in files)
             else:
-                names = (_display_entry(root, entry) for entry in entries)
+                names = (scan.display_entry(root, entry) for entry in entries)
             lines = list(itertools.islice(names, _MAX_LISTED + 1)) or ["No files."]
         if len(lines) > _MAX_LISTED:
             lines[-1] = f"[Stopped at {_MAX_LISTED} names. Narrow the path or the glob.]"
@@ -170,7 +169,7 @@ class _Files:
             path: A folder or a file, relative to the root folder.
             glob: Only such files: `*.{py,md}` for names, or `src/**/*.py` for paths below `path`.
         """
-        with _explained("search", path):
+        with explained("search", path):
             kept = await anyio.to_thread.run_sync(find_kept, path)
             top = kept or await anyio.to_thread.run_sync(self._root.resolve, path)
             await anyio.Path(top).stat()
@@ -209,7 +208,7 @@ class _Files:
             version: The version of the file that you replace, if a result has told you one.
         """
         known = KnownVersions.of(ctx)
-        with _explained("write", path):
+        with explained("write", path):
             file = self._root.resolve(path)
             self._root.check_writable(file)
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -247,7 +246,7 @@ class _Files:
             old_text: Exactly as in the file. It must occur once, unless replace_all is set.
         """
         known = KnownVersions.of(ctx)
-        with _explained("edit", path):
+        with explained("edit", path):
             file = self._root.resolve(path)
             self._root.check_writable(file)
             # An edit starts from what the file holds now, so it keeps the changes of others.
@@ -272,11 +271,6 @@ class _Files:
         return ""
 
 
-def _display_entry(root: str, entry: os.DirEntry[str]) -> str:
-    name = scan.display_path(root, entry.path)
-    return f"{name}/" if entry.is_dir(follow_symlinks=False) else name
-
-
 async def _run_scan(query: bytes) -> CompletedProcess[bytes]:
     """Run `scan` as a program. Cancellation kills it."""
     finished = []
@@ -291,12 +285,3 @@ async def _run_scan(query: bytes) -> CompletedProcess[bytes]:
         async with anyio.create_task_group() as group:
             group.start_soon(run)
     return finished[0]
-
-
-@contextmanager
-def _explained(verb: str, path: str) -> Iterator[None]:
-    """Tell the model why a call failed, but not where the root is."""
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise ToolError(f"Cannot {verb} {path[:200]!r}: {cause_of(error)}.") from error
