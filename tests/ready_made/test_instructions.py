@@ -42,6 +42,12 @@ def test_outside_a_repository_only_the_root_counts(tmp_path):
     assert quoted(tmp_path / "a") == [("AGENTS.md", "own")]
 
 
+def test_a_repository_in_a_folder_that_all_users_share_does_not_count(repo):
+    put(repo, {"AGENTS.md": b"planted", "mine/AGENTS.md": b"own"})
+    repo.chmod(0o1777)
+    assert quoted(repo / "mine") == [("AGENTS.md", "own")]
+
+
 def test_a_worktree_is_a_top_of_its_own(repo):
     put(repo, {"AGENTS.md": b"main", ".trees/x/.git": b"gitdir: ..", ".trees/x/AGENTS.md": b"x"})
     assert quoted(repo / ".trees/x") == [("AGENTS.md", "x")]

@@ -314,3 +314,19 @@ async def test_a_skill_of_many_files_is_listed_by_folder(repo):
     assert await read(skills, name="art", path="scripts") == "scripts/draw.py"
     assert (await read(skills, name="art", path="fonts")).endswith("099.ttf\n[And 50 more.]")
     assert "binary" in await read(skills, name="art", path="fonts/000.ttf")
+
+
+def test_a_named_folder_may_be_a_skill_and_that_hides_no_other(repo, tmp_path):
+    put(write(tmp_path / "single"), {"scripts/run.sh": b""})
+    write(repo / OWN)
+    write(repo / OWN / "inner")
+    skills = Skills(repo, extra_folders=[tmp_path / "single"])
+    assert (list(catalog(skills)), skills.left_out) == (["skills", "inner", "single"], {})
+
+
+async def test_a_folder_whose_name_is_not_utf8_can_be_read(repo):
+    put(
+        repo / OWN,
+        {"caf\udce9/SKILL.md": b"---\ndescription: x\n---\nBody", "caf\udce9/\udce9": b""},
+    )
+    assert (await read(await load(repo), name="caf")).endswith("\tBody")

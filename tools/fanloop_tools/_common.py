@@ -1,6 +1,7 @@
 """What several of the ready-made tools need."""
 
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,9 @@ def folders_to_top(root: Path) -> list[Path]:
     """`root`, then each folder above it up to its repository's top. Outside one, only `root`."""
     folders = [root, *root.parents]
     for count, folder in enumerate(folders, 1):
+        # Any user can put a `.git` and instructions in a shared folder, such as `/tmp`.
+        if folder.stat().st_mode & stat.S_ISVTX:
+            break
         if os.path.lexists(folder / ".git"):  # a file, in a worktree or a submodule
             return folders[:count]
     return [root]

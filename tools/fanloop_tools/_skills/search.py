@@ -81,19 +81,23 @@ class _Search:
                 return []
             self._seen.add(folder)
             entries = scan.visible_entries(str(folder), ())
-            for entry in entries:
-                if entry.name.lower() == _FILE_NAME:
-                    return [self._real_file(folder / entry.name)]
+            name = next((each.name for each in entries if each.name.lower() == _FILE_NAME), None)
+            own: list[Path | Refusal] = [self._real_file(folder / name)] if name else []
         except (OSError, ValueError) as error:
             return [Refusal(path, cause_of(error))]
-        found: list[Path | Refusal] = []
+        # A skill's folders are its own files, but a stray `SKILL.md` at the start must hide none.
+        if own and depth > 0:
+            return own
+        below: list[Path | Refusal] = []
         for entry in entries if depth < _MAX_DEPTH else []:
             # A broken link is visited too, so that the skill that it stood for is named.
             if not os.path.isfile(entry) and entry.name not in scan.SKIPPED_FOLDERS:
-                found += self._visit(folder / entry.name, depth=depth + 1)
-        if depth == 1 and not found:
+                below += self._visit(folder / entry.name, depth=depth + 1)
+        if own:
+            return own + [each for each in below if isinstance(each, Path)]
+        if depth == 1 and not below:
             return [Refusal(path, "it has no SKILL.md")]
-        return found
+        return below
 
     def _real_folder(self, path: Path) -> Path:
         folder = Path(os.path.realpath(path, strict=True))
