@@ -62,7 +62,7 @@ class Questions:
         while True:
             answer = await self._answer_to(encodable(question), adapter, expires_after)
             if answer.refusal is not None:
-                raise ToolError(answer.refusal)
+                raise ToolError(answer.refusal) from (TimeoutError() if answer.expired else None)
             try:
                 return adapter.validate_json(encode(answer.value))
             except pydantic.ValidationError:

@@ -60,6 +60,7 @@ class Context(Generic[Deps_co]):
         waiting, and that time does not count towards its timeout.
 
         Raises `ToolError` if the question is denied, or has no answer after `expires_after` s.
+        In the second case, its `__cause__` is a `TimeoutError`.
         """
         if self._ask is None:
             raise RuntimeError("Only a tool that an agent has called can ask.")
