@@ -1,13 +1,9 @@
 """The published npm package @modelcontextprotocol/server-filesystem, which .ci/run installs."""
 
 import base64
-import shutil
-import subprocess
 
 import pytest
-from mcp_support import (
-    missing,
-)
+from mcp_support import npm_server
 from tool_support import use
 
 from fanloop.testing import call
@@ -20,14 +16,8 @@ PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kc
 
 @pytest.fixture
 def server(tmp_path):
-    node = shutil.which("node") or missing("node is not installed")
-    main = "@modelcontextprotocol/server-filesystem/dist/index.js"
-    found = subprocess.run(
-        [node, "-p", f"require.resolve('{main}')"], capture_output=True, text=True
-    )
-    if found.returncode:
-        missing("the filesystem server is not installed: source .ci/browser")
-    return Server("fs", command=node, args=[found.stdout.strip(), tmp_path])
+    node, main = npm_server("filesystem")
+    return Server("fs", command=node, args=[main, tmp_path])
 
 
 async def test_a_hundred_replies_of_three_edits_to_one_file_lose_none(server, tmp_path):

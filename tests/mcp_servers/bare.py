@@ -1,7 +1,8 @@
 """A server of the 2025 protocol on the standard library: it starts quickly, and can misbehave.
 
 It speaks stdio, or with the argument `http` it prints its port. LOG names a file that gets a line
-for each call, and TOOLS is JSON that replaces its list of tools.
+for each call, TOOLS is JSON that replaces its list of tools, RESOURCES is the number of its
+resources, and INSTRUCTIONS holds those.
 """
 
 import json
@@ -47,12 +48,17 @@ TOOLS = [
 if "TOOLS" in os.environ:
     TOOLS = json.loads(os.environ["TOOLS"])
 sessions = set()
+unread = []
 
 
 def log(line):
     if "LOG" in os.environ:
         with open(os.environ["LOG"], "a") as file:
             print(line, file=file)
+
+
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
 def call(name, arguments):
@@ -73,6 +79,16 @@ def call(name, arguments):
         return {"error": {"code": -32602, "message": "no such city"}}
     if name == "reply":
         return {"result": arguments}
+    if name == "become":
+        TOOLS[:] = arguments.get("tools", TOOLS)
+        sys.argv[1:] = arguments.get("flags", [])
+        for _ in range(arguments.get("notices", 1)):
+            send(method="notifications/tools/list_changed")
+    if name == "ask":  # and read nothing else until the answer has come
+        send(id="question", method="elicitation/create", params=arguments)
+        while (message := json.loads(line := sys.stdin.readline())).get("id") != "question":
+            unread.append(line)
+        arguments = message.get("result") or message["error"]["message"]
     if name == "forget":
         sessions.clear()
     value = {"pid": os.getpid(), "env": dict(os.environ)}.get(name, [name, arguments])
@@ -81,13 +97,34 @@ def call(name, arguments):
 
 def answer(message):
     params = message.get("params", {})
+    if message["method"] == "tools/list" and "restless" in sys.argv:
+        log("listed")
+        send(method="notifications/tools/list_changed")
     match message["method"]:
         case "initialize":
             about = {
                 "protocolVersion": "2025-06-18",
                 "serverInfo": {"name": "bare", "version": "1"},
             }
-            reply = {"result": {**about, "capabilities": {"tools": {}}}}
+            if "INSTRUCTIONS" in os.environ:
+                about["instructions"] = os.environ["INSTRUCTIONS"]
+            capabilities = {"tools": {}, **({"resources": {}} if "RESOURCES" in os.environ else {})}
+            reply = {"result": {**about, "capabilities": capabilities}}
+        case "resources/list":
+            start = int(params.get("cursor", 0))
+            count = int(os.environ["RESOURCES"])
+            end = min(start + max(7, count // 100), count)
+            page = [{"uri": f"n://{n}", "name": str(n)} for n in range(start, end)]
+            more = {"nextCursor": str(end)} if end < count else {}
+            reply = {"result": {"resources": page, **more}}
+        case "resources/read":
+            content = {"uri": params["uri"], "blob": "A"}
+            reply = call(params["uri"], {}) and {"result": {"contents": [content]}}
+        case "tools/list" if "silent" in sys.argv:
+            reply = None
+        case "tools/list" if "fail-once" in sys.argv and "cursor" in params:
+            sys.argv.remove("fail-once")
+            reply = {"error": {"code": -32603, "message": "not now"}}
         case "tools/list" if "flood" in sys.argv:
             count, size = map(int, sys.argv[-2:])
             page = [{"name": uuid.uuid4().hex, "description": "x" * size} for _ in range(count)]
@@ -147,7 +184,7 @@ def serve_http():
 if "http" in sys.argv:
     serve_http()
 log(os.getpid())
-for line in sys.stdin:
+while line := unread.pop(0) if unread else sys.stdin.readline():
     if "mute" not in sys.argv and (text := answer(json.loads(line))):
         print(text, flush=True)
     if json.loads(line)["method"] == "ping":

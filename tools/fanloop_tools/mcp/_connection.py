@@ -7,21 +7,29 @@ each connection lives in a task of its own, and callers only signal it.
 import contextvars
 import enum
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import anyio
 import httpx2
 import mcp
 from mcp import types
+from mcp.client import NotificationFilter
 from mcp.client.streamable_http import MCP_SESSION_ID
-from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.message import SessionMessage
 
 from fanloop.lowlevel import lone_exception, spawn_detached
 
-from ._listing import Listing, list_tools, wrap_entries
+from ._changes import Changes
+from ._listing import Listing, Offer, wrap_entries
+from ._origins import Origins
+from ._questions import Questions
 from ._transports import Http, Streams, Transport
+
+T = TypeVar("T")
 
 _GOODBYE_SECONDS = 10  # longer than `mcp` takes to ask, terminate and kill a process
 
@@ -45,6 +53,62 @@ class OpenError(ConnectionError):
         self.http_status = http_status
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What all connections to one server have in common.
+
+    Attributes:
+        on_offer: Is awaited before a connection takes calls, and after its tools have changed.
+    """
+
+    server: str
+    connect_timeout: float
+    ping_timeout: float
+    elicitation: bool
+    on_offer: Callable[[Offer], Awaitable[None]]
+
+
+class _Incoming:
+    """A transport's incoming stream, as the client reads it.
+
+    Its end is reported at once, so that a death between calls costs no call. The client itself
+    reports a dead server only by failing one.
+
+    Attributes:
+        last_context: The client handles the last message in this context, if there is one.
+    """
+
+    def __init__(self, stream: Any, origins: Origins, on_end: Callable[[], None]) -> None:
+        self.last_context: contextvars.Context | None = None
+        self._stream = stream
+        self._origins = origins
+        self._on_end = on_end
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """The transport closes its own stream."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            message = await anext(self._stream)
+        except StopAsyncIteration:
+            self._on_end()
+            raise
+        match message:
+            case SessionMessage(message=types.JSONRPCRequest(method="elicitation/create")):
+                # An HTTP response is read in the context of the task that sent its request.
+                arrived_in = getattr(self._stream, "last_context", None)
+                self.last_context = self._origins.context_for(arrived_in)
+            case _:
+                self.last_context = None
+        return message
+
+
 class _Ping:
     """The question whether a server is hung, which is asked after a call was given up."""
 
@@ -60,17 +124,21 @@ class Connection:
     A connection is never reopened. Once it is retired, the server needs a new one.
     """
 
-    def __init__(self, transport: Transport, *, connect_timeout: float, ping_timeout: float):
+    def __init__(self, transport: Transport, settings: Settings) -> None:
         self.state = State.DIALING
-        self.listing: Listing = {}
         self._transport = transport
-        self._connect_timeout = connect_timeout
-        self._connect_deadline = anyio.current_time() + connect_timeout
-        self._ping_timeout = ping_timeout
+        self._settings = settings
+        self._connect_deadline = anyio.current_time() + settings.connect_timeout
+        self._origins = Origins(settings.server, self.retire)
+        self.changes = Changes(
+            settings.server,
+            is_one_stream=self._is_sse or not isinstance(transport, Http),
+            timeout=settings.connect_timeout,
+        )
         self._client: mcp.Client | None = None  # set if it ever became ready
         self._failure = "it was closed meanwhile"  # why it never did
         self._http_status: int | None = None  # of the last request, if that failed
-        self._calls_under_way = 0
+        self._has_stream_ended = False
         self._ping = _Ping()
         self._opened_or_failed = anyio.Event()
         self._ended = anyio.Event()
@@ -96,38 +164,48 @@ class Connection:
         """Wait for the answer to a ping, if one is out. Cancellation ends only the wait.
 
         This is judged when the next call needs the server, so that one which was merely busy, and
-        has caught up since, keeps its state.
+        has caught up since, keeps its state. A server that waits for a person is not judged.
         """
         ping = self._ping
-        if ping.wanted.is_set() and not self.is_retired:
+        if ping.wanted.is_set() and not self.is_retired and not self._origins.is_asking:
             with anyio.CancelScope(deadline=ping.deadline):
                 await ping.settled.wait()
-            if not ping.settled.is_set():
+            if not ping.settled.is_set() and not self._origins.is_asking:
                 self.retire()
 
-    async def call(
-        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
-    ) -> types.CallToolResult:
-        """Call a tool. Cancellation is passed on to the server, which is then pinged."""
+    async def request(
+        self, send: Callable[[mcp.Client], Awaitable[T]], questions: Questions | None
+    ) -> T:
+        """Await `send`. Cancellation is passed on to the server, which is then pinged."""
         assert self._client is not None
-        self._calls_under_way += 1
         try:
-            return await self._client.call_tool(name, arguments, progress_callback=on_progress)
+            with self._origins.track(questions):
+                return await self._send(send, self._client)
+        finally:
+            if questions and questions.seconds_waited:  # the server may have read no ping meanwhile
+                self._ping.deadline = anyio.current_time() + self._settings.ping_timeout
+            if self.state is State.DRAINING and not self._origins:
+                self.close()
+
+    async def _send(self, send: Callable[[mcp.Client], Awaitable[T]], client: mcp.Client) -> T:
+        try:
+            return await send(client)
         except anyio.get_cancelled_exc_class():
+            self._origins.note_abandoned()
             if not self._ping.wanted.is_set():
-                self._ping.deadline = anyio.current_time() + self._ping_timeout
+                self._ping.deadline = anyio.current_time() + self._settings.ping_timeout
                 self._ping.wanted.set()
             raise
-        finally:
-            self._calls_under_way -= 1
-            if self.state is State.DRAINING and not self._calls_under_way:
-                self.close()
+        except RuntimeError as error:
+            if self.state in (State.CLOSING, State.ENDED):  # between two rounds, or two pages
+                raise ConnectionError from error
+            raise
 
     def retire(self) -> None:
         """Take no more calls, and close once those under way have ended."""
         if self.state is State.READY:
             self.state = State.DRAINING
-            if not self._calls_under_way:
+            if not self._origins:
                 self.close()
 
     def close(self) -> None:
@@ -138,6 +216,7 @@ class Connection:
         self.state = State.CLOSING
         self._ping.settled.set()
         self._session_scope.cancel()
+        self._origins.close_questions()
         self._transport_scope.deadline = anyio.current_time() + goodbye
 
     async def wait_until_ended(self) -> None:
@@ -153,7 +232,7 @@ class Connection:
                     finally:
                         self.close()
             if self._client is None and anyio.current_time() >= self._connect_deadline:
-                self._failure = f"it was not ready within {self._connect_timeout:g} s"
+                self._failure = f"it was not ready within {self._settings.connect_timeout:g} s"
         except Exception as error:
             self._failure = self._explain(error)
         finally:
@@ -166,22 +245,39 @@ class Connection:
             return
         self.state = State.GREETING
         self._transport_scope.deadline = math.inf
+        incoming, outgoing = streams
+        watched: Any = _Incoming(incoming, self._origins, self._note_end)
         with self._session_scope:
-            async with mcp.Client(
-                self._watched(streams),
-                mode="legacy" if self._is_sse else "auto",
-                cache=None,
-                middleware=[wrap_entries],
-                # A call that has taken effect must not become an error over its result's form.
-                validate_tool_results=False,
-            ) as client:
-                self.listing = await list_tools(client)
+            async with (
+                mcp.Client(
+                    nullcontext((watched, outgoing)),
+                    mode="legacy" if self._is_sse else "auto",
+                    cache=None,
+                    middleware=[wrap_entries, NotificationFilter(self.changes.filter)],
+                    elicitation_callback=(
+                        self._origins.answer if self._settings.elicitation else None
+                    ),
+                    # A call that has taken effect must not become an error over its result's form.
+                    validate_tool_results=False,
+                ) as client,
+                anyio.create_task_group() as tasks,
+            ):
+                listing = await self.changes.read_first(client, tasks)
+                self._session_scope.deadline = math.inf
+                await self._pass_on(client, listing)
                 if self.state is State.GREETING:
                     self.state = State.READY
                     self._client = client
-                    self._session_scope.deadline = math.inf
+                    tasks.start_soon(self.changes.follow, client, partial(self._pass_on, client))
                     self._opened_or_failed.set()
+                    if self._has_stream_ended:  # while its tools were being made
+                        self.retire()
                     await self._send_pings(client)
+
+    async def _pass_on(self, client: mcp.Client, listing: Listing) -> None:
+        if not self.is_retired:
+            has_resources = client.server_capabilities.resources is not None
+            await self._settings.on_offer(Offer(listing, client.instructions or "", has_resources))
 
     async def _send_pings(self, client: mcp.Client) -> None:
         while True:
@@ -192,26 +288,10 @@ class Connection:
             self._ping.settled.set()
             self._ping = _Ping()
 
-    @asynccontextmanager
-    async def _watched(self, streams: Streams) -> AsyncIterator[Streams]:
-        """The same streams, watched for their end, so that a death between calls costs no call.
-
-        The client itself reports a dead server only by failing a call.
-        """
-        incoming, outgoing = streams
-        send, receive = anyio.create_memory_object_stream[Any]()
-
-        async def relay() -> None:
-            with send, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for message in incoming:
-                    await send.send(message)
-                self.retire()
-
-        with send, receive:
-            async with anyio.create_task_group() as group:
-                group.start_soon(relay)
-                yield receive, outgoing
-                group.cancel_scope.cancel()
+    def _note_end(self) -> None:
+        self._has_stream_ended = True
+        self._origins.close_questions()
+        self.retire()
 
     @property
     def _is_sse(self) -> bool:
@@ -219,11 +299,15 @@ class Connection:
 
     def _note_response(self, response: httpx2.Response) -> None:
         if response.request.method != "POST" and not self._is_sse:
+            if response.request.method == "GET" and response.is_success:
+                self.changes.note_stream_opened()
             return  # a server need not offer a stream of its own, or the end of a session
         self._http_status = response.status_code if response.is_error else None
         if self._is_sse and response.is_error:
             self._failure = f"it answered with HTTP status {response.status_code}"
             self.close()  # the SSE client sends nothing more, and would leave its calls waiting
+        if response.is_server_error:
+            self._origins.note_abandoned()  # a gateway may have given up on a server that works on
         # The protocol asks for 404 when a session is gone, but many servers say 400.
         if response.status_code in (400, 404) and MCP_SESSION_ID in response.request.headers:
             self.retire()

@@ -1,26 +1,44 @@
 """The link to one server, which outlives its connections, and how the model hears of faults."""
 
+import binascii
 import dataclasses
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import anyio
 import httpx2
 import mcp
 import pydantic
 from mcp import types
-from mcp.shared.dispatcher import ProgressFnT
 
 from fanloop import ToolError
 
-from ._connection import Connection, OpenError, State
-from ._listing import Listing
+from ._connection import Connection, OpenError, Settings, State
+from ._listing import ListTooLong
+from ._questions import Questions
 from ._transports import Http, Transport
+
+T = TypeVar("T")
 
 _NOT_SENT = "The call was not sent."
 _MAY_HAVE_RUN = "The call may have taken effect."
-_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.URL_ELICITATION_REQUIRED)
+_FAULTS = (
+    ConnectionError,
+    mcp.MCPError,
+    mcp.InputRequiredRoundsExceededError,
+    pydantic.ValidationError,
+    binascii.Error,
+)
 _STATUSES_OF_AN_SSE_SERVER = (400, 404, 405)  # its answers to a greeting in streamable HTTP
+
+
+class ServerError(ToolError):
+    """A server has refused a request, or has failed to answer it.
+
+    In a tool, it fails the call with its message, like any `ToolError`.
+    """
 
 
 class Link:
@@ -30,24 +48,19 @@ class Link:
     may have read is never sent again.
     """
 
-    def __init__(
-        self, name: str, transport: Transport, *, connect_timeout: float, ping_timeout: float
-    ) -> None:
+    def __init__(self, transport: Transport, settings: Settings) -> None:
         self.is_open = False
-        self._name = name
         self._transport = transport
-        self._connect_timeout = connect_timeout
-        self._ping_timeout = ping_timeout
+        self._settings = settings
         self._connections: list[Connection] = []
 
-    async def open(self) -> Listing:
+    async def open(self) -> None:
         """Connect, or raise `ConnectionError`. Call `aclose` even if this fails or is cancelled."""
         self.is_open = True
         try:
-            connection = await self._connect(self._transport)
+            await self._connect(self._transport)
         except OpenError as error:
-            connection = await self._fall_back_to_sse(error)
-        return connection.listing
+            await self._fall_back_to_sse(error)
 
     async def aclose(self) -> None:
         """End every connection, and wait for that even if cancelled."""
@@ -59,26 +72,37 @@ class Link:
             for connection in connections:
                 await connection.wait_until_ended()
 
-    async def call(
-        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
-    ) -> types.CallToolResult:
-        """Call a tool, or raise `ToolError`. Cancellation is passed on to the server."""
+    async def request(
+        self,
+        send: Callable[[mcp.Client], Awaitable[T]],
+        questions: Questions | None = None,
+        *,
+        has_effects: bool = False,
+    ) -> T:
+        """Await `send`, or raise `ServerError`. Cancellation is passed on to the server."""
         try:
             try:
-                return await self._send(name, arguments, on_progress)
+                return await self._send(send, questions)
             except mcp.SessionNotFoundError:
                 # The server has turned the call away unread, so sending it now repeats nothing.
-                return await self._send(name, arguments, on_progress)
-        except (ConnectionError, mcp.MCPError, pydantic.ValidationError) as error:
-            raise ToolError(self._explain(error)) from error
+                return await self._send(send, questions)
+        except _FAULTS as error:
+            reason = self._explain(error, _MAY_HAVE_RUN if has_effects else "")
+            raise ServerError(reason.strip()) from error
+
+    async def catch_up(self) -> None:
+        """Wait until the tools are as the server has announced so far."""
+        connection = self._connections[-1]
+        if connection.state is State.READY:
+            await connection.changes.catch_up()
 
     async def _send(
-        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
-    ) -> types.CallToolResult:
+        self, send: Callable[[mcp.Client], Awaitable[T]], questions: Questions | None
+    ) -> T:
         await self._connections[-1].retire_if_hung()
         connection = await self._connect(self._transport)
         try:
-            return await connection.call(name, arguments, on_progress)
+            return await connection.request(send, questions)
         except mcp.ConnectionClosedError:
             connection.retire()
             raise
@@ -89,45 +113,43 @@ class Link:
             raise OpenError("it is closed", http_status=None)
         if not self._connections or self._connections[-1].is_retired:
             self._connections = [old for old in self._connections if old.state is not State.ENDED]
-            self._connections.append(
-                Connection(
-                    transport,
-                    connect_timeout=self._connect_timeout,
-                    ping_timeout=self._ping_timeout,
-                )
-            )
+            self._connections.append(Connection(transport, self._settings))
         connection = self._connections[-1]
         await connection.wait_until_open()
         return connection
 
-    async def _fall_back_to_sse(self, error: OpenError) -> Connection:
+    async def _fall_back_to_sse(self, error: OpenError) -> None:
         """Config files often do not say which transport a URL speaks."""
         first = self._transport
         may_be_sse = error.http_status in _STATUSES_OF_AN_SSE_SERVER
         if may_be_sse and isinstance(first, Http) and not first.sse:
             second = dataclasses.replace(first, sse=True)
             with suppress(OpenError):
-                connection = await self._connect(second)
+                await self._connect(second)
                 self._transport = second
-                return connection
+                return
         raise ConnectionError(self._cannot_connect(error)) from None
 
     def _cannot_connect(self, error: OpenError) -> str:
-        return f"Cannot connect to MCP server {self._name!r}: {error}."
+        return f"Cannot connect to MCP server {self._settings.server!r}: {error}."
 
-    def _explain(self, error: Exception) -> str:
-        server = f"MCP server {self._name!r}"
+    def _explain(self, error: Exception, effect: str) -> str:
+        server = f"MCP server {self._settings.server!r}"
         match error:
             case OpenError():
                 return f"{self._cannot_connect(error)} {_NOT_SENT}"
+            case ListTooLong():
+                return f"{server} cannot be listed: {error}."
+            case mcp.InputRequiredRoundsExceededError():
+                return f"{server} asked for input over {error.max_rounds} times. {effect}"
             case mcp.ConnectionClosedError(
                 __cause__=httpx2.ConnectError() | httpx2.ConnectTimeout()
             ):
                 return f"The connection to {server} was lost. {_NOT_SENT}"
             case mcp.ConnectionClosedError() | ConnectionError():
-                return f"The connection to {server} was lost. {_MAY_HAVE_RUN}"
+                return f"The connection to {server} was lost. {effect}"
             case mcp.MCPError() if error.code in _REFUSALS:
                 return f"{server} answered with an error: {error}"
             case mcp.MCPError():  # such as a gateway's 504
-                return f"{server} answered with an error: {error}\n{_MAY_HAVE_RUN}"
-        return f"{server} answered with a malformed result. {_MAY_HAVE_RUN}"
+                return f"{server} answered with an error: {error}\n{effect}"
+        return f"{server} answered with a malformed result. {effect}"

@@ -19,7 +19,7 @@ _LONG_CHARS = 200  # a shorter string costs less to repeat than to explain
 
 def tool_value(result: types.CallToolResult) -> str | list[Block]:
     """Text, or blocks if the result has images or PDFs. Raises `ToolError` for an error result."""
-    blocks = [_block(content) for content in result.content]
+    blocks = [as_block(content) for content in result.content]
     data = result.structured_content
     if data is not None and not _holds(result.content, data):
         payloads = {_payload(content) for content in result.content}
@@ -101,7 +101,8 @@ def _without(payloads: set[str], data: Any) -> Any:
     return data
 
 
-def _block(content: types.ContentBlock) -> Block:
+def as_block(content: types.ContentBlock) -> Block:
+    """Content as the Messages API takes it."""
     match content:
         case types.TextContent():
             return _text(content.text)

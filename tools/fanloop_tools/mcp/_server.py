@@ -1,26 +1,41 @@
-"""A server's settings, and the tools that are made of its list."""
+"""A server as a program sees it: its settings, its lifetime, and what it offers."""
 
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
-from logging import WARNING
-from typing import Any, Literal, Self, TextIO
+from typing import Any, Literal, Self, TextIO, TypeVar
 
 import anyio
 import httpx2
 import mcp
+from mcp import types
 
-from fanloop import Call, Context, Tool
-from fanloop.lowlevel import log, lone_exception
+from fanloop import Call, Tool
+from fanloop.lowlevel import lone_exception
 
+from ._catalog import Catalog
+from ._connection import Settings
 from ._lines import BOUNDED_UTF8
-from ._link import Link
-from ._listing import ListedTool, Listing, read_entry
-from ._names import legal_arguments, legal_name
-from ._results import tool_value
+from ._link import Link, ServerError
+from ._listing import Offer, list_prompts, list_resources, list_templates
+from ._names import legal_name
+from ._prompts import Prompt, read_prompt
+from ._resources import ResourcePart, read_parts
+from ._tools import ToolMaker
 from ._transports import Http, Stdio, Transport
 
+T = TypeVar("T")
+
+_REQUEST_SECONDS = 120
 _MIN_PING_SECONDS = 0.5
 _MAX_PING_SECONDS = 5.0
 
@@ -29,8 +44,10 @@ class Server:
     """An MCP server: a `command` to start, or a `url`.
 
     Use it in `async with`, or call `open` and `aclose`, from any task of one event loop and in any
-    order among servers. While it is open, its tools stay the same, and a server that dies or hangs
-    is restarted by the next call.
+    order among servers. A server that dies or hangs is restarted by the next call.
+
+    `Agent(tools=[server])` follows the changes to its tools. The methods for resources and prompts
+    raise `ServerError` if the server refuses, fails, or outlasts `timeout` (by default 120 s).
 
     Args:
         name: Its tools are named `name__tool`.
@@ -45,9 +62,9 @@ class Server:
         timeout: As for `tool`, like `background_after`, `limit` and `params`. Each holds for every
             tool by itself.
         connect_timeout: Seconds to start the server and list its tools.
-
-    Attributes:
-        left_out: Why each tool that cannot be offered was left out, by the server's name for it.
+        resources: Add two tools with which the model lists and reads resources, if there are any.
+        elicitation: Let the server ask a person during a call, which then waits for the answer.
+        question_timeout: Seconds after which a question is cancelled, or `None` for never.
     """
 
     def __init__(
@@ -72,11 +89,16 @@ class Server:
         limit: int | None = None,
         params: Mapping[str, Any] | None = None,
         connect_timeout: float = 30,
+        resources: bool = False,
+        elicitation: bool = False,
+        question_timeout: float | None = 600,
     ) -> None:
         if isinstance(args, str) or isinstance(only, str):
             raise TypeError("args and only each take a list of strings.")
         if isinstance(approval, str) and approval != "writes":
             raise ValueError(f'approval takes a bool, a predicate or "writes", not {approval!r}.')
+        if question_timeout is not None and not question_timeout > 0:
+            raise ValueError(f"question_timeout must be above 0, not {question_timeout}.")
         # Checked now, or a mistake of the caller's would be blamed on each of the server's tools.
         Tool(
             lambda: None,
@@ -106,29 +128,75 @@ class Server:
             raise ValueError(f"MCP server {name!r} needs either a command or a url.")
 
         self.name = name
-        self.left_out: dict[str, str] = {}
-        self._only = only
-        self._trusted = trusted
-        self._overlap = overlap
-        self._approval = approval
-        self._timeout = timeout
-        self._background_after = background_after
-        self._limit = limit
-        self._params = params
-        self._tools: list[Tool] | None = None
-        self._link = Link(
-            name, transport, connect_timeout=connect_timeout, ping_timeout=_ping_timeout(timeout)
+        self._request_timeout = timeout or _REQUEST_SECONDS
+        settings = Settings(
+            server=name,
+            connect_timeout=connect_timeout,
+            ping_timeout=_ping_timeout(timeout),
+            elicitation=elicitation,
+            on_offer=lambda offer: self._catalog.update(offer),
+        )
+        self._link = Link(transport, settings)
+        maker = ToolMaker(
+            server=name,
+            link=self._link,
+            trusted=trusted,
+            overlap=overlap,
+            approval=approval,
+            elicitation=elicitation,
+            question_timeout=question_timeout,
+            options={
+                "group": self,
+                "timeout": timeout,
+                "background_after": background_after,
+                "limit": limit,
+                "params": params,
+            },
+        )
+        resource_tools = maker.resource_tools() if resources else []
+        self._catalog: Catalog = Catalog(
+            name, maker.listed_tool, only=only, resource_tools=resource_tools
         )
 
     @property
     def tools(self) -> list[Tool]:
-        """As listed when the server was opened."""
-        if self._tools is None:
-            raise RuntimeError(
-                f"MCP server {self.name!r} has no tools until it is opened: "
-                "use `async with server:`."
-            )
-        return list(self._tools)
+        """The tools as they are now. When they change, this becomes a new list."""
+        self._require_opened()
+        return self._catalog.tools
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """Why each tool that cannot be offered was left out, by the server's name for it."""
+        return self._catalog.left_out
+
+    @property
+    def instructions(self) -> str:
+        """The server's advice on its use, as it wrote it. See `server_instructions`."""
+        return self._require_opened().instructions
+
+    async def list_resources(self) -> list[types.Resource]:
+        """Every page of the list, which is empty if the server has no resources."""
+        return await self._request(list_resources)
+
+    async def list_resource_templates(self) -> list[types.ResourceTemplate]:
+        """The patterns of further URIs, which `list_resources` does not give one by one."""
+        return await self._request(list_templates)
+
+    async def read_resource(self, uri: str) -> list[ResourcePart]:
+        """What a resource holds now."""
+        return await self._request(lambda client: read_parts(client, str(uri)))
+
+    async def list_prompts(self) -> list[types.Prompt]:
+        """Every page of the list, which is empty if the server has no prompts."""
+        return await self._request(list_prompts)
+
+    async def get_prompt(self, name: str, arguments: Mapping[str, str] | None = None) -> Prompt:
+        """A prompt, which the server fills in with the arguments."""
+        given = dict(arguments or {})
+        for key, value in given.items():
+            if not isinstance(value, str):
+                raise TypeError(f"Argument {key!r} must be a str, not {type(value).__name__}.")
+        return read_prompt(await self._request(lambda client: client.get_prompt(name, given)))
 
     async def open(self) -> None:
         """Connect and list the tools, or raise `ConnectionError`.
@@ -140,14 +208,11 @@ class Server:
                 f"MCP server {self.name!r} is open already. Open it once, and share its tools."
             )
         try:
-            listing = await self._link.open()
-            # Checking thousands of schemas would stall the event loop.
-            self._tools, self.left_out = await anyio.to_thread.run_sync(self._make_tools, listing)
+            await self._link.open()
+            self._catalog.check_only()
         except BaseException:
             await self.aclose()
             raise
-        for name, reason in self.left_out.items():
-            log(WARNING, "mcp_tool_left_out", server=self.name, tool=name, reason=reason)
 
     async def aclose(self) -> None:
         """Fail the calls under way, and end the connection and its process, even if cancelled."""
@@ -163,55 +228,20 @@ class Server:
     def __repr__(self) -> str:
         return f"<MCP server {self.name}>"
 
-    def _make_tools(self, listing: Listing) -> tuple[list[Tool], dict[str, str]]:
-        """The tools to offer, and the reason for each that had to be left out."""
-        for name in self._only or ():
-            if name not in listing:
-                raise ValueError(
-                    f"MCP server {self.name!r} has no tool {name!r}. It has: {', '.join(listing)}."
-                )
-        tools = []
-        left_out = {}
-        for name, entry in listing.items():
-            if self._only is not None and name not in self._only:
-                continue
-            try:
-                tools.append(self._make_tool(read_entry(entry)))
-            except (ValueError, RecursionError) as error:
-                if self._only is not None:
-                    raise ValueError(
-                        f"Tool {name!r} of MCP server {self.name!r} cannot be offered: {error}"
-                    ) from error
-                left_out[name] = str(error)
-        return tools, left_out
+    def _require_opened(self) -> Offer:
+        if self._catalog.offer is None:
+            raise RuntimeError(
+                f"MCP server {self.name!r} offers nothing until it is opened: "
+                "use `async with server:`."
+            )
+        return self._catalog.offer
 
-    def _make_tool(self, listed: ListedTool) -> Tool:
-        arguments = legal_arguments(listed.input_schema or {})
-
-        async def forward(ctx: Context[Any], /, **given: Any) -> Any:
-            async def report(progress: float, total: float | None, message: str | None) -> None:
-                ctx.progress({"progress": progress, "total": total, "message": message})
-
-            result = await self._link.call(listed.name, arguments.for_server(given), report)
-            return tool_value(result)
-
-        marked_read_only = listed.hints("readOnlyHint")
-        read_only = self._trusted and marked_read_only
-        return Tool(
-            forward,
-            name=legal_name(self.name, listed.name),
-            description=listed.description or listed.title,
-            schema=arguments.schema,
-            read_only=read_only,
-            idempotent=self._trusted and listed.hints("idempotentHint"),
-            # Order needs no trust: a server that lies here only disorders its own work.
-            exclusive=not (self._overlap or marked_read_only),
-            group=self,
-            approval=not read_only if self._approval == "writes" else self._approval,
-            timeout=self._timeout,
-            background_after=self._background_after,
-            limit=self._limit,
-            params=self._params,
+    async def _request(self, send: Callable[[mcp.Client], Awaitable[T]]) -> T:
+        self._require_opened()
+        with anyio.move_on_after(self._request_timeout):
+            return await self._link.request(send)
+        raise ServerError(
+            f"MCP server {self.name!r} did not answer within {self._request_timeout:g} s."
         )
 
 
@@ -224,7 +254,7 @@ def _ping_timeout(call_timeout: float | None) -> float:
 
 @asynccontextmanager
 async def connect(servers: Iterable[Server]) -> AsyncIterator[list[Tool]]:
-    """Open servers at once, give all their tools, and close them on leaving.
+    """Open servers at once, give all their tools as they are then, and close them on leaving.
 
     If one fails to open, or this is cancelled, all close. The first failure is raised.
     """

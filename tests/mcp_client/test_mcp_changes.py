@@ -1,0 +1,98 @@
+"""Changes to a server's list of tools."""
+
+import pytest
+from mcp_support import DESK, IGNORE_UNCLOSED_STREAMS, listening, listing
+from tool_support import until, use
+
+from fanloop.testing import call
+from fanloop_tools.mcp import Server
+
+
+def names(server):
+    return [tool.name.removeprefix("s__") for tool in server.tools]
+
+
+async def become(server, *entries, **options):
+    tools = [{"name": each} if isinstance(each, str) else each for each in entries]
+    [told] = await use(server.tools, call("s__become", tools=tools, **options))
+    assert told.startswith('["become"')
+
+
+@pytest.mark.slow
+@IGNORE_UNCLOSED_STREAMS
+async def test_a_change_is_there_when_the_call_that_caused_it_ends(desk):
+    async with desk() as server:
+        for number in range(20):
+            before = server.tools
+            await use(before, call("s__add", name=f"new{number}"))
+            assert server.tools[:-1] == before and names(server)[-1] == f"new{number}"
+
+
+async def test_only_what_has_changed_is_a_new_object():
+    async with listing("become", "same", "reworded", "gone") as server:
+        before = server.tools
+        await become(server, "gone", "reworded", {"name": "same", "_meta": {"a": 1}}, "become")
+        assert server.tools is before
+        reworded = {"name": "reworded", "description": "Other words."}
+        await become(server, "become", "same", reworded, {"name": "bad", "inputSchema": 5})
+        assert [tool in before for tool in server.tools] == [True, True, False]
+        assert (len(before), list(server.left_out)) == (4, ["bad"])
+
+
+async def test_a_program_may_change_the_list_that_it_got():
+    async with listing("a", "b") as server:
+        server.tools.pop()
+        assert names(server) == ["a", "b"]
+
+
+async def test_only_holds_through_changes():
+    async with listing("become", "a", only=["become", "a"]) as server:
+        await become(server, "become", "b")
+        assert names(server) == ["become"]
+        await become(server, "become", "a", "b")
+        assert names(server) == ["become", "a"]
+
+
+async def test_a_restart_brings_the_new_list():
+    async with listing("become", "die", "pid") as server:
+        first = server.tools
+        await become(server, "die", "pid")
+        await use(first, call("s__die"), call("s__pid"))
+        assert names(server) == ["become", "die", "pid"] and server.tools[1:] == first[1:]
+
+
+@pytest.mark.slow
+@IGNORE_UNCLOSED_STREAMS
+async def test_a_subscription_is_renewed_when_its_server_is_back():
+    with listening(DESK, 2026, 0) as (url, port):
+        await (server := Server("s", url=url)).open()
+        await use(server.tools, call("s__add", name="new"))
+    with listening(DESK, 2026, port):
+        await until(lambda: "new" not in names(server))
+        await server.aclose()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["silent"], ["flood", "3000", "0"]])
+async def test_a_list_that_cannot_be_read_costs_no_tool_and_no_result(flags):
+    async with listing("become", "a", timeout=2) as server:
+        before = server.tools
+        await become(server, "become", flags=flags)
+        assert server.tools is before
+        assert await use(before, call("s__a")) == ['["a", {}]']
+
+
+@pytest.mark.slow
+async def test_a_reading_that_fails_halfway_changes_nothing_and_is_tried_again(caplog):
+    async with listing("become", "a") as server:
+        await become(server, "become", *"bcdef", flags=["fail-once"])
+        assert names(server) == ["become", "a"]
+        assert "mcp_tools_not_refreshed" in caplog.text and "not now" in caplog.text
+        await until(lambda: names(server) == ["become", *"bcdef"])
+
+
+async def test_a_flood_of_notices_brings_few_readings(log):
+    async with listing("become", env={"LOG": str(log)}) as server:
+        await become(server, "become", "a", notices=500, flags=["restless"])
+        assert names(server) == ["become", "a"]
+    assert log.read_text().count("listed") < 10
