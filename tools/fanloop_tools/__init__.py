@@ -4,10 +4,12 @@ from ._calculator import calculator
 from ._files import file_tools
 from ._instructions import project_instructions
 from ._long_results import keep_long_results
+from ._sandbox import Sandbox
 from ._shell import shell_tool
 from ._skills import Skills
 
 __all__ = [
+    "Sandbox",
     "Skills",
     "calculator",
     "file_tools",

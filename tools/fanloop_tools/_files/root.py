@@ -38,7 +38,7 @@ class Root:
                 )
         # Each search runs this code, and nobody is asked to approve a search.
         own_code = (Path(each).resolve() for each in (sys.prefix, sys.base_prefix, scan.__file__))
-        self._own_code = [path for path in own_code if self.path in path.parents]
+        self.own_code = [path for path in own_code if self.path in path.parents]
 
     def resolve(self, given: str) -> Path:
         """The model's path without links or `..`: a regular file, a folder, or nothing yet."""
@@ -64,7 +64,7 @@ class Root:
 
     def check_writable(self, file: Path) -> None:
         """Refuse a resolved path at which a write could turn a harmless command into another."""
-        if any(file.is_relative_to(path) for path in self._own_code):
+        if any(file.is_relative_to(path) for path in self.own_code):
             raise ValueError("it is part of the program that runs these tools")
         for step in (file, *file.parents):
             if not step.is_relative_to(self.path):

@@ -2,17 +2,15 @@
 
 import os
 import signal
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 
-from fanloop import ToolError
 from fanloop.lowlevel import lone_exception
 
-from .._common import cause_of
+from .launch import Launch, not_started
 from .output import Output
 
 _READ_BYTES = 2**16
@@ -23,18 +21,18 @@ _PIPE_BYTES = 2**20  # the most that a pipe holds
 class Shell:
     """The settings with which commands are run. Nothing is kept from one command to the next."""
 
-    program: str
     cwd: Path
     env: dict[str, str]
     timeout: float
 
-    async def run(self, command: str, output: Output) -> int | None:
+    async def run(self, launch: Launch, output: Output) -> int | None:
         """The exit code, or `None` after a timeout. However this ends, the processes are killed."""
         code: int | None = None
 
         async def supervise() -> None:
             nonlocal code
-            code = await self._wait_then_kill(command, write_end)
+            async with launch:
+                code = await self._wait_then_kill(launch, write_end)
             group.cancel_scope.cancel()
 
         # With a pipe of our own, the wait ends when the shell does, even if a background job still
@@ -60,12 +58,12 @@ class Shell:
             os.close(write_end)
         return code
 
-    async def _wait_then_kill(self, command: str, write_end: int) -> int | None:
+    async def _wait_then_kill(self, launch: Launch, write_end: int) -> int | None:
         try:
             with anyio.CancelScope(shield=True):
                 process = await anyio.open_process(
-                    [self.program, "-c", "--", command],
-                    stdin=subprocess.DEVNULL,
+                    launch.argv,
+                    stdin=launch.stdin,
                     stdout=write_end,
                     stderr=write_end,
                     cwd=self.cwd,
@@ -73,7 +71,7 @@ class Shell:
                     start_new_session=True,
                 )
         except (OSError, ValueError) as error:
-            raise ToolError(f"The command was not started: {cause_of(error)}.") from error
+            raise not_started(error) from error
         try:
             with anyio.move_on_after(self.timeout):
                 return await process.wait()

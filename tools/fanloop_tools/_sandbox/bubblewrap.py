@@ -1,0 +1,224 @@
+"""Turns a command into one that bubblewrap confines."""
+
+import json
+import os
+import secrets
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._files.root import Root
+from .._kept import kept_folder
+from .mounts import Mounts
+from .paths import is_within
+from .project import Project
+from .scratch import Scratch
+from .settings import Sandbox
+from .system import System, can_be_replaced
+
+_ISOLATION = (
+    *("--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
+    *("--new-session", "--die-with-parent", "--dev", "/dev"),
+    # Root needs no capability to change the kernel's settings in /proc/sys.
+    *("--proc", "/proc", "--remount-ro", "/proc"),
+)
+# Linux takes the thread that started a process for its parent, and trio's threads soon end. So
+# bubblewrap's parent is this script, which dies when its input closes, as with this process.
+_LIFELINE = """
+exec 9<&0 </dev/null
+{ read -r _ <&9; kill -9 0; } &
+"$@" 9<&- 3>"$0"
+code=$?
+kill -9 $!
+wait
+exit $code
+"""
+_MAX_ARGUMENTS = 9000  # bubblewrap's limit
+_MAX_NAMED = 20
+_INSTALL = (
+    "The sandbox needs bubblewrap. Install it, as with `apt install bubblewrap` or "
+    "`dnf install bubblewrap`."
+)
+_ALLOW_NAMESPACES = (
+    "It needs user namespaces. On Ubuntu 24.04 and later, load the AppArmor profile "
+    "bwrap-userns-restrict from the package apparmor-profiles. Elsewhere, check the sysctl "
+    "settings user.max_user_namespaces and kernel.unprivileged_userns_clone. A container must be "
+    "allowed to make namespaces and to mount /proc."
+)
+_OTHER_WAY = "Or give `sandbox` a function that wraps the command, as for Docker."
+
+
+@dataclass(frozen=True)
+class Confined:
+    """One command, ready to start. Its input must be a pipe that stays open while it runs.
+
+    Attributes:
+        report: The file in which bubblewrap names the sandbox's first process.
+    """
+
+    argv: list[str]
+    report: str
+
+
+class Bubblewrap:
+    """Owns the sandbox of one tool. Every method blocks, and any thread may call it.
+
+    Raises:
+        RuntimeError: No sandbox can be made on this machine.
+    """
+
+    def __init__(self, folder: Path, settings: Sandbox, env: Mapping[str, str]) -> None:
+        if sys.platform != "linux":
+            raise RuntimeError(f"The sandbox needs Linux, where bubblewrap runs. {_OTHER_WAY}")
+        root = Root(folder, settings.allow_hidden)
+        self._root = str(root.path)
+        self._settings = settings
+        read = [self._existing(path) for path in settings.read]
+        write = [self._existing(path) for path in settings.write]
+        if "/" in map(os.path.realpath, (self._root, *read, *write)):
+            raise ValueError("A sandbox cannot be given all of /. Name the folders that it needs.")
+        self._given = Mounts()
+        for path in (*read, *write):
+            self._given.reveal(path, writable=path in write)
+
+        writable = [self._root, *map(os.path.realpath, write)]
+        home = os.path.realpath(os.path.expanduser("~"))
+        self._home = home if can_be_replaced(home) and not is_within(home, *writable) else None
+        system = System(home, writable)
+        self._system = system.mounts(env.get("PATH", os.defpath))
+        # bubblewrap and git run outside, so a command must not be able to supply them.
+        own_path = os.pathsep.join(system.trusted_folders(os.getenv("PATH", os.defpath)))
+        self._start = _working_bubblewrap(own_path, network=settings.network)
+        # Each start of Python runs the .pth files in this folder.
+        own_code = [*map(str, root.own_code), sysconfig.get_path("purelib"), sys.prefix]
+        self._project = Project(
+            self._root,
+            home=home,
+            allow_hidden=root.allow_hidden,
+            given=[*read, *write],
+            own_code=[real for path in own_code if (real := os.path.realpath(path)) != self._root],
+            system=system,
+            search_path=own_path,
+        )
+
+    def describe(self) -> str:
+        """What the model should know, so that it does not fight the sandbox."""
+        settings = self._settings
+        sentences = [
+            "Commands run in a sandbox, whose limits you cannot lift.",
+            "You can write in the starting folder, and in /tmp, which is private and lasts between "
+            "commands.",
+            "The user's home folder and other projects are out of sight.",
+            "The network is open." if settings.network else "There is no network.",
+            "Hidden files and folders, other than caches and .gitignore, are read-only, and look "
+            "empty unless git tracks them. A folder that holds one cannot be moved or removed, "
+            "and new ones are set aside.",
+        ]
+        if ".git" not in settings.allow_hidden:
+            sentences.append("Git can show status, diffs and history, but not stage or commit.")
+        if settings.write or settings.allow_hidden:
+            paths = ", ".join(os.fspath(each) for each in (*settings.write, *settings.allow_hidden))
+            sentences.append(f"You can also read and write: {paths}.")
+        if settings.read:
+            paths = ", ".join(os.fspath(each) for each in settings.read[:_MAX_NAMED])
+            more = " and more" if len(settings.read) > _MAX_NAMED else ""
+            sentences.append(f"You can also read: {paths}{more}.")
+        return " ".join(sentences)
+
+    def confine(self, argv: Sequence[str], scratch: Scratch) -> Confined:
+        """Prepare a command, with its private folders in `scratch`. `release` must follow."""
+        mounts = self._system.copy()
+        mounts.private("/tmp", scratch.folder("tmp"))
+        if self._home:
+            mounts.private(self._home, scratch.folder("home"))
+        report = f"{scratch.path()}/{secrets.token_hex(8)}.json"
+        self._project.enter(mounts, self._given)
+        try:
+            if kept := kept_folder():
+                mounts.show(str(kept))
+            arguments = [
+                *self._start,
+                *mounts.arguments(),
+                *("--remount-ro", "/", "--chdir", self._root, "--info-fd", "3"),
+                *("--setenv", "HOME", self._home or "/tmp", "--setenv", "TMPDIR", "/tmp"),
+                *("--setenv", "XDG_CACHE_HOME", "/tmp/.cache", "--", *argv),
+            ]
+            if len(arguments) > _MAX_ARGUMENTS:
+                raise ValueError(
+                    "the folder has more hidden files than the sandbox can protect. The user can "
+                    "choose a smaller folder, or name the harmless ones in allow_hidden"
+                )
+        except BaseException:
+            self._project.leave()
+            raise
+        return Confined(["/bin/sh", "-c", _LIFELINE, report, *arguments], report)
+
+    def release(self, confined: Confined) -> str:
+        """Clear up after a command that has ended or been killed. Gives a note for the model."""
+        try:
+            _end_processes(confined.report)
+        finally:
+            renamed = self._project.leave()
+        if not renamed:
+            return ""
+        outcomes = [
+            f"{json.dumps(os.path.relpath(path, self._root))} "
+            + (f"is now {json.dumps(name)}" if name else "could not be renamed")
+            for path, name in sorted(renamed.items())[:_MAX_NAMED]
+        ]
+        if len(renamed) > _MAX_NAMED:
+            outcomes.append(f"and so on for {len(renamed) - _MAX_NAMED} more")
+        return (
+            "[New hidden entries, hooks and repositories could run outside the sandbox, so they "
+            f"are set aside: {', '.join(outcomes)}. Tell the user, who can rename them back.]"
+        )
+
+    def _existing(self, given: str | os.PathLike[str]) -> str:
+        path = os.path.join(self._root, os.path.expanduser(given))
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"The sandbox cannot show {path}, which does not exist.")
+        return path
+
+
+def _working_bubblewrap(search_path: str, *, network: bool) -> list[str]:
+    """The start of every command line, once it has been seen to work."""
+    program = shutil.which("bwrap", path=search_path)
+    if not program:
+        raise RuntimeError(f"{_INSTALL} {_OTHER_WAY}")
+    start = [program, *_ISOLATION, *(["--share-net"] if network else [])]
+    # In a user namespace of its own, a command could list the folder of kept output. Only from
+    # version 0.8 on, and unless it is setuid, can bubblewrap forbid that.
+    for options in ([*start, "--disable-userns"], start):
+        trial = [program, "--ro-bind", "/", "/", *options[1:], "/bin/sh", "-c", ":"]
+        done = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, env={})
+        if done.returncode == 0:
+            return options
+    cause = done.stderr.decode(errors="replace").strip()
+    raise RuntimeError(
+        f"bubblewrap cannot make a sandbox here ({cause}). {_ALLOW_NAMESPACES} {_OTHER_WAY}"
+    )
+
+
+def _end_processes(report: str) -> None:
+    """bubblewrap exits a moment before the sandbox's processes, which could still plant a file.
+
+    The first of them ends only when all the others have.
+    """
+    with suppress(OSError, ValueError):  # it never started, or has ended
+        text = Path(report).read_text()
+        os.unlink(report)
+        first = os.pidfd_open(json.loads(text)["child-pid"])
+        try:
+            signal.pidfd_send_signal(first, signal.SIGKILL)
+            ended = select.poll()
+            ended.register(first, select.POLLIN)
+            ended.poll(5000)
+        finally:
+            os.close(first)

@@ -1,0 +1,259 @@
+"""Protects what is hidden in the root: with mounts before a command, and by a check after it."""
+
+import errno
+import os
+import secrets
+import socket
+import stat
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from . import names
+from .git import Git, Repository
+from .mounts import Mounts
+from .paths import entries, follow, is_within, link_target, parents
+from .scratch import Scratch
+from .survey import Findings, Survey
+from .system import System
+
+# A path, and its target if it is a link. A link cannot be mounted on, so it can be replaced.
+_Entry = tuple[str, str | None]
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    """The project as it was when no command was running, so that none of it is a command's work.
+
+    Attributes:
+        guarded: Paths that lead to what is run outside, such as a folder of git's hooks.
+        entries: The hidden entries, and those on the way to the guarded paths.
+    """
+
+    repositories: list[Repository]
+    tracked: frozenset[str]
+    guarded: list[str]
+    entries: set[_Entry]
+    closed: list[str]
+
+
+class Project:
+    """Owns the baseline against which the commands in one root are judged. Any thread may use it.
+
+    Args:
+        given: The paths that the user has allowed, as they were spelt.
+        own_code: What this process runs, which no command may change.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        *,
+        home: str,
+        allow_hidden: Collection[str],
+        given: Sequence[str],
+        own_code: Sequence[str],
+        system: System,
+        search_path: str,
+    ) -> None:
+        self._root = root
+        self._home = home
+        self._allow_hidden = allow_hidden
+        self._given = given
+        self._own_code = own_code
+        self._system = system
+        self._scratch = Scratch()
+        self._git = Git(search_path, self._scratch)
+        inside = [real for path in given if is_within(real := os.path.realpath(path), root)]
+        self._survey = Survey([root, *inside], allow_hidden)
+        self._lock = threading.Lock()
+        self._running = 0
+        self._baseline = _Baseline([], frozenset(), [], set(), [])
+
+    def enter(self, mounts: Mounts, given: Mounts) -> None:
+        """Add the root's mounts for a command that is about to start. `leave` must follow."""
+        with self._lock:
+            found = self._survey.search()
+            if not self._running:
+                self._baseline = self._take_baseline(found)
+            self._git.show_users_settings(mounts)
+            self._show_environments(mounts, found)
+            mounts.show(self._root, writable=True)
+            self._protect_what_runs(mounts, found)
+            self._mask_secrets(mounts, found)
+            mounts.update(given)
+            for path in self._own_code:
+                if mounts.shows(path):
+                    mounts.show(path)
+            self._hide_from_git(mounts, found)
+            self._running += 1
+
+    def leave(self) -> dict[str, str | None]:
+        """Set aside what has been planted. Gives each path's new name, or `None` if that failed."""
+        with self._lock:
+            self._running -= 1
+            baseline = self._baseline
+            found = self._search_opening_folders()
+            new = self._entries(found, baseline.guarded) - baseline.entries
+            # No command can change the index, so the user has checked these out meanwhile.
+            checked_out = self._tracked(baseline.repositories) - baseline.tracked if new else ()
+            planted = [
+                path for path, _ in new if path not in checked_out and not _is_harmless(path)
+            ]
+            return {path: _set_aside(path) for path in sorted(planted, reverse=True)}
+
+    def _take_baseline(self, found: Findings) -> _Baseline:
+        work_trees = {self._root, *self._work_trees_above()}
+        for path in found.hidden:
+            if path.endswith("/.git"):
+                work_trees.add(os.path.dirname(path))
+        repositories = [each for path in sorted(work_trees) if (each := Repository.at(path))]
+        guarded = [*self._given, *(path for path in found.hidden if link_target(path))]
+        if ".git" not in self._allow_hidden:
+            guarded += [path for each in repositories for path in self._git.runs(each)]
+        tracked = self._tracked(repositories)
+        return _Baseline(
+            repositories, tracked, guarded, self._entries(found, guarded), found.closed
+        )
+
+    def _work_trees_above(self) -> list[str]:
+        """The repository of which the root is a subfolder, unless it is one of the home folder."""
+        for folder in (self._root, *parents(self._root)):
+            if is_within(self._home, folder):
+                break
+            if os.path.lexists(f"{folder}/.git"):
+                return [folder]
+        return []
+
+    def _tracked(self, repositories: list[Repository]) -> frozenset[str]:
+        return frozenset().union(*map(self._git.tracked, repositories))
+
+    def _entries(self, found: Findings, guarded: list[str]) -> set[_Entry]:
+        paths = [*found.hidden, *(f"{folder}/HEAD" for folder in found.bare)]
+        for path in guarded:
+            real, links = follow(path)
+            paths += [each for each in (real, *links) if each and self._is_inside(each)]
+        return {(path, link_target(path)) for path in paths}
+
+    def _is_inside(self, path: str) -> bool:
+        return path.startswith(f"{self._root}/")
+
+    def _is_settled(self, path: str) -> bool:
+        """Whether no running command can swap `path` for a link while bubblewrap mounts it."""
+        return (path, None) in self._baseline.entries
+
+    def _show_environments(self, mounts: Mounts, found: Findings) -> None:
+        hidden = [path for path in found.hidden if path.endswith("/.venv")]
+        for path in hidden:
+            if (target := link_target(path)) and (path, target) in self._baseline.entries:
+                self._system.show_environment(mounts, path)
+        for path in (*hidden, *found.environments):
+            self._system.show_python(mounts, path)
+
+    def _protect_what_runs(self, mounts: Mounts, found: Findings) -> None:
+        for repository in self._baseline.repositories:
+            if self._git.owns(repository) and not self._is_inside(repository.common):
+                is_open = ".git" in self._allow_hidden
+                mounts.show(repository.common, writable=is_open)
+                if not is_within(repository.work_tree, self._root):
+                    mounts.reveal(f"{repository.work_tree}/.git", writable=is_open)
+        for folder in found.bare:
+            if self._is_settled(f"{folder}/HEAD"):
+                mounts.show(folder)
+        for path in self._baseline.guarded:
+            real = follow(path)[0]
+            # A path with a hidden name has the protection of that name.
+            if real and self._is_settled(real) and not self._has_hidden_name(real):
+                mounts.show(real)
+
+    def _has_hidden_name(self, path: str) -> bool:
+        steps = path.removeprefix(self._root).split("/")
+        return any(step.startswith(".") and step not in self._allow_hidden for step in steps)
+
+    def _mask_secrets(self, mounts: Mounts, found: Findings) -> None:
+        tracked = self._tracked(self._baseline.repositories)
+        for path in found.hidden:
+            name = os.path.basename(path)
+            is_settled = self._is_settled(path)
+            if link_target(path):
+                continue
+            if not (name == ".git" or path in tracked or names.is_readable(name)):
+                self._mask(mounts, path, pinned=is_settled)
+                continue
+            if is_settled:
+                mounts.show(path)
+            if path in tracked and not names.is_readable(name):
+                self._mask_untracked(mounts, path, tracked)
+        for path in found.closed:
+            mounts.blank(path, pinned=path in self._baseline.closed)
+        for path in filter(_is_listening, found.sockets):
+            self._mask(mounts, path, pinned=False)
+
+    def _mask_untracked(self, mounts: Mounts, folder: str, tracked: frozenset[str]) -> None:
+        """A hidden folder may hold both, as `.claude` has shared settings and local ones."""
+        held = entries(folder)
+        is_submodule = any(entry.name == ".git" for entry in held)
+        for entry in held:
+            if entry.is_symlink() or entry.name == ".git" or names.is_plain_file(entry.name):
+                continue
+            if entry.path not in tracked and not is_submodule:
+                self._mask(mounts, entry.path, pinned=False)
+            elif entry.is_dir() and not is_submodule:
+                self._mask_untracked(mounts, entry.path, tracked)
+
+    def _mask(self, mounts: Mounts, path: str, *, pinned: bool) -> None:
+        if os.path.isdir(path):
+            mounts.blank(path, pinned=pinned)
+        elif os.path.exists(path):
+            mounts.stand_in(path, self._scratch.file("empty", b""), pinned=pinned)
+
+    def _hide_from_git(self, mounts: Mounts, found: Findings) -> None:
+        repositories = self._baseline.repositories
+        folders = {each.common for each in repositories}
+        folders.update(each for each in found.bare if self._is_settled(f"{each}/HEAD"))
+        for folder in folders:
+            self._git.hide_credentials(mounts, folder)
+        for repository in repositories:
+            if not is_within(repository.work_tree, self._root):
+                self._git.narrow(mounts, repository, self._root)
+
+    def _search_opening_folders(self) -> Findings:
+        """A command may have closed a folder to keep what it planted there from being found."""
+        tried = set(self._baseline.closed)
+        while True:
+            found = self._survey.search()
+            closed = set(found.closed) - tried
+            if not closed:
+                return found
+            tried |= closed
+            for folder in closed:
+                with suppress(OSError):
+                    os.chmod(folder, os.lstat(folder).st_mode | stat.S_IRUSR | stat.S_IXUSR)
+
+
+def _is_harmless(path: str) -> bool:
+    name = os.path.basename(path)
+    return bool(names.is_ours(name) or (names.is_data_file(name) and not os.path.isdir(path)))
+
+
+def _is_listening(path: str) -> bool:
+    """A socket that an earlier command left behind must stay removable. This sends nothing."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        try:
+            return probe.connect_ex(path) not in (errno.ECONNREFUSED, errno.ENOENT)
+        except OSError:  # the path is too long to ask
+            return True
+
+
+def _set_aside(path: str) -> str | None:
+    """Rename and never remove, since the user may have made the entry while the command ran."""
+    folder, name = os.path.split(path)
+    new_name = f"{name}{names.SET_ASIDE}{secrets.token_hex(4)}"
+    try:
+        if not os.access(folder, os.W_OK):
+            os.chmod(folder, os.lstat(folder).st_mode | stat.S_IWUSR)
+        os.rename(path, f"{folder}/{new_name}")
+    except OSError:
+        return None
+    return new_name
