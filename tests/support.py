@@ -21,8 +21,9 @@ def scripted(*steps, respond=None, **settings):
 
 
 def results(request):
-    """The tool results in a request's last message."""
-    return [block for block in request["messages"][-1]["content"] if block["type"] == "tool_result"]
+    """The tool results in a request's last message, apart from one that changes its tools."""
+    last = next(each for each in reversed(request["messages"]) if each["role"] != "system")
+    return [block for block in last["content"] if block["type"] == "tool_result"]
 
 
 def contents(request):

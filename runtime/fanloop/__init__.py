@@ -25,6 +25,7 @@ from ._run.result import Result
 from ._settings import Budget, Limits, Retry
 from ._tools.context import Call, Context, ToolNext
 from ._tools.deferred import Deferred
+from ._tools.given import ToolSource
 from ._tools.tool import Tool, ToolOptions, tool
 from ._turn.decisions import Decision
 from ._usage import Usage
@@ -65,6 +66,7 @@ __all__ = [
     "ToolError",
     "ToolNext",
     "ToolOptions",
+    "ToolSource",
     "UnexpectedStop",
     "Usage",
     "__version__",

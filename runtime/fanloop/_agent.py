@@ -1,11 +1,12 @@
 """An agent: settings, checked once, and the ways to start a run."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, cast, overload
 
 from typing_extensions import TypeForm
 
-from ._config import as_tools, build_config
+from ._config import build_config
 from ._conversation import Conversation
 from ._emitter import Observer
 from ._journal.content import Prompt
@@ -16,6 +17,7 @@ from ._run.handle import OnEvent, Run
 from ._run.result import Out, Result
 from ._settings import Budget, Limits, Retry
 from ._tools.context import ToolMiddleware
+from ._tools.given import ToolSource, as_tool, as_tools, name_of
 from ._tools.subagent import subagent_tool
 from ._tools.tool import Deps, Made, Tool, ToolLike, ToolOptions
 
@@ -39,7 +41,8 @@ class Agent(Generic[Deps, Out]):
 
     Args:
         model: The model's name.
-        tools: Functions, `Tool` objects, the SDK's tools, and server tools as dicts.
+        tools: Functions, `Tool` objects, the SDK's tools, server tools as dicts, and sources of
+            tools, such as an MCP server.
         system: The system prompt, as text or as text blocks.
         client: A `fanloop.Client`, or an async client of the SDK. The default is `Client()`, which
             reads the `ANTHROPIC_*` variables.
@@ -68,7 +71,7 @@ class Agent(Generic[Deps, Out]):
         self,
         model: str,
         *,
-        tools: Iterable[ToolLike[Deps]] = (),
+        tools: Iterable[ToolLike[Deps] | ToolSource] = (),
         system: str | Sequence[Mapping[str, Any]] | None = None,
         client: "AnyClient | None" = None,
         output: TypeForm[Out] = str,  # type: ignore[assignment]
@@ -124,13 +127,17 @@ class Agent(Generic[Deps, Out]):
 
     @property
     def tools(self) -> Sequence[Tool[Deps]]:
-        """The tools that run in this process, so not those of the server."""
-        return tuple(self._config.toolbox.tools.values())
+        """The tools that run in this process, so not the server's. Its sources are read now."""
+        toolbox = self._config.toolbox
+        tools = dict(toolbox.all_tools)
+        for each in map(as_tool, toolbox.from_sources()):
+            tools.setdefault(name_of(each), each)
+        return tuple(each for each in tools.values() if isinstance(each, Tool))
 
     @property
-    def definitions(self) -> Sequence[Tool[Deps] | Mapping[str, Any]]:
-        """All its tools, the server's as dicts. Use it to add one with `replace`."""
-        tools: Sequence[Tool[Deps] | Mapping[str, Any]] = self._arguments["tools"]
+    def definitions(self) -> Sequence[Tool[Deps] | Mapping[str, Any] | ToolSource]:
+        """All its tools and sources, the server's tools as dicts. Add to it with `replace`."""
+        tools: Sequence[Tool[Deps] | Mapping[str, Any] | ToolSource] = self._arguments["tools"]
         return tools
 
     def replace(self, **settings: Any) -> Self:
@@ -144,6 +151,7 @@ class Agent(Generic[Deps, Out]):
         copy = object.__new__(type(self))
         vars(copy).update(vars(self))  # a subclass may have attributes, and another constructor
         Agent.__init__(copy, **(self._arguments | settings))
+        copy._config = replace(copy._config, original_tools=self._config.original_tools)
         return copy
 
     def check_deps(self, deps: object) -> None:
@@ -257,7 +265,7 @@ class Agent(Generic[Deps, Out]):
             name=name,
             description=description,
             options=options,
-            tools=self.tools,
+            tools=tuple(self._config.toolbox.tools.values()),
             models=self._config.models,
         )
         return cast("Made[Deps]", made)

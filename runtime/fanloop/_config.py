@@ -7,12 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ._calls.environment import Toolbox
+from ._calls.toolbox import Toolbox
 from ._emitter import Observer
-from ._journal.content import Block, as_blocks, encodable, plain, storable
+from ._journal.content import Block, as_blocks, encodable, storable
 from ._journal.late_results import WAIT_TOOL
 from ._journal.media import CLOUD_IMAGE_CHARS, IMAGE_CHARS
-from ._journal.repair import is_read_only_server_tool
 from ._output import AnswerCheck, OutputParser, Validator, output_format
 from ._request.client import Client
 from ._request.encode import EncodedSettings
@@ -20,7 +19,8 @@ from ._request.middleware import ModelMiddleware
 from ._request.pricing import price
 from ._settings import Budget, Limits, Retry, check_standing, require_at_least
 from ._tools.context import ToolMiddleware
-from ._tools.tool import Tool, check_name
+from ._tools.given import AnyTool, Definition, ToolSource, as_tool, is_read_only, name_of
+from ._tools.tool import Tool
 
 _NOT_PARAMS = {
     **{name: f"use Agent({name}=...)" for name in ("model", "tools", "system", "max_tokens")},
@@ -46,6 +46,8 @@ class RunConfig:
     Attributes:
         settings: The system prompt, the tools and the other request fields.
         unforced_settings: The same with a free `tool_choice`, if `settings` forces a call.
+        original_tools: The definitions that the agent had before any `replace`.
+        is_third_party: The client is Bedrock's or Vertex's, which lack some features.
     """
 
     model: str
@@ -53,6 +55,8 @@ class RunConfig:
     settings: EncodedSettings
     unforced_settings: EncodedSettings | None
     toolbox: Toolbox
+    original_tools: Sequence[Definition]
+    is_third_party: bool = False
     output: OutputParser | None
     answer_check: AnswerCheck | None
     uses_threads: bool
@@ -74,12 +78,12 @@ class RunConfig:
     @property
     def tools_with_effects(self) -> list[str]:
         """The names of the tools that may change something, whether here or on the server."""
-        names = [name for name, each in self.toolbox.tools.items() if not each.read_only]
-        own = [each.definition for each in self.toolbox.tools.values()]
-        for definition in self.settings.tools:
-            kind = str(definition.get("type"))
-            if not (definition in (*own, WAIT_TOOL) or is_read_only_server_tool(kind)):
-                names.append(definition.get("name") or kind)
+        tools = [*self.toolbox.all_tools.values(), *map(as_tool, self.toolbox.from_sources())]
+        names = [
+            each.name if isinstance(each, Tool) else each.get("name") or str(each.get("type"))
+            for each in tools
+            if not is_read_only(each) and each != WAIT_TOOL
+        ]
         if self.settings.params.get("mcp_servers"):
             names.append("mcp_servers")
         return names
@@ -89,7 +93,18 @@ class RunConfig:
         if not _is_bedrock_or_vertex(client):
             return replace(self, client=client)
         toolbox = replace(self.toolbox, image_chars=CLOUD_IMAGE_CHARS)
-        return replace(self, client=client, toolbox=toolbox, uses_threads=False)
+        return replace(
+            self, client=client, toolbox=toolbox, uses_threads=False, is_third_party=True
+        )
+
+    def with_toolbox(self, toolbox: Toolbox) -> "RunConfig":
+        """The same settings with the tools that a run has come to have."""
+        settings = self.settings.with_tools(toolbox.definitions)
+        unforced = _unforced(settings)
+        forced = unforced and settings.params["tool_choice"].get("name")
+        if unforced and forced and forced not in toolbox.all_tools:
+            settings, unforced = unforced, None  # the tool to be called has gone
+        return replace(self, toolbox=toolbox, settings=settings, unforced_settings=unforced)
 
     def settings_after(self, called: Set[str]) -> EncodedSettings:
         """A forced `tool_choice` holds until the turn has made the call, or it would never end."""
@@ -131,7 +146,7 @@ amendment: ContextVar[Callable[[RunConfig], RunConfig] | None] = ContextVar(
 def build_config(
     *,
     model: str,
-    tools: Sequence[Tool[Any] | dict[str, Any]],
+    tools: Sequence[AnyTool | ToolSource],
     system: str | Sequence[Mapping[str, Any]] | None,
     client: Any,
     output: Any,
@@ -168,27 +183,28 @@ def build_config(
     if output not in (str, None):
         parser, answer_format = output_format(output)
         fields["output_config"] = {**fields.get("output_config", {}), "format": answer_format}
-    definitions = tuple(each.definition if isinstance(each, Tool) else each for each in tools)
-    runnable = {each.name: each for each in tools if isinstance(each, Tool)}
+    fixed = [each for each in tools if isinstance(each, Tool | dict)]
+    runnable = {each.name: each for each in fixed if isinstance(each, Tool)}
     has_wait = any(each.background_after is not None for each in runnable.values())
-    _check_names(tools, has_wait=has_wait)
-    if has_wait:
-        definitions += (WAIT_TOOL,)
-    settings = EncodedSettings(_system_prompt(system), definitions, fields)
+    toolbox = Toolbox(
+        all_tools=_by_name(fixed, has_wait=has_wait),
+        tools=runnable,
+        sources=[each for each in tools if not isinstance(each, Tool | dict)],
+        timeout=tool_timeout or math.inf,
+        max_parallel=max_parallel_calls,
+        middleware=tuple(tool_middleware),
+        image_chars=IMAGE_CHARS,
+        has_wait=has_wait,
+    )
+    settings = EncodedSettings(_system_prompt(system), toolbox.definitions, fields)
 
     config = RunConfig(
         model=model,
         client=None,
         settings=settings,
         unforced_settings=_unforced(settings),
-        toolbox=Toolbox(
-            tools=runnable,
-            timeout=tool_timeout or math.inf,
-            max_parallel=max_parallel_calls,
-            middleware=tuple(tool_middleware),
-            image_chars=IMAGE_CHARS,
-            has_wait=has_wait,
-        ),
+        toolbox=toolbox,
+        original_tools=settings.tools,
         output=parser,
         answer_check=None if validate is None else AnswerCheck.of(validate),
         uses_threads=thread,
@@ -207,47 +223,21 @@ def build_config(
     return config if client is None else config.with_client(client)
 
 
-def as_tools(given: Iterable[Any]) -> tuple[Tool[Any] | dict[str, Any], ...]:
-    """Each as a `Tool` that runs here, or as the definition of one that the server runs."""
-    if not isinstance(given, Iterable):
-        raise TypeError(f"tools takes a list: [{given!r}].")
-    return tuple(map(_as_tool, given))
-
-
-def _as_tool(given: Any) -> Tool[Any] | dict[str, Any]:
-    if isinstance(given, Mapping):
-        if "input_schema" in given:
-            name = given.get("name")
-            raise TypeError(
-                f"Tool {name!r} has no function to run. Use tool(function, schema=...)."
-            )
-        definition: dict[str, Any] = plain(given)
-        return definition
-    made: Tool[Any] = given if isinstance(given, Tool) else Tool(given)
-    if made.signature.needs_self and made.origin is made:
-        raise TypeError(
-            f"Tool {made.name!r} is a method. Take it from an instance, not from the class."
-        )
-    return made
-
-
-def _check_names(tools: Iterable[Tool[Any] | dict[str, Any]], *, has_wait: bool) -> None:
-    seen = set()
+def _by_name(tools: Iterable[AnyTool], *, has_wait: bool) -> dict[str, AnyTool]:
+    named = {}
     for each in tools:
-        name = each.name if isinstance(each, Tool) else each.get("name")
-        if name is None:
-            continue
-        check_name(name)
+        name = name_of(each)
         if name == "wait" and has_wait:
             raise ValueError(
                 "With background_after, the runtime adds a tool named 'wait' itself. "
                 "Leave yours out, or rename it with tool(function, name='...')."
             )
-        if name in seen:
+        if name in named:
             raise ValueError(
                 f"Two tools are named {name!r}. Rename one with tool(function, name='...')."
             )
-        seen.add(name)
+        named[name] = each
+    return named
 
 
 def _check_types(*, model: object, client: object, **groups: object) -> None:

@@ -41,6 +41,7 @@ class PendingCall:
         info: The text of a question, or the `info` of the `Deferred` that the tool has returned.
         expires_at: Its deadline, in Unix seconds.
         schema: The JSON schema of a question's answer, or of the `input` that `approve` takes.
+        for_client: Its tool is one that a client has brought, and none of the agent's.
     """
 
     id: str
@@ -51,6 +52,7 @@ class PendingCall:
     info: Any = None
     expires_at: float | None = None
     schema: dict[str, Any] | None = None
+    for_client: bool = False
 
     @property
     def call_id(self) -> str:

@@ -150,7 +150,7 @@ def test_the_applications_mistakes_raise_at_once():
     with pytest.raises(TypeError, match="deps"):
         SSEResponse(runs, conversation="c", deps=1)
     with pytest.raises(ValueError, match="browser_tools"):
-        AGUIResponse(runs, request, conversation="c", accept=["tools"])
+        AGUIResponse(runs, request, conversation="c", browser_tools="highlight")
 
 
 @pytest.mark.slow

@@ -317,6 +317,7 @@ class Execution:
             memory=environment.turn.memory,
             reply_number=self._reply_number,
             ask=self._ask,
+            tools=environment.tools,
         )
 
     def _slots_needed(self, tool: Tool[Any]) -> list[Slots]:

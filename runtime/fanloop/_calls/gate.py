@@ -41,7 +41,10 @@ def wait_at_gate(call_id: str, tool: Tool[Any], kind: WaitsFor) -> Waiting:
     """The entry with which a call begins to wait before it runs."""
     now = time()
     schema = tool.definition.get("input_schema") if kind == "approval" else None
-    return Waiting(call_id, kind, now, expires_at=deadline(now, tool.expires_after), schema=schema)
+    expires_at = deadline(now, tool.expires_after)
+    return Waiting(
+        call_id, kind, now, expires_at=expires_at, schema=schema, for_client=tool.is_from_client
+    )
 
 
 async def _rule(environment: Environment, tool: Tool[Any], call: Call) -> Ruling:

@@ -33,6 +33,7 @@ from .slots import NotStarted
 from .waits import Waits
 
 _BEHIND_A_STUCK_CALL = "an earlier call timed out but still runs, and they may not overlap."
+_TOOL_IS_GONE = "its tool has been removed or redefined."
 
 
 class Scheduler:
@@ -318,6 +319,7 @@ class Scheduler:
 
     def _record(self) -> None:
         if self._recorder.due:
+            self._environment.tools.record()  # so that no result is stored without what it did
             for execution in self._recorder.record():
                 self._forget(execution)
                 if self._plan.is_parked(execution):  # the answer came before its tool deferred
@@ -340,7 +342,7 @@ class Scheduler:
                 else:
                     ready.append(execution)
         for execution in ready:
-            if self._stuck or execution.call.toolset:
+            if self._stuck or execution.call.toolset or self._environment.tools.may_change:
                 execution.problem = execution.problem or self._obstacle(execution)
             tool = execution.tool
             if tool and not (tool.read_only or execution.problem):
@@ -352,6 +354,8 @@ class Scheduler:
 
     def _obstacle(self, execution: Execution) -> ToolError | None:
         """Why a call that the plan allows must fail instead of running, if it must."""
+        if execution.tool and not self._environment.tools.still_has(execution.tool):
+            return NotStarted(_TOOL_IS_GONE)
         family = execution.call.toolset
         if family and self._journal.has_failed_before(execution.call.id, toolset=family):
             return ToolError(not_executed(family))

@@ -52,6 +52,8 @@ class Reply(_Entry, frozen=True):
         usage: Version 1 counted spending here. Now each request has a `Spent`.
         setup: A hash of the system prompt and the tools.
         problems: Why a call's input was unusable, by the call's id.
+        tools: The request's `tools`, where later requests must repeat them and could not know them.
+        tool_changes: The blocks of a system message with which the request ended.
     """
 
     content: list[Block]
@@ -61,6 +63,24 @@ class Reply(_Entry, frozen=True):
     container: dict[str, Any] | None = None
     problems: dict[str, str] = {}
     at: float = 0
+    tools: list[dict[str, Any]] | None = None
+    tool_changes: list[Block] = []
+
+
+class Selection(_Entry, frozen=True):
+    """The names of all the tools that code has added to the conversation, and removed from it."""
+
+    added: list[str] = []
+    removed: list[str] = []
+
+
+NO_SELECTION = Selection()
+
+
+class ClientTools(_Entry, frozen=True):
+    """The tools that a client answers, until the next prompt. `None` repeats the last ones."""
+
+    definitions: list[dict[str, Any]] | None = None
 
 
 class ServerStarted(_Entry, frozen=True):
@@ -111,6 +131,7 @@ class Waiting(_Entry, frozen=True):
         info: A question's text, or what a tool has said of the job that it handed off.
         default: The call's result once `expires_at` has come. Without one, that is an error.
         schema: Of a question's answer, or of the arguments that an approval may give.
+        for_client: Its tool is one of the `ClientTools`.
     """
 
     id: str
@@ -120,6 +141,7 @@ class Waiting(_Entry, frozen=True):
     expires_at: float | None = None
     default: Content | None = None
     schema: dict[str, Any] | None = None
+    for_client: bool = False
 
 
 class Verdict(_Entry, frozen=True, tag="decision"):
@@ -298,6 +320,8 @@ Entry: TypeAlias = (
     | Steering
     | Delivery
     | Reply
+    | Selection
+    | ClientTools
     | ServerStarted
     | Lost
     | Spent

@@ -1,12 +1,13 @@
 """The messages that the next request begins with."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .content import SERVER_CALLS, Block, Message, means_another_pass, user_message
-from .entries import Restart, Revision
+from .entries import Reply, Restart, Revision
 from .late_results import with_late_results, without_orphans
 from .repair import with_system_in_place, without_loose_ends
+from .tool_changes import system_message, without_tool_changes
 
 
 class Checkpoint(NamedTuple):
@@ -16,6 +17,8 @@ class Checkpoint(NamedTuple):
     length: int
     last_blocks: int  # input may have joined the last message since
     setup: str | None
+    declared: list[dict[str, Any]] | None
+    tool_changes: tuple[Block, ...] | None
 
 
 class Measurement(NamedTuple):
@@ -37,6 +40,8 @@ class History:
         self._messages: list[Message] = []
         self._edition = 0
         self._setup: str | None = None
+        self._declared: list[dict[str, Any]] | None = None
+        self._tool_changes: tuple[Block, ...] | None = None
         self._server_calls: dict[str, Block] = {}
         self._measured: Measurement | None = None
         self._last_was_sent = False
@@ -54,6 +59,16 @@ class History:
     def setup(self) -> str | None:
         """The hash of the system prompt and the tools that the thinking in it is bound to."""
         return self._setup
+
+    @property
+    def declared(self) -> Sequence[dict[str, Any]] | None:
+        """The definitions of those tools, if a reply has recorded them."""
+        return self._declared
+
+    @property
+    def tool_changes(self) -> Sequence[Block] | None:
+        """The blocks that amend those tools and are in force. `None` if it has never held any."""
+        return self._tool_changes
 
     @property
     def server_calls(self) -> Mapping[str, Block]:
@@ -91,13 +106,28 @@ class WritableHistory(History):
     def mark_sent(self) -> None:
         self._last_was_sent = True
 
-    def add_reply(self, content: list[Block], setup: str, tokens: int) -> None:
-        self._setup = setup
+    def add_reply(self, reply: Reply, tokens: int) -> None:
+        content = reply.content
+        if reply.tools is not None or reply.setup != self._setup:
+            self._declared = reply.tools
+        self._setup = reply.setup
         self._last_was_sent = True
-        if content:
-            self._messages.append({"role": "assistant", "content": content})
-            self._follow_server_calls(content)
-            self._measure(content, tokens)
+        if not content:
+            return
+        if reply.tool_changes:
+            self._messages.append(system_message(reply.tool_changes))
+            self._tool_changes = (*(self._tool_changes or ()), *reply.tool_changes)
+        self._messages.append({"role": "assistant", "content": content})
+        self._follow_server_calls(content)
+        self._measure(content, tokens)
+        if self._tool_changes:
+            self._follow_compaction(content)
+
+    def _follow_compaction(self, reply: list[Block]) -> None:
+        """After a summary of the API's own, only the tool changes that it lists are in force."""
+        for block in reply:
+            if block["type"] == "compaction" and block.get("content"):
+                self._tool_changes = tuple(block.get("tool_changes") or ())
 
     def _measure(self, reply: list[Block], tokens: int) -> None:
         """Take the API's count as the history's size, unless it is a sum over several passes."""
@@ -135,12 +165,17 @@ class WritableHistory(History):
         self._messages[index] = user_message(blocks)
 
     def restart(self, entry: Restart) -> None:
+        """Nothing is bound to the old tools after this, so the next request declares its own."""
         if entry.messages or entry.replaced:
             rest = without_orphans(without_loose_ends(self._messages[entry.replaced :]))
             self._replace(entry.messages + rest)
-        else:
+        if self._tool_changes is not None:
+            self._replace(without_tool_changes(self._messages))
+        if not (entry.messages or entry.replaced):
             self._tidy()
         self._setup = None
+        self._declared = None
+        self._tool_changes = None
         self._server_calls.clear()
         self._last_was_sent = False
         if entry.reason == "import":
@@ -167,7 +202,9 @@ class WritableHistory(History):
         """Of the first `length` messages, by default all."""
         length = len(self._messages) if length is None else length
         last_blocks = len(self._messages[length - 1]["content"]) if length else 0
-        return Checkpoint(self._messages, length, last_blocks, self._setup)
+        return Checkpoint(
+            self._messages, length, last_blocks, self._setup, self._declared, self._tool_changes
+        )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go back to a checkpoint. Any later one is void after this."""
@@ -179,6 +216,8 @@ class WritableHistory(History):
         self._replace(messages)
         self._tidy_length = tidy_length
         self._setup = checkpoint.setup
+        self._declared = checkpoint.declared
+        self._tool_changes = checkpoint.tool_changes
         self._server_calls.clear()
         self._last_was_sent = False
 

@@ -18,6 +18,7 @@ from .entries import Restart
 from .media import left_out, repair_block
 from .repair import repair_reply, result_block, without_loose_ends
 from .shapes import check_entry
+from .tool_changes import changes_tools, without_tool_changes
 from .values import allowed_for, read_value
 
 UNKNOWN_OUTCOME = (
@@ -66,7 +67,10 @@ def _repaired(given: list[Any]) -> list[Message]:
             _add(messages, "assistant", content)
     _add(messages, "user", _user_blocks([], calls))
     resumable = _resumable_server_calls(messages)
-    return without_loose_ends(messages + system, keep_thinking=True, keep_calls=resumable)
+    # The agent says which tools there are. Thinking is bound to the changes, and goes with them.
+    keep_thinking = not any(map(changes_tools, messages))
+    messages = without_tool_changes(messages + system)
+    return without_loose_ends(messages, keep_thinking=keep_thinking, keep_calls=resumable)
 
 
 def _merged(given: list[Any]) -> list[Message]:

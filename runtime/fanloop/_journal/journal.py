@@ -9,12 +9,21 @@
 
 import enum
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Final, Literal, Self, TypeAlias
+from typing import Any, Final, Literal, Self, TypeAlias
 
 from .._usage import Usage
 from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall
 from .content import Block, Message
-from .entries import CallResult, Ended, Entry, Queued, Slept, check_input_id
+from .entries import (
+    NO_SELECTION,
+    CallResult,
+    Ended,
+    Entry,
+    Queued,
+    Selection,
+    Slept,
+    check_input_id,
+)
 from .history import History, WritableHistory
 from .inbox import Inbox
 from .repair import has_side_effects, result_block
@@ -68,6 +77,9 @@ class Journal:
         self._failures: list[str] = []
         self._sleeps: list[Slept] = []
         self._queued: dict[str, Queued] = {}
+        self._selection = NO_SELECTION
+        self._client_tools: Sequence[dict[str, Any]] = ()
+        self._last_client_tools: Sequence[dict[str, Any]] = ()
 
         # These views are read many times in each round, and a property would cost a call.
         self.entries: Final[Sequence[Entry]] = self._entries
@@ -227,6 +239,22 @@ class Journal:
     def has_used_background(self) -> bool:
         """Whether the history may hold results that need the `wait` tool."""
         return self._has_used_background
+
+    # Tools
+
+    @property
+    def selection(self) -> Selection:
+        return self._selection
+
+    @property
+    def client_tools(self) -> Sequence[dict[str, Any]]:
+        """The definitions that a client has brought to this turn."""
+        return self._client_tools
+
+    @property
+    def last_client_tools(self) -> Sequence[dict[str, Any]]:
+        """The latest that a client has brought to any turn."""
+        return self._last_client_tools
 
     # Calls
 

@@ -91,6 +91,7 @@ def check_blocks(blocks: list[Any]) -> None:
 
 def _check_reply(reply: entries.Reply) -> None:
     check_blocks(reply.content)
+    check_blocks(reply.tool_changes)
     for block in reply.content:
         # A call of an imported history may lack its name, since that call is never run.
         if block["type"] == "tool_use" and not isinstance(block.get("name"), str):

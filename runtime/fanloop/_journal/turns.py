@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from .content import Block
-from .entries import Ended
+from .entries import Ended, Selection
 from .history import Checkpoint
 
 
@@ -32,6 +32,7 @@ class BeforeTurn(msgspec.Struct, frozen=True):
     was_answered: bool
     ending: Ended | None
     allowance: Allowance
+    selection: Selection
 
 
 class TurnRecord(msgspec.Struct, frozen=True):

@@ -134,6 +134,11 @@ class WritableJournal(Journal):
                 self._note_id(entry.id)
             case entries.Slept():
                 self._sleeps.append(entry)
+            case entries.Selection():
+                self._selection = entry
+            case entries.ClientTools():
+                self._last_client_tools = entry.definitions or self._last_client_tools
+                self._client_tools = () if entry.definitions == [] else self._last_client_tools
         self._entries.append(entry)
         if not calls.awaited:
             self._extend_history()
@@ -176,8 +181,10 @@ class WritableJournal(Journal):
             was_answered=self._is_last_reply_final,
             ending=self._ending,
             allowance=self._allowance,
+            selection=self._selection,
         )
         self._turns.append(TurnRecord(prompt, before))
+        self._client_tools = ()
         self._keeps_unsigned_thinking = True
         self._allowance = Allowance()
         self._ending = None
@@ -206,7 +213,7 @@ class WritableJournal(Journal):
         if reply.container:
             self._container_id = reply.container["id"]
         self._note_server_effects(reply.content)
-        self._history.add_reply(reply.content, reply.setup, self._last_request_tokens)
+        self._history.add_reply(reply, self._last_request_tokens)
         self._last_request_tokens = 0  # middleware may give the next reply with no request
         self._last_reply = reply.content
         self._last_stop = reply.stop_reason
@@ -307,6 +314,7 @@ class WritableJournal(Journal):
         self._last_stop = None
         self._ending = before.ending
         self._allowance = before.allowance
+        self._selection = before.selection
         self._streaming_effects.clear()
         self._inbox = Inbox()
         self._rewind_note = before.rewind_note + entry.note

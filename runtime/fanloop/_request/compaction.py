@@ -18,6 +18,7 @@ from .._journal.entries import Restart
 from .._journal.history import History
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop
+from .._journal.tool_changes import without_tool_changes
 from .._journal.turns import TurnRecord
 from .footprint import estimate_tokens
 
@@ -75,7 +76,7 @@ class Split:
     async def summarise_transcript(self, summarise: Summarise) -> str:
         """A summary of the older messages as text, which works however large they are."""
         lines = []
-        for message in self.older:
+        for message in without_tool_changes(self.older):
             for block in message["content"]:
                 if block["type"] not in THINKING:
                     text = _describe(block)
@@ -87,7 +88,7 @@ class Split:
     def restart(self, summary: str) -> Restart:
         opening = user_message([*self._task, text_block(_HEADING + summary)])
         # A summary would take away their authority.
-        system = [message for message in self.older if message["role"] == "system"]
+        system = [each for each in without_tool_changes(self.older) if each["role"] == "system"]
         lasting = [message for message in system if message.get("clear_at", "never") == "never"]
         return Restart("compaction", [opening, *lasting], len(self.older))
 

@@ -20,6 +20,7 @@ from .footprint import BYTES_PER_TOKEN
 
 _MAX_MARKERS = 4
 _PIECE_BYTES = 2**17
+INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
 EPHEMERAL = {"type": "ephemeral"}
 # What changes from request to request goes last. Fields that are not named here have place 0.
 _PLACES = {
@@ -98,11 +99,22 @@ class EncodedSettings:
     def with_params(self, **changes: Any) -> "EncodedSettings":
         return EncodedSettings(self.system, self.tools, {**self.params, **changes})
 
+    def with_tools(self, tools: Sequence[dict[str, Any]]) -> "EncodedSettings":
+        return EncodedSettings(self.system, tools, self.params)
+
+    @property
+    def with_inline_tools(self) -> "EncodedSettings":
+        """For a request whose messages may change its tools."""
+        return self if INLINE_TOOLS_BETA in self.betas else self._with_inline_tools_beta
+
+    @cached_property
+    def _with_inline_tools_beta(self) -> "EncodedSettings":
+        return self.with_params(betas=[*self.betas, INLINE_TOOLS_BETA])
+
     @cached_property
     def without_wait(self) -> "EncodedSettings":
         """For a model that has no async tools."""
-        tools = tuple(tool for tool in self.tools if tool is not WAIT_TOOL)
-        return EncodedSettings(self.system, tools, self.params)
+        return self.with_tools(tuple(tool for tool in self.tools if tool is not WAIT_TOOL))
 
     def body(
         self,

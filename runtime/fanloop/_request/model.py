@@ -8,6 +8,7 @@ import anyio
 
 from .._errors import ModelUnavailable, RunError
 from .._event_loop import TaskGroup
+from .._journal.repair import with_system_in_place
 from .._parts import RunParts
 from .._settings import Retry
 from .._usage import Usage
@@ -201,9 +202,8 @@ class Model:
         messages = list(request.history.messages)
         retry_in = 0 if backoff.exhausted else backoff.delay
         if note := await request.preview.discard(failure.reason, retry_in):
-            request = request.replace(
-                history=EncodedHistory([*messages, note], request.history.edition)
-            )
+            messages = with_system_in_place([*messages, note])
+            request = request.replace(history=EncodedHistory(messages, request.history.edition))
         return request.replace(attempt=request.attempt + 1)
 
 

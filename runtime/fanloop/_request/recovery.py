@@ -1,21 +1,25 @@
 """Gets a reply even if the history is too large, or holds something that the API turns down.
 
 Each cure is tried on a draft of the history. From the outside in, they are: a summary, doing
-without async tools, and taking out what the API objects to.
+without async tools, taking out what the API objects to, and doing without tool changes.
 """
 
 from collections.abc import Iterator
+from logging import WARNING
 
 from .._errors import ContextOverflow, ModelUnavailable, RequestRejected
 from .._journal import revisions
 from .._journal.entries import Restart, Revision
 from .._journal.late_results import WAIT_TOOL, as_ordinary_calls
 from .._journal.stops import OwnStop, stop_for
+from .._journal.tool_changes import system_message
+from .._log import log
 from .._parts import RunParts
 from .._turn import replies
 from ..events import HistoryCompacted
 from . import compaction
 from .carryover import encoded_history
+from .declarations import Declaration, Declarer, blames_tool_changes, may_blame_tool_changes
 from .draft import Draft
 from .encode import EncodedHistory, EncodedSettings
 from .model import Model
@@ -36,9 +40,15 @@ class Recovery:
         draft: With the changes that have helped so far.
         settings: Those of the request, or the same without `wait` if only that has worked.
         wait_rejection: What the server said to the request with `wait`, in that case.
+        sent: How the request with the reply has told the model of its tools.
     """
 
-    def __init__(self, parts: RunParts, model: Model, request: Request) -> None:
+    def __init__(
+        self, parts: RunParts, model: Model, request: Request, declarer: Declarer, plan: Declaration
+    ) -> None:
+        self.sent = plan
+        self._began_in_place = plan.is_in_place
+        self._declarer = declarer
         self._turn = parts.turn
         self._journal = parts.turn.journal
         self.draft = Draft(self._journal.history)
@@ -81,7 +91,8 @@ class Recovery:
             in_place: First ask within the conversation, which is cached. The history must still fit
                 the window, and the settings must leave the model free to answer in plain text.
         """
-        request = self._request.replace(settings=self.settings)
+        settings = self._declarer.declare(self.draft.history, self.settings).settings
+        request = self._request.replace(settings=settings)
         summariser = Summariser(self._parts, self._model, request)
         summary = await summariser.in_place(self.draft.history) if in_place else None
         summary = summary or await split.summarise_transcript(summariser.of_transcript)
@@ -188,30 +199,64 @@ class Recovery:
         settings = settings or self.settings
         await self._request.preview.discard(OwnStop.REJECTED)
         reply = await self._send(candidate, settings, may_retry=may_retry)
-        self.draft = candidate
         self.settings = settings
         return reply
 
     async def _send(
         self, draft: Draft, settings: EncodedSettings, *, may_retry: bool = True
     ) -> ModelReply:
-        if draft.changes:
-            history = EncodedHistory(draft.history.messages, draft.history.edition)
+        """If the server may lack tool changes, ask once more with the tools in `tools`."""
+        declaration = self._declarer.declare(draft.history, settings)
+        try:
+            return await self._send_once(draft, declaration, may_retry=may_retry)
+        except RequestRejected as error:
+            can_do_without = declaration.is_in_place or declaration.settings.betas != settings.betas
+            if not (can_do_without and may_blame_tool_changes(error)):
+                raise
+            if declaration.is_in_place:
+                self._begin_changes()
+                draft = draft.then(Restart("setup"))
+            await self._request.preview.discard(OwnStop.REJECTED)
+            try:
+                reply = await self._send_once(draft, Declaration(settings), may_retry=may_retry)
+            except RequestRejected:
+                if blames_tool_changes(error):
+                    raise
+                raise error from error.__cause__
+        self._declarer.give_up()
+        log(WARNING, "tool_changes_off", run_id=self._parts.emitter.run_id)
+        return reply
+
+    async def _send_once(
+        self, draft: Draft, declaration: Declaration, *, may_retry: bool
+    ) -> ModelReply:
+        """The draft is adopted if a reply comes."""
+        if self._began_in_place and not declaration.is_in_place:
+            revision = as_ordinary_calls(draft.history.messages)  # their tools may be gone
+            draft = draft.then(revision) if revision.messages else draft
+        messages = draft.history.messages
+        if declaration.changes:
+            messages = [*messages, system_message(declaration.changes)]
+        if draft.changes or declaration.changes:
+            history = EncodedHistory(messages, draft.history.edition)
         else:
             history = encoded_history(self._turn)
         request = self._request.replace(
-            settings=settings,
+            settings=declaration.settings,
             history=history,
             container_id=self._container_id(draft),
             may_retry=may_retry,
         )
-        return await self._model.ask(request)
+        reply = await self._model.ask(request)
+        self.draft = draft
+        self.sent = declaration
+        return reply
 
     def _container_id(self, draft: Draft) -> str | None:
         if self._journal.container_id is None or not draft.has_container:
             return None
         # The API refuses a container unless a server tool may use it.
-        is_unchanged = self._journal.history.setup == self.settings.fingerprint
+        is_unchanged = self._journal.history.setup == self.sent.settings.fingerprint
         has_server_tool = any("type" in t and t is not WAIT_TOOL for t in self.settings.tools)
         return self._journal.container_id if is_unchanged or has_server_tool else None
 

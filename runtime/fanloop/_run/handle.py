@@ -9,6 +9,7 @@ from typing import Any, Generic, Self
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from .._calls.toolbox import RunTools
 from .._config import RunConfig, amendment
 from .._conversation import Conversation
 from .._errors import LimitReached, StoreError
@@ -108,6 +109,23 @@ class Run(Generic[Out]):
         ended, when the conversation takes the decisions.
         """
         self._entered().decide(decisions)
+
+    def add_tools(self, *tools: Any) -> None:
+        """Give the model more tools, from its next request on and in this conversation only.
+
+        Each is what `Agent(tools=...)` takes, but for a source. One that was removed comes back.
+        Functions cannot be stored, so a conversation that is loaded again has lost the new ones.
+
+        Raises `ValueError`, and adds none, if one has the name of another of the agent's tools.
+        """
+        self._entered().select_tools(RunTools.add, tools)
+
+    def remove_tools(self, *tools: Any) -> None:
+        """Take tools away from this conversation, for good. Give the tools, or their names.
+
+        Their calls that have not started are refused, and those that are running go on.
+        """
+        self._entered().select_tools(RunTools.remove, tools)
 
     def cancel(self) -> None:
         """Stop the run now. Its events end with `run_finished`, and nothing is raised."""

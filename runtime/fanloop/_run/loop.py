@@ -169,9 +169,10 @@ class Loop:
 
     async def _take_reply(self) -> None:
         turns = self._journal.turns
-        settings = self._config.settings_after(turns[-1].called if turns else set())
+        config = self._requester.refresh_tools()
+        settings = config.settings_after(turns[-1].called if turns else set())
         # The next round reads this one from the cache, unless its `tool_choice` is another.
-        has_next_round = bool(settings.tools) and not self._config.forces_a_call(settings)
+        has_next_round = bool(settings.tools) and not config.forces_a_call(settings)
         # A first prompt with a typed answer is an extraction, which is rarely followed up.
         is_extraction = self._config.output is not None and len(turns) < 2
         is_reused = has_next_round or (self._continues and not is_extraction)
@@ -205,7 +206,7 @@ class Loop:
         self._scheduler.close()
         text = "A limit is reached. For this one reply use no tools, and give your best answer."
         self._turn.extend(replies.note(self._journal, text))
-        settings = self._config.settings
+        settings = self._requester.refresh_tools().settings
         settings = settings.with_params(tool_choice={"type": "none"} if settings.tools else None)
         reply = await self._requester.ask(settings, is_reused=False, is_budgeted=False)
         stop = stop_for(reply.stop_reason)

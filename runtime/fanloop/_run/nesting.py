@@ -28,9 +28,10 @@ def config_inside_a_call(config: RunConfig, loop: EventLoop) -> RunConfig:
     call = _open_call()
     if call is None:
         return config
-    # `as_tool` has checked its own agent already.
-    if call.tool and call.tool.read_only and not call.tool.is_subagent:
-        config.check_read_only(call.tool.name)
+    if call.tool and call.tool.read_only:
+        if not call.tool.is_subagent:  # `as_tool` has checked its own agent already
+            config.check_read_only(call.tool.name)
+        config = replace(config, toolbox=replace(config.toolbox, is_read_only=True))
     standing = call.environment.standing
     if standing.priority or standing.tenant is not None:
         tenant = standing.tenant if config.tenant is None else config.tenant
@@ -55,12 +56,13 @@ def identify(config: RunConfig, deps: object, caller: Execution) -> Identity | N
     code = sorted(getattr(innermost(each), "__qualname__", "") for each in functions)
     settings = config.settings
     middleware = (*config.model_middleware, *config.toolbox.middleware)
+    sources = map(id, config.toolbox.sources)
     check = config.answer_check.function if config.answer_check else None
     return Identity(
         hash=short_hash([config.model, settings.fingerprint, settings.params, code]),
         setup=settings.fingerprint,
         tool_names=tools.keys(),
-        objects=(id(config.client), id(deps), check, *functions, *middleware),
+        objects=(id(config.client), id(deps), check, *functions, *middleware, *sources),
         task=anyio.get_current_task().id,
     )
 

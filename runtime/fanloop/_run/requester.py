@@ -17,7 +17,8 @@ from .._log import log
 from .._request import compaction
 from .._request.async_tools import ASYNC_TOOL_SUPPORT
 from .._request.carryover import encoded_history
-from .._request.encode import EncodedSettings
+from .._request.declarations import Declaration, Declarer, takes_tool_changes
+from .._request.encode import INLINE_TOOLS_BETA, EncodedSettings
 from .._request.middleware import judges_replies
 from .._request.model import Model
 from .._request.preview import Preview
@@ -42,10 +43,17 @@ class Requester:
     """
 
     def __init__(
-        self, config: RunConfig, environment: Environment, scheduler: Scheduler, tasks: TaskGroup
+        self,
+        config: RunConfig,
+        environment: Environment,
+        scheduler: Scheduler,
+        tasks: TaskGroup,
+        *,
+        is_subagent: bool,
     ) -> None:
         self.text = ""
-        self._config = config
+        self._agents_config = config
+        self._config = config  # with the run's tools
         self._environment = environment
         self._turn = environment.turn
         self._journal = environment.turn.journal
@@ -61,7 +69,14 @@ class Requester:
         observers = environment.emitter.observers
         self._is_traced = any(getattr(each, "traces_requests", False) for each in observers)
         self._scheduler = scheduler
-        self._setup = config.settings.fingerprint  # of the last request
+        self._declarer = Declarer(
+            environment.turn,
+            may_change=lambda: environment.tools.may_change,
+            original=config.original_tools,
+            is_supported=partial(_takes_tool_changes, config),
+            outlives_run=not is_subagent,
+        )
+        self._sent = Declaration(config.settings)  # with the last request
         self._compact_at = config.limits.compact_at
         self.uses_wait = config.toolbox.has_wait and not self._is_known_to_lack_wait()
         self.begin_round()
@@ -71,6 +86,17 @@ class Requester:
         self.stop_reason: str | None = None
         self.replied_at: float | None = None
         self._model.queued = 0
+
+    def refresh_tools(self) -> RunConfig:
+        """Take up any change of the run's tools, and give the settings that have them."""
+        tools = self._environment.tools
+        tools.refresh()
+        if tools.toolbox is not self._config.toolbox:
+            had_wait = self._config.toolbox.has_wait
+            self._config = self._agents_config.with_toolbox(tools.toolbox)
+            if tools.toolbox.has_wait and not had_wait:
+                self.uses_wait = not self._is_known_to_lack_wait()
+        return self._config
 
     async def close(self) -> None:
         await self._model.cache.close()
@@ -93,8 +119,12 @@ class Requester:
         """
         journal = self._journal
         settings = self._as_the_server_takes_them(settings)
-        self._setup = settings.fingerprint
-        self._turn.extend(replies.prepare_request(journal, self._setup))
+        sent = self._declarer.declare(journal.history, settings)
+        self._sent = sent
+        setup = sent.settings.fingerprint
+        self._turn.extend(
+            replies.prepare_request(journal, setup, keeps_tool_changes=sent.is_in_place)
+        )
         self.preview = Preview(
             self._environment.emitter,
             is_live=not judges_replies(self._config.model_middleware),
@@ -112,8 +142,9 @@ class Requester:
             self._record_failure(error, recovery)
             raise
         recovery.keep_changes()
+        self._sent = recovery.sent
         if recovery.wait_rejection:
-            self._do_without_wait(recovery.settings.fingerprint, recovery.wait_rejection)
+            self._do_without_wait(recovery.wait_rejection)
         elif self.uses_wait:
             support = self._environment.loop.get(ASYNC_TOOL_SUPPORT)
             support.clear(self._config.client, self._config.model)
@@ -132,7 +163,9 @@ class Requester:
             reply.content,
             stop_reason,
             streamed=self.preview.reader.blocks if self.preview.reader else [],
-            setup=self._setup,
+            setup=self._sent.settings.fingerprint,
+            tools=self._declarer.definitions_to_store(self._journal.history, self._sent),
+            tool_changes=self._sent.changes,
             container=reply.container,
             at=time(),
         )
@@ -149,6 +182,7 @@ class Requester:
         split = compaction.Split(history.messages, self._journal.turns, keeps_answer=ends_in_reply)
         settings = self._config.unforced_settings or self._config.settings
         settings = self._as_the_server_takes_them(settings)
+        self._sent = self._declarer.declare(history, settings)
         recovery = self._begin_request(settings, is_reused=False, is_budgeted=False)
         await recovery.summarise(split, in_place=self._allows_plain_text(settings))
         recovery.keep_changes()
@@ -165,7 +199,7 @@ class Requester:
             is_budgeted=is_budgeted,
             is_traced=self._is_traced,
         )
-        return Recovery(self._environment, self._model, request)
+        return Recovery(self._environment, self._model, request, self._declarer, self._sent)
 
     def _allows_plain_text(self, settings: EncodedSettings) -> bool:
         return not (self._config.output or self._config.forces_a_call(settings))
@@ -191,6 +225,7 @@ class Requester:
             self.preview.drop(type(error).__name__)
         elif isinstance(error, anyio.get_cancelled_exc_class()):
             recovery.keep_changes()
+            self._sent = self._declarer.declare(self._journal.history, recovery.settings)
             self._keep_text_so_far()
         elif isinstance(error, Exception) and self._config.model_middleware:
             self.record(ModelReply([], OwnStop.BLOCKED))
@@ -218,14 +253,21 @@ class Requester:
         lacks_wait = self._config.toolbox.has_wait and not self.uses_wait
         return settings.without_wait if lacks_wait else settings
 
-    def _do_without_wait(self, setup: str, rejection: RequestRejected) -> None:
+    def _do_without_wait(self, rejection: RequestRejected) -> None:
         environment = self._environment
         model = self._config.model
         self.uses_wait = False
-        self._setup = setup
         log(WARNING, "background_calls_off", run_id=environment.emitter.run_id, model=model)
         if not self._config.retry.fallback_models:  # or a fallback may have drawn the rejection
             environment.loop.get(ASYNC_TOOL_SUPPORT).report(self._config.client, model, rejection)
+
+
+def _takes_tool_changes(config: RunConfig) -> bool:
+    """Whoever names the beta in `params` vouches for the server and the models."""
+    if INLINE_TOOLS_BETA in config.settings.betas:
+        return True
+    models = (config.model, *config.retry.fallback_models)
+    return not config.is_third_party and takes_tool_changes(config.client, models)
 
 
 def _tell_of_lost_calls(turn: Turn, blocks: list[Block]) -> Message | None:

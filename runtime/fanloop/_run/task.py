@@ -5,7 +5,7 @@ task is an async generator which is abandoned at its `yield`, or driven by `wait
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from time import perf_counter, time
 from typing import Any
@@ -18,6 +18,7 @@ from .._calls.environment import Environment
 from .._calls.execution import Execution
 from .._calls.scheduler import Scheduler
 from .._calls.subagents import ParentLink
+from .._calls.toolbox import RunTools
 from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
 from .._conversation import Conversation
@@ -105,7 +106,7 @@ class RunTask:
             priority = turn.supervisor.priority or config.priority
             standing = Standing(priority, turn.supervisor.tenant or config.tenant, seniority)
         self._environment = Environment(
-            toolbox=config.toolbox,
+            tools=RunTools(config.toolbox, turn, has_deps=deps is not None, run_id=emitter.run_id),
             client=client,
             limits=config.limits,
             deps=deps,
@@ -145,6 +146,15 @@ class RunTask:
         turn.extend(commands.decide(turn.journal, decisions, time(), in_time=turn.is_supervised))
         turn.flush_soon()
         self._notice_decisions()
+
+    def select_tools(
+        self, change: Callable[[RunTools, Iterable[Any]], None], tools: Iterable[Any]
+    ) -> None:
+        if self._is_closing:
+            raise RuntimeError("The run has ended. Start another with agent.replace(tools=...).")
+        change(self._environment.tools, tools)
+        self._environment.tools.record()
+        self._environment.turn.flush_soon()
 
     def _notice_decisions(self) -> None:
         if self._scheduler and not self._is_closing:
@@ -199,7 +209,9 @@ class RunTask:
         environment.emitter.emit(RunStarted, self._config.model)
         scheduler = Scheduler(environment, self._tasks, self._caller)
         self._scheduler = scheduler
-        requester = Requester(self._config, environment, scheduler, self._tasks)
+        requester = Requester(
+            self._config, environment, scheduler, self._tasks, is_subagent=self._caller is not None
+        )
         run_loop = Loop(self._config, environment, requester, scheduler, continues=self._continues)
 
         outcome: RunOutcome | None = None
@@ -209,6 +221,7 @@ class RunTask:
             with environment.abort.scope:
                 self._check_depth()
                 self._expire_waits()
+                requester.refresh_tools()
                 outcome = await (run_loop.compact() if self._only_compacts else run_loop.run())
         except BaseException as raised:
             error = raised

@@ -1,13 +1,21 @@
 """What a tool, its approval predicate and tool middleware know of a call."""
 
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, Generic, overload
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from typing import Any, Generic, Protocol, overload
 
 import msgspec
 from typing_extensions import TypeVar
 
 Deps_co = TypeVar("Deps_co", covariant=True, default=object)
 Answer = TypeVar("Answer")
+
+
+class ToolSelector(Protocol):
+    """Changes the tools of one conversation."""
+
+    def add(self, given: Iterable[Any]) -> None: ...
+
+    def remove(self, given: Iterable[Any]) -> None: ...
 
 
 class Context(Generic[Deps_co]):
@@ -24,7 +32,7 @@ class Context(Generic[Deps_co]):
             Like `memory`, it starts afresh when the conversation is loaded.
     """
 
-    __slots__ = ("_ask", "_report", "call_id", "deps", "memory", "reply_number")
+    __slots__ = ("_ask", "_report", "_tools", "call_id", "deps", "memory", "reply_number")
 
     def __init__(
         self,
@@ -34,6 +42,7 @@ class Context(Generic[Deps_co]):
         memory: dict[Hashable, Any] | None = None,
         reply_number: int | None = None,
         ask: Callable[[str, Any, float | None], Awaitable[Any]] | None = None,
+        tools: ToolSelector | None = None,
     ) -> None:
         self.deps = deps
         self.call_id = call_id
@@ -41,6 +50,7 @@ class Context(Generic[Deps_co]):
         self.reply_number = reply_number
         self._report = report
         self._ask = ask
+        self._tools = tools
 
     @overload
     async def ask(self, question: str, *, expires_after: float | None = None) -> str: ...
@@ -65,6 +75,16 @@ class Context(Generic[Deps_co]):
         if self._ask is None:
             raise RuntimeError("Only a tool that an agent has called can ask.")
         return await self._ask(question, type, expires_after)
+
+    def add_tools(self, *tools: Any) -> None:
+        """Give the model more tools, as `Run.add_tools` does. It works from any thread."""
+        if self._tools:
+            self._tools.add(tools)
+
+    def remove_tools(self, *tools: Any) -> None:
+        """Take tools away, as `Run.remove_tools` does. It works from any thread."""
+        if self._tools:
+            self._tools.remove(tools)
 
     def progress(self, data: Any) -> None:
         """Emit `tool_progress`.

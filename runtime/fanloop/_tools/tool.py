@@ -121,6 +121,7 @@ class Tool(Generic[Deps, Function]):
         params: Mapping[str, Any] | None = None,
     ) -> None:
         _refuse_non_tools(function)
+        self._given: object = function
         definition: dict[str, Any] = {}
         sdk_tool = None
         self.toolset = function if _is_toolset(function) else None
@@ -209,12 +210,20 @@ class Tool(Generic[Deps, Function]):
         self.origin = self  # Bound copies keep this, so that they share `limit`.
         self.subagent_models: tuple[str, ...] = ()  # For a money budget to check.
         self.subagent_tools: Sequence[Tool[Any]] = ()
+        self.is_from_client = False
 
     def bind(
         self, call: Call, context: Callable[[], Context[Any]]
     ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments with which `function` serves a call. Raises `ToolError` for wrong input."""
         return ([call], {}) if self.toolset else self.signature.bind(call.input, context)
+
+    def is_made_of(self, given: object) -> bool:
+        """Whether `given` is the function or the SDK's tool behind it, or this same bound tool."""
+        if not isinstance(given, Tool):
+            return self._given == given
+        mine, theirs = (getattr(each.function, "args", ()) for each in (self, given))
+        return given.origin is self.origin and list(map(id, mine)) == list(map(id, theirs))
 
     @property
     def is_subagent(self) -> bool:
@@ -277,7 +286,7 @@ def _refuse_non_tools(given: Any) -> None:
     if not callable(given):
         raise TypeError(
             f"A tool is a function, an SDK tool or a server tool's dict, not {given!r}. Unpack a "
-            "list with *, use agent.as_tool(...) for an agent, and server.tools for an MCP server."
+            "list with *, and use agent.as_tool(...) for an agent."
         )
     source = innermost(given)
     returns = getattr(source, "__annotations__", {}).get("return")

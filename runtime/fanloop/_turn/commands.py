@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 from .._journal.content import Block, cut, encodable, text_block
-from .._journal.entries import Ended, Entry, Input, Queued, Resumed, Rewind, Steering
+from .._journal.entries import ClientTools, Ended, Entry, Input, Queued, Resumed, Rewind, Steering
 from .._journal.journal import Journal
 from .._journal.stops import OwnStop, stop_for
 from . import closing, replies
@@ -80,6 +80,13 @@ def decide(
         for decision, waiting in check_decisions(journal, decisions, 0 if in_time else at)
         for entry in record_decision(decision, waiting.call, at)
     ]
+
+
+def bring_tools(journal: Journal, definitions: list[dict[str, Any]] | None) -> Iterator[Entry]:
+    """Give the turn a client's tools, in place of those that it has. `None` changes nothing."""
+    if definitions is not None and definitions != list(journal.client_tools):
+        is_repeated = definitions and definitions == journal.last_client_tools
+        yield ClientTools(None if is_repeated else definitions)
 
 
 def expire(journal: Journal, now: float) -> Iterator[Entry]:

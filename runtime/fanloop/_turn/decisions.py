@@ -56,6 +56,7 @@ def pending_calls(journal: Journal) -> list[PendingCall]:
             info=copy.deepcopy(call.wait.info),
             expires_at=call.wait.expires_at,
             schema=copy.deepcopy(call.wait.schema),
+            for_client=call.wait.for_client,
         )
         for call, path in journal.waiting_calls()
         if call.wait

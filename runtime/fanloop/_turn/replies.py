@@ -1,6 +1,6 @@
 """The entries around a request: those that make the history sendable, and those for its reply."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from .._journal import revisions
@@ -17,13 +17,14 @@ _CARRY_ON = "You were interrupted. Carry on with the task, and give your answer 
 # Before a request
 
 
-def prepare_request(journal: Journal, setup: str) -> Iterator[Entry]:
+def prepare_request(journal: Journal, setup: str, *, keeps_tool_changes: bool) -> Iterator[Entry]:
     """What the history needs before it can be sent with this system prompt and these tools."""
     history = journal.history
     if journal.has_steering and stop_for(journal.last_stop).withdraws:
         # New words take the place of what was turned down, as a new prompt would.
         yield from withdraw_unanswered(journal, str(journal.last_stop))
-    is_setup_changed = history.setup not in (None, setup)
+    drops_tool_changes = history.tool_changes is not None and not keeps_tool_changes
+    is_setup_changed = history.setup not in (None, setup) or drops_tool_changes
     # A user's words interrupt a call that the server has paused. A late result waits for its end.
     if journal.has_steering or is_setup_changed or not history.server_calls:
         yield from deliver(journal)
@@ -31,7 +32,7 @@ def prepare_request(journal: Journal, setup: str) -> Iterator[Entry]:
     if is_setup_changed:
         yield from abandon_server_calls(journal)
     # A restart leaves no setup, so it is no longer known which tools those calls were made with.
-    if journal.has_used_background and history.setup != setup:
+    if journal.has_used_background and (is_setup_changed or history.setup is None):
         revision = as_ordinary_calls(history.messages)
         if revision.messages:
             yield revision
@@ -86,7 +87,9 @@ def record_reply(
     streamed: list[Block],
     setup: str,
     at: float,
-    container: dict[str, Any] | None = None,
+    container: dict[str, Any] | None,
+    tools: list[dict[str, Any]] | None,
+    tool_changes: Sequence[Block],
 ) -> Iterator[Entry]:
     """What can be kept of a reply. Calls that may not run get their results at once.
 
@@ -105,7 +108,16 @@ def record_reply(
         mid_turn=stop.mid_turn,
         keep_unsigned=journal.keeps_unsigned_thinking,
     )
-    yield Reply(kept, str(stop_reason), setup=setup, container=container, problems=problems, at=at)
+    yield Reply(
+        kept,
+        str(stop_reason),
+        setup=setup,
+        container=container,
+        problems=problems,
+        at=at,
+        tools=tools,
+        tool_changes=list(tool_changes) if kept else [],
+    )
     if stop.then is not Then.RUN_CALLS:
         text = f"Not run: {stop.why}. Call it again if needed, with less input."
         for call_id in [each for each in journal.calls if each in journal.awaited]:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, suppress
+from itertools import chain
 from time import time
 from typing import Any, get_args
 from uuid import uuid4
@@ -15,6 +16,7 @@ from .._journal.content import Prompt, content_text
 from .._journal.entries import Queued, check_input_id
 from .._journal.media import prompt_blocks
 from .._settings import check_standing, require_at_least
+from .._tools.given import client_definitions
 from .._turn import commands
 from .._turn.decisions import as_json
 from ..events import Event
@@ -24,7 +26,7 @@ from . import _batches, _commands
 from ._commands import Cancel, Command, Decide, Send, Start, Wake
 from ._cursors import format_cursor
 from ._held import KEEP_EVENTS, HeldTurn, hold
-from ._interface import IfBusy
+from ._interface import Definitions, IfBusy
 from ._poller import Poller
 from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
 from ._snapshot import TurnSnapshot
@@ -62,6 +64,7 @@ class Caller:
         priority: int | None = None,
         tenant: str | None = None,
         if_busy: IfBusy | None = None,
+        client_tools: Definitions | None = None,
     ) -> None:
         """Store a prompt and queue its turn. From then on, no crash can lose it.
 
@@ -79,6 +82,8 @@ class Caller:
             if_busy: What a prompt does while the last turn is queued, running, asleep or paused.
                 With `reject` it raises, with `queue` it follows that turn, and with `interrupt` it
                 cancels that turn. By default it ends a pause, and otherwise raises.
+            client_tools: Dicts of a `name`, a `description` and an `input_schema`. They join the
+                agent's tools for this turn as `external` ones, unless it has one of that name.
 
         Raises:
             ConversationBusy: As `if_busy` says, or if `if_entries` is out of date.
@@ -91,13 +96,15 @@ class Caller:
         require_at_least(0, if_entries=if_entries)
         check_standing(0 if priority is None else priority, tenant)
         is_new = content is not None or rewind is not None
+        tools = None if client_tools is None else client_definitions(client_tools)
 
         if if_busy not in (None, *get_args(IfBusy)):
             raise ValueError(f"if_busy takes 'reject', 'queue' or 'interrupt', not {if_busy!r}.")
         if if_busy in ("queue", "interrupt"):
-            if content is None or rewind is not None or if_entries is not None:
+            if content is None or rewind is not None or if_entries is not None or tools:
                 raise ValueError(
-                    f"if_busy={if_busy!r} takes a prompt, and no rewind or if_entries."
+                    f"if_busy={if_busy!r} takes a prompt, and no rewind, if_entries "
+                    "or client_tools."
                 )
             queued = Queued(
                 content=content,
@@ -122,6 +129,8 @@ class Caller:
             )
 
         async def when_active(turn: StoredTurn) -> bool:
+            if tools is not None and not is_new:
+                raise busy("in progress")
             if is_new:
                 if not await self._has_prompt(id, prompt_id):
                     raise busy("in progress")
@@ -143,6 +152,7 @@ class Caller:
             if if_entries not in (None, len(journal.entries)):
                 raise ConversationBusy(f"Conversation {id!r} has changed since it was read.")
             entries = commands.start(journal, content, time(), id=prompt_id, back_to=rewind)
+            entries = chain(entries, commands.bring_tools(journal, tools))
             lane = lane_after(turn.stored)
             await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
 
@@ -238,15 +248,21 @@ class Caller:
         """Answer a question, or give the result of an external call, as `decide` does."""
         await self.decide(id, Decision(call_id, "answer", value, by))
 
-    async def decide(self, id: str, *decisions: Decision) -> None:
+    async def decide(
+        self, id: str, *decisions: Decision, client_tools: Definitions | None = None
+    ) -> None:
         """Store decisions, all or none, and have the turn go on.
 
         Raises `ValueError` if one names a call that does not wait. So of two decisions on one call,
         from whatever processes, exactly one succeeds.
+
+        Args:
+            client_tools: They take the place of those that the turn has, as given to `start`.
         """
         if not decisions:
             return
-        command = Decide(uuid4().hex, list(map(as_json, decisions)), time())
+        tools = None if client_tools is None else client_definitions(client_tools)
+        command = Decide(uuid4().hex, list(map(as_json, decisions)), time(), tools)
         deadline: float | None = None
         is_running = False
 

@@ -5,8 +5,9 @@ A command can be delivered twice, and has its effect once.
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from time import time
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -30,6 +31,7 @@ class Decide(_Command, frozen=True):
 
     decisions: list[Decision]
     at: float = 0
+    client_tools: list[dict[str, Any]] | None = None
 
 
 class Cancel(_Command, frozen=True):
@@ -81,7 +83,8 @@ def concerns_a_running_call(command: Decide, journal: Journal) -> bool:
 def entries_of(command: Send | Decide | Start, journal: Journal) -> Iterator[Entry]:
     """A command's entries. Raises `ValueError` for a decision on a call that does not wait."""
     if isinstance(command, Decide):
-        return commands.decide(journal, command.decisions, command.at or time())
+        decided = commands.decide(journal, command.decisions, command.at or time())
+        return chain(decided, commands.bring_tools(journal, command.client_tools))
     if isinstance(command, Start):
         return commands.enqueue(journal, command.prompt)
     return commands.steer(journal, command.content, time(), command.id)

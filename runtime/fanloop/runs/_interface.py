@@ -1,6 +1,6 @@
 """What the engines have in common."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 from .. import Conversation, Decision
@@ -9,6 +9,7 @@ from ..events import Event
 from ._snapshot import TurnSnapshot
 
 IfBusy: TypeAlias = Literal["reject", "queue", "interrupt"]
+Definitions: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class RunsLike(Protocol):
@@ -25,6 +26,7 @@ class RunsLike(Protocol):
         priority: int | None = None,
         tenant: str | None = None,
         if_busy: IfBusy | None = None,
+        client_tools: Definitions | None = None,
     ) -> None:
         """Store a prompt and queue its turn. With no prompt, resume the last turn."""
 
@@ -47,7 +49,9 @@ class RunsLike(Protocol):
     async def answer(self, id: str, call_id: str, value: Any, *, by: str | None = None) -> None:
         """Answer a question, or give the result of an external call."""
 
-    async def decide(self, id: str, *decisions: Decision) -> None:
+    async def decide(
+        self, id: str, *decisions: Decision, client_tools: Definitions | None = None
+    ) -> None:
         """Record several decisions, all or none."""
 
     async def cancel(self, id: str) -> None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from .. import Conversation, ModelUnavailable
 from .._journal.entries import Slept
+from .._turn.commands import bring_tools
 from .._turn.supervisor import Controls
 from ..events import Event, RunFinished, RunOutcome, RunPaused, TurnSleeping
 from . import _batches
@@ -125,6 +126,8 @@ class TurnSupervisor:
                         self._run.send(command.content, id=command.id)
                     elif isinstance(command, Decide):
                         self._run.decide(*command.decisions)
+                        turn = self.conversation.turn
+                        turn.extend(bring_tools(turn.journal, command.client_tools))
 
     def _interrupt(self) -> None:
         """Pass a cancel or a suspension on to the run, and bound the time of the code around it."""

@@ -15,6 +15,7 @@ from msgspec.json import encode
 
 from ._admission import BYTES_PER_TOKEN, Request
 from ._rules.request import as_blocks, holds_image, merge_turns, unmarked
+from ._rules.tool_changes import defines_tools
 from ._script import Json
 
 _LOOKBACK = 20
@@ -166,7 +167,8 @@ class _Prompt:
         turns = merge_turns(body["messages"])
         tools = [tool for tool in body.get("tools") or () if not tool.get("defer_loading")]
 
-        self._add_settings(body["model"])
+        # Beside no loaded tool, one that a message defines changes how the prompt begins.
+        self._add_settings(body["model"], not tools and defines_tools(turns))
         self._add_blocks([tool for tool in tools if not _is_web_tool(tool)])
         self._add_blocks([tool for tool in tools if _is_web_tool(tool)])
         self._add_settings(

@@ -23,6 +23,7 @@ from ._limits import Charge, Meter, RateLimits
 from ._playback import Playback
 from ._rules import check_request
 from ._rules.async_tools import without_async_tools
+from ._rules.request import RuleBroken
 from ._rules.signatures import sign
 from ._script import Failure, Fault, Json, Reply, Respond, Step, Within
 from ._threads import Threads
@@ -61,6 +62,7 @@ class ScriptedModel:
         strict: False skips `check_request`, and keeps no prompt cache.
         async_tools: False answers 400 to the `wait` tool. "ignored" drops that tool and each
             result's `status`, as a gateway may, so that the first late result is refused.
+        tool_changes: False answers 400 to `tool_addition` and `tool_removal`, and to their beta.
         threads: False answers `thread_unsupported_request` to a request for a message thread.
 
     Attributes:
@@ -86,6 +88,7 @@ class ScriptedModel:
         record: bool = True,
         strict: bool = True,
         async_tools: bool | Literal["ignored"] = True,
+        tool_changes: bool = True,
         threads: bool = True,
     ) -> None:
         if async_tools not in (True, False, "ignored"):
@@ -108,6 +111,7 @@ class ScriptedModel:
         self._record = record
         self._strict = strict
         self._async_tools = async_tools
+        self._tool_changes = tool_changes
         self._clock = Clock()
         self._cache = PromptCache()
         self._threads = Threads(supported=threads)
@@ -251,10 +255,12 @@ class ScriptedModel:
                     platform=request.platform,
                     betas=request.betas,
                     async_tools=bool(self._async_tools),
+                    tool_changes=self._tool_changes,
                     paused=self._continues_a_pause(request.body),
                 )
             except ValueError as error:
-                raise Refused(Failure(400, message=str(error))) from None
+                code = error.code if isinstance(error, RuleBroken) else None
+                raise Refused(Failure(400, message=str(error), error_code=code)) from None
         if self._removed:
             refuse_removed(request.body, self._removed)
         window = self._context_window

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from anyio.abc import TaskGroup
 
-from .. import Conversation, Decision, Event, Tool
+from .. import Conversation, Decision, Event
 from .._journal.calls import split_pending_id
 from ..runs import TurnSnapshot
 
@@ -21,7 +21,7 @@ class Submission:
     Attributes:
         rewind: The index of the prompt that `prompt` replaces.
         steering: What the model is told along with the decisions.
-        tools: The client's own, which the agent gets for this run.
+        tools: The client's own, which the turn gets. `None` leaves it those that it has.
         after: The cursor of the last event that the client has.
     """
 
@@ -30,7 +30,7 @@ class Submission:
     rewind: int | None = None
     decisions: Sequence[Decision] = ()
     steering: Sequence[dict[str, Any]] = ()
-    tools: Sequence[Tool[Any]] = ()
+    tools: list[dict[str, Any]] | None = None
     after: str | None = None
 
     @property

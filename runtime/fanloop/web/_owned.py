@@ -118,8 +118,6 @@ class OwnedRun:
     async def _record(self, submission: Submission) -> Run[Any]:
         agent = self._agent
         conversation = self._conversation
-        if submission.tools:
-            agent = agent.replace(tools=[*agent.definitions, *submission.tools])
         # This checks the prompt and the deps, so it comes before anything is changed.
         agent.stream(submission.prompt, deps=self._deps)
         await conversation.turn.commit(_entries_for(submission, conversation.turn.journal))
@@ -156,3 +154,4 @@ def _entries_for(submission: Submission, journal: Journal) -> Iterator[Entry]:
     content = None if submission.prompt is None else prompt_blocks(submission.prompt)
     id = submission.prompt_id
     yield from commands.start(journal, content, now, id=id, back_to=submission.rewind)
+    yield from commands.bring_tools(journal, submission.tools)

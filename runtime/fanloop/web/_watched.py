@@ -106,12 +106,13 @@ class WatchedTurn:
                 rewind=submission.rewind,
                 # A rewind was judged safe for the conversation as it was read, and for no other.
                 if_entries=None if submission.rewind is None else self._entries_read,
+                client_tools=submission.tools,
             )
             return
         if text := submission.prompt or submission.steering:
             await runs.send(self._id, text, prompt_id=submission.prompt_id)
         if submission.decisions:
-            await runs.decide(self._id, *submission.decisions)
+            await runs.decide(self._id, *submission.decisions, client_tools=submission.tools)
 
     async def _watch(self, after: str | None) -> None:
         with self._watching, self._sender:

@@ -2,13 +2,12 @@
 
 from collections import defaultdict, deque
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ..._calls.environment import Toolbox
+from ..._calls.execution import current_execution
 from ..._config import RunConfig
 from ..._errors import ToolError
 from ..._journal.content import content_text
@@ -62,7 +61,7 @@ class Player:
         toolbox = config.toolbox
         if self._run_tools != "all":
             # Outermost, since the recorded result has been through the agent's own middleware.
-            outermost: ToolMiddleware = partial(self._run_or_replay, toolbox)
+            outermost: ToolMiddleware = self._run_or_replay
             toolbox = replace(toolbox, middleware=(outermost, *toolbox.middleware))
         return replace(config, client=self, toolbox=toolbox)
 
@@ -136,8 +135,10 @@ class Player:
         self.mismatch = self.mismatch or CassetteMismatch(f"{explanation}\n{_ADVICE}")
         return self.mismatch
 
-    async def _run_or_replay(self, toolbox: Toolbox, call: Call, next: ToolNext) -> Any:
-        tool = toolbox.tools[call.toolset or call.name]
+    async def _run_or_replay(self, call: Call, next: ToolNext) -> Any:
+        execution = current_execution.get()
+        assert execution and execution.tool
+        tool = execution.tool
         if tool.is_subagent or (tool.read_only and self._run_tools == "read_only"):
             return await next(call)
         record = self._tape.calls.get(call.id)

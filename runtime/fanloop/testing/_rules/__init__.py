@@ -16,6 +16,7 @@ from .messages import check_messages
 from .models import check_ending, check_settings
 from .request import MAX_BODY_BYTES, Platform, merge_turns
 from .signatures import check_signatures
+from .tool_changes import check_tool_changes
 from .tools import check_tools_and_output
 from .toolsets import check_toolsets
 
@@ -28,6 +29,7 @@ def check_request(
     platform: Platform = "anthropic",
     betas: Collection[str] = (),
     async_tools: bool = True,
+    tool_changes: bool = True,
     paused: bool = False,
 ) -> None:
     """Raise `ValueError`, naming the place and the rule, if the API would refuse this request.
@@ -37,6 +39,7 @@ def check_request(
         platform: `"bedrock"` and `"vertex"` have lower limits for images and whole requests.
         betas: The names in the request's `anthropic-beta` header.
         async_tools: False for a server that has none. Nor have Bedrock and models before Opus 4.8.
+        tool_changes: False for a server that takes no `tool_addition` and `tool_removal` blocks.
         paused: The last message is a reply that stopped with `pause_turn`, and so is no prefill.
             One that holds a server's call or its result is taken for such a reply anyway.
     """
@@ -51,6 +54,7 @@ def check_request(
         check_wait_tool(body, platform, supported=async_tools)
         turns = merge_turns(body["messages"])
         check_messages(body, turns, platform)
+        check_tool_changes(body, turns, platform, betas, supported=tool_changes)
         check_calls(body, turns)
         check_cache_markers(body, turns)
         check_signatures(body, turns)

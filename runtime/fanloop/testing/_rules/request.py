@@ -22,6 +22,14 @@ SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _MODEL_VERSION = re.compile(r"claude-(?:opus|sonnet|haiku)-(\d)(?:-(\d))?(?!\d)")
 
 
+class RuleBroken(ValueError):
+    """A refusal for which the API has an error code."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 @dataclass
 class Turn:
     """Adjacent messages of one role, which the API merges. `where` is the first one's place."""

@@ -1,54 +1,71 @@
 """Which calls are the browser's to see and to answer."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 
-from ... import Conversation
-from ..._journal.entries import Started, Waiting
-from ...transcript import Item
+from ... import Conversation, PendingCall
+from ..._journal.entries import Reply, Started, Waiting
 
 
-@dataclass(frozen=True, kw_only=True)
 class BrowserTools:
-    """The names of the tools whose calls the client answers.
+    """Owns the ids of the calls that were made to a client's own tools.
 
-    A client can give its own tool any name, such as that of a sub-agent's tool, of an MCP
-    connector's or of one that the agent once had. So such a name alone gives it nothing: a call is
-    its own only if the top agent has waited for an answer to it, and no server's tool has run it.
+    A client can give its tool any name, such as that of a tool of the worker's agent, of a
+    sub-agent's, or of one that the agent once had. So a name alone gives it nothing: a call is its
+    own only if the run has said so.
+
+    Args:
+        declared: The server's `browser_tools`.
+        offered: The names that the request has brought, and that the agent is known not to have.
+        accepts_tools: If not, no call is the client's own.
 
     Attributes:
-        declared: The server's `browser_tools`.
-        offered: Those that the request has brought.
-        jobs: The ids of the calls that `handed_off` found when the request came.
+        jobs: The ids of the pending calls, at any depth, whose tools have returned `Deferred`.
     """
 
-    declared: Collection[str]
-    offered: Collection[str]
-    jobs: Collection[str]
+    def __init__(
+        self,
+        conversation: Conversation,
+        *,
+        declared: Collection[str],
+        offered: Collection[str],
+        accepts_tools: bool,
+    ) -> None:
+        journal = conversation.turn.journal
+        self.jobs = {
+            call.id
+            for call, _ in journal.waiting_calls()
+            if call.waits_for == "external" and call.has_started
+        }
+        self._declared = declared
+        self._accepts_tools = accepts_tools
+        self._own = _clients_calls(conversation, offered) if accepts_tools else set()
 
-    def answers(self, *, id: str, name: str, kind: str, via: Sequence[str]) -> bool:
+    @property
+    def own_calls(self) -> Collection[str]:
+        return self._own
+
+    def notice(self, pending: Iterable[PendingCall]) -> None:
+        """Learn of the calls that have begun to wait since the request came."""
+        if self._accepts_tools:
+            self._own.update(call.id for call in pending if call.for_client)
+
+    def answers(self, *, id: str, name: str, kind: str) -> bool:
         """Whether the client answers a pending call with these fields."""
         if kind != "external" or id in self.jobs:
             return False
-        return name in self.declared or (name in self.offered and not via)
+        return name in self._declared or id in self._own
 
-    def earlier_call_ids(self, conversation: Conversation, items: Sequence[Item]) -> set[str]:
-        """Of the calls to offered tools among `items`, which are the conversation's transcript."""
-        entries = conversation.turn.journal.entries
-        named = {item.id for item in items if item.type == "call" and item.name in self.offered}
-        if named:
-            named -= {entry.id for entry in entries if isinstance(entry, Started)}
-        return {
-            entry.id
-            for entry in entries
-            if isinstance(entry, Waiting) and entry.kind == "external" and entry.id in named
+
+def _clients_calls(conversation: Conversation, offered: Collection[str]) -> set[str]:
+    """Format 2 did not mark them, so there the top agent's waits for offered names count."""
+    entries = conversation.turn.journal.entries
+    waits = [each for each in entries if isinstance(each, Waiting) and each.kind == "external"]
+    own = {wait.id for wait in waits if wait.for_client}
+    if offered:
+        replies = (each for each in entries if isinstance(each, Reply))
+        named = {
+            b.get("id") for reply in replies for b in reply.content if b.get("name") in offered
         }
-
-
-def handed_off(conversation: Conversation) -> set[str]:
-    """The ids of the pending calls, at any depth, whose tools have returned `Deferred`."""
-    return {
-        call.id
-        for call, _ in conversation.turn.journal.waiting_calls()
-        if call.waits_for == "external" and call.has_started
-    }
+        named -= {each.id for each in entries if isinstance(each, Started)}
+        own |= {wait.id for wait in waits if wait.id in named}
+    return own

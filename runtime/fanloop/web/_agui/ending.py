@@ -72,9 +72,7 @@ class Ending:
         return ag.RunFinishedSuccessOutcome(pending_tool_call_ids=call_ids or None)
 
     def _is_for_browser(self, call: View) -> bool:
-        return self._browser_tools.answers(
-            id=call["id"], name=call["name"], kind=call["kind"], via=call["via"]
-        )
+        return self._browser_tools.answers(id=call["id"], name=call["name"], kind=call["kind"])
 
     def _token_usage(self) -> ag.TokenUsage:
         """AG-UI counts cached tokens as input, which the API does not."""

@@ -13,15 +13,16 @@ from typing import Any, Literal, get_args
 import pydantic
 from ag_ui import core as ag
 
-from ... import Conversation, Decision, PendingCall, Tool
+from ... import Conversation, Decision, PendingCall
 from ..._journal.calls import split_pending_id
+from ..._tools.given import client_definitions
 from ..._turn.decisions import why_not_pending
 from .._errors import require_editable, unprocessable
 from .._feed import Submission
 from .._show import Show
 from . import prompts
 from .attachments import CONTEXT, STATE, Block, attachment, latest
-from .browser_calls import BrowserTools, handed_off
+from .browser_calls import BrowserTools
 from .files import stored_file
 from .messages import calls_in, result_id
 
@@ -37,13 +38,14 @@ class Policy:
     """What the server allows a client.
 
     Attributes:
-        server_tools: The names that the agent's own tools have taken.
+        server_tools: The names that the agent's own tools have taken. Under a `Runs` only the
+            worker knows them, and this is `None`.
     """
 
     accept: Collection[Acceptable]
     browser_tools: Collection[str]
     state_tools: Collection[str]
-    server_tools: Collection[str]
+    server_tools: Collection[str] | None
     remove_omitted: bool
     show: Show
 
@@ -71,10 +73,12 @@ class Reading:
         self._policy = policy
 
         tools = self._client_tools()
+        is_checked = policy.server_tools is not None
         self.browser_tools = BrowserTools(
+            conversation,
             declared=policy.browser_tools,
-            offered={tool.name for tool in tools},
-            jobs=handed_off(conversation),
+            offered={tool["name"] for tool in tools or ()} if is_checked else (),
+            accepts_tools="tools" in policy.accept,
         )
         if any(message.role in ("system", "developer") for message in request.messages):
             self.ignored.append("System and developer messages: the server gives the instructions.")
@@ -119,21 +123,21 @@ class Reading:
             self.ignored.append(f"The {field}: the server does not accept the client's {field}.")
         return is_accepted
 
-    def _client_tools(self) -> list[Tool[Any]]:
+    def _client_tools(self) -> list[dict[str, Any]] | None:
         """A tool that the server has declared for the browser keeps the server's definition."""
         offered = self._request.tools or ()
         undeclared = [tool for tool in offered if tool.name not in self._policy.browser_tools]
         if not undeclared or not self._accepts("tools"):
-            return []
+            return [] if "tools" in self._policy.accept else None
         if len(undeclared) > _MAX_TOOLS:
             raise unprocessable(f"A request can have at most {_MAX_TOOLS} tools.")
         tools = []
         for tool in undeclared:
-            if tool.name in self._policy.server_tools:
+            if tool.name in (self._policy.server_tools or ()):
                 self.ignored.append(f"The tool {tool.name}: the server has one of that name.")
             else:
-                tools.append(_external_tool(tool))
-        return tools
+                tools.append(tool)
+        return _definitions(tools)
 
     def _attachments(self, *, only_changed: bool) -> dict[Acceptable, Block]:
         """Each prompt has them anew, since a summary or a rewind may have taken the last."""
@@ -189,7 +193,7 @@ class Reading:
             if call is None:
                 if (id in closed or id in expired) and message.id != result_id(id):
                     late.append(id)
-            elif self.browser_tools.answers(id=id, name=call.name, kind=call.kind, via=call.via):
+            elif self.browser_tools.answers(id=id, name=call.name, kind=call.kind):
                 decisions.append(Decision(id, "answer", self._result(message)))
             else:
                 self.ignored.append(f"The result of {id}: its tool is not the browser's.")
@@ -252,15 +256,11 @@ def _is_inline_file(part: Any) -> bool:
     return bool(part.type == "image" or part.source.mime_type == "application/pdf")
 
 
-def _external_tool(tool: ag.Tool) -> Tool[Any]:
-    schema = tool.parameters or {"type": "object", "properties": {}}
+def _definitions(tools: Iterable[ag.Tool]) -> list[dict[str, Any]]:
     try:
-        return Tool(
-            lambda **arguments: None,  # never called
-            name=tool.name,
-            description=tool.description,
-            schema=schema,
-            external=True,
+        return client_definitions(
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            for tool in tools
         )
     except (TypeError, ValueError) as error:
         raise unprocessable(str(error)) from error

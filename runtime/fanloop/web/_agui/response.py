@@ -77,7 +77,7 @@ class AGUIResponse(RunResponse):
             accept=accept,
             browser_tools=browser_tools,
             state_tools=state_tools,
-            server_tools=_tool_names(agent) if isinstance(agent, Agent) else (),
+            server_tools=_tool_names(agent) if accept and isinstance(agent, Agent) else None,
             remove_omitted=remove_omitted,
             show=self._show,
         )
@@ -100,7 +100,7 @@ class AGUIResponse(RunResponse):
             self._show, results=_with(self._show.results, self._policy.state_tools)
         )
         self._reveal(self._policy.browser_tools)
-        self._reveal(reading.browser_tools.earlier_call_ids(conversation, reading.items))
+        self._reveal(reading.browser_tools.own_calls)
 
         submission = reading.submission
         self._owes_history = reading.lacks_history
@@ -206,8 +206,9 @@ class AGUIResponse(RunResponse):
         return frames + encode(events)
 
     def _reveal_pending(self, pending: Sequence[PendingCall]) -> None:
+        self._reading.browser_tools.notice(pending)
         answers = self._reading.browser_tools.answers
-        own = [c.id for c in pending if answers(id=c.id, name=c.name, kind=c.kind, via=c.via)]
+        own = [c.id for c in pending if answers(id=c.id, name=c.name, kind=c.kind)]
         self._reveal(own)
 
     def _reveal(self, tools_or_call_ids: Collection[str]) -> None:
@@ -257,10 +258,8 @@ def _with(setting: bool | Collection[str], tools: Collection[str]) -> bool | Col
 
 
 def _tool_names(agent: Agent[Any, Any]) -> set[str]:
-    return {
-        str(tool.get("name")) if isinstance(tool, Mapping) else tool.name
-        for tool in agent.definitions
-    }
+    on_the_server = [each for each in agent.definitions if isinstance(each, Mapping)]
+    return {tool.name for tool in agent.tools} | {str(each.get("name")) for each in on_the_server}
 
 
 def _check_policy(policy: Policy, agent: Agent[Any, Any] | RunsLike) -> None:
@@ -268,12 +267,7 @@ def _check_policy(policy: Policy, agent: Agent[Any, Any] | RunsLike) -> None:
         raise ValueError(f"accept takes a list of some of {ACCEPTABLE}.")
     if isinstance(policy.browser_tools, str) or isinstance(policy.state_tools, str):
         raise ValueError("browser_tools and state_tools take a list of names.")
-    if not isinstance(agent, Agent):
-        if "tools" in policy.accept:
-            raise ValueError(
-                "A Runs chooses its agent in the worker, which has no request to take tools from. "
-                "Give the agent external tools, and name them in browser_tools."
-            )
+    if not (isinstance(agent, Agent) and (policy.browser_tools or policy.state_tools)):
         return
     external = {tool.name for tool in agent.tools if tool.external}
     if not external.issuperset(policy.browser_tools):
