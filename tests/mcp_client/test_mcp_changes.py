@@ -1,11 +1,15 @@
 """Changes to a server's list of tools."""
 
+from itertools import accumulate
+
 import pytest
+from cache_support import MANUAL
 from mcp_support import DESK, IGNORE_UNCLOSED_STREAMS, listening, listing
+from support import contents, of_type, results, scripted
 from tool_support import until, use
 
 from fanloop.testing import call
-from fanloop_tools.mcp import Server
+from fanloop_tools.mcp import Server, connect
 
 
 def names(server):
@@ -26,6 +30,42 @@ async def test_a_change_is_there_when_the_call_that_caused_it_ends(desk):
             before = server.tools
             await use(before, call("s__add", name=f"new{number}"))
             assert server.tools[:-1] == before and names(server)[-1] == f"new{number}"
+
+
+@pytest.mark.slow
+@IGNORE_UNCLOSED_STREAMS
+async def test_an_agent_follows_a_server_and_keeps_its_cache(desk):
+    server = desk()
+    steps = [call("s__add", name="new"), call("s__new"), "Done.", call("s__new"), "Again."]
+    agent, model = scripted(*steps, tools=[server], system=MANUAL)
+    events = []
+    async with server:
+        result = await agent.run("Go.", on_event=events.append)
+        await agent.run("More.", conversation=result.conversation, on_event=events.append)
+    assert contents(model.requests[2]) == contents(model.requests[4]) == ["This is new."]
+    assert all(request["tools"] == model.requests[0]["tools"] for request in model.requests)
+    usages = [event.usage for event in of_type(events, "request_finished")]
+    read = [usage.cache_read_input_tokens for usage in usages]
+    written = [usage.cache_creation_input_tokens for usage in usages]
+    assert len(usages) == 5 and written[0] > 0
+    assert read[1:] == list(accumulate(written[:-1]))
+    assert model.rejected == []
+
+
+async def test_an_agent_follows_several_servers_while_a_list_of_tools_stays_fixed():
+    servers = [listing("become", "old"), listing("other", name="t")]
+    change = call("s__become", tools=[{"name": "become"}, {"name": "new"}])
+    calls = [call("s__new"), call("s__old"), call("t__other")]
+    async with connect(servers) as tools:
+        agent, model = scripted(change, calls, "Done.", tools=servers)
+        await agent.run("Go.")
+        fixed = await use(tools, *calls)
+    assert [bool(each.get("is_error")) for each in results(model.requests[2])] == [
+        False,
+        True,
+        False,
+    ]
+    assert [told.startswith("error: ") for told in fixed] == [True, False, False]
 
 
 async def test_only_what_has_changed_is_a_new_object():
