@@ -31,6 +31,7 @@ PARTS = [
     "runs",
     "queues",
     "listing",
+    "sandbox",
 ]
 POSTGRES_VARIABLES = {
     "crash": "FANLOOP_TEST_POSTGRES_BIN",

@@ -16,8 +16,9 @@ from pathlib import Path
 
 from .._files.root import Root
 from .._kept import kept_folder
+from .git import USERS_SETTINGS
 from .mounts import Mounts
-from .paths import is_within
+from .paths import follow, is_within
 from .project import Project
 from .scratch import Scratch
 from .settings import Sandbox
@@ -29,6 +30,11 @@ _ISOLATION = (
     # Root needs no capability to change the kernel's settings in /proc/sys.
     *("--proc", "/proc", "--remount-ro", "/proc"),
 )
+_VARIABLES = (
+    *("--setenv", "TMPDIR", "/tmp", "--setenv", "GIT_CONFIG_SYSTEM", USERS_SETTINGS),
+    # The root is a mount, at which git would stop looking for the repository above it.
+    *("--setenv", "GIT_DISCOVERY_ACROSS_FILESYSTEM", "1"),
+)
 # Linux takes the thread that started a process for its parent, and trio's threads soon end. So
 # bubblewrap's parent is this script, which dies when its input closes, as with this process.
 _LIFELINE = """
@@ -36,8 +42,7 @@ exec 9<&0 </dev/null
 { read -r _ <&9; kill -9 0; } &
 "$@" 9<&- 3>"$0"
 code=$?
-kill -9 $!
-wait
+{ kill -9 $!; wait; } 2>/dev/null
 exit $code
 """
 _MAX_ARGUMENTS = 9000  # bubblewrap's limit
@@ -84,15 +89,15 @@ class Bubblewrap:
         write = [self._existing(path) for path in settings.write]
         if "/" in map(os.path.realpath, (self._root, *read, *write)):
             raise ValueError("A sandbox cannot be given all of /. Name the folders that it needs.")
-        self._given = Mounts()
-        for path in (*read, *write):
-            self._given.reveal(path, writable=path in write)
+        self._given = [(*follow(path), path in write) for path in (*read, *write)]
 
         writable = [self._root, *map(os.path.realpath, write)]
         home = os.path.realpath(os.path.expanduser("~"))
         self._home = home if can_be_replaced(home) and not is_within(home, *writable) else None
         system = System(home, writable)
-        self._system = system.mounts(env.get("PATH", os.defpath))
+        self._system = system.mounts(
+            os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+        )
         # bubblewrap and git run outside, so a command must not be able to supply them.
         own_path = os.pathsep.join(system.trusted_folders(os.getenv("PATH", os.defpath)))
         self._start = _working_bubblewrap(own_path, network=settings.network)
@@ -139,16 +144,16 @@ class Bubblewrap:
         if self._home:
             mounts.private(self._home, scratch.folder("home"))
         report = f"{scratch.path()}/{secrets.token_hex(8)}.json"
-        self._project.enter(mounts, self._given)
+        self._project.enter(mounts, self._given_mounts())
         try:
+            mounts.close(os.path.dirname(self._root))
             if kept := kept_folder():
                 mounts.show(str(kept))
             arguments = [
                 *self._start,
                 *mounts.arguments(),
                 *("--remount-ro", "/", "--chdir", self._root, "--info-fd", "3"),
-                *("--setenv", "HOME", self._home or "/tmp", "--setenv", "TMPDIR", "/tmp"),
-                *("--setenv", "XDG_CACHE_HOME", "/tmp/.cache", "--", *argv),
+                *("--setenv", "HOME", self._home or "/tmp", *_VARIABLES, "--", *argv),
             ]
             if len(arguments) > _MAX_ARGUMENTS:
                 raise ValueError(
@@ -179,6 +184,15 @@ class Bubblewrap:
             "[New hidden entries, hooks and repositories could run outside the sandbox, so they "
             f"are set aside: {', '.join(outcomes)}. Tell the user, who can rename them back.]"
         )
+
+    def _given_mounts(self) -> Mounts:
+        mounts = Mounts()
+        for real, links, writable in self._given:
+            # Once the user has removed the path, a command can put a link in its place.
+            if real and follow(real)[0] == real:
+                mounts.add_links(links)
+                mounts.show(real, writable=writable)
+        return mounts
 
     def _existing(self, given: str | os.PathLike[str]) -> str:
         path = os.path.join(self._root, os.path.expanduser(given))

@@ -14,6 +14,8 @@ from .mounts import Mounts
 from .paths import entries, follow, is_within, parents, stamp
 from .scratch import Scratch
 
+USERS_SETTINGS = "/.gitconfig"  # where the sandbox has a harmless copy of them
+
 _T = TypeVar("_T")
 _Settings = list[tuple[str, str]]
 
@@ -81,7 +83,7 @@ class Git:
         if os.path.isabs(ignored) and os.path.isfile(ignored):
             mounts.reveal(ignored)
             settings.append(("core.excludesfile", ignored))
-        mounts.stand_in("/etc/gitconfig", self._write(settings))
+        mounts.stand_in(USERS_SETTINGS, self._write(settings))
 
     def tracked(self, repository: Repository) -> frozenset[str]:
         """The tracked paths that have a hidden name in them, and the folders above those."""

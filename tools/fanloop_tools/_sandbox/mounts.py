@@ -8,7 +8,7 @@ from .paths import follow, link_target, parents
 
 
 class _Mount(NamedTuple):
-    kind: Literal["read", "write", "private", "stand-in", "blank", "link"]
+    kind: Literal["read", "write", "private", "stand-in", "blank", "passing", "link"]
     source: str = ""
     is_pinned: bool = True
 
@@ -59,6 +59,11 @@ class Mounts:
         """Put an empty, read-only folder at `path`."""
         self._mounts[path] = _Mount("blank", "", pinned)
 
+    def close(self, folder: str) -> None:
+        """Make a folder read-only if it is a mere way to a mount, where writes would vanish."""
+        if folder != "/" and folder not in self._mounts and not self.shows(folder):
+            self.blank(folder)
+
     def shows(self, path: str) -> bool:
         """Whether the real file at `path` is in view."""
         holder = path if path in self._mounts else self._holder(path)
@@ -70,11 +75,9 @@ class Mounts:
         arguments = []
         blanks = []
         for path, (kind, source, _) in sorted(self._mounts.items()):
+            arguments += [_OPTIONS[kind], source, path] if source else ["--tmpfs", path]
             if kind == "blank":
-                arguments += ["--tmpfs", path]
                 blanks += ["--remount-ro", path]  # last, once the mounts inside it are made
-            else:
-                arguments += [_OPTIONS[kind], source, path]
         return arguments + blanks
 
     def _fit(self, path: str, mount: _Mount) -> None:
@@ -91,14 +94,15 @@ class Mounts:
             for folder in between:
                 self.show(folder, writable=True)
         elif outer.kind == "private":
-            # A private folder outlasts the command, and bubblewrap would follow a link in it.
+            # A private folder outlasts the command, and bubblewrap would follow a link in it. So
+            # the way to a deeper mount leads through a folder that passes with the command.
             first = between[-1] if between else path
             leftover = outer.source + first.removeprefix(holder)
             if link_target(leftover):
                 with suppress(FileNotFoundError):
                     os.unlink(leftover)
             if between:
-                self.blank(first)
+                self._mounts.setdefault(first, _Mount("passing"))
 
     def _holder(self, path: str) -> str | None:
         return next((each for each in parents(path) if each in self._mounts), None)

@@ -11,9 +11,10 @@ def _one_of(patterns: str) -> Callable[[str], object]:
 
 # Packages and caches. Commands may use all that is in them, so they are not searched.
 is_work_folder = _one_of("""
-    node_modules site-packages .*_cache .*-cache .hypothesis .benchmarks .tox .nox .eggs .next .nuxt
-    .svelte-kit .astro .angular .docusaurus .vite .turbo .nyc_output .gradle .dart_tool .build
-    .stack-work .fingerprint .deps .libs .doctrees
+    node_modules site-packages .pytest_cache .mypy_cache .ruff_cache .import_linter_cache
+    .grimp_cache .hypothesis .benchmarks .tox .nox .eggs .doctrees .next .nuxt .svelte-kit .astro
+    .angular .docusaurus .vite .turbo .parcel-cache .sass-cache .nyc_output .phpunit.cache .gradle
+    .dart_tool .build .stack-work .zig-cache .fingerprint .deps .libs
 """)
 
 # Files that hold neither secrets nor commands. Commands may read, change and make them.
@@ -25,9 +26,9 @@ is_plain_file = _one_of("""
 
 # What the project's interpreter, tests and linters read, even where git does not track it.
 is_readable = _one_of("""
-    .venv .yarn .pnp.* .python-version .node-version .nvmrc .ruby-version .tool-versions .coveragerc
-    .flake8 .pylintrc .ruff.toml .mypy.ini .pytest.ini .babelrc* .browserslistrc .eslintrc*
-    .mocharc* .prettierrc* .swcrc .rspec .rubocop.yml .clang-format .clang-tidy
+    .venv .pixi .yarn .pnp.* .python-version .node-version .nvmrc .ruby-version .tool-versions
+    .coveragerc .flake8 .pylintrc .ruff.toml .mypy.ini .pytest.ini .babelrc* .browserslistrc
+    .eslintrc* .mocharc* .prettierrc* .swcrc .rspec .rubocop.yml .clang-format .clang-tidy
 """)
 
 # Files that you, an editor or a database may well make while a command runs. Renaming one could

@@ -6,8 +6,8 @@ import secrets
 import socket
 import stat
 import threading
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from . import names
@@ -69,6 +69,7 @@ class Project:
         self._survey = Survey([root, *inside], allow_hidden)
         self._lock = threading.Lock()
         self._running = 0
+        self._masked_files: set[str] = set()
         self._baseline = _Baseline([], frozenset(), [], set(), [])
 
     def enter(self, mounts: Mounts, given: Mounts) -> None:
@@ -84,7 +85,7 @@ class Project:
             self._mask_secrets(mounts, found)
             mounts.update(given)
             for path in self._own_code:
-                if mounts.shows(path):
+                if self._is_inside(path) or mounts.shows(path):
                     mounts.show(path)
             self._hide_from_git(mounts, found)
             self._running += 1
@@ -93,9 +94,15 @@ class Project:
         """Set aside what has been planted. Gives each path's new name, or `None` if that failed."""
         with self._lock:
             self._running -= 1
+            self._remove_mount_points()
             baseline = self._baseline
             found = self._search_opening_folders()
-            new = self._entries(found, baseline.guarded) - baseline.entries
+            new = _hidden_entries(found) - baseline.entries
+            for path in baseline.guarded:
+                # What lies behind a new link is harmless once that link is gone.
+                new.update(
+                    [each for each in self._way_to(path) if each not in baseline.entries][:1]
+                )
             # No command can change the index, so the user has checked these out meanwhile.
             checked_out = self._tracked(baseline.repositories) - baseline.tracked if new else ()
             planted = [
@@ -112,10 +119,8 @@ class Project:
         guarded = [*self._given, *(path for path in found.hidden if link_target(path))]
         if ".git" not in self._allow_hidden:
             guarded += [path for each in repositories for path in self._git.runs(each)]
-        tracked = self._tracked(repositories)
-        return _Baseline(
-            repositories, tracked, guarded, self._entries(found, guarded), found.closed
-        )
+        known = _hidden_entries(found).union(*map(self._way_to, guarded))
+        return _Baseline(repositories, self._tracked(repositories), guarded, known, found.closed)
 
     def _work_trees_above(self) -> list[str]:
         """The repository of which the root is a subfolder, unless it is one of the home folder."""
@@ -129,12 +134,11 @@ class Project:
     def _tracked(self, repositories: list[Repository]) -> frozenset[str]:
         return frozenset().union(*map(self._git.tracked, repositories))
 
-    def _entries(self, found: Findings, guarded: list[str]) -> set[_Entry]:
-        paths = [*found.hidden, *(f"{folder}/HEAD" for folder in found.bare)]
-        for path in guarded:
-            real, links = follow(path)
-            paths += [each for each in (real, *links) if each and self._is_inside(each)]
-        return {(path, link_target(path)) for path in paths}
+    def _way_to(self, path: str) -> list[_Entry]:
+        """The links in the root that `path` passes, in order, and then what it leads to there."""
+        real, links = follow(path)
+        way = [*links.items(), (real or "", None)]
+        return [entry for entry in way if self._is_inside(entry[0])]
 
     def _is_inside(self, path: str) -> bool:
         return path.startswith(f"{self._root}/")
@@ -144,7 +148,7 @@ class Project:
         return (path, None) in self._baseline.entries
 
     def _show_environments(self, mounts: Mounts, found: Findings) -> None:
-        hidden = [path for path in found.hidden if path.endswith("/.venv")]
+        hidden = [path for path in found.hidden if _is_environment(path)]
         for path in hidden:
             if (target := link_target(path)) and (path, target) in self._baseline.entries:
                 self._system.show_environment(mounts, path)
@@ -163,13 +167,9 @@ class Project:
                 mounts.show(folder)
         for path in self._baseline.guarded:
             real = follow(path)[0]
-            # A path with a hidden name has the protection of that name.
-            if real and self._is_settled(real) and not self._has_hidden_name(real):
+            # What lies in a hidden folder is read-only already, and may have to stay masked.
+            if real and self._is_settled(real) and not is_within(real, *found.hidden):
                 mounts.show(real)
-
-    def _has_hidden_name(self, path: str) -> bool:
-        steps = path.removeprefix(self._root).split("/")
-        return any(step.startswith(".") and step not in self._allow_hidden for step in steps)
 
     def _mask_secrets(self, mounts: Mounts, found: Findings) -> None:
         tracked = self._tracked(self._baseline.repositories)
@@ -178,12 +178,13 @@ class Project:
             is_settled = self._is_settled(path)
             if link_target(path):
                 continue
-            if not (name == ".git" or path in tracked or names.is_readable(name)):
+            is_readable = name == ".git" or names.is_readable(name) or _is_environment(path)
+            if not (is_readable or path in tracked):
                 self._mask(mounts, path, pinned=is_settled)
                 continue
             if is_settled:
                 mounts.show(path)
-            if path in tracked and not names.is_readable(name):
+            if not is_readable:
                 self._mask_untracked(mounts, path, tracked)
         for path in found.closed:
             mounts.blank(path, pinned=path in self._baseline.closed)
@@ -207,6 +208,17 @@ class Project:
             mounts.blank(path, pinned=pinned)
         elif os.path.exists(path):
             mounts.stand_in(path, self._scratch.file("empty", b""), pinned=pinned)
+            if not _is_like_mount_point(path):
+                self._masked_files.add(path)
+
+    def _remove_mount_points(self) -> None:
+        """If a file went just before it was masked, as a journal does, bubblewrap has made one."""
+        for path in filter(_is_like_mount_point, self._masked_files):
+            parent, name = os.path.split(path)
+            with suppress(OSError), _opened(parent) as folder:
+                os.unlink(f"{folder}/{name}")
+        if not self._running:
+            self._masked_files.clear()
 
     def _hide_from_git(self, mounts: Mounts, found: Findings) -> None:
         repositories = self._baseline.repositories
@@ -215,7 +227,8 @@ class Project:
         for folder in folders:
             self._git.hide_credentials(mounts, folder)
         for repository in repositories:
-            if not is_within(repository.work_tree, self._root):
+            is_above = not is_within(repository.work_tree, self._root)
+            if is_above and not mounts.shows(repository.work_tree):
                 self._git.narrow(mounts, repository, self._root)
 
     def _search_opening_folders(self) -> Findings:
@@ -227,14 +240,21 @@ class Project:
             if not closed:
                 return found
             tried |= closed
-            for folder in closed:
-                with suppress(OSError):
-                    os.chmod(folder, os.lstat(folder).st_mode | stat.S_IRUSR | stat.S_IXUSR)
+            for path in closed:
+                with suppress(OSError), _opened(path) as folder:
+                    os.chmod(folder, os.stat(folder).st_mode | stat.S_IRUSR | stat.S_IXUSR)
+
+
+def _hidden_entries(found: Findings) -> set[_Entry]:
+    """A bare repository counts as its HEAD, without which git does not know it."""
+    paths = [*found.hidden, *(f"{folder}/HEAD" for folder in found.bare)]
+    return {(path, link_target(path)) for path in paths}
 
 
 def _is_harmless(path: str) -> bool:
     name = os.path.basename(path)
-    return bool(names.is_ours(name) or (names.is_data_file(name) and not os.path.isdir(path)))
+    is_data = name.startswith(".") and names.is_data_file(name) and not os.path.isdir(path)
+    return bool(is_data or names.is_ours(name))
 
 
 def _is_listening(path: str) -> bool:
@@ -246,14 +266,40 @@ def _is_listening(path: str) -> bool:
             return True
 
 
+def _is_environment(path: str) -> bool:
+    return os.path.isfile(f"{path}/pyvenv.cfg") or os.path.isdir(f"{path}/conda-meta")
+
+
+def _is_like_mount_point(path: str) -> bool:
+    """Whether this is a file such as bubblewrap makes to mount on: empty and read-only."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        return status.st_size == 0 and status.st_mode == stat.S_IFREG | 0o444
+    return False
+
+
+@contextmanager
+def _opened(folder: str) -> Iterator[str]:
+    """A path to this very folder, which another command cannot turn aside with a link."""
+    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        path = f"/proc/self/fd/{handle}"
+        if os.readlink(path) != folder:
+            raise FileNotFoundError(folder)
+        yield path
+    finally:
+        os.close(handle)
+
+
 def _set_aside(path: str) -> str | None:
     """Rename and never remove, since the user may have made the entry while the command ran."""
-    folder, name = os.path.split(path)
-    new_name = f"{name}{names.SET_ASIDE}{secrets.token_hex(4)}"
+    parent, name = os.path.split(path)
+    new_name = f"{name[:50]}{names.SET_ASIDE}{secrets.token_hex(4)}"
     try:
-        if not os.access(folder, os.W_OK):
-            os.chmod(folder, os.lstat(folder).st_mode | stat.S_IWUSR)
-        os.rename(path, f"{folder}/{new_name}")
+        with _opened(parent) as folder:
+            if not os.access(folder, os.W_OK):
+                os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)
+            os.rename(f"{folder}/{name}", f"{folder}/{new_name}")
     except OSError:
         return None
     return new_name

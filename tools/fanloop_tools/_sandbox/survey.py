@@ -1,5 +1,6 @@
 """Finds the entries of a project that need protection, at any depth."""
 
+import errno
 import os
 import stat
 import time
@@ -67,10 +68,9 @@ class Survey:
                     if not stat.S_ISDIR(status.st_mode):
                         continue
                     listing = (version if version[1] < settled else None, *self._list(folder))
-            except PermissionError:
-                found.closed.append(folder)
-                continue
-            except (FileNotFoundError, NotADirectoryError):
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                    found.closed.append(folder)
                 continue
             listings[folder] = listing
             folders += listing[1]
@@ -108,5 +108,5 @@ class Survey:
 def _mode(entry: os.DirEntry[str]) -> int:
     try:
         return entry.stat(follow_symlinks=False).st_mode
-    except FileNotFoundError:
+    except OSError:
         return 0
