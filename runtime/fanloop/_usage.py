@@ -95,6 +95,11 @@ def fallback_model(usage: WireUsage) -> str | None:
     return None
 
 
+def is_summed(usage: WireUsage) -> bool:
+    """Whether the counts add up several readings of the input, as for a reply that was resumed."""
+    return len(_iterations(usage, "message")) > 1
+
+
 def side_iterations(usage: WireUsage) -> list[WireUsage]:
     """The work beside the reply: a compaction, or an advisor's answer."""
     return _iterations(usage, *_BILLED_APART)

@@ -104,6 +104,7 @@ class Spent(_Entry, frozen=True):
         refresh: The request only kept the prompt cache warm.
         queued: Seconds for which it waited to be sent, as at a rate limit.
         error: Why it gave no reply, if it gave none.
+        summed: `usage` counts the input more than once, so it does not tell the history's size.
     """
 
     usage: Usage
@@ -116,6 +117,7 @@ class Spent(_Entry, frozen=True):
     refresh: bool = False
     queued: float = 0
     error: str | None = None
+    summed: bool = False
 
 
 class Worked(_Entry, frozen=True):

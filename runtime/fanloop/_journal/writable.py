@@ -80,7 +80,7 @@ class WritableJournal(Journal):
                 self._count(entry.usage, entry.usd)
                 if entry.call_id is None and not entry.refresh:
                     self._history.mark_sent()
-                    self._last_request_tokens = entry.usage.total_tokens
+                    self._last_request_tokens = 0 if entry.summed else entry.usage.total_tokens
             case entries.Input():
                 self._take_input(entry)
             case entries.Nested():

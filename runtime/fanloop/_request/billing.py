@@ -7,7 +7,7 @@ from typing import Any
 
 from .._journal.entries import Spent
 from .._parts import RunParts
-from .._usage import Usage, count_request
+from .._usage import Usage, count_request, is_summed
 from ..events import CacheRefreshed, RequestFinished, RequestStarted
 from .attempt import Attempt
 from .failures import Transient
@@ -43,6 +43,7 @@ class Billing:
             refresh=attempt.request.is_refresh,
             queued=round(attempt.permit.queued, 6),
             error=_reason(error) if error else None,
+            summed=is_summed(attempt.reader.wire_usage),
         )
         if spent.refresh:
             self._parts.ledger.charge(spent)

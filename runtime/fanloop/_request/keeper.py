@@ -84,10 +84,10 @@ class CacheKeeper:
     def after(self, request: Request, answer: Answer) -> None:
         """Report a miss, and plan the first refresh."""
         last = self._carryover.cached
-        reply, model, sent_at = answer
+        reply, model, sent_at, is_summed = answer
         if model != request.model:
             request = request.replace(model=model)
-        is_one_pass = not any(map(means_another_pass, reply.content))
+        is_one_pass = not (is_summed or any(map(means_another_pass, reply.content)))
         if last and is_one_pass:
             self._report_miss(last, request, answer)
         self._carryover.cached = cached.after_reply(

@@ -121,11 +121,9 @@ class Model:
                 applicant = Applicant(self._parts.standing, request.footprint, backoff)
                 while permit := await self._admit(request, transport, applicant):
                     try:
-                        reply = await self._attempt(request, transport, permit)
+                        return await self._attempt(request, transport, permit)
                     except Transient as failure:
                         request = await self._prepare_retry(request, transport, backoff, failure)
-                    else:
-                        return Answer(reply, request.model, permit.sent_at)
                 self._fallbacks_taken += 1
                 request = request.replace(attempt=1)
         finally:
@@ -151,7 +149,7 @@ class Model:
         finally:
             self.queued += 0 if request.is_refresh else permit.queued
 
-    async def _attempt(self, request: Request, transport: Transport, permit: Permit) -> ModelReply:
+    async def _attempt(self, request: Request, transport: Transport, permit: Permit) -> Answer:
         """Send the request once. However that ends, it is charged, and the permit is ended."""
         parts = self._parts
         try:
@@ -179,7 +177,7 @@ class Model:
             raise
         permit.end(spent.usage, None)
         self._billing.require_price(spent)
-        return reply
+        return Answer(reply, request.model, permit.sent_at, spent.summed)
 
     async def _prepare_retry(
         self, request: Request, transport: Transport, backoff: Backoff, failure: Transient

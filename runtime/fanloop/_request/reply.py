@@ -39,11 +39,16 @@ class ModelReply(msgspec.Struct, frozen=True):
 
 
 class Answer(NamedTuple):
-    """A reply, with the model that was asked for it and when, by the event loop's clock."""
+    """A reply, with the model that was asked for it and when, by the event loop's clock.
+
+    Attributes:
+        is_summed: The reply's `usage` counts its input more than once.
+    """
 
     reply: ModelReply
     model: str
     sent_at: float
+    is_summed: bool
 
 
 def check_reply(reply: ModelReply) -> None:
