@@ -285,6 +285,18 @@ async def test_an_approval_holds_only_for_the_tool_that_it_was_asked_for(change)
     assert ran == (["pay"] if change == "listed again" else [])
 
 
+async def test_a_tool_that_gets_an_approval_during_a_reply_does_not_run_without():
+    ran = []
+    server = source(noting("pay", ran))
+
+    def tighten(body):
+        server.tools = [noting("pay", ran, approval=True)]
+        return call("pay")
+
+    agent, _ = scripted(tighten, call("pay"), tools=[server])
+    assert (await agent.run("Go.")).outcome == "paused" and not ran
+
+
 async def test_an_added_tool_waits_for_its_approval():
     ran = []
     add = doing(lambda ctx: ctx.add_tools(noting("pay", ran, approval=True)))

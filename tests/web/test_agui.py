@@ -739,3 +739,15 @@ async def test_a_connect_reads_the_transcript_once(reply, monkeypatch):
     monkeypatch.setattr(conversation, "transcript", lambda: reads.append(1) or read())
     assert only(await claim(agent, conversation), "MESSAGES_SNAPSHOT")
     assert len(reads) == 1
+
+
+async def test_a_client_that_claims_a_tool_cannot_answer_an_added_one_of_that_name():
+    async def add(ctx: Context[None]) -> str:
+        ctx.add_tools(tool(private_highlight.function, name="highlight", external=True))
+        return "Added."
+
+    agent, _ = scripted(call("add"), call("highlight", row="SECRET") | {"id": "x"}, tools=[add])
+    conversation = Conversation()
+    events = await claim(agent, conversation, ONE)
+    events += await claim(agent, conversation, {"role": "tool", "toolCallId": "x", "content": "no"})
+    assert "SECRET" not in str(events) and [each.id for each in conversation.pending] == ["x"]

@@ -110,7 +110,9 @@ class RunTools:
             now = self._read().tools.get(tool.name)
         except Exception:  # a source has failed, which the next `refresh` raises
             return False
-        return now is tool or (now is not None and now.definition == tool.definition)
+        if now is None or (now.is_gated and not tool.is_gated):
+            return False
+        return now is tool or now.definition == tool.definition
 
     def record(self) -> None:
         """Put what was added and removed into the journal. Only the event loop may call this."""

@@ -9,7 +9,6 @@ from typing import Any, Generic, Self
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from .._calls.toolbox import RunTools
 from .._config import RunConfig, amendment
 from .._conversation import Conversation
 from .._errors import LimitReached, StoreError
@@ -118,14 +117,16 @@ class Run(Generic[Out]):
 
         Raises `ValueError`, and adds none, if one has the name of another of the agent's tools.
         """
-        self._entered().select_tools(RunTools.add, tools)
+        with self._entered().changing_tools() as present:
+            present.add(tools)
 
     def remove_tools(self, *tools: Any) -> None:
         """Take tools away from this conversation, for good. Give the tools, or their names.
 
         Their calls that have not started are refused, and those that are running go on.
         """
-        self._entered().select_tools(RunTools.remove, tools)
+        with self._entered().changing_tools() as present:
+            present.remove(tools)
 
     def cancel(self) -> None:
         """Stop the run now. Its events end with `run_finished`, and nothing is raised."""

@@ -5,7 +5,8 @@ task is an async generator which is abandoned at its `yield`, or driven by `wait
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from time import perf_counter, time
 from typing import Any
@@ -147,12 +148,11 @@ class RunTask:
         turn.flush_soon()
         self._notice_decisions()
 
-    def select_tools(
-        self, change: Callable[[RunTools, Iterable[Any]], None], tools: Iterable[Any]
-    ) -> None:
+    @contextmanager
+    def changing_tools(self) -> Iterator[RunTools]:
         if self._is_closing:
             raise RuntimeError("The run has ended. Start another with agent.replace(tools=...).")
-        change(self._environment.tools, tools)
+        yield self._environment.tools
         self._environment.tools.record()
         self._environment.turn.flush_soon()
 

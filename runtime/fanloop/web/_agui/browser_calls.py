@@ -58,7 +58,9 @@ class BrowserTools:
 
 def _clients_calls(conversation: Conversation, offered: Collection[str]) -> set[str]:
     """Format 2 did not mark them, so there the top agent's waits for offered names count."""
-    entries = conversation.turn.journal.entries
+    journal = conversation.turn.journal
+    entries = journal.entries
+    offered = set(offered).difference(journal.selection.added, journal.selection.removed)
     waits = [each for each in entries if isinstance(each, Waiting) and each.kind == "external"]
     own = {wait.id for wait in waits if wait.for_client}
     if offered:
