@@ -2,8 +2,8 @@
 
     python -m benchmarks.sandbox
 
-The command is empty. A repository has ten files in each folder, a secret in each of two folders, and a tracked hidden
-folder. Plain and sandboxed commands take turns, while a task notes how long the event loop keeps it waiting.
+The command is empty. A repository has ten files in each folder, a tracked hidden folder, and each secret in a folder
+of its own. Plain and sandboxed commands take turns, while a task notes how long the event loop keeps it waiting.
 """
 
 import argparse
@@ -21,9 +21,10 @@ from fanloop_tools import shell_tool
 SETTLING_SECONDS = 2  # for which the sandbox lists a changed folder again
 
 
-def fill(root, count):
+def fill(root, count, secrets):
     names = [f"p{n // 1000}/m{n // 10 % 100}/f{n % 10}.py" for n in range(count)]
-    for name in [*names, ".github/workflows/ci.yml", ".env", "p0/m0/.env"]:
+    names += [f"p0/m{n}/.env" for n in range(secrets)]
+    for name in [*names, ".github/workflows/ci.yml"]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text("pass\n")
     (root / ".gitignore").write_text(".env\n")
@@ -67,21 +68,22 @@ async def measure(root, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tiny", action="store_true", help="small repositories")
+    parser.add_argument("--tiny", action="store_true", help="one small repository")
     options = parser.parse_args()
     if not shutil.which("bwrap"):
         print("Not measured, since bubblewrap is not installed.")
         return
     columns = {}
-    for count in (10, 100) if options.tiny else (100, 50_000):
+    for count, secrets in [(100, 2)] if options.tiny else [(100, 2), (50_000, 2), (1000, 100)]:
         with tempfile.TemporaryDirectory() as root:
-            fill(Path(root), count)
+            fill(Path(root), count, secrets)
             time.sleep(0 if options.tiny else SETTLING_SECONDS)
-            columns[f"{count:,} files"] = anyio.run(measure, root, 2 if options.tiny else 50)
+            figures = anyio.run(measure, root, 2 if options.tiny else 50)
+            columns[f"{count:,} files, {secrets} secrets"] = figures
     print(f"| An empty command, ms | {' | '.join(columns)} |")
     print(f"|---|{'--:|' * len(columns)}")
-    for row in columns["100 files"]:
-        print(f"| {row} | {' | '.join(f'{figures[row]:.1f}' for figures in columns.values())} |")
+    for row in figures:
+        print(f"| {row} | {' | '.join(f'{column[row]:.1f}' for column in columns.values())} |")
 
 
 if __name__ == "__main__":

@@ -353,3 +353,11 @@ def test_closed_folders_hide_nothing_from_the_sandbox_of_an_ordinary_user():
         assert done.returncode == 0, done.stderr
         assert "hush" not in done.stdout and '"a/b/.envrc" is now' in done.stdout
         assert not os.path.exists(f"{root}/a/b/.envrc")
+
+
+def test_root_is_told_that_it_could_not_write_in_another_users_folder(root):
+    if os.getuid() != 0:
+        pytest.skip("only root can give a folder away")
+    os.chown(root, 65534, 65534)
+    with pytest.raises(PermissionError, match="as its owner"):
+        shell_tool(root, sandbox=True)

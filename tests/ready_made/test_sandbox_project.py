@@ -257,3 +257,40 @@ async def test_too_many_hidden_files_are_named_as_the_cause(root):
     shell = await make_shell(root)
     assert "more hidden files than" in await shell("touch made")
     assert not (root / "made").exists()
+
+
+async def test_a_planted_environment_shows_nothing_but_an_installed_python(root, home):
+    put(home, {"conda/lib/python3/os.py": b"", "conda/private/python": b"hush"})
+    put(home, {"other/pyvenv.cfg": b"", "other/bin/a": b"hush"})
+    shell = await make_shell(root)
+    await shell(
+        f"""mkdir -p venv/bin; touch venv/pyvenv.cfg; ln -s {home}/conda/private/python venv/bin
+        ln -s {home}/other .venv; ln -s {home}/other .fanloop-a"""
+    )
+    assert "hush" not in await shell("grep -r hush ~")
+
+
+async def test_the_file_tools_do_not_finish_a_repository_that_a_command_began(root):
+    shell = await make_shell(root)
+    await shell("mkdir -p a/objects; ln -s refs/heads/main a/HEAD")
+    tools = await anyio.to_thread.run_sync(file_tools, root)
+    (result,) = await use(tools, call("write_file", path="a/refs/x", content=""))
+    assert "git repository's own files" in result
+
+
+async def test_credentials_are_hidden_wherever_gits_settings_have_them(root):
+    outside(root, "git init -q; echo '# url = https://hush@example.com' >>.git/config")
+    shell = await make_shell(root)
+    assert "hush" not in await shell("cat .git/config")
+    outside(
+        root,
+        "git remote add a https://example.com/a?token=hush; git config remote.a.proxy ann:hush@proxy",
+    )
+    text = await shell("cat .git/config")
+    assert "hush" not in text and "https://example.com/a" in text
+
+
+async def test_a_home_folder_that_is_the_root_keeps_its_hidden_folders(home):
+    put(home, {".gradle/gradle.properties": b"hush", ".ssh/id": b"hush"})
+    shell = await make_shell(home)
+    assert await shell("grep -r hush .; echo $HOME") == "/tmp\n"

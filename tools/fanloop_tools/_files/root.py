@@ -122,6 +122,8 @@ class Root:
 def _is_git_folder(path: Path) -> bool:
     """Git knows its folder by what it holds, so a bare repository's may have any name."""
     head = path / "HEAD"
+    if os.path.islink(head) and os.readlink(head).startswith("refs/"):
+        return True  # an old form, which git accepts even if the link leads nowhere
     if not os.path.isfile(head):
         return False
     with open(head, "rb") as file:

@@ -6,6 +6,7 @@ import secrets
 import select
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -85,6 +86,7 @@ class Bubblewrap:
         root = Root(folder, settings.allow_hidden)
         self._root = str(root.path)
         self._settings = settings
+        _check_owner(self._root)
         read = [self._existing(path) for path in settings.read]
         write = [self._existing(path) for path in settings.write]
         if "/" in map(os.path.realpath, (self._root, *read, *write)):
@@ -199,6 +201,18 @@ class Bubblewrap:
         if not os.path.exists(path):
             raise FileNotFoundError(f"The sandbox cannot show {path}, which does not exist.")
         return path
+
+
+def _check_owner(root: str) -> None:
+    status = os.stat(root)
+    is_open = status.st_mode & stat.S_IWOTH or (
+        status.st_mode & stat.S_IWGRP and status.st_gid == os.getegid()
+    )
+    if os.geteuid() == 0 and status.st_uid != 0 and not is_open:
+        raise PermissionError(
+            f"In a sandbox root has no privileges, so it could not write in {root}, which belongs "
+            "to another user. Run the program as its owner."
+        )
 
 
 def _working_bubblewrap(search_path: str, *, network: bool) -> list[str]:

@@ -21,7 +21,8 @@ _Settings = list[tuple[str, str]]
 
 # What git needs to read a repository rightly. Other sections, such as `http`, may hold a token.
 _HARMLESS = re.compile(r"(core|extensions|index|status|diff|filter|branch|remote|submodule|user)\.")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+# A URL's user and password, those of a proxy that has no scheme, and a URL's query.
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|^[^/\s:]+:[^/\s]*@|\?[\w-]+=\S*")
 # This git runs outside the sandbox, so no repository may make it start a program.
 _RUN_NOTHING = (
     *("-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"),
@@ -128,10 +129,7 @@ class Git:
         """Put a harmless copy in place of each file of settings in one of git's folders."""
         for config in _config_files(folder):
             if mounts.shows(config):
-                settings = self._settings_in(config)
-                harmless = _harmless(settings)
-                if harmless != settings or not settings:
-                    mounts.stand_in(config, self._write(harmless))
+                mounts.stand_in(config, self._write(_harmless(self._settings_in(config))))
 
     def narrow(self, mounts: Mounts, repository: Repository, root: str) -> None:
         """Keep git from taking the files outside `root`, which it cannot see, for deleted."""

@@ -39,4 +39,4 @@ is_data_file = _one_of("""
 """)
 
 SET_ASIDE = ".set-aside-"
-is_ours = _one_of(f".fanloop-* *{SET_ASIDE}????????")
+is_ours = _one_of(f".fanloop-output-* .fanloop-sandbox-* *{SET_ASIDE}????????")

@@ -66,7 +66,7 @@ class Project:
         self._scratch = Scratch()
         self._git = Git(search_path, self._scratch)
         inside = [real for path in given if is_within(real := os.path.realpath(path), root)]
-        self._survey = Survey([root, *inside], allow_hidden)
+        self._survey = Survey([root, *inside], allow_hidden, home)
         self._lock = threading.Lock()
         self._running = 0
         self._masked_files: set[str] = set()
@@ -87,7 +87,7 @@ class Project:
             for path in self._own_code:
                 if self._is_inside(path) or mounts.shows(path):
                     mounts.show(path)
-            self._hide_from_git(mounts, found)
+            self._add_gits_stand_ins(mounts)
             self._running += 1
 
     def leave(self) -> dict[str, str | None]:
@@ -116,7 +116,8 @@ class Project:
             if path.endswith("/.git"):
                 work_trees.add(os.path.dirname(path))
         repositories = [each for path in sorted(work_trees) if (each := Repository.at(path))]
-        guarded = [*self._given, *(path for path in found.hidden if link_target(path))]
+        links = [path for path in found.hidden if link_target(path)]
+        guarded = [*self._given, *(path for path in links if names.SET_ASIDE not in path)]
         if ".git" not in self._allow_hidden:
             guarded += [path for each in repositories for path in self._git.runs(each)]
         known = _hidden_entries(found).union(*map(self._way_to, guarded))
@@ -150,7 +151,8 @@ class Project:
     def _show_environments(self, mounts: Mounts, found: Findings) -> None:
         hidden = [path for path in found.hidden if _is_environment(path)]
         for path in hidden:
-            if (target := link_target(path)) and (path, target) in self._baseline.entries:
+            target = link_target(path)
+            if target and path.endswith("/.venv") and (path, target) in self._baseline.entries:
                 self._system.show_environment(mounts, path)
         for path in (*hidden, *found.environments):
             self._system.show_python(mounts, path)
@@ -220,11 +222,9 @@ class Project:
         if not self._running:
             self._masked_files.clear()
 
-    def _hide_from_git(self, mounts: Mounts, found: Findings) -> None:
+    def _add_gits_stand_ins(self, mounts: Mounts) -> None:
         repositories = self._baseline.repositories
-        folders = {each.common for each in repositories}
-        folders.update(each for each in found.bare if self._is_settled(f"{each}/HEAD"))
-        for folder in folders:
+        for folder in {each.common for each in repositories}:
             self._git.hide_credentials(mounts, folder)
         for repository in repositories:
             is_above = not is_within(repository.work_tree, self._root)

@@ -46,9 +46,10 @@ class Survey:
     It follows no link. One thread may use it at a time.
     """
 
-    def __init__(self, tops: Iterable[str], allow_hidden: Collection[str]) -> None:
+    def __init__(self, tops: Iterable[str], allow_hidden: Collection[str], home: str) -> None:
         self._tops = list(tops)
         self._allow_hidden = allow_hidden
+        self._home = home
         self._listings: dict[str, _Listing] = {}
 
     def search(self) -> Findings:
@@ -88,7 +89,8 @@ class Survey:
             path = f"{folder}/{name}"
             is_file = entry.is_file(follow_symlinks=False)
             is_folder = entry.is_dir(follow_symlinks=False)
-            if is_folder and names.is_work_folder(name):
+            # In the home folder, a name such as .gradle has settings and tokens, not a cache.
+            if is_folder and names.is_work_folder(name) and folder != self._home:
                 continue
             if is_hidden(name, self._allow_hidden):
                 if not (is_file and names.is_plain_file(name)):

@@ -1,6 +1,7 @@
 """Chooses what a command sees of the machine: its programs and libraries, and no one's data."""
 
 import os
+import re
 from collections.abc import Sequence
 from glob import escape, glob
 
@@ -60,10 +61,10 @@ class System:
         real, links = follow(f"{environment}/bin/python")
         if not real or is_within(real, *self._writable):
             return
-        folder = os.path.dirname(real)
-        if glob(f"{escape(os.path.dirname(folder))}/lib*/py*/os.py"):
+        program = re.fullmatch(r"(.*)/bin/(python|pypy)[^/]*", real)
+        if program and glob(f"{escape(program[1])}/lib*/py*/os.py"):
             mounts.add_links(links)
-            self._show_installation(mounts, folder)
+            self._show_installation(mounts, os.path.dirname(real))
 
     def show_environment(self, mounts: Mounts, environment: str) -> None:
         """Show a virtual environment that lies outside the root."""
