@@ -294,3 +294,13 @@ async def test_a_home_folder_that_is_the_root_keeps_its_hidden_folders(home):
     put(home, {".gradle/gradle.properties": b"hush", ".ssh/id": b"hush"})
     shell = await make_shell(home)
     assert await shell("grep -r hush .; echo $HOME") == "/tmp\n"
+
+
+async def test_a_folder_to_read_shows_what_git_does_not_track(root):
+    put(root, {".claude/skills/s/SKILL.md": b""})
+    outside(
+        root,
+        "git init -q; git add .; cd .claude; echo new >skills/s/run; echo hush | tee key skills/s/.env",
+    )
+    shell = await make_shell(root, read=[".claude/skills/s"])
+    assert await shell("grep -rh -e new -e hush .claude") == "new\n"

@@ -2,7 +2,7 @@
 
 `settings` has what a user may allow, and `bubblewrap` turns a command into a confined one. What
 that command sees is collected in `mounts`: the machine's programs by `system`, its private folders
-by `scratch`, and the root by `project`, which draws on `survey`, `names` and `git`.
+by `scratch`, and the root by `project`, which draws on `survey`, `names`, `git` and `cleanup`.
 """
 
 from .bubblewrap import Bubblewrap

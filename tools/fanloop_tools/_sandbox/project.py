@@ -2,15 +2,12 @@
 
 import errno
 import os
-import secrets
 import socket
-import stat
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from . import names
+from . import cleanup, names
 from .git import Git, Repository
 from .mounts import Mounts
 from .paths import entries, follow, is_within, link_target, parents
@@ -65,8 +62,8 @@ class Project:
         self._system = system
         self._scratch = Scratch()
         self._git = Git(search_path, self._scratch)
-        inside = [real for path in given if is_within(real := os.path.realpath(path), root)]
-        self._survey = Survey([root, *inside], allow_hidden, home)
+        self._given_inside = list(filter(self._is_inside, map(os.path.realpath, given)))
+        self._survey = Survey([root, *self._given_inside], allow_hidden, home)
         self._lock = threading.Lock()
         self._running = 0
         self._masked_files: set[str] = set()
@@ -94,21 +91,23 @@ class Project:
         """Set aside what has been planted. Gives each path's new name, or `None` if that failed."""
         with self._lock:
             self._running -= 1
-            self._remove_mount_points()
+            for path in self._masked_files:
+                cleanup.remove_mount_point(path)
+            if not self._running:
+                self._masked_files.clear()
             baseline = self._baseline
             found = self._search_opening_folders()
             new = _hidden_entries(found) - baseline.entries
             for path in baseline.guarded:
                 # What lies behind a new link is harmless once that link is gone.
-                new.update(
-                    [each for each in self._way_to(path) if each not in baseline.entries][:1]
-                )
+                changed = [each for each in self._way_to(path) if each not in baseline.entries]
+                new.update(changed[:1])
             # No command can change the index, so the user has checked these out meanwhile.
             checked_out = self._tracked(baseline.repositories) - baseline.tracked if new else ()
             planted = [
                 path for path, _ in new if path not in checked_out and not _is_harmless(path)
             ]
-            return {path: _set_aside(path) for path in sorted(planted, reverse=True)}
+            return {path: cleanup.set_aside(path) for path in sorted(planted, reverse=True)}
 
     def _take_baseline(self, found: Findings) -> _Baseline:
         work_trees = {self._root, *self._work_trees_above()}
@@ -197,12 +196,14 @@ class Project:
         """A hidden folder may hold both, as `.claude` has shared settings and local ones."""
         held = entries(folder)
         is_submodule = any(entry.name == ".git" for entry in held)
+        if is_submodule or folder in self._given_inside:
+            return
         for entry in held:
-            if entry.is_symlink() or entry.name == ".git" or names.is_plain_file(entry.name):
+            if entry.is_symlink() or names.is_plain_file(entry.name):
                 continue
-            if entry.path not in tracked and not is_submodule:
+            if entry.path not in tracked:
                 self._mask(mounts, entry.path, pinned=False)
-            elif entry.is_dir() and not is_submodule:
+            elif entry.is_dir():
                 self._mask_untracked(mounts, entry.path, tracked)
 
     def _mask(self, mounts: Mounts, path: str, *, pinned: bool) -> None:
@@ -210,17 +211,8 @@ class Project:
             mounts.blank(path, pinned=pinned)
         elif os.path.exists(path):
             mounts.stand_in(path, self._scratch.file("empty", b""), pinned=pinned)
-            if not _is_like_mount_point(path):
+            if not cleanup.is_like_mount_point(path):
                 self._masked_files.add(path)
-
-    def _remove_mount_points(self) -> None:
-        """If a file went just before it was masked, as a journal does, bubblewrap has made one."""
-        for path in filter(_is_like_mount_point, self._masked_files):
-            parent, name = os.path.split(path)
-            with suppress(OSError), _opened(parent) as folder:
-                os.unlink(f"{folder}/{name}")
-        if not self._running:
-            self._masked_files.clear()
 
     def _add_gits_stand_ins(self, mounts: Mounts) -> None:
         repositories = self._baseline.repositories
@@ -241,8 +233,7 @@ class Project:
                 return found
             tried |= closed
             for path in closed:
-                with suppress(OSError), _opened(path) as folder:
-                    os.chmod(folder, os.stat(folder).st_mode | stat.S_IRUSR | stat.S_IXUSR)
+                cleanup.reopen(path)
 
 
 def _hidden_entries(found: Findings) -> set[_Entry]:
@@ -268,38 +259,3 @@ def _is_listening(path: str) -> bool:
 
 def _is_environment(path: str) -> bool:
     return os.path.isfile(f"{path}/pyvenv.cfg") or os.path.isdir(f"{path}/conda-meta")
-
-
-def _is_like_mount_point(path: str) -> bool:
-    """Whether this is a file such as bubblewrap makes to mount on: empty and read-only."""
-    with suppress(OSError):
-        status = os.lstat(path)
-        return status.st_size == 0 and status.st_mode == stat.S_IFREG | 0o444
-    return False
-
-
-@contextmanager
-def _opened(folder: str) -> Iterator[str]:
-    """A path to this very folder, which another command cannot turn aside with a link."""
-    handle = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        path = f"/proc/self/fd/{handle}"
-        if os.readlink(path) != folder:
-            raise FileNotFoundError(folder)
-        yield path
-    finally:
-        os.close(handle)
-
-
-def _set_aside(path: str) -> str | None:
-    """Rename and never remove, since the user may have made the entry while the command ran."""
-    parent, name = os.path.split(path)
-    new_name = f"{name[:50]}{names.SET_ASIDE}{secrets.token_hex(4)}"
-    try:
-        with _opened(parent) as folder:
-            if not os.access(folder, os.W_OK):
-                os.chmod(folder, os.stat(folder).st_mode | stat.S_IWUSR)
-            os.rename(f"{folder}/{name}", f"{folder}/{new_name}")
-    except OSError:
-        return None
-    return new_name
