@@ -72,7 +72,7 @@ async def test_only_what_has_changed_is_a_new_object():
     async with listing("become", "same", "reworded", "gone") as server:
         before = server.tools
         await become(server, "gone", "reworded", {"name": "same", "_meta": {"a": 1}}, "become")
-        assert server.tools is before
+        assert server.tools == before
         reworded = {"name": "reworded", "description": "Other words."}
         await become(server, "become", "same", reworded, {"name": "bad", "inputSchema": 5})
         assert [tool in before for tool in server.tools] == [True, True, False]
@@ -81,8 +81,9 @@ async def test_only_what_has_changed_is_a_new_object():
 
 async def test_a_program_may_change_the_list_that_it_got():
     async with listing("a", "b") as server:
+        other = server.tools
         server.tools.pop()
-        assert names(server) == ["a", "b"]
+        assert names(server) == ["a", "b"] and len(other) == 2
 
 
 async def test_only_holds_through_changes():
@@ -118,7 +119,7 @@ async def test_a_list_that_cannot_be_read_costs_no_tool_and_no_result(flags):
     async with listing("become", "a", timeout=2) as server:
         before = server.tools
         await become(server, "become", flags=flags)
-        assert server.tools is before
+        assert server.tools == before
         assert await use(before, call("s__a")) == ['["a", {}]']
 
 

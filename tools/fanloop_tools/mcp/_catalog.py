@@ -22,6 +22,7 @@ class Catalog:
 
     Attributes:
         offer: The latest, once the server has been opened.
+        tools: In the order in which they came when they last changed.
     """
 
     def __init__(
@@ -39,16 +40,8 @@ class Catalog:
         self._only = only
         self._resource_tools = resource_tools
         self._made: _Made = {}
-        self._tools: list[Tool] = []
-        self._handed_out: list[Tool] = []
+        self.tools: list[Tool] = []
         self._newest: Offer | None = None
-
-    @property
-    def tools(self) -> list[Tool]:
-        """The same list until the tools change, or until whoever got the list has changed it."""
-        if self._handed_out != self._tools:
-            self._handed_out = list(self._tools)
-        return self._handed_out
 
     async def update(self, offer: Offer) -> None:
         self._newest = offer
@@ -62,8 +55,8 @@ class Catalog:
         tools = [tool for _, tool in made.values()]
         if offer.has_resources:
             tools += self._resource_tools
-        if set(tools) != set(self._tools):  # a new order alone is not worth the prompt cache
-            self._tools = tools
+        if set(tools) != set(self.tools):  # a new order alone is not worth the prompt cache
+            self.tools = tools
         self.offer = offer
         self.left_out = left_out
         self._made = made

@@ -160,9 +160,9 @@ class Server:
 
     @property
     def tools(self) -> list[Tool]:
-        """The tools as they are now. When they change, this becomes a new list."""
+        """A new list of the tools as they are now."""
         self._require_opened()
-        return self._catalog.tools
+        return list(self._catalog.tools)
 
     @property
     def left_out(self) -> dict[str, str]:
