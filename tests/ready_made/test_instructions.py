@@ -169,3 +169,8 @@ def test_a_huge_folder_is_passed_over_and_the_search_is_bounded(repo):
         fill(f"data{number}")
     assert listed(repo) == []
     assert "too large" in project_instructions(repo)
+
+
+def test_a_blank_file_below_the_root_hides_no_other(tmp_path):
+    put(tmp_path, {"sub/AGENTS.md": b"\n", "sub/CLAUDE.md": b"Use tabs."})
+    assert project_instructions(tmp_path).endswith("\n- sub/CLAUDE.md")

@@ -142,9 +142,9 @@ def _is_searched(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_readable(root: Root, path: str) -> bool:
-    """Whether the file tools would give the model any text of this file."""
+    """Whether the file tools would give the model more of this file than blank lines."""
     try:
-        return bool(read_start(root.resolve(path), 1))
+        return bool(read_start(root.resolve(path), _MAX_CHARS).strip())
     except (OSError, ValueError) as error:
         _log_left_out(Path(path), error)
         return False
