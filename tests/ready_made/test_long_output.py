@@ -14,7 +14,7 @@ import pytest
 from support import contents, scripted
 from tool_support import use
 
-from fanloop import Call, Deferred, ToolError, tool
+from fanloop import Call, Deferred, Limits, ToolError, tool
 from fanloop.testing import call
 from fanloop_tools import file_tools, keep_long_results, shell_tool
 
@@ -109,9 +109,31 @@ async def test_any_tool_s_long_result_or_error_is_kept(fails):
 
     result = await result_of(export, max_chars=28)
     assert result.get("is_error", False) == fails
-    assert result["content"].startswith(f"line 1\nline 2\n\n[cut: {len(LOG) - 28:,} characters")
+    assert f"]\nline 1\nline 2\n\n[cut: {len(LOG) - 28:,} characters" in result["content"]
     assert "line 200000" in result["content"]
     assert await anyio.Path(path_in(result["content"])).read_text() == LOG
+
+
+@pytest.mark.parametrize("limits", [Limits(result_chars=200), Limits(round_chars=10_000)])
+async def test_the_path_outlasts_a_further_cut(tools, limits):
+    texts = await use(
+        [*tools, tool(lambda: LOG, name="export")],
+        *[call("export"), call("shell", command="seq -f 'line %.0f' 200000; exit 1")] * 2,
+        tool_middleware=[keep_long_results()],
+        limits=limits,
+    )
+    assert [await anyio.Path(path_in(text)).read_text() for text in texts] == [LOG] * 4
+
+
+@pytest.mark.parametrize("value", [{"stdout": LOG}, LOG.replace("\n", " ")], ids=["json", "text"])
+async def test_the_middle_of_a_long_line_can_be_read(tools, value):
+    path = path_in(await kept(value))
+    [found] = await use(tools, call("search_files", path=path, pattern="100000"))
+    number = int(found.split(":")[1])
+    [read] = await use(tools, call("read_file", path=path, start_line=number, line_count=1))
+    assert "100000" in read and len(read) < 3000
+    joined = (await anyio.Path(path).read_text()).replace("\n", "")
+    assert (joined if isinstance(value, str) else json.loads(joined)) == value
 
 
 async def test_rows_are_kept_as_json_in_lines():
@@ -161,7 +183,7 @@ def in_a_process(folder, code):
         import anyio, os, resource, sys
         from fanloop_tools import shell_tool
         def log():
-            return anyio.run(shell_tool(max_output=2), "seq 100000").split("\\n")[2]
+            return anyio.run(shell_tool(max_output=2), "seq 100000").split("\\n")[0]
     """
     command = [sys.executable, "-c", textwrap.dedent(start) + textwrap.dedent(code)]
     env = {**os.environ, "TMPDIR": str(folder)}
@@ -193,4 +215,4 @@ def test_a_forked_process_leaves_its_parent_s_files(tmp_path):
 @pytest.mark.slow
 def test_a_full_disk_costs_only_the_middle(tmp_path):
     code = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); print(log())"
-    assert in_a_process(tmp_path, code) == "[The rest could not be kept: File too large.]\n"
+    assert in_a_process(tmp_path, code) == "[The middle could not be kept: File too large.]\n"

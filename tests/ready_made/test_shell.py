@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import anyio
@@ -67,7 +68,7 @@ async def test_only_harmless_and_given_variables_are_inherited(run, monkeypatch)
 
 async def test_long_output_keeps_both_ends(run):
     (text,) = await run("printf start; head -c 5000000 /dev/zero; printf 'end!!'", max_output=10)
-    start, cut, _, end = text.split("\n")
+    _, start, cut, end = text.split("\n")
     assert (start, cut, end) == ("start", "[cut: 5,000,000 bytes are missing here]", "end!!")
 
 
@@ -75,10 +76,9 @@ async def test_long_output_keeps_both_ends(run):
 @pytest.mark.parametrize("rest", ["wait", "yes"])
 async def test_a_timeout_kills_the_whole_group_and_gives_the_output_so_far(run, tmp_path, rest):
     (text,) = await run(f"{JOB} echo begun; {rest}", timeout=0.5, max_output=100)
-    assert (
-        text.startswith("error: [Killed after 0.5 s. It may have taken effect.]\nbegun")
-        and len(text) < 400
-    )
+    ending, output = re.sub(r".*for you to read or search\.]\n", "", text).split("\n", 1)
+    assert ending == "error: [Killed after 0.5 s. It may have taken effect.]"
+    assert output.startswith("begun") and len(text) < 400
     await job_ends(tmp_path)
 
 

@@ -56,9 +56,12 @@ class KeptFile:
             self._failure = cause_of(error)
 
     def note(self) -> str:
-        """A line that tells the model where the saved output is."""
+        """A line that tells the model where the saved output is.
+
+        It must begin the result, whose middle an agent's limits may cut further.
+        """
         if self._failure:
-            return f"[The rest could not be kept: {self._failure}.]"
+            return f"[The middle could not be kept: {self._failure}.]"
         part = (
             "All of it is" if self._size <= _FILE_BYTES else f"Its first {_FILE_BYTES >> 20} MB are"
         )

@@ -1,6 +1,8 @@
 """Tool middleware that keeps a long result in a file, and gives the model its ends."""
 
+import re
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -10,6 +12,10 @@ from fanloop import Call, Deferred, ToolError, ToolNext
 from fanloop.lowlevel import content_text, read_result
 
 from ._kept import KeptFile
+
+_MAX_LINE_CHARS = 50_000  # `read_file` shows a line of this length whole
+# A piece ends after a line end that JSON has spelt out, or else after a space, or else anywhere.
+_PIECE = re.compile(r".{1,2000}\\n|.{1,2000} |.{1,2000}")
 
 
 def keep_long_results(
@@ -62,18 +68,19 @@ def _shortened(value: Any, max_chars: int) -> Any:
 
 def _ends_and_path(text: str, max_chars: int) -> str:
     file = KeptFile()
-    file.add(_in_lines(text.encode(errors="backslashreplace")))
+    file.add(_in_lines(text).encode(errors="backslashreplace"))
     file.save()
     half = max_chars // 2
     cut = f"[cut: {len(text) - 2 * half:,} characters are missing here]"
-    return f"{text[:half]}\n{cut}\n{file.note()}\n{text[-half:]}"
+    return f"{file.note()}\n{text[:half]}\n{cut}\n{text[-half:]}"
 
 
-def _in_lines(data: bytes) -> bytes:
-    """Reading and searching go by lines, so JSON on one line is given a line for each value."""
-    if b"\n" in data:
-        return data
-    try:
-        return msgspec.json.format(data, indent=1)
-    except (msgspec.DecodeError, RecursionError):
-        return data
+def _in_lines(text: str) -> str:
+    """Reading goes by lines, so JSON gets a line for each value, and a long line is broken up."""
+    if "\n" not in text:
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            text = msgspec.json.format(text, indent=1)
+    return "\n".join(
+        line if len(line) <= _MAX_LINE_CHARS else "\n".join(_PIECE.findall(line))
+        for line in text.split("\n")
+    )

@@ -57,9 +57,10 @@ class Output:
 
     async def finish(self) -> str:
         """The text for the model. It has both ends, since a log's verdict comes last."""
-        gap = ""
-        if self._missing:
-            await anyio.to_thread.run_sync(self._file.save)
-            gap = f"\n[cut: {self._missing:,} bytes are missing here]\n{self._file.note()}\n"
-        whole = self._ends[: self._half] + gap.encode() + self._ends[self._half :]
-        return whole.decode(errors="replace")
+        if not self._missing:
+            return self._ends.decode(errors="replace")
+        await anyio.to_thread.run_sync(self._file.save)
+        head = self._ends[: self._half].decode(errors="replace")
+        tail = self._ends[self._half :].decode(errors="replace")
+        cut = f"[cut: {self._missing:,} bytes are missing here]"
+        return f"{self._file.note()}\n{head}\n{cut}\n{tail}"
