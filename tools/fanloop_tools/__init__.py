@@ -9,10 +9,14 @@ from ._sandbox import Sandbox
 from ._shell import shell_tool
 from ._skills import Skills
 from ._todos import update_todos
+from ._undo import Undo, UndoError, Undone
 
 __all__ = [
     "Sandbox",
     "Skills",
+    "Undo",
+    "UndoError",
+    "Undone",
     "calculator",
     "coding_agent",
     "file_tools",

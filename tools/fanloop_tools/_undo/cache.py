@@ -1,0 +1,84 @@
+"""The private folders that hold the copies: one for each open `Undo`, and those kept for later."""
+
+import hashlib
+import os
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from .git import UndoError
+
+if sys.platform != "win32":
+    import fcntl
+
+_KEPT = "kept-"
+_MAX_KEPT = 20
+_MAX_AGE = 14 * 86_400
+
+
+@contextmanager
+def private_folder(root: Path, name: str | None) -> Iterator[Path]:
+    """A folder that this process alone holds. One with no name is removed afterwards."""
+    parent = _parent(root)
+    if name is None:
+        folder = parent / f"open-{secrets.token_hex(10)}"
+    else:
+        folder = parent / (_KEPT + hashlib.sha256(os.fsencode(f"{root}\0{name}")).hexdigest()[:20])
+    with ExitStack() as stack:
+        with _locked(parent, waits=True):  # or another process could sweep the new folder away
+            folder.mkdir(0o700, exist_ok=True)
+            try:
+                stack.enter_context(_locked(folder, waits=False))
+            except BlockingIOError:
+                raise UndoError("Another undo with this name is open on the folder.") from None
+            os.utime(folder)
+            _sweep(parent)
+        if name is None:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+def _parent(root: Path) -> Path:
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    if home.is_relative_to(root):
+        raise UndoError("Undo does not copy your home folder or one above it. Use a project's.")
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    parent = Path(os.path.realpath(Path(cache if os.path.isabs(cache) else home / ".cache")))
+    parent = parent / "fanloop" / "undo"
+    if parent.is_relative_to(root):
+        raise UndoError(
+            f"Undo's copies would be in {parent}, where the agent can change them. "
+            "Set XDG_CACHE_HOME to a folder outside the project."
+        )
+    parent.mkdir(0o700, parents=True, exist_ok=True)
+    return parent
+
+
+def _sweep(parent: Path) -> None:
+    """Remove the old folders, and those that killed processes have left."""
+    changed = {}
+    for folder in parent.iterdir():
+        with suppress(FileNotFoundError):  # its process has just removed it
+            changed[folder] = folder.lstat().st_mtime
+    kept = [
+        folder
+        for folder in sorted(changed, key=changed.__getitem__)
+        if folder.name.startswith(_KEPT) and changed[folder] > time.time() - _MAX_AGE
+    ]
+    for folder in changed.keys() - kept[-_MAX_KEPT:]:
+        with suppress(OSError), _locked(folder, waits=False):
+            shutil.rmtree(folder)
+
+
+@contextmanager
+def _locked(folder: Path, *, waits: bool) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
