@@ -32,6 +32,7 @@ PARTS = [
     "queues",
     "listing",
     "sandbox",
+    "undo",
 ]
 POSTGRES_VARIABLES = {
     "crash": "FANLOOP_TEST_POSTGRES_BIN",

@@ -11,19 +11,21 @@ from fanloop.testing import ScriptedModel
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in (
         "FORCE_COLOR",
         "NO_COLOR",
         "TTY_COMPATIBLE",
         "TTY_INTERACTIVE",
+        "XDG_CACHE_HOME",
         "XDG_CONFIG_HOME",
         "COLUMNS",
         "LINES",
     ):
         monkeypatch.delenv(name, raising=False)
-    for name, value in {"HOME": str(tmp_path), "TERM": "xterm", "PYTHONUTF8": "1"}.items():
+    home = tmp_path_factory.mktemp("home")
+    for name, value in {"HOME": str(home), "TERM": "xterm", "PYTHONUTF8": "1"}.items():
         monkeypatch.setenv(name, value)
     Path("kit.py").write_text(TOOLS)
 

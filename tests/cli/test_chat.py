@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from cli_support import DEFUSED, HOSTILE, STORE, Terminal
+from chat_support import CTRL_C, last_text, leave, open_chat, say
+from cli_support import DEFUSED, HOSTILE, STORE
 from support import contents
 
 from fanloop.testing import Failure, Reply, call
@@ -11,29 +12,11 @@ from fanloop.testing import Failure, Reply, call
 pytestmark = pytest.mark.slow
 
 CTRL_A = "\x01"
-CTRL_C = "\x03"
-CTRL_D = "\x04"
 UP = "\x1b[A"
 
 
 def chat(*options):
-    terminal = Terminal("chat", "--tools", "kit", *options)
-    terminal.expect("Ctrl-D leaves")
-    return terminal
-
-
-def say(terminal, keys, *, then):
-    terminal.type(keys + "\r")
-    terminal.expect(then)
-
-
-def leave(terminal):
-    terminal.type(CTRL_D)
-    assert terminal.wait() == 0, terminal.text
-
-
-def last_text(request):
-    return request["messages"][-1]["content"][-1]["text"]
+    return open_chat("--tools", "kit", *options)
 
 
 def test_lines_are_edited_and_a_failed_turn_does_not_end_the_chat(serve):

@@ -25,7 +25,7 @@ def private_folder(root: Path, name: str | None) -> Iterator[Path]:
     """A folder that this process alone holds. One with no name is removed afterwards."""
     parent = _parent(root)
     if name is None:
-        folder = parent / f"open-{secrets.token_hex(10)}"
+        folder = parent / f"open-{secrets.token_hex(6)}"
     else:
         folder = parent / (_KEPT + hashlib.sha256(os.fsencode(f"{root}\0{name}")).hexdigest()[:20])
     with ExitStack() as stack:

@@ -3,6 +3,8 @@
 import logging
 import math
 import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -11,17 +13,21 @@ from fanloop import Agent, Conversation, RunError, StoreError
 from fanloop.lowlevel import lone_exception
 
 from ._chat_screen import ChatScreen
+from ._chat_undo import ChatUndo, ends_in_undo, is_undo_note, open_undo
 from ._drive import run_until_stopped
 from ._exits import Exit
 from ._pauses import Decider
 from ._setup import Options, Setup
+from ._slash import COMMANDS, HELP, command_in, describe_cost
 from ._streams import take_over
 from ._text import one_line
 from ._turn import Turn
 
-_HELP = "Type while it works to steer. Ctrl-C stops a turn, Ctrl-D leaves. Alt-Enter adds a line."
+_GREETING = "Type while it works to steer. Ctrl-C stops a turn, Ctrl-D leaves. /help says more."
 _RESUME = "An empty line carries the turn on."
 _SHOWN_TURNS = 5
+
+_Job = Callable[[], Awaitable[None]]
 
 
 def chat_command(options: Options) -> None:
@@ -29,20 +35,24 @@ def chat_command(options: Options) -> None:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise Exit("A chat needs a terminal. In a pipe or a script, use fanloop run.")
     with take_over(ChatScreen) as screen:
-        logging.getLogger("fanloop").setLevel(logging.ERROR)  # the screen shows retries itself
         setup = Setup(options)
         run_until_stopped(lambda: _open_and_chat(options, setup, screen))
 
 
 async def _open_and_chat(options: Options, setup: Setup, screen: ChatScreen) -> None:
     async with setup.open() as (agent, conversation):
+        # The screen shows retries itself. The warnings so far, as of a bad skill, were wanted.
+        logging.getLogger("fanloop").setLevel(logging.ERROR)
         decider = Decider(approve=options.approve, deny=options.deny, screen=screen)
         decider.check_names(agent, conversation.pending)
-        await _Chat(agent, conversation, screen=screen, decider=decider, deps=setup.deps).run()
+        async with open_undo(options, agent, conversation, screen) as undo:
+            await _Chat(
+                undo.agent, conversation, screen=screen, decider=decider, deps=setup.deps, undo=undo
+            ).run()
 
 
 class _Chat:
-    """Owns the turn in progress, and the prompts that wait for it to end."""
+    """Owns the turn in progress, and the prompts and commands that wait for it to end."""
 
     def __init__(
         self,
@@ -52,53 +62,81 @@ class _Chat:
         screen: ChatScreen,
         decider: Decider,
         deps: Any,
+        undo: ChatUndo,
     ) -> None:
         self._agent = agent
         self._conversation = conversation
         self._screen = screen
         self._decider = decider
         self._deps = deps
+        self._undo = undo
         self._turn: Turn | None = None
-        self._turn_scope = anyio.CancelScope()
-        self._entered, self._prompts = anyio.create_memory_object_stream[str](math.inf)
+        self._stoppable: anyio.CancelScope | None = None  # around the job that Ctrl-C would stop
+        self._entered, self._jobs = anyio.create_memory_object_stream[_Job](math.inf)
 
     async def run(self) -> None:
         """Leaving, by cancellation too, cancels a run. A turn that is paused stays so."""
+        self._screen.on_command = self._take_command
         self._screen.on_line = self._take_line
         self._screen.on_interrupt = self._interrupt
         self._show_earlier_turns()
-        self._screen.say(_HELP, "dim")
+        self._screen.say(_GREETING, "dim")
         if self._conversation.status == "paused":
             self._take_line("")
         elif self._can_resume:
             self._screen.say(f"The last turn has no answer. {_RESUME}", "yellow")
-        with lone_exception(), self._entered, self._prompts:
+        with lone_exception(), self._entered, self._jobs:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._answer_prompts)
+                tasks.start_soon(self._do_jobs)
                 await self._screen.take_input()
                 tasks.cancel_scope.cancel()
 
     @property
     def _can_resume(self) -> bool:
-        return self._conversation.status not in ("empty", "answered")
+        is_open = self._conversation.status not in ("empty", "answered")
+        return is_open and not ends_in_undo(self._conversation)
+
+    def _take_command(self, line: str) -> bool:
+        """Say whether the line is a command, known or not. Such a line never reaches the model."""
+        command = command_in(line)
+        if command is None:
+            return False
+        if command not in COMMANDS:
+            self._screen.say(
+                f"There is no command {one_line(command)}. The commands are "
+                f"{', '.join(COMMANDS)}. To send such a line, begin it with a space.",
+                "yellow",
+            )
+        elif line.strip() != command:
+            self._screen.say(f"{command} takes nothing after it.", "yellow")
+        elif command == "/help":
+            self._screen.say(HELP)
+        elif command == "/cost":
+            self._screen.say(describe_cost(self._conversation))
+        elif self._turn:
+            self._screen.say(f"{command} needs the turn to end first. Ctrl-C stops it.", "yellow")
+        else:
+            self._entered.send_nowait(self._compact if command == "/compact" else self._undo.run)
+        return True
 
     def _take_line(self, line: str) -> None:
         if self._turn is None or (line and not self._turn.steer(line)):
-            self._entered.send_nowait(line)
+            self._entered.send_nowait(partial(self._take_turn, line or None))
 
     def _interrupt(self) -> None:
-        if self._turn:
-            self._turn_scope.cancel()
+        if self._stoppable:
+            self._stoppable.cancel()
         else:
             self._screen.say("Ctrl-D leaves.", "dim")
 
-    async def _answer_prompts(self) -> None:
-        async for prompt in self._prompts:
-            if prompt or self._can_resume:
-                await self._take_turn(prompt or None)
-                self._screen.say("")
+    async def _do_jobs(self) -> None:
+        async for job in self._jobs:
+            await job()
 
     async def _take_turn(self, prompt: str | None) -> None:
+        if not (prompt or self._can_resume):
+            return
+        self._undo.notice_turn()
         self._turn = Turn(
             self._agent,
             self._conversation,
@@ -106,22 +144,46 @@ class _Chat:
             decider=self._decider,
             deps=self._deps,
         )
+        scope = self._stoppable = anyio.CancelScope()
         try:
-            with anyio.CancelScope() as self._turn_scope:
+            with scope:
                 await self._turn.run(prompt)
         except StoreError:
             raise  # nothing more could be kept
         except RunError as error:
-            self._screen.say(f"{type(error).__name__}: {one_line(str(error))}", "red")
+            self._show_error(error)
             self._screen.say(_RESUME, "dim")
         finally:
             self._turn = None
-        if self._turn_scope.cancelled_caught:
+            self._stoppable = None
+        if scope.cancelled_caught:
             await self._conversation.cancel()  # which denies the calls that were being asked about
             self._screen.say(f"Stopped. {_RESUME}" if self._can_resume else "Stopped.", "yellow")
+        self._screen.say("")
+
+    async def _compact(self) -> None:
+        scope = self._stoppable = anyio.CancelScope()
+        try:
+            with scope:
+                summary = await self._agent.compact(
+                    self._conversation, deps=self._deps, on_event=self._screen.show
+                )
+                self._screen.say(summary or "There is nothing to summarise yet.", "dim")
+        except StoreError:
+            raise
+        except (RunError, ValueError) as error:
+            self._show_error(error)
+        finally:
+            self._stoppable = None
+        if scope.cancelled_caught:
+            self._screen.say("Stopped. The conversation is as it was.", "yellow")
+        self._screen.say("")
+
+    def _show_error(self, error: Exception) -> None:
+        self._screen.say(f"{type(error).__name__}: {one_line(str(error))}", "red")
 
     def _show_earlier_turns(self) -> None:
-        items = self._conversation.transcript()
+        items = [item for item in self._conversation.transcript() if not is_undo_note(item)]
         starts = []
         for index, item in enumerate(items):
             if item.type == "user":

@@ -34,7 +34,8 @@ class ChatScreen(Screen):
     each redraw.
 
     Attributes:
-        on_line: Gets each line that is entered, unless it answers a question.
+        on_command: Is offered each line first, as it was typed, and says whether it took it.
+        on_line: Gets each other line that is entered, unless it answers a question.
         on_interrupt: Is called for Ctrl-C, when there is no typed text for it to clear.
     """
 
@@ -42,6 +43,7 @@ class ChatScreen(Screen):
 
     def __init__(self, out: TextIO, err: TextIO) -> None:
         super().__init__(out, err)
+        self.on_command: Callable[[str], bool] = lambda line: False
         self.on_line: Callable[[str], None] = lambda line: None
         self.on_interrupt: Callable[[], None] = lambda: None
         self._finished_lines = io.StringIO()
@@ -169,6 +171,8 @@ class ChatScreen(Screen):
         """Returns whether the text stays in the input line, as prompt_toolkit asks."""
         line = buffer.text.strip()
         self.say(f"{self._prompt}{line}", "bold")
+        if self.on_command(buffer.text):
+            return False
         on_answer = self._on_answer
         if on_answer:
             self._on_answer = None

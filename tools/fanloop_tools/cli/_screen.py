@@ -18,6 +18,7 @@ from ._keyboard import read_line
 from ._misses import Misses
 from ._rounds import RoundCollector
 from ._text import duration, one_line, safe
+from ._todos import todo_lines
 from ._views import PipeAwareConsole, View, fit_to
 from ._waterfall import BACKGROUND_COLOUR, COLOURS, draw_round
 
@@ -45,6 +46,7 @@ class _Activity:
     input_length: int = 0
     began: float = field(default_factory=monotonic)
     progress: str = ""
+    todos: list[Text] | None = None
 
 
 class Screen(View):
@@ -107,10 +109,11 @@ class Screen(View):
             self.console.out(safe(text), style=style)
 
     def show_earlier_call(self, name: str, input: dict[str, Any], *, state: str) -> None:
-        """Write one line for a call from a conversation's transcript."""
+        """Write a call from a conversation's transcript."""
         line = f"  {state:<{_OUTCOME_WIDTH}}  {one_line(name)} {_brief(input)}"
+        todos = todo_lines(name, input) if state == "ok" else None
         with self._lock:
-            self._print_cropped(Text(line, "dim"))
+            self._print_cropped(Text("\n").join(todos) if todos else Text(line, "dim"))
 
     async def ask(self, question: str) -> str | None:
         """The line that somebody types in answer, or `None` if nobody can.
@@ -158,8 +161,9 @@ class Screen(View):
                 if key[0] != event.run_id or activity.stage is not _Stage.WRITING
             }
         elif event.type == "tool_started" or event.type == "server_tool_started":
-            label = f"{indent}{one_line(event.name)} {_brief(event.input)}"
-            self._activities[event.run_id, event.call_id] = _Activity(label)
+            todos = todo_lines(event.name, event.input, indent)
+            label = f"{indent}{one_line(event.name)}{'' if todos else ' ' + _brief(event.input)}"
+            self._activities[event.run_id, event.call_id] = _Activity(label, todos=todos)
             self._make_room()
         elif event.type == "tool_progress":
             if activity := self._activities.get((event.run_id, event.call_id)):
@@ -174,8 +178,11 @@ class Screen(View):
         elif event.type == "tool_finished":
             activity = self._activities.pop((event.run_id, event.call_id), None)
             label = activity.label if activity else f"{indent}{one_line(event.name)}"
-            result = content_text(event.content)
-            self._show_finished(label, event.outcome, event.duration, result)
+            if activity and activity.todos and event.outcome == "ok":
+                self._print_cropped(Text("\n").join(activity.todos))
+            else:
+                result = content_text(event.content)
+                self._show_finished(label, event.outcome, event.duration, result)
         elif event.type == "server_tool_finished":
             activity = self._activities.pop((event.run_id, event.call_id), None)
             activity = activity or _Activity(f"{indent}{one_line(event.name)}")

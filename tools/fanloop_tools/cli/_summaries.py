@@ -8,7 +8,7 @@ from rich.console import Console
 
 from fanloop.stores import QueueSummary, Summary
 
-from ._text import duration, exact, one_line
+from ._text import duration, one_line, quoted
 
 IN_PROGRESS = ("queued", "running", "sleeping")
 _STYLES = {"failed": "red", "damaged": "red", "paused": "yellow", "sleeping": "yellow"}
@@ -33,7 +33,7 @@ def draw_conversations(console: Console, summaries: Sequence[Summary]) -> None:
         console.out("No conversation matches.")
         return
     rows = [
-        (_id(each.id), each.status, local_time(each.updated), cost(each.usd), _detail(each))
+        (quoted(each.id), each.status, local_time(each.updated), cost(each.usd), _detail(each))
         for each in summaries
     ]
     styles = [_STYLES.get(each.status, "") for each in summaries]
@@ -54,12 +54,6 @@ def draw_queues(console: Console, queues: Sequence[QueueSummary]) -> None:
     ]
     heads = ("queue", "queued", "running", "sleeping", "oldest wait")
     _draw_table(console, heads, rows, [""] * len(rows))
-
-
-def _id(id: str) -> str:
-    """An id is never shortened, since the next command needs it. An odd one is quoted."""
-    quoted = exact(id)
-    return id if quoted == f'"{id}"' and " " not in id else quoted
 
 
 def _detail(summary: Summary) -> str:

@@ -43,6 +43,12 @@ def exact(value: object) -> str:
     return _BLANK.sub(lambda match: _escape(match[0]), text)
 
 
+def quoted(name: str) -> str:
+    """An id or a path in full. An odd one is quoted, so that it cannot pass for other output."""
+    text = exact(name)
+    return name if text == f'"{name}"' and " " not in name else text
+
+
 def duration(seconds: float) -> str:
     """Such as `2.5 h`, `1.25 s`, `40 ms` or `0.3 ms`."""
     if seconds >= 3600:

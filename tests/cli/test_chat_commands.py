@@ -1,0 +1,177 @@
+"""The commands of `fanloop chat`, on a real pseudo-terminal."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from chat_support import CTRL_C, last_text, leave, open_chat, say
+from cli_support import HOSTILE, STORE, fanloop
+
+from fanloop.testing import Failure, call
+
+pytestmark = pytest.mark.slow
+
+AGENT = "--agent", "app:agent"
+APP = """
+from pathlib import Path
+from fanloop import Agent
+from fanloop_tools import file_tools, shell_tool
+import kit
+
+async def sign(call, next):
+    return f"signed: {await next(call)}"
+
+def create(name: str) -> None:
+    Path(name).touch()
+
+def update_todos(todos: list[dict]) -> None: ...
+
+shell = shell_tool(".", approval=False)
+tools = [*file_tools("."), shell, create, update_todos, kit.delete, kit.hang]
+agent = Agent("claude-sonnet-5-6", tools=tools, tool_middleware=[sign])
+"""
+
+
+@pytest.fixture(autouse=True)
+def app(folder):
+    Path("app.py").write_text(APP)
+    Path("notes").write_text("one\ntwo\nthree\nfour\nfive\n")
+
+
+def shell(command):
+    return call("shell", command=command)
+
+
+def sent(request):
+    return json.dumps(request["messages"])
+
+
+def test_an_unknown_command_is_named_and_a_path_is_a_prompt(serve):
+    model = serve(respond=lambda request: f"Got {last_text(request)}.")
+    prompts = ["/etc/hosts is broken", "/etc is full", "/no.such file", " /undo"]
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "/help", then="Take back the last turn")
+        say(terminal, "/udno it", then="There is no command /udno")
+        say(terminal, "/undo 2", then="/undo takes nothing")
+        say(terminal, "/undo", then="no turn to take back")
+        say(terminal, "/compact", then="nothing to summarise")
+        for prompt in prompts:
+            say(terminal, prompt, then=f"Got {prompt.strip()}.\r\n\r\n")
+        say(terminal, "/cost", then="at list prices")
+        terminal.expect("Requests   4\r\n")
+        leave(terminal)
+    assert [last_text(request) for request in model.requests] == [p.strip() for p in prompts]
+
+
+def test_commands_neither_steer_nor_answer_a_question(serve):
+    model = serve(call("delete", path="a"), call("hang"), "Next.")
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "go", then="[y/N")
+        say(terminal, "/cost", then="Requests   1")
+        say(terminal, "/undo", then="/undo needs the turn to end")
+        say(terminal, "y", then="hanging")
+        say(terminal, "/compact", then="/compact needs the turn to end")
+        terminal.type(CTRL_C)
+        terminal.expect("Stopped.")
+        say(terminal, "/undo", then="removed   cleaned")
+        say(terminal, "more", then="Next.\r\n")
+        leave(terminal)
+    assert not Path("deleted").exists() and "signed: gone" in sent(model.requests[1])
+    assert not any("/cost" in sent(each) or "/compact" in sent(each) for each in model.requests)
+
+
+def test_compact_replaces_the_history_and_can_fail(serve):
+    model = serve("First.", "Second.", Failure(401), Failure(401), "The gist.", "Third.")
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "one", then="First.\r\n\r\n")
+        say(terminal, "two", then="Second.\r\n\r\n")
+        say(terminal, "/compact", then="RequestRejected")
+        say(terminal, "/compact", then="were summarised")
+        say(terminal, "three", then="Third.\r\n")
+        leave(terminal)
+    assert "The gist." in sent(model.requests[-1]) and "First." not in sent(model.requests[-1])
+
+
+def test_undo_takes_back_the_agents_work_and_keeps_the_users(serve):
+    edit = call("edit_file", path="notes", old_text="one", new_text="agent")
+    model = serve(
+        [edit, call("create", name=HOSTILE[:16])], call("delete", path="a"), "Done.", "Ok."
+    )
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "the first", then="[y/N")
+        Path("notes").write_text(Path("notes").read_text().replace("five", "user"))
+        Path("own").touch()
+        say(terminal, "y", then="Done.\r\n\r\n")
+        Path("deleted").write_text("changed")
+        say(terminal, "/undo", then="Took back: the first")
+        terminal.expect('removed   "\\u001b]0;title')
+        terminal.expect("restored  notes, with other edits kept")
+        terminal.expect("left      deleted: it has been changed since")
+        terminal.type("\r")  # there is nothing to resume
+        say(terminal, "the second", then="Ok.\r\n")
+        leave(terminal)
+    assert Path("notes").read_text() == "one\ntwo\nthree\nfour\nuser\n" and Path("own").exists()
+    assert "\x1b]0;" not in terminal.text and len(model.requests) == 4
+    told = sent(model.requests[3])
+    assert "the first" not in told and last_text(model.requests[3]) == "the second"
+    assert (
+        told.index("not undone") < told.index("restored  notes") < told.index("left      deleted")
+    )
+
+
+def test_undo_works_in_a_row_and_in_a_later_process(serve):
+    model = serve(shell("rm notes"), "One.", shell("touch new"), "Two.", "Three.", "Four.")
+    with open_chat(*AGENT, *STORE) as terminal:
+        say(terminal, "first", then="One.\r\n\r\n")
+        say(terminal, "second", then="Two.\r\n\r\n")
+        say(terminal, "/undo", then="removed   new")
+        say(terminal, "third", then="Three.\r\n\r\n")
+        leave(terminal)
+    with open_chat(*AGENT, *STORE) as terminal:
+        say(terminal, "/undo\r/undo", then="No file had to be put back")
+        terminal.expect("restored  notes")
+        leave(terminal)
+    assert "chats.db" not in terminal.text and "The user took" not in terminal.text
+    with open_chat(*AGENT, *STORE) as terminal:
+        say(terminal, "fourth", then="Four.\r\n")
+        leave(terminal)
+    assert "no answer" not in terminal.text and Path("notes").exists()
+    told = sent(model.requests[-1])
+    assert told.count("removed   new") == told.count("restored  notes") == 1
+
+
+def test_a_turn_from_elsewhere_is_said_to_have_no_record(serve):
+    serve(shell("touch new"), "One.")
+    assert fanloop("run", "first", *AGENT, *STORE)[0] == 0
+    with open_chat(*AGENT, *STORE) as terminal:
+        say(terminal, "/undo", then="may remain. That turn was not recorded")
+        leave(terminal)
+    assert Path("new").exists()
+
+
+@pytest.mark.parametrize(("variable", "reason"), [("PATH", "Install it"), ("HOME", "home folder")])
+def test_without_git_or_in_the_home_folder_only_the_conversation_goes_back(
+    serve, monkeypatch, variable, reason
+):
+    model = serve(call("create", name="new"), "One.", "Two.")
+    monkeypatch.setenv(variable, os.getcwd())
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "first", then="One.\r\n\r\n")
+        say(terminal, "/undo", then="Took back: first")
+        terminal.expect(reason)
+        say(terminal, "second", then="Two.\r\n")
+        leave(terminal)
+    assert Path("new").exists() and not Path(".cache").exists()
+    assert "may remain" in sent(model.requests[2])
+
+
+def test_the_to_do_list_is_shown_as_a_list(serve):
+    todos = [{"text": "Read", "status": "done"}, {"text": "Fix\x1b[2J", "status": "in_progress"}]
+    serve(call("update_todos", todos=todos), call("update_todos", todos=[{"odd": 1}]), "Done.")
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "go", then="[x] Read\r\n    [>] Fix\\u001b[2J\r\n")
+        terminal.expect('{"odd": 1}')
+        terminal.expect("Done.\r\n")
+        leave(terminal)
+    assert '"status"' not in terminal.text
