@@ -1,6 +1,7 @@
 """`Undo`, on real folders and with the real git."""
 
 import os
+import random
 import shutil
 import sqlite3
 import stat
@@ -14,6 +15,8 @@ from pathlib import Path
 import anyio
 import pytest
 
+from fanloop import Agent, tool
+from fanloop.testing import ScriptedModel, call
 from fanloop_tools import Undo, UndoError
 
 pytestmark = pytest.mark.slow
@@ -88,6 +91,26 @@ async def test_every_kind_of_change_is_taken_back():
     assert {"edited", "empty/", "tool", "tree/", "new\nline"} < set(undone.restored)
 
 
+async def test_random_turns_are_taken_back_to_each_earlier_state():
+    chance = random.Random(1)
+    commands = "echo $RANDOM > {}", "rm -r {}", "mkdir -p {}", "mv -T {} {}", "ln -s $PWD/{} {}"
+    commands += "chmod 750 {}", "cp -r {} {}", "ln {} {}", "rm -r {0}; echo x > {0}"
+
+    def command():
+        paths = ("/".join(chance.choices("ab", k=chance.randint(1, 3))) for _ in range(2))
+        return f"({chance.choice(commands).format(*paths)}) || true"
+
+    states = []
+    async with Undo(".") as undo:
+        for number in range(25):
+            states.append(state())
+            for _ in range(2):
+                await turn(undo, "\n".join(command() for _ in range(4)), str(number))
+        for number in reversed(range(25)):
+            undone = await undo.take_back(str(number))
+            assert state() == states[number] and undone.left == {}
+
+
 async def test_the_users_later_edits_stay():
     for name in ("apart", "same", "deleted", "mode"):
         Path(name).write_text(LINES)
@@ -122,6 +145,8 @@ async def test_what_undo_replaces_is_kept_in_a_backup():
     async with Undo(".") as undo:
         await turn(undo, "echo mine > ../outside/notes; mv ../outside/notes .")
         undone = await undo.take_back("turn")
+        await turn(undo, "touch later")
+        await undo.take_back("turn")
         with tarfile.open(undone.backup) as backup:
             assert backup.extractfile("notes").read() == b"mine\n"
     assert os.listdir() == []
@@ -290,6 +315,20 @@ async def test_overlapping_and_cancelled_blocks_are_recorded():
         sh("touch own")
         await undo.take_back("turn")
     assert os.listdir() == ["own"]
+
+
+async def test_a_call_that_times_out_is_recorded_to_its_end():
+    @tool(timeout=0.5)
+    async def stall() -> None:
+        async with undo.record("turn"):
+            await anyio.Path("new").touch()
+            await anyio.sleep_forever()
+
+    model = ScriptedModel(call("stall"), "Done.")
+    async with Undo(".") as undo:
+        await turn(undo, "true")
+        await Agent("small", tools=[stall], client=model.client()).run("Go.")
+        assert (await undo.take_back("turn")).removed == ["new"]
 
 
 async def test_a_long_session_stays_bounded():

@@ -30,7 +30,7 @@ def find_git(root: Path) -> str:
         if found and not any(
             Path(os.path.realpath(each)).is_relative_to(root) for each in (folder, found)
         ):
-            return os.path.realpath(found)
+            return os.path.join(os.path.realpath(folder), "git")
     raise UndoError("Undo needs git. Install it, as with: sudo apt install git")
 
 

@@ -31,7 +31,7 @@ class Undone:
         left: What the turn changed and could not be taken back, each with the reason.
         unwatched: Folders that undo does not look into. The turn may have changed what they hold.
         gap: Why some of the turn's changes are not known at all, if that is so.
-        backup: A tar file of all that was removed or overwritten. The next undo replaces it.
+        backup: A tar file of all that was removed or overwritten. The last five are kept.
     """
 
     restored: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from .restore import Restorer, Undone
 from .scan import Scanner, TooLarge
 from .versions import Step, database_files
 
+_MAX_BACKUPS = 5
 _MAX_UNPRUNED_BYTES = 2**30
 _MAX_UNPRUNED_PACKS = 200
 
@@ -37,8 +39,8 @@ class Undo(anyio.AsyncContextManagerMixin):
     Args:
         name: Keeps the recorded turns for a later `Undo` with the same root and name. Without one,
             all copies are removed on leaving.
-        exclude: Files and folders that are neither copied nor changed, such as a store. The files
-            that SQLite keeps beside one count as part of it.
+        exclude: Files and folders that are neither copied nor changed, such as a store, as paths
+            from the root or in full. The files that SQLite keeps beside one count as part of it.
     """
 
     def __init__(
@@ -206,9 +208,10 @@ class Undo(anyio.AsyncContextManagerMixin):
         if turn is None:
             return None
         try:
-            undone = Restorer(self._root, self._git).restore(
-                turn.steps, self._folder / "undone.tar"
-            )
+            for old in sorted(self._folder.glob("*.tar"), reverse=True)[_MAX_BACKUPS - 1 :]:
+                old.unlink()
+            backup = self._folder / f"{time.time_ns() // 1000}.tar"
+            undone = Restorer(self._root, self._git).restore(turn.steps, backup)
         except OSError as error:
             raise UndoError(f"Undo cannot use its folder: {error}") from error
         undone.unwatched = [f"{path}/" for path in turn.unwatched]
