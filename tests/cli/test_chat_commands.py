@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ AGENT = "--agent", "app:agent"
 APP = """
 from pathlib import Path
 from fanloop import Agent
-from fanloop_tools import file_tools, shell_tool
+from fanloop_tools import file_tools, shell_tool, update_todos
 import kit
 
 async def sign(call, next):
@@ -25,10 +26,11 @@ async def sign(call, next):
 def create(name: str) -> None:
     Path(name).touch()
 
-def update_todos(todos: list[dict]) -> None: ...
+class Source:
+    tools = [create]
 
 shell = shell_tool(".", approval=False)
-tools = [*file_tools("."), shell, create, update_todos, kit.delete, kit.hang]
+tools = [*file_tools("."), shell, Source(), update_todos, kit.delete, kit.hang]
 agent = Agent("claude-sonnet-5-6", tools=tools, tool_middleware=[sign])
 """
 
@@ -139,6 +141,27 @@ def test_undo_works_in_a_row_and_in_a_later_process(serve):
     assert "no answer" not in terminal.text and Path("notes").exists()
     told = sent(model.requests[-1])
     assert told.count("removed   new") == told.count("restored  notes") == 1
+
+
+def test_the_first_point_holds_up_a_change_but_no_reply(serve, monkeypatch):
+    home = Path.home()
+    (home / "git").write_text(
+        f"#!/bin/sh\ncase $* in *fast-import*) until [ -e {home}/go ]; do sleep 0.01; done; esac\n"
+        f'exec {shutil.which("git")} "$@"'
+    )
+    (home / "git").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
+    serve(call("read_file", path="notes"), ["Read.", shell("rm notes")], "Done.")
+    with open_chat(*AGENT) as terminal:
+        try:
+            say(terminal, "go", then="Read.")
+            terminal.expect("rm notes")
+            assert Path("notes").exists()
+        finally:
+            (home / "go").touch()
+        terminal.expect("Done.\r\n\r\n")
+        say(terminal, "/undo", then="restored  notes")
+        leave(terminal)
 
 
 def test_a_turn_from_elsewhere_is_said_to_have_no_record(serve):

@@ -29,6 +29,11 @@ def folders_to_top(root: Path) -> list[Path]:
     return [root]
 
 
+def holds_home(folder: Path) -> bool:
+    """Whether a folder, given without links, is the user's home or lies above it."""
+    return Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(folder)
+
+
 def cause_of(error: Exception) -> str:
     """Why something failed, for the model. It omits the absolute path that an `OSError` names."""
     if isinstance(error, OSError) and error.strerror:

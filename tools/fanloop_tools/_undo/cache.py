@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from .._common import holds_home
 from .git import UndoError
 
 if sys.platform != "win32":
@@ -43,12 +44,11 @@ def private_folder(root: Path, name: str | None) -> Iterator[Path]:
 
 
 def _parent(root: Path) -> Path:
-    home = Path(os.path.realpath(os.path.expanduser("~")))
-    if home.is_relative_to(root):
+    if holds_home(root):
         raise UndoError("Undo does not copy your home folder or one above it. Use a project's.")
     cache = os.environ.get("XDG_CACHE_HOME", "")
-    parent = Path(os.path.realpath(Path(cache if os.path.isabs(cache) else home / ".cache")))
-    parent = parent / "fanloop" / "undo"
+    cache = os.path.realpath(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"))
+    parent = Path(cache, "fanloop", "undo")
     if parent.is_relative_to(root):
         raise UndoError(
             f"Undo's copies would be in {parent}, where the agent can change them. "

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import anyio
 from anyio import to_thread
 
-from fanloop import Agent, Tool
+from fanloop import Agent, Tool, ToolSource
 from fanloop.lowlevel import lone_exception
 
 Block: TypeAlias = Callable[[], AbstractAsyncContextManager[None]]
@@ -39,7 +39,7 @@ def around_calls(agent: Agent[Any, Any], block: Block) -> Agent[Any, Any]:
 class _Source:
     """A source of tools, whose tools are wrapped anew whenever they change."""
 
-    def __init__(self, source: Any, block: Block) -> None:
+    def __init__(self, source: ToolSource, block: Block) -> None:
         self._source = source
         self._block = block
         self._given: Sequence[Any] = ()

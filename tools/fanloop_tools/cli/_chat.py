@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -12,6 +13,8 @@ import anyio
 from fanloop import Agent, Conversation, RunError, StoreError
 from fanloop.lowlevel import lone_exception
 
+from .._coding import coding_agent
+from .._common import holds_home
 from ._chat_screen import ChatScreen
 from ._chat_undo import ChatUndo, ends_in_undo, is_undo_note, open_undo
 from ._drive import run_until_stopped
@@ -20,7 +23,7 @@ from ._pauses import Decider
 from ._setup import Options, Setup
 from ._slash import COMMANDS, HELP, command_in, describe_cost
 from ._streams import take_over
-from ._text import one_line
+from ._text import one_line, quoted
 from ._turn import Turn
 
 _GREETING = "Type while it works to steer. Ctrl-C stops a turn, Ctrl-D leaves. /help says more."
@@ -40,7 +43,7 @@ def chat_command(options: Options) -> None:
 
 
 async def _open_and_chat(options: Options, setup: Setup, screen: ChatScreen) -> None:
-    async with setup.open() as (agent, conversation):
+    async with setup.open(partial(_default_agent, screen)) as (agent, conversation):
         # The screen shows retries itself. The warnings so far, as of a bad skill, were wanted.
         logging.getLogger("fanloop").setLevel(logging.ERROR)
         decider = Decider(approve=options.approve, deny=options.deny, screen=screen)
@@ -49,6 +52,26 @@ async def _open_and_chat(options: Options, setup: Setup, screen: ChatScreen) -> 
             await _Chat(
                 undo.agent, conversation, screen=screen, decider=decider, deps=setup.deps, undo=undo
             ).run()
+
+
+def _default_agent(screen: ChatScreen, model: str, **settings: Any) -> Agent[Any, Any]:
+    folder = Path.cwd()
+    if holds_home(folder):
+        # The coding agent asks nobody, and there would be no undo.
+        screen.say(
+            "The coding agent does not work in your home folder or above it, so this chat has no "
+            "file tools and no shell. For those, start it in a project's folder.",
+            "yellow",
+        )
+        return Agent(model, **settings)
+    try:
+        agent = coding_agent(model, folder, **settings)
+    except RuntimeError as error:
+        raise Exit(f"{error} An agent with other settings is named with --agent.") from error
+    screen.say(
+        f"{one_line(model)} works in {quoted(str(folder))}, and edits without asking.", "dim"
+    )
+    return agent
 
 
 class _Chat:

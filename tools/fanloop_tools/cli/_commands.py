@@ -169,10 +169,14 @@ def run(words: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @fanloop.command()
 @_declare(_SHARED_OPTIONS)
 def chat(**options: Any) -> None:
-    """Talk with an agent in the terminal, over several prompts.
+    """Talk with a coding agent in the current folder, or with your own --agent.
 
-    Type while it works to steer it. Ctrl-C stops the turn, and Ctrl-D leaves. With --store and
-    --conversation you can come back to the chat.
+    The coding agent edits files, and runs commands in a sandbox, without asking. --system, --tools
+    and --mcp add to it.
+
+    Type while it works to steer it. Ctrl-C stops the turn, and Ctrl-D leaves. /undo takes a turn
+    back, and /help lists the other commands. With --store and --conversation you can come back to
+    the chat.
     """
     from ._chat import chat_command  # here, as the line editor is slow to import
 

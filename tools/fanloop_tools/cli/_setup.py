@@ -1,7 +1,7 @@
 """The options that `run` and `chat` share, and the agent and conversation that they name."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -74,14 +74,20 @@ class Setup:
         self._servers = load_servers(options.mcp, approval=options.mcp_approval)
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[tuple[Agent[Any, Any], Conversation]]:
-        """Open the store and start the servers. Leaving, by cancellation too, closes them."""
+    async def open(
+        self, make_agent: Callable[..., Agent[Any, Any]] = Agent
+    ) -> AsyncIterator[tuple[Agent[Any, Any], Conversation]]:
+        """Open the store and start the servers. Leaving, by cancellation too, closes them.
+
+        Args:
+            make_agent: Gets the model and the other settings, unless `--agent` names an agent.
+        """
         options = self._options
         async with AsyncExitStack() as stack:
             try:
                 conversation = await self._open_conversation(stack)
                 server_tools = await stack.enter_async_context(self._servers)
-                agent = self._agent or Agent(
+                agent = self._agent or make_agent(
                     options.model or DEFAULT_MODEL,
                     system=options.system,
                     client=self._client,
