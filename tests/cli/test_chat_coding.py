@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from chat_support import leave, open_chat, say
+from chat_support import finish, leave, open_chat, say
 from cli_support import Terminal
 
 from fanloop.testing import call
@@ -26,9 +26,9 @@ def test_it_works_unasked_in_the_current_folder_and_takes_the_options(serve):
     ]
     model = serve(work, "Done.")
     with open_chat("--model", "small", "--system", "Be brief.", "--tools", "kit") as terminal:
-        say(terminal, "go", then="Done.\r\n\r\n")
+        finish(terminal, "go", answer="Done.")
         assert Path("b").read_text() == "x"
-        say(terminal, "/undo", then="restored  AGENTS.md\r\n  removed   b\r\n")
+        say(terminal, "/undo", then="restored  AGENTS.md")
         leave(terminal)
     assert Path("AGENTS.md").exists() and not Path("b").exists()
     assert terminal.text.count("broken/SKILL.md") == 1

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from chat_support import CTRL_C, last_text, leave, open_chat, say
+from chat_support import CTRL_C, finish, last_text, leave, open_chat, say
 from cli_support import HOSTILE, STORE, fanloop
 
 from fanloop.testing import Failure, call
@@ -59,7 +59,7 @@ def test_an_unknown_command_is_named_and_a_path_is_a_prompt(serve):
         say(terminal, "/undo", then="no turn to take back")
         say(terminal, "/compact", then="nothing to summarise")
         for prompt in prompts:
-            say(terminal, prompt, then=f"Got {prompt.strip()}.\r\n\r\n")
+            finish(terminal, prompt, answer=f"Got {prompt.strip()}.")
         say(terminal, "/cost", then="at list prices")
         terminal.expect("Requests   4\r\n")
         leave(terminal)
@@ -86,8 +86,8 @@ def test_commands_neither_steer_nor_answer_a_question(serve):
 def test_compact_replaces_the_history_and_can_fail(serve):
     model = serve("First.", "Second.", Failure(401), Failure(401), "The gist.", "Third.")
     with open_chat(*AGENT) as terminal:
-        say(terminal, "one", then="First.\r\n\r\n")
-        say(terminal, "two", then="Second.\r\n\r\n")
+        finish(terminal, "one", answer="First.")
+        finish(terminal, "two", answer="Second.")
         say(terminal, "/compact", then="RequestRejected")
         say(terminal, "/compact", then="were summarised")
         say(terminal, "three", then="Third.\r\n")
@@ -104,7 +104,7 @@ def test_undo_takes_back_the_agents_work_and_keeps_the_users(serve):
         say(terminal, "the first", then="[y/N")
         Path("notes").write_text(Path("notes").read_text().replace("five", "user"))
         Path("own").touch()
-        say(terminal, "y", then="Done.\r\n\r\n")
+        finish(terminal, "y", answer="Done.")
         Path("deleted").write_text("changed")
         say(terminal, "/undo", then="Took back: the first")
         terminal.expect('removed   "\\u001b]0;title')
@@ -125,10 +125,10 @@ def test_undo_takes_back_the_agents_work_and_keeps_the_users(serve):
 def test_undo_works_in_a_row_and_in_a_later_process(serve):
     model = serve(shell("rm notes"), "One.", shell("touch new"), "Two.", "Three.", "Four.")
     with open_chat(*AGENT, *STORE) as terminal:
-        say(terminal, "first", then="One.\r\n\r\n")
-        say(terminal, "second", then="Two.\r\n\r\n")
+        finish(terminal, "first", answer="One.")
+        finish(terminal, "second", answer="Two.")
         say(terminal, "/undo", then="removed   new")
-        say(terminal, "third", then="Three.\r\n\r\n")
+        finish(terminal, "third", answer="Three.")
         leave(terminal)
     with open_chat(*AGENT, *STORE) as terminal:
         say(terminal, "/undo\r/undo", then="No file had to be put back")
@@ -159,7 +159,7 @@ def test_the_first_point_holds_up_a_change_but_no_reply(serve, monkeypatch):
             assert Path("notes").exists()
         finally:
             (home / "go").touch()
-        terminal.expect("Done.\r\n\r\n")
+        finish(terminal, "", answer="Done.")
         say(terminal, "/undo", then="restored  notes")
         leave(terminal)
 
@@ -180,7 +180,7 @@ def test_without_git_or_in_the_home_folder_only_the_conversation_goes_back(
     model = serve(call("create", name="new"), "One.", "Two.")
     monkeypatch.setenv(variable, os.getcwd())
     with open_chat(*AGENT) as terminal:
-        say(terminal, "first", then="One.\r\n\r\n")
+        finish(terminal, "first", answer="One.")
         say(terminal, "/undo", then="Took back: first")
         terminal.expect(reason)
         say(terminal, "second", then="Two.\r\n")
