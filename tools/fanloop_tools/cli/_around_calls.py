@@ -47,8 +47,8 @@ class _Source:
 
     @property
     def tools(self) -> Sequence[Any]:
-        given = self._source.tools
-        if given is not self._given:
+        given = tuple(self._source.tools)
+        if given != self._given:
             self._wrapped = [_wrap(item, self._block) for item in given]
             self._given = given
         return self._wrapped
