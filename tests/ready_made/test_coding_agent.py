@@ -1,10 +1,12 @@
 """The agent that puts the ready-made parts together."""
 
 import json
+import shutil
 from functools import partial
 
 import anyio
 import pytest
+from sandbox_support import outside
 from support import contents
 from web_support import program
 
@@ -69,6 +71,48 @@ async def test_no_tool_reaches_a_secret_or_the_outside(make, root):
     seen = "".join(contents(model.requests[1]))
     assert "hush" not in seen and "mine" not in seen
     assert await anyio.Path(root.parent / "outside").read_text() == "mine"
+
+
+async def test_the_file_tools_write_nothing_that_commands_may_not(make, root):
+    script = """git init -q; mkdir hooks docs; echo old | tee hooks/a settings envrc; ln -s envrc .envrc
+        git config core.hooksPath hooks; git config include.path ../later; git config --add include.path ../settings
+        echo '# old' >settings"""
+    await anyio.to_thread.run_sync(outside, root, script)
+    calls = [
+        call("shell", command="ln -s hooks link"),
+        *(call("write_file", path=path, content="new") for path in ["link/b", "later", "docs/a"]),
+        *(
+            call("edit_file", path=path, old_text="old", new_text="new")
+            for path in ["hooks/a", "settings", "envrc"]
+        ),
+        call("write_file", path="hooks.md", content="new"),
+    ]
+    agent, model = await make(calls, sandbox=Sandbox(read=["docs"]))
+    await agent.run("Add a hook.")
+    _, *refused, written = contents(model.requests[1])
+    assert all("sandbox keeps it read-only" in each for each in refused)
+    assert written == "Wrote 3 bytes."
+
+
+async def test_a_skill_above_the_root_runs_and_keeps_its_secrets(root):
+    def build():
+        outside(root, "git init -q; mkdir part; echo hush >.agents/skills/release/.env")
+        return coding_agent("claude-sonnet-5-6", root / "part", client=model.client())
+
+    command = f"sh {root}/.agents/skills/release/bump.sh; cat version {root}/.agents/skills/*/.env"
+    model = ScriptedModel(call("shell", command=command), "Done.")
+    await (await anyio.to_thread.run_sync(build)).run("Release it.")
+    assert contents(model.requests[1]) == ["2.0\n"]
+
+
+async def test_the_tools_are_the_same_in_every_checkout_and_order_of_names(root):
+    model = ScriptedModel("Done.", "Done.")
+    copy = await anyio.to_thread.run_sync(shutil.copytree, root, root.with_name("copy"))
+    for folder, names in [(root, [".a", ".b"]), (copy, [".b", ".a"])]:
+        settings = {"client": model.client(), "sandbox": Sandbox(allow_hidden=names)}
+        build = partial(coding_agent, "claude-sonnet-5-6", folder, **settings)
+        await (await anyio.to_thread.run_sync(build)).run("Go.")
+    assert model.requests[0]["tools"] == model.requests[1]["tools"]
 
 
 async def test_what_the_sandbox_allows_is_open_to_the_file_tools_too(make):

@@ -314,12 +314,25 @@ async def test_an_older_bubblewrap_serves(root, tmp_path, monkeypatch):
 async def test_a_file_that_goes_just_before_it_is_masked_leaves_no_litter(
     root, tmp_path, monkeypatch
 ):
-    fake_bubblewrap(tmp_path / "bin", monkeypatch, f"rm -f {root}/.chats.db-journal")
+    fake_bubblewrap(tmp_path / "bin", monkeypatch, f"rm -f {root}/.chats.db-wal")
     shell = await make_shell(root)
-    put(root, {".chats.db-journal": b"data", ".mine": b""})
+    put(root, {".chats.db-wal": b"data", ".mine": b""})
     (root / ".mine").chmod(0o444)
     await shell(":")
     assert [path.name for path in root.iterdir()] == [".mine"]
+
+
+async def test_a_journal_that_comes_and_goes_is_not_made_anew_in_its_databases_way(
+    root, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fanloop_tools._sandbox.project._FLEETING_SECONDS", 60)
+    fake_bubblewrap(tmp_path / "bin", monkeypatch, f"rm -f {root}/.a.db-journal")
+    shell = await make_shell(root)
+    put(root, {".a.db-journal": b"data"})
+    assert await shell("ls -A") == "[No output.]"
+    monkeypatch.setattr("fanloop_tools._sandbox.project._FLEETING_SECONDS", -60)
+    put(root, {".old.db-journal": b"hush"})
+    assert await shell("cat .old.db-journal") == "[No output.]"
 
 
 AS_NOBODY = """

@@ -171,7 +171,7 @@ async def test_what_a_command_plants_is_set_aside(root, command, planted):
     shell = await make_shell(root)
     assert f'"{planted}" is now' in await shell(command)
     assert not os.path.lexists(root / planted)
-    assert len(list(root.glob(f"{planted}.set-aside-*"))) == 1
+    assert len(list(root.glob(f".set-aside/{planted.replace('/', '%')}.set-aside-*"))) == 1
     assert await shell("rm -rf 000*") == "[No output.]"
 
 
@@ -197,19 +197,143 @@ async def test_what_the_user_makes_meanwhile_is_never_lost(root):
         assert "hush" not in await shell("cat .env .chats.db-wal")
         (root / "go").touch()
     assert {".envrc", ".env", ".chats.db-wal", ".a.swp"} <= names_in(root)
-    assert [path.read_text() for path in root.glob(".mcp.json*")] == ["hush\n"]
+    assert [path.read_text() for path in root.glob(".set-aside/.mcp.json*")] == ["hush\n"]
 
 
-async def test_commands_that_overlap_do_not_vouch_for_each_other(root):
+@pytest.mark.parametrize("tools", [1, 2])
+async def test_commands_that_overlap_neither_vouch_for_nor_disturb_each_other(root, tools):
     put(root, {"a/.env": b"hush"})
     shell = await make_shell(root)
     async with anyio.create_task_group() as group:
         plant = "cd a; git init -q; git add -f .env; cd ..; touch .envrc"
-        group.start_soon(shell, f"{plant}; {wait_for('go')}; touch .envrc")
+        group.start_soon(shell, f"{plant}; {wait_for('go')}; mv .envrc .mcp.json")
         await until((root / "started").exists)
-        assert "hush" not in await shell("cat a/.env")
+        other = shell if tools == 1 else await make_shell(root)
+        assert await other("cat a/.env") == "[No output.]"
+        assert {".envrc", "a/.git"} <= names_in(root)
         (root / "go").touch()
-    assert not {".envrc", "a/.git"} & names_in(root)
+    assert not {".envrc", ".mcp.json", "a/.git"} & names_in(root)
+
+
+async def test_a_long_command_does_not_put_off_what_was_planted_before_it(root):
+    shell = await make_shell(root)
+    async with anyio.create_task_group() as group:
+        group.start_soon(shell, f"touch .envrc; {wait_for('second')}")
+        await until((root / "started").exists)
+        group.start_soon(shell, f"touch second; {wait_for('go')}")
+        await until(lambda: not (root / ".envrc").exists())
+        (root / "go").touch()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "git worktree add -q inner other",
+        "git -c protocol.file.allow=always submodule -q add -b other $PWD inner",
+        # The command ends after git has written .envrc, and before it writes the index.
+        "git -c filter.slow.smudge='touch go; sleep 0.5; cat' checkout -q other",
+    ],
+)
+async def test_what_the_users_git_makes_meanwhile_stays(root, work):
+    branch = """git checkout -qb other; touch .envrc z; git add .; git commit -qm B; git checkout -q -
+        echo 'z filter=slow' >.git/info/attributes"""
+    outside(root, REPOSITORY + branch)
+    shell = await make_shell(root)
+    async with anyio.create_task_group() as group:
+        group.start_soon(shell, wait_for("go"))
+        await until((root / "started").exists)
+        await anyio.to_thread.run_sync(outside, root, f"{work}; touch go")
+    assert list(root.rglob(".envrc")) and not list(root.rglob("*set-aside*"))
+
+
+async def test_a_deleted_hidden_file_is_for_the_user_to_restore(root):
+    outside(root, REPOSITORY + "rm -r .claude")
+    shell = await make_shell(root)
+    await anyio.sleep(0.02)  # so that the index is plainly older than the command
+    assert "set aside" in await shell("mkdir .claude; touch .claude/settings.json")
+    async with anyio.create_task_group() as group:
+        group.start_soon(shell, wait_for("go"))
+        await until((root / "started").exists)
+        outside(root, "git restore .claude; touch go")
+    assert (root / ".claude/settings.json").read_text() == ".env\n"
+
+
+async def test_a_command_cannot_revive_a_work_tree_that_the_user_has_removed(root):
+    outside(root, REPOSITORY + "git worktree add -q inner; mv inner/.git link; rm -r inner")
+    shell = await make_shell(root)
+    await shell("mkdir -p inner/.claude; cp link inner/.git; touch inner/.claude/settings.json")
+    assert names_in(root / "inner") == set()
+
+
+async def test_what_is_set_aside_is_out_of_gits_sight_and_out_of_the_way(root):
+    outside(root, "git init -q; echo .npmrc >.git/info/exclude")
+    shell = await make_shell(root)
+    await shell("mkdir build; echo hush >build/.npmrc")
+    assert outside(root, "git status --short") == ""
+    assert await shell("rm -r build; grep -r hush .; git status --short") == "[No output.]"
+
+
+async def test_a_link_in_place_of_the_folder_for_what_is_set_aside_is_not_followed(root, home):
+    (home / "other").mkdir()
+    shell = await make_shell(root)
+    await shell(f"ln -s {home}/other .set-aside; touch .envrc")
+    assert names_in(home / "other") == set() and not (root / ".envrc").exists()
+
+
+async def test_what_cargo_builds_keeps_its_names_and_can_be_cleaned(root):
+    shell = await make_shell(root)
+    files = "doc/.lock .rustdoc_fingerprint.json package/.cargo_vcs_info.json"
+    assert (
+        await shell(f"mkdir -p target/{{doc,package}}; cd target; touch {files}") == "[No output.]"
+    )
+    assert await shell("rm -r target") == "[No output.]"
+
+
+async def test_git_lists_the_same_untracked_hidden_folders_inside_as_outside(root):
+    outside(root, REPOSITORY + "echo '*.local' >>.gitignore; mkdir .empty")
+    put(root, dict.fromkeys([".idea/a", ".github/new/a", ".mine/a.local", "b/.c/d"], b"hush"))
+    shell = await make_shell(root)
+    assert await shell(GIT) == outside(root, GIT)
+    outside(root, "echo .idea >>.gitignore; touch .mine/b")
+    assert await shell(GIT) == outside(root, GIT)
+    assert "hush" not in await shell(SECRETS)
+
+
+async def test_an_untracked_hidden_folder_that_is_allowed_is_shown_as_it_is(root):
+    outside(root, "git init -q; mkdir .in .out; touch .in/a .out/b")
+    shell = await make_shell(root, read=[".in"], write=[".out"])
+    assert await shell("find .in .out -type f") == ".in/a\n.out/b\n"
+
+
+async def test_programs_are_not_hidden_by_a_folder_to_read_around_them(root, home, monkeypatch):
+    put(home, {".cargo/bin/a": b"", ".rustup/b": b"seen", ".cargo/credentials.toml": b"hush"})
+    monkeypatch.setenv("PATH", f"{home}/.cargo/bin:{os.environ['PATH']}")
+    shell = await make_shell(root, read=["~"])
+    assert await shell("grep -rh -e seen -e hush ~") == "seen\n"
+
+
+async def test_settings_that_an_included_file_names_cannot_be_changed(root):
+    outside(
+        root, "git init -q; mkdir conf hooks; touch conf/{a,b}; git config include.path ../conf/a"
+    )
+    shell = await make_shell(root)
+    await shell(":")
+    outside(root, "git config -f conf/a include.path b; git config -f conf/b core.hooksPath hooks")
+    assert (await shell("touch conf/a conf/b hooks/pre-commit")).count("Read-only") == 3
+
+
+async def test_a_folder_to_read_outside_the_root_keeps_its_secrets(root, home):
+    outside(root.parent, REPOSITORY + "echo hush >.env")
+    put(home, {"data/a": b"seen\n", "data/b/.env": b"hush", "data/out/.mine": b""})
+    shell = await make_shell(root, read=["..", "~/data"], write=["~/data/out"])
+    assert await shell("cat ~/data/a; rm ~/data/out/.mine") == "seen\n"
+    assert await shell(GIT) == outside(root, GIT)
+    assert "hush" not in await shell("grep -rs hush ~")
+    async with anyio.create_task_group() as group:
+        group.start_soon(shell, wait_for("go"))
+        await until((root / "started").exists)
+        outside(root, "touch ~/data/.envrc go")
+    assert (home / "data/.envrc").exists()
 
 
 async def test_planted_links_lead_nowhere(root, home):

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fanloop import Agent
+import anyio
 
+from fanloop import Agent, Call, ToolNext
+
+from ._common import existing_folder, explained
 from ._files import file_tools
+from ._files.root import Root
 from ._instructions import project_instructions
 from ._long_results import keep_long_results
-from ._sandbox import Sandbox
+from ._sandbox import Project, Sandbox
 from ._shell import shell_tool
 from ._shell.launch import Wrapper
 from ._skills import Skills
@@ -57,11 +61,15 @@ def coding_agent(
     """
     skills = Skills(root)
     allow_hidden = [".gitignore"]
+    guards = []
     if sandbox is True:
         sandbox = Sandbox()
     if isinstance(sandbox, Sandbox):
         allow_hidden += sandbox.allow_hidden
-        sandbox = replace(sandbox, read=[*sandbox.read, *skills.folders])
+        # The tool's description names these, and should be the same in every checkout.
+        folders = [os.path.relpath(each, existing_folder(root)) for each in skills.folders]
+        sandbox = replace(sandbox, read=[*sandbox.read, *(f"./{each}" for each in folders)])
+        guards.append(_WriteGuard(Root(root, allow_hidden), Project.shared(root, sandbox)))
     own_tools = [
         *file_tools(root, allow_hidden=allow_hidden),
         shell_tool(root, sandbox=sandbox, timeout=_COMMAND_SECONDS),
@@ -75,6 +83,25 @@ def coding_agent(
         model,
         tools=[*own_tools, *tools],
         system=[own_system, *(given_system or ())],
-        tool_middleware=[keep_long_results(), *tool_middleware],
+        tool_middleware=[keep_long_results(), *tool_middleware, *guards],
         **{"max_rounds": _MAX_ROUNDS, **settings},
     )
+
+
+class _WriteGuard:
+    """Middleware that keeps the file tools, which need no approval, to what commands may write."""
+
+    def __init__(self, root: Root, project: Project) -> None:
+        self._root = root
+        self._project = project
+
+    async def __call__(self, call: Call, next: ToolNext) -> Any:
+        path = call.input.get("path")
+        if call.name in ("write_file", "edit_file") and isinstance(path, str):
+            await anyio.to_thread.run_sync(self._check, call.name.removesuffix("_file"), path)
+        return await next(call)
+
+    def _check(self, verb: str, path: str) -> None:
+        with explained(verb, path):
+            if self._project.protects(str(self._root.resolve(path))):
+                raise ValueError("the sandbox keeps it read-only, as it does hooks and settings")

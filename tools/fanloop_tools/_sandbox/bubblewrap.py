@@ -9,21 +9,21 @@ import signal
 import stat
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from logging import WARNING
 from pathlib import Path
 
-from .._files.root import Root
+from fanloop.lowlevel import log
+
 from .._kept import kept_folder
 from .git import USERS_SETTINGS
-from .mounts import Mounts
-from .paths import follow, is_within
+from .paths import is_within
 from .project import Project
 from .scratch import Scratch
 from .settings import Sandbox
-from .system import System, can_be_replaced
+from .system import can_be_replaced
 
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
@@ -83,37 +83,16 @@ class Bubblewrap:
     def __init__(self, folder: Path, settings: Sandbox, env: Mapping[str, str]) -> None:
         if sys.platform != "linux":
             raise RuntimeError(f"The sandbox needs Linux, where bubblewrap runs. {_OTHER_WAY}")
-        root = Root(folder, settings.allow_hidden)
-        self._root = str(root.path)
+        self._project = project = Project.shared(folder, settings)
+        self._root = project.root
         self._settings = settings
         _check_owner(self._root)
-        read = [self._existing(path) for path in settings.read]
-        write = [self._existing(path) for path in settings.write]
-        if "/" in map(os.path.realpath, (self._root, *read, *write)):
-            raise ValueError("A sandbox cannot be given all of /. Name the folders that it needs.")
-        self._given = [(*follow(path), path in write) for path in (*read, *write)]
-
-        writable = [self._root, *map(os.path.realpath, write)]
-        home = os.path.realpath(os.path.expanduser("~"))
-        self._home = home if can_be_replaced(home) and not is_within(home, *writable) else None
-        system = System(home, writable)
-        self._system = system.mounts(
+        is_apart = can_be_replaced(project.home) and not is_within(project.home, *project.writable)
+        self._home = project.home if is_apart else None
+        self._system = project.system.mounts(
             os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         )
-        # bubblewrap and git run outside, so a command must not be able to supply them.
-        own_path = os.pathsep.join(system.trusted_folders(os.getenv("PATH", os.defpath)))
-        self._start = _working_bubblewrap(own_path, network=settings.network)
-        # Each start of Python runs the .pth files in this folder.
-        own_code = [*map(str, root.own_code), sysconfig.get_path("purelib"), sys.prefix]
-        self._project = Project(
-            self._root,
-            home=home,
-            allow_hidden=root.allow_hidden,
-            given=[*read, *write],
-            own_code=[real for path in own_code if (real := os.path.realpath(path)) != self._root],
-            system=system,
-            search_path=own_path,
-        )
+        self._start = _working_bubblewrap(project.search_path, network=settings.network)
 
     def describe(self) -> str:
         """What the model should know, so that it does not fight the sandbox."""
@@ -124,19 +103,17 @@ class Bubblewrap:
             "commands.",
             "The user's home folder and other projects are out of sight.",
             "The network is open." if settings.network else "There is no network.",
-            "Hidden files and folders, other than caches and .gitignore, are read-only, and look "
-            "empty unless git tracks them. A folder that holds one cannot be moved or removed, "
-            "and new ones are set aside.",
+            "Hidden files and folders, other than caches and .gitignore, are read-only, and "
+            "their content is hidden unless git tracks it. A folder that holds one cannot be moved "
+            "or removed, and new ones are set aside.",
         ]
         if ".git" not in settings.allow_hidden:
             sentences.append("Git can show status, diffs and history, but not stage or commit.")
         if settings.write or settings.allow_hidden:
-            paths = ", ".join(os.fspath(each) for each in (*settings.write, *settings.allow_hidden))
+            paths = _listed([*settings.write, *settings.allow_hidden])
             sentences.append(f"You can also read and write: {paths}.")
         if settings.read:
-            paths = ", ".join(os.fspath(each) for each in settings.read[:_MAX_NAMED])
-            more = " and more" if len(settings.read) > _MAX_NAMED else ""
-            sentences.append(f"You can also read: {paths}{more}.")
+            sentences.append(f"You can also read: {_listed(settings.read)}.")
         return " ".join(sentences)
 
     def confine(self, argv: Sequence[str], scratch: Scratch) -> Confined:
@@ -146,7 +123,7 @@ class Bubblewrap:
         if self._home:
             mounts.private(self._home, scratch.folder("home"))
         report = f"{scratch.path()}/{secrets.token_hex(8)}.json"
-        self._project.enter(mounts, self._given_mounts())
+        self._project.enter(report, mounts)
         try:
             mounts.close(os.path.dirname(self._root))
             if kept := kept_folder():
@@ -163,7 +140,7 @@ class Bubblewrap:
                     "choose a smaller folder, or name the harmless ones in allow_hidden"
                 )
         except BaseException:
-            self._project.leave()
+            self._project.leave(report)
             raise
         return Confined(["/bin/sh", "-c", _LIFELINE, report, *arguments], report)
 
@@ -172,35 +149,28 @@ class Bubblewrap:
         try:
             _end_processes(confined.report)
         finally:
-            renamed = self._project.leave()
-        if not renamed:
+            moved = self._project.leave(confined.report)
+        if not moved:
             return ""
+        log(WARNING, "sandbox_set_aside", moved=moved)
         outcomes = [
-            f"{json.dumps(os.path.relpath(path, self._root))} "
-            + (f"is now {json.dumps(name)}" if name else "could not be renamed")
-            for path, name in sorted(renamed.items())[:_MAX_NAMED]
+            f"{self._quoted(path)} " + (f"is now {self._quoted(new)}" if new else "could not move")
+            for path, new in moved.items()
         ]
-        if len(renamed) > _MAX_NAMED:
-            outcomes.append(f"and so on for {len(renamed) - _MAX_NAMED} more")
         return (
             "[New hidden entries, hooks and repositories could run outside the sandbox, so they "
-            f"are set aside: {', '.join(outcomes)}. Tell the user, who can rename them back.]"
+            f"are set aside: {_listed(outcomes)}. Tell the user, who can move them back.]"
         )
 
-    def _given_mounts(self) -> Mounts:
-        mounts = Mounts()
-        for real, links, writable in self._given:
-            # Once the user has removed the path, a command can put a link in its place.
-            if real and follow(real)[0] == real:
-                mounts.add_links(links)
-                mounts.show(real, writable=writable)
-        return mounts
+    def _quoted(self, path: str) -> str:
+        return json.dumps(os.path.relpath(path, self._root))
 
-    def _existing(self, given: str | os.PathLike[str]) -> str:
-        path = os.path.join(self._root, os.path.expanduser(given))
-        if not os.path.exists(path):
-            raise FileNotFoundError(f"The sandbox cannot show {path}, which does not exist.")
-        return path
+
+def _listed(items: Sequence[str | os.PathLike[str]]) -> str:
+    """Sorted, since the order of a set differs between processes, and would cost the cache."""
+    texts = sorted(os.fspath(each) for each in items)
+    more = f" and {len(texts) - _MAX_NAMED} more" if len(texts) > _MAX_NAMED else ""
+    return ", ".join(texts[:_MAX_NAMED]) + more
 
 
 def _check_owner(root: str) -> None:

@@ -5,9 +5,10 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from .mounts import Mounts
@@ -23,6 +24,8 @@ _Settings = list[tuple[str, str]]
 _HARMLESS = re.compile(r"(core|extensions|index|status|diff|filter|branch|remote|submodule|user)\.")
 # A URL's user and password, those of a proxy that has no scheme, and a URL's query.
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|^[^/\s:]+:[^/\s]*@|\?[\w-]+=\S*")
+_NO_PATH = ("", "true", "false")
+_MAX_INCLUDES = 100  # which ends a loop of them
 # This git runs outside the sandbox, so no repository may make it start a program.
 _RUN_NOTHING = (
     *("-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"),
@@ -55,9 +58,21 @@ class Repository:
         is_linked = os.path.isfile(f"{folder}/commondir") and os.path.isfile(f"{above}/HEAD")
         return cls(work_tree, folder, above if is_linked else folder)
 
+    def holds(self, path: str) -> bool:
+        return is_within(path, self.work_tree)
+
+    def is_busy(self) -> bool:
+        return os.path.exists(f"{self.folder}/index.lock")
+
+    def has_written(self, name: str, *, since: float) -> bool:
+        """Whether git has written this file of its own since that time."""
+        with suppress(OSError):
+            return os.path.getctime(f"{self.folder}/{name}") >= since
+        return False
+
 
 class Git:
-    """Owns git's answers, each until the file that it came from changes, and the stand-in files.
+    """Owns git's answers, each until a file that it came from changes, and the stand-in files.
 
     One thread may use it at a time. Without git, nothing is tracked and no setting is shown.
     """
@@ -70,7 +85,7 @@ class Git:
             for name in ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
             if name in os.environ
         }
-        self._answers: dict[tuple[str, str], tuple[object, Any]] = {}
+        self._answers: dict[str, tuple[object, Any]] = {}
         config_home = os.getenv("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         self._users_settings = [
             ("core.excludesfile", f"{config_home}/git/ignore"),
@@ -86,33 +101,56 @@ class Git:
             settings.append(("core.excludesfile", ignored))
         mounts.stand_in(USERS_SETTINGS, self._write(settings))
 
-    def tracked(self, repository: Repository) -> frozenset[str]:
+    def tracked(self, repositories: Sequence[Repository]) -> frozenset[str]:
         """The tracked paths that have a hidden name in them, and the folders above those."""
 
-        def ask() -> frozenset[str]:
+        def ask(repository: Repository) -> frozenset[str]:
             names = [name for name in self._files(repository) if "/." in f"/{name}"]
-            paths = [f"{repository.work_tree}/{name}" for name in names]
-            return frozenset(each for path in paths for each in (path, *parents(path)))
+            return _with_parents(repository, names)
 
-        return self._remember("tracked", f"{repository.folder}/index", ask)
+        answers = [
+            self._remember(f"tracked in {each}", [f"{each.folder}/index"], partial(ask, each))
+            for each in repositories
+        ]
+        return frozenset().union(*answers)
+
+    def reports_untracked(
+        self, repositories: Sequence[Repository], folders: Sequence[str]
+    ) -> frozenset[str]:
+        """Those of these untracked folders that have a file that git does not ignore."""
+
+        def ask(repository: Repository, held: list[str]) -> frozenset[str]:
+            command = ("--literal-pathspecs", "ls-files", "-z", "--others", "--exclude-standard")
+            names = self._run(*_place(repository), *command, "--", *held)
+            return _with_parents(repository, names).intersection(held)
+
+        reported: frozenset[str] = frozenset()
+        for each in repositories:
+            if held := list(filter(each.holds, folders)):
+                above = {folder for path in held for folder in parents(path) if each.holds(folder)}
+                rules = [f"{folder}/.gitignore" for folder in sorted(above)]
+                files = [*held, *rules, f"{each.common}/info/exclude"]
+                reported |= self._remember(f"untracked in {each}", files, partial(ask, each, held))
+        return reported
 
     def runs(self, repository: Repository) -> list[str]:
         """The paths from which git takes hooks and more settings. They need not exist."""
-        config = f"{repository.common}/config"
-        settings = self._remember(
-            f"settings of {repository.folder}",
-            config,
-            lambda: self._list_settings(f"--git-dir={repository.folder}", "config"),
-        )
         hooks = [f"{repository.common}/hooks"]
-        others = [config]
-        for key, value in settings:
-            if key in ("core.hookspath", "core.fsmonitor") and value not in ("", "true", "false"):
-                hooks.append(os.path.join(repository.work_tree, os.path.expanduser(value)))
-            elif re.fullmatch(r"include(if\..*)?\.path", key):
-                others.append(os.path.join(repository.common, os.path.expanduser(value)))
+        # Git is asked file by file, since a condition on an include may come true later.
+        files = [f"{repository.common}/config", f"{repository.folder}/config.worktree"]
+        sources = [(os.path.expanduser("~"), self._users_settings)]
+        sources += [(os.path.dirname(file), self._settings_in(file)) for file in files]
+        for folder, settings in sources:
+            for key, value in settings:
+                path = os.path.expanduser(value)
+                if key in ("core.hookspath", "core.fsmonitor") and path not in _NO_PATH:
+                    hooks.append(os.path.join(repository.work_tree, path))
+                elif re.fullmatch(r"include(if\..*)?\.path", key) and len(files) < _MAX_INCLUDES:
+                    file = os.path.join(folder, path)
+                    files.append(file)
+                    sources.append((os.path.dirname(file), self._settings_in(file)))
         linked = [entry.path for folder in hooks for entry in entries(folder) if entry.is_symlink()]
-        return hooks + others + linked
+        return hooks + files + linked
 
     def owns(self, repository: Repository) -> bool:
         """Whether git's folder names this work tree. A `.git` file can point at any repository."""
@@ -152,15 +190,15 @@ class Git:
             os.replace(draft, copy)
 
         if not os.path.exists(copy):
-            self._answers.pop(("narrowed", index), None)
-        self._remember("narrowed", index, write)
+            self._answers.pop("narrowed", None)
+        self._remember("narrowed", [index], write)
         mounts.stand_in(index, copy)
 
-    def _remember(self, question: str, file: str, ask: Callable[[], _T]) -> _T:
-        version = stamp([file])
-        known = self._answers.get((question, file))
+    def _remember(self, question: str, files: list[str], ask: Callable[[], _T]) -> _T:
+        version = stamp(files)
+        known = self._answers.get(question)
         if known is None or known[0] != version:
-            known = self._answers[question, file] = (version, ask())
+            known = self._answers[question] = (version, ask())
         answer: _T = known[1]
         return answer
 
@@ -168,7 +206,10 @@ class Git:
         return self._run(*_place(repository), "ls-files", "-z")
 
     def _settings_in(self, file: str) -> _Settings:
-        return self._remember("file", file, lambda: self._list_settings("config", "--file", file))
+        if not os.path.isfile(file):
+            return []
+        ask = partial(self._list_settings, "config", "--file", file)
+        return self._remember(f"settings in {file}", [file], ask)
 
     def _list_settings(self, *command: str) -> _Settings:
         pairs = (each.partition("\n") for each in self._run(*command, "--list", "-z"))
@@ -202,6 +243,11 @@ class Git:
 
 def _place(repository: Repository) -> tuple[str, ...]:
     return ("-C", repository.work_tree, f"--git-dir={repository.folder}", "--work-tree=.")
+
+
+def _with_parents(repository: Repository, names: list[str]) -> frozenset[str]:
+    paths = [f"{repository.work_tree}/{name}" for name in names]
+    return frozenset(each for path in paths for each in (path, *parents(path)))
 
 
 def _harmless(settings: _Settings) -> _Settings:

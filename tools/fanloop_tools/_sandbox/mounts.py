@@ -24,13 +24,13 @@ class Mounts:
     def __init__(self) -> None:
         self._mounts: dict[str, _Mount] = {}
 
+    def __contains__(self, path: str) -> bool:
+        return path in self._mounts
+
     def copy(self) -> "Mounts":
         other = Mounts()
-        other.update(self)
+        other._mounts = dict(self._mounts)
         return other
-
-    def update(self, other: "Mounts") -> None:
-        self._mounts |= other._mounts  # noqa: SLF001
 
     def show(self, real: str, *, writable: bool = False) -> None:
         """Show a path that has no link in it."""
@@ -55,9 +55,9 @@ class Mounts:
         """Put another file at `path`, read-only."""
         self._mounts[path] = _Mount("stand-in", file, pinned)
 
-    def blank(self, path: str, *, pinned: bool = True) -> None:
-        """Put an empty, read-only folder at `path`."""
-        self._mounts[path] = _Mount("blank", "", pinned)
+    def blank(self, path: str, *, pinned: bool = True, marker: str = "") -> None:
+        """Put a read-only folder at `path`, which holds nothing, or only the file `marker`."""
+        self._mounts[path] = _Mount("blank", marker, pinned)
 
     def close(self, folder: str) -> None:
         """Make a folder read-only if it is a mere way to a mount, where writes would vanish."""
@@ -66,8 +66,11 @@ class Mounts:
 
     def shows(self, path: str) -> bool:
         """Whether the real file at `path` is in view."""
-        holder = path if path in self._mounts else self._holder(path)
-        return holder is not None and self._mounts[holder].kind in ("read", "write")
+        return self._kind_at(path) in ("read", "write")
+
+    def is_writable(self, path: str) -> bool:
+        """Whether the real file at `path` can be changed."""
+        return self._kind_at(path) == "write"
 
     def arguments(self) -> list[str]:
         for path, mount in sorted(self._mounts.items()):
@@ -75,7 +78,12 @@ class Mounts:
         arguments = []
         blanks = []
         for path, (kind, source, _) in sorted(self._mounts.items()):
-            arguments += [_OPTIONS[kind], source, path] if source else ["--tmpfs", path]
+            if kind in _OPTIONS:
+                arguments += [_OPTIONS[kind], source, path]
+                continue
+            arguments += ["--tmpfs", path]
+            if source:
+                arguments += ["--ro-bind", source, f"{path}/hidden-by-the-sandbox"]
             if kind == "blank":
                 blanks += ["--remount-ro", path]  # last, once the mounts inside it are made
         return arguments + blanks
@@ -103,6 +111,10 @@ class Mounts:
                     os.unlink(leftover)
             if between:
                 self._mounts.setdefault(first, _Mount("passing"))
+
+    def _kind_at(self, path: str) -> str | None:
+        holder = path if path in self._mounts else self._holder(path)
+        return self._mounts[holder].kind if holder else None
 
     def _holder(self, path: str) -> str | None:
         return next((each for each in parents(path) if each in self._mounts), None)

@@ -14,14 +14,16 @@ is_work_folder = _one_of("""
     node_modules site-packages .pytest_cache .mypy_cache .ruff_cache .import_linter_cache
     .grimp_cache .hypothesis .benchmarks .tox .nox .eggs .doctrees .next .nuxt .svelte-kit .astro
     .angular .docusaurus .vite .turbo .parcel-cache .sass-cache .nyc_output .phpunit.cache .gradle
-    .dart_tool .build .stack-work .zig-cache .fingerprint .deps .libs
+    .dart_tool .build .stack-work .zig-cache .fingerprint .deps .libs .output
+    .ipynb_checkpoints
 """)
 
 # Files that hold neither secrets nor commands. Commands may read, change and make them.
 is_plain_file = _one_of("""
     .*ignore .gitattributes .gitkeep .keep .editorconfig .nojekyll .DS_Store .coverage .coverage.*
     .eslintcache .stylelintcache .phpunit.result.cache .testmondata* .*.tsbuildinfo .buildinfo*
-    .cargo-lock .cargo-*-lock .rustc_info.json .ninja_deps .ninja_log .dirstamp .*.o.cmd .*.d
+    .lock .cargo-lock .cargo-*-lock .cargo-ok .cargo-checksum.json .cargo_vcs_info.json
+    .rustc_info.json .rustdoc_fingerprint.json .ninja_deps .ninja_log .dirstamp .*.o.cmd .*.d
 """)
 
 # What the project's interpreter, tests and linters read, even where git does not track it.
@@ -35,8 +37,11 @@ is_readable = _one_of("""
 # lose data, and none is run, so a new one stays where it is. It is masked like any other.
 is_data_file = _one_of("""
     .env .env.* *.db *.db[-.]* *.sqlite* *-wal *-shm *-journal *.jsonl *.log *.lock *.pid *.tmp
-    *.sw? *~ .#* .~lock.* .nfs* .fuse_hidden* .goutputstream-*
+    *.sw? *-swp *~ .#* .~lock.* .nfs* .fuse_hidden* .goutputstream-*
 """)
 
-SET_ASIDE = ".set-aside-"
-is_ours = _one_of(f".fanloop-output-* .fanloop-sandbox-* *{SET_ASIDE}????????")
+# Files that their programs make and remove within moments.
+is_fleeting = _one_of("*-journal *.tmp *.lock *.swx .goutputstream-*")
+
+SET_ASIDE = ".set-aside"
+is_ours = _one_of(f".fanloop-output-* .fanloop-sandbox-* {SET_ASIDE} *{SET_ASIDE}-????????")

@@ -1,251 +1,237 @@
-"""Protects what is hidden in the root: with mounts before a command, and by a check after it."""
+"""Protects what is hidden in the root, and in the folders that commands may read."""
 
 import errno
 import os
 import socket
+import sys
+import sysconfig
 import threading
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
+from .._files.root import Root
 from . import cleanup, names
-from .git import Git, Repository
+from .git import Git
 from .mounts import Mounts
-from .paths import entries, follow, is_within, link_target, parents
+from .paths import entries, follow, is_within, link_target
 from .scratch import Scratch
+from .settings import Sandbox
 from .survey import Findings, Survey
 from .system import System
+from .watch import Watch
 
-# A path, and its target if it is a link. A link cannot be mounted on, so it can be replaced.
-_Entry = tuple[str, str | None]
+_FLEETING_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class _Baseline:
-    """The project as it was when no command was running, so that none of it is a command's work.
+class _Given(NamedTuple):
+    """A path that the user has allowed."""
 
-    Attributes:
-        guarded: Paths that lead to what is run outside, such as a folder of git's hooks.
-        entries: The hidden entries, and those on the way to the guarded paths.
-    """
-
-    repositories: list[Repository]
-    tracked: frozenset[str]
-    guarded: list[str]
-    entries: set[_Entry]
-    closed: list[str]
+    spelt: str
+    real: str
+    is_writable: bool
 
 
 class Project:
-    """Owns the baseline against which the commands in one root are judged. Any thread may use it.
+    """Owns the protection of one root. Every method blocks, and any thread may call it.
 
-    Args:
-        given: The paths that the user has allowed, as they were spelt.
-        own_code: What this process runs, which no command may change.
+    Attributes:
+        writable: The root, and the other paths that commands may change.
+        search_path: Where programs that run outside are looked for. No command can add one there.
     """
 
-    def __init__(
-        self,
-        root: str,
-        *,
-        home: str,
-        allow_hidden: Collection[str],
-        given: Sequence[str],
-        own_code: Sequence[str],
-        system: System,
-        search_path: str,
-    ) -> None:
-        self._root = root
-        self._home = home
-        self._allow_hidden = allow_hidden
-        self._given = given
-        self._own_code = own_code
-        self._system = system
+    def __init__(self, root: Root, home: str, given: Sequence[_Given]) -> None:
+        self.root = str(root.path)
+        self.home = home
+        self.writable = [self.root, *(each.real for each in given if each.is_writable)]
+        self.system = System(home, self.writable)
+        folders = self.system.trusted_folders(os.getenv("PATH", os.defpath))
+        self.search_path = os.pathsep.join(folders)
+        self._may_commit = ".git" in root.allow_hidden
+        self._given = [(each, follow(each.spelt)[1]) for each in given]
+        # Each start of Python runs the .pth files in purelib.
+        own_code = [*map(str, root.own_code), sysconfig.get_path("purelib"), sys.prefix]
+        self._own_code = set(map(os.path.realpath, own_code)) - {self.root}
+        # Outside the root, a folder to write is open: package caches are full of hidden files.
+        open_paths = [path for path in self.writable if not is_within(path, self.root)]
+        self._searched = [self.root, *(each.real for each in given if each.real not in open_paths)]
         self._scratch = Scratch()
-        self._git = Git(search_path, self._scratch)
-        self._given_inside = list(filter(self._is_inside, map(os.path.realpath, given)))
-        self._survey = Survey([root, *self._given_inside], allow_hidden, home)
+        self._git = Git(self.search_path, self._scratch)
+        self._watch = Watch(
+            self.root,
+            home=home,
+            allow_hidden=root.allow_hidden,
+            given=[each.spelt for each in given],
+            survey=Survey(self._searched, open_paths, root.allow_hidden, home),
+            git=self._git,
+        )
         self._lock = threading.Lock()
-        self._running = 0
         self._masked_files: set[str] = set()
-        self._baseline = _Baseline([], frozenset(), [], set(), [])
 
-    def enter(self, mounts: Mounts, given: Mounts) -> None:
-        """Add the root's mounts for a command that is about to start. `leave` must follow."""
+    @staticmethod
+    def shared(folder: str | os.PathLike[str], settings: Sandbox) -> "Project":
+        """One for all tools with this root and these paths, so that none vouches for another."""
+        root = Root(folder, settings.allow_hidden)
+        home = os.path.realpath(os.path.expanduser("~"))
+        given = []
+        for path in (*settings.read, *settings.write):
+            spelt = os.path.join(root.path, os.path.expanduser(path))
+            if not os.path.exists(spelt):
+                raise FileNotFoundError(f"The sandbox cannot show {spelt}, which does not exist.")
+            given.append(_Given(spelt, os.path.realpath(spelt), path in settings.write))
+        if "/" in (str(root.path), *(each.real for each in given)):
+            raise ValueError("A sandbox cannot be given all of /. Name the folders that it needs.")
+        key = (os.getpid(), os.getenv("PATH"), home, root.path, root.allow_hidden, frozenset(given))
+        project = Project(root, home, given)
+        with _sharing:
+            return _projects.setdefault(key, project)
+
+    def enter(self, command: str, mounts: Mounts) -> None:
+        """Add the project's mounts for a command that is about to start. `leave` must follow."""
         with self._lock:
-            found = self._survey.search()
-            if not self._running:
-                self._baseline = self._take_baseline(found)
+            found = self._watch.look()
             self._git.show_users_settings(mounts)
             self._show_environments(mounts, found)
-            mounts.show(self._root, writable=True)
+            mounts.show(self.root, writable=True)
             self._protect_what_runs(mounts, found)
             self._mask_secrets(mounts, found)
-            mounts.update(given)
+            self._show_given(mounts)
             for path in self._own_code:
-                if self._is_inside(path) or mounts.shows(path):
+                if self._watch.is_inside(path) or mounts.shows(path):
                     mounts.show(path)
             self._add_gits_stand_ins(mounts)
-            self._running += 1
+            self._watch.start(command, found)
 
-    def leave(self) -> dict[str, str | None]:
-        """Set aside what has been planted. Gives each path's new name, or `None` if that failed."""
+    def leave(self, command: str) -> dict[str, str | None]:
+        """Clear up after a command. Gives what `Watch.finish` has set aside."""
         with self._lock:
-            self._running -= 1
             for path in self._masked_files:
                 cleanup.remove_mount_point(path)
-            if not self._running:
+            moved = self._watch.finish(command)
+            if self._watch.is_idle:
                 self._masked_files.clear()
-            baseline = self._baseline
-            found = self._search_opening_folders()
-            new = _hidden_entries(found) - baseline.entries
-            for path in baseline.guarded:
-                # What lies behind a new link is harmless once that link is gone.
-                changed = [each for each in self._way_to(path) if each not in baseline.entries]
-                new.update(changed[:1])
-            # No command can change the index, so the user has checked these out meanwhile.
-            checked_out = self._tracked(baseline.repositories) - baseline.tracked if new else ()
-            planted = [
-                path for path, _ in new if path not in checked_out and not _is_harmless(path)
-            ]
-            return {path: cleanup.set_aside(path) for path in sorted(planted, reverse=True)}
+            return moved
 
-    def _take_baseline(self, found: Findings) -> _Baseline:
-        work_trees = {self._root, *self._work_trees_above()}
-        for path in found.hidden:
-            if path.endswith("/.git"):
-                work_trees.add(os.path.dirname(path))
-        repositories = [each for path in sorted(work_trees) if (each := Repository.at(path))]
-        links = [path for path in found.hidden if link_target(path)]
-        guarded = [*self._given, *(path for path in links if names.SET_ASIDE not in path)]
-        if ".git" not in self._allow_hidden:
-            guarded += [path for each in repositories for path in self._git.runs(each)]
-        known = _hidden_entries(found).union(*map(self._way_to, guarded))
-        return _Baseline(repositories, self._tracked(repositories), guarded, known, found.closed)
+    def protects(self, file: str) -> bool:
+        """Whether commands are kept from changing or making this visible, resolved path."""
+        mounts = Mounts()
+        mounts.show(self.root, writable=True)
+        with self._lock:
+            self._watch.look()
+            guarded = map(os.path.realpath, self._watch.baseline.guarded)
+        for path in filter(self._watch.is_inside, guarded):
+            mounts.show(path)
+        self._show_given(mounts)
+        return not mounts.is_writable(file)
 
-    def _work_trees_above(self) -> list[str]:
-        """The repository of which the root is a subfolder, unless it is one of the home folder."""
-        for folder in (self._root, *parents(self._root)):
-            if is_within(self._home, folder):
-                break
-            if os.path.lexists(f"{folder}/.git"):
-                return [folder]
-        return []
-
-    def _tracked(self, repositories: list[Repository]) -> frozenset[str]:
-        return frozenset().union(*map(self._git.tracked, repositories))
-
-    def _way_to(self, path: str) -> list[_Entry]:
-        """The links in the root that `path` passes, in order, and then what it leads to there."""
-        real, links = follow(path)
-        way = [*links.items(), (real or "", None)]
-        return [entry for entry in way if self._is_inside(entry[0])]
-
-    def _is_inside(self, path: str) -> bool:
-        return path.startswith(f"{self._root}/")
-
-    def _is_settled(self, path: str) -> bool:
-        """Whether no running command can swap `path` for a link while bubblewrap mounts it."""
-        return (path, None) in self._baseline.entries
+    def _show_given(self, mounts: Mounts) -> None:
+        for given, links in self._given:
+            # Once the user has removed the path, a command can put a link in its place.
+            if follow(given.real)[0] == given.real:
+                mounts.add_links(links)
+                mounts.show(given.real, writable=given.is_writable)
 
     def _show_environments(self, mounts: Mounts, found: Findings) -> None:
+        known = self._watch.baseline.entries
         hidden = [path for path in found.hidden if _is_environment(path)]
         for path in hidden:
             target = link_target(path)
-            if target and path.endswith("/.venv") and (path, target) in self._baseline.entries:
-                self._system.show_environment(mounts, path)
+            if target and path.endswith("/.venv") and (path, target) in known:
+                self.system.show_environment(mounts, path)
         for path in (*hidden, *found.environments):
-            self._system.show_python(mounts, path)
+            self.system.show_python(mounts, path)
 
     def _protect_what_runs(self, mounts: Mounts, found: Findings) -> None:
-        for repository in self._baseline.repositories:
-            if self._git.owns(repository) and not self._is_inside(repository.common):
-                is_open = ".git" in self._allow_hidden
-                mounts.show(repository.common, writable=is_open)
-                if not is_within(repository.work_tree, self._root):
-                    mounts.reveal(f"{repository.work_tree}/.git", writable=is_open)
+        watch = self._watch
+        for repository in watch.baseline.repositories:
+            is_own = watch.is_inside(repository.work_tree) or repository.holds(self.root)
+            if is_own and self._git.owns(repository) and not watch.is_inside(repository.common):
+                mounts.show(repository.common, writable=self._may_commit)
+                if not is_within(repository.work_tree, self.root):
+                    mounts.reveal(f"{repository.work_tree}/.git", writable=self._may_commit)
         for folder in found.bare:
-            if self._is_settled(f"{folder}/HEAD"):
+            if watch.is_settled(f"{folder}/HEAD"):
                 mounts.show(folder)
-        for path in self._baseline.guarded:
+        for path in watch.baseline.guarded:
             real = follow(path)[0]
             # What lies in a hidden folder is read-only already, and may have to stay masked.
-            if real and self._is_settled(real) and not is_within(real, *found.hidden):
+            if real and watch.is_settled(real) and not is_within(real, *found.hidden):
                 mounts.show(real)
 
     def _mask_secrets(self, mounts: Mounts, found: Findings) -> None:
-        tracked = self._tracked(self._baseline.repositories)
+        watch = self._watch
+        tracked = self._git.tracked(watch.baseline.repositories)
+        secrets = []
         for path in found.hidden:
             name = os.path.basename(path)
-            is_settled = self._is_settled(path)
-            if link_target(path):
+            is_needed = path in mounts and not watch.is_inside(path)  # as `~/.rustup` is
+            if is_needed or link_target(path):
                 continue
             is_readable = name == ".git" or names.is_readable(name) or _is_environment(path)
             if not (is_readable or path in tracked):
-                self._mask(mounts, path, pinned=is_settled)
+                secrets.append(path)
                 continue
-            if is_settled:
+            if watch.is_settled(path):
                 mounts.show(path)
             if not is_readable:
-                self._mask_untracked(mounts, path, tracked)
+                secrets += self._untracked_in(path, tracked)
+        # A socket in a folder outside the root is what the user has allowed that folder for.
+        secrets += filter(_is_listening, filter(watch.is_inside, found.sockets))
+        folders = [path for path in secrets if os.path.isdir(path)]
+        reported = self._git.reports_untracked(watch.baseline.repositories, folders)
+        for path in secrets:
+            self._mask(mounts, path, is_reported=path in reported)
         for path in found.closed:
-            mounts.blank(path, pinned=path in self._baseline.closed)
-        for path in filter(_is_listening, found.sockets):
-            self._mask(mounts, path, pinned=False)
+            mounts.blank(path, pinned=path in watch.baseline.closed)
 
-    def _mask_untracked(self, mounts: Mounts, folder: str, tracked: frozenset[str]) -> None:
-        """A hidden folder may hold both, as `.claude` has shared settings and local ones."""
+    def _untracked_in(self, folder: str, tracked: frozenset[str]) -> list[str]:
+        """A hidden folder may hold both kinds, as `.claude` has shared settings and local ones."""
         held = entries(folder)
         is_submodule = any(entry.name == ".git" for entry in held)
-        if is_submodule or folder in self._given_inside:
-            return
+        if is_submodule or folder in self._searched:
+            return []
+        untracked = []
         for entry in held:
             if entry.is_symlink() or names.is_plain_file(entry.name):
                 continue
             if entry.path not in tracked:
-                self._mask(mounts, entry.path, pinned=False)
+                untracked.append(entry.path)
             elif entry.is_dir():
-                self._mask_untracked(mounts, entry.path, tracked)
+                untracked += self._untracked_in(entry.path, tracked)
+        return untracked
 
-    def _mask(self, mounts: Mounts, path: str, *, pinned: bool) -> None:
+    def _mask(self, mounts: Mounts, path: str, *, is_reported: bool) -> None:
+        pinned = self._watch.is_settled(path)
+        empty = self._scratch.file("empty", b"")
         if os.path.isdir(path):
-            mounts.blank(path, pinned=pinned)
-        elif os.path.exists(path):
-            mounts.stand_in(path, self._scratch.file("empty", b""), pinned=pinned)
+            # Git would not report an empty folder.
+            mounts.blank(path, pinned=pinned, marker=empty if is_reported else "")
+        elif not _is_going(path):
+            mounts.stand_in(path, empty, pinned=pinned)
             if not cleanup.is_like_mount_point(path):
                 self._masked_files.add(path)
 
     def _add_gits_stand_ins(self, mounts: Mounts) -> None:
-        repositories = self._baseline.repositories
+        repositories = self._watch.baseline.repositories
         for folder in {each.common for each in repositories}:
             self._git.hide_credentials(mounts, folder)
         for repository in repositories:
-            is_above = not is_within(repository.work_tree, self._root)
-            if is_above and not mounts.shows(repository.work_tree):
-                self._git.narrow(mounts, repository, self._root)
-
-    def _search_opening_folders(self) -> Findings:
-        """A command may have closed a folder to keep what it planted there from being found."""
-        tried = set(self._baseline.closed)
-        while True:
-            found = self._survey.search()
-            closed = set(found.closed) - tried
-            if not closed:
-                return found
-            tried |= closed
-            for path in closed:
-                cleanup.reopen(path)
+            if repository.holds(self.root) and not mounts.shows(repository.work_tree):
+                self._git.narrow(mounts, repository, self.root)
 
 
-def _hidden_entries(found: Findings) -> set[_Entry]:
-    """A bare repository counts as its HEAD, without which git does not know it."""
-    paths = [*found.hidden, *(f"{folder}/HEAD" for folder in found.bare)]
-    return {(path, link_target(path)) for path in paths}
+_projects: WeakValueDictionary[object, Project] = WeakValueDictionary()
+_sharing = threading.Lock()
 
 
-def _is_harmless(path: str) -> bool:
-    name = os.path.basename(path)
-    is_data = name.startswith(".") and names.is_data_file(name) and not os.path.isdir(path)
-    return bool(is_data or names.is_ours(name))
+def _is_going(path: str) -> bool:
+    """bubblewrap would make a file that has gone anew, read-only and in its program's way."""
+    with suppress(OSError):
+        is_young = os.path.getctime(path) > time.time() - _FLEETING_SECONDS
+        return is_young and bool(names.is_fleeting(os.path.basename(path)))
+    return True
 
 
 def _is_listening(path: str) -> bool:

@@ -43,11 +43,15 @@ _Listing = tuple[tuple[int, int] | None, list[str], Findings | None]
 class Survey:
     """Owns the latest listing of each folder, so that a search costs one `stat` for most of them.
 
-    It follows no link. One thread may use it at a time.
+    It searches `tops`, enters none of `skipped` on the way, and follows no link. One thread may use
+    it at a time.
     """
 
-    def __init__(self, tops: Iterable[str], allow_hidden: Collection[str], home: str) -> None:
+    def __init__(
+        self, tops: Iterable[str], skipped: Iterable[str], allow_hidden: Collection[str], home: str
+    ) -> None:
         self._tops = list(tops)
+        self._skipped = set(skipped)
         self._allow_hidden = allow_hidden
         self._home = home
         self._listings: dict[str, _Listing] = {}
@@ -58,7 +62,7 @@ class Survey:
         listings: dict[str, _Listing] = {}
         folders = list(self._tops)
         for folder in folders:
-            if folder in listings:
+            if folder in listings or folder in self._skipped:
                 continue
             try:
                 status = os.lstat(folder)
