@@ -4,10 +4,10 @@ import json
 
 import pytest
 from anthropic import BetaAutoResumeMiddleware
-from support import MODEL, contents, of_type
+from support import MODEL, QUICK, contents, of_type
 
 from fanloop import Agent, Limits, ReplyCutOff, tool
-from fanloop.testing import Reply, ScriptedModel, call, thinking
+from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
 
 CUT = {
     "stop_reason": "max_tokens",
@@ -83,6 +83,15 @@ async def test_a_reply_that_is_still_cut_after_the_last_resume_is_handled_as_eve
     agent, _ = resuming(Reply(HALF, **CUT), Reply(more, **CUT))
     with pytest.raises(ReplyCutOff):
         await agent.run("Count.")
+
+
+@pytest.mark.parametrize("failure", [Failure(529), Reply(HALF, Fault.CUT)], ids=["refused", "cut"])
+async def test_the_parts_before_a_resume_that_fails_are_paid_for(failure):
+    first = Reply("word " * 1000, streamed(1, EMPTY, text_delta("One"), incomplete=True), **CUT)
+    agent, model = resuming(first, failure, "Done.", retry=QUICK)
+    result = await agent.run("Count.")
+    assert result.text == "Done." and result.conversation.charges()[0].usage.output_tokens > 1000
+    assert result.usage.input_tokens == model.totals["input_tokens"]
 
 
 async def test_the_history_counts_once_though_each_part_has_read_it():

@@ -20,6 +20,7 @@ from ..encode import in_wire_order
 from ..failures import FailureKind, Transient, sdk_failure
 from ..request import Request
 from .protocol import STALE_WITHIN, Receiver, trace_headers
+from .resumption import Parts, count_parts, current_parts
 
 if TYPE_CHECKING:
     import httpx2
@@ -62,6 +63,13 @@ class SdkTransport:
         return str(self.client.base_url.netloc.decode())
 
     async def send(self, request: Request, receiver: Receiver) -> None:
+        token = current_parts.set(Parts(receiver))
+        try:
+            await self._send(request, receiver)
+        finally:
+            current_parts.reset(token)
+
+    async def _send(self, request: Request, receiver: Receiver) -> None:
         response = await self._open(request, receiver)
         chunks = response.aiter_bytes()
         try:
@@ -192,7 +200,8 @@ def _without_retries(client: Any, state: SdkClientState, *, is_traced: bool) -> 
     if state.copied_settings == settings:
         return state.copy
     # With any middleware, the SDK also turns the binary frames of Bedrock into server-sent events.
-    options: dict[str, Any] = {"max_retries": 0, "middleware": [*client.middleware, _keep_order]}
+    middleware = [*client.middleware, _keep_order, count_parts]
+    options: dict[str, Any] = {"max_retries": 0, "middleware": middleware}
     if is_traced:
         # With this provider the SDK makes no span, and sends the context of the current one.
         options["open_telemetry"] = {
