@@ -40,7 +40,7 @@ from api_rules import (
 )
 from pydantic import BaseModel, Field
 
-from fanloop import Agent, Conversation, RequestRejected, tool
+from fanloop import Agent, Context, Conversation, RequestRejected, tool
 from fanloop.testing import text
 
 MODEL = os.environ.get("FANLOOP_LIVE_MODEL", "claude-sonnet-5-6")
@@ -369,6 +369,44 @@ async def test_a_summary_reads_the_cache_and_goes_with_late_results_and_a_thread
     summary_request = next(event for event in events if event.type == "request_finished")
     assert summary_request.usage.cache_read_input_tokens > 0
     assert "Quito" in (await agent.run("Name the city again.", conversation=conversation)).text
+
+
+# Tools that change, and replies that are resumed.
+
+
+@pytest.mark.parametrize("thread", [False, True])
+async def test_a_change_of_tools_is_obeyed_and_keeps_the_cache_and_the_thinking(thread):
+    async def log_in(ctx: Context[None]) -> str:
+        """Log in. That brings the tools for the weather."""
+        ctx.add_tools("temperature")
+        ctx.remove_tools("log_in")
+        return "Logged in."
+
+    agent = Agent(
+        MODEL,
+        system=secrets.token_hex() + SYSTEM,
+        tools=[log_in, tool(temperature.function, hidden=True)],
+        params={"thinking": {"type": "adaptive"}},
+        thread=thread,
+    )
+    events = []
+    first = await agent.run("Log in. How warm is Lima?", on_event=events.append)
+    loaded = Conversation.from_json(first.conversation.to_json())
+    second = await agent.run("And Oslo?", conversation=loaded, on_event=events.append)
+    assert "23" in first.text and "4" in second.text
+    # A refusal would have been cured by a restart, which takes the system message out.
+    assert [message["role"] for message in loaded.messages].count("system") == 1
+    requests = [event for event in events if event.type == "request_finished"]
+    assert all(event.usage.cache_read_input_tokens > 0 for event in requests[1:])
+    assert not [event for event in events if event.type == "cache_missed"]
+
+
+async def test_a_cut_reply_is_resumed_and_all_of_it_is_charged():
+    middleware = [anthropic.BetaAutoResumeMiddleware(max_resumes=10)]
+    async with anthropic.AsyncAnthropic(middleware=middleware) as client:
+        agent = Agent(MODEL, client=client, max_tokens=1000)
+        answer = await agent.run("Write out each number from 1 to 900, with commas between them.")
+    assert "899" in answer.text and answer.rounds == 1 and answer.usage.output_tokens > 1000
 
 
 # Toolsets. What the API refuses of them is in REFUSED.

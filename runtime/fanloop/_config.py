@@ -186,10 +186,12 @@ def build_config(
     fixed = [each for each in tools if isinstance(each, Tool | dict)]
     runnable = {each.name: each for each in fixed if isinstance(each, Tool)}
     has_wait = any(each.background_after is not None for each in runnable.values())
+    sources = [each for each in tools if not isinstance(each, Tool | dict)]
     toolbox = Toolbox(
         all_tools=_by_name(fixed, has_wait=has_wait),
         tools=runnable,
-        sources=[each for each in tools if not isinstance(each, Tool | dict)],
+        sources=sources,
+        may_change=bool(sources) or any(each.hidden for each in runnable.values()),
         timeout=tool_timeout or math.inf,
         max_parallel=max_parallel_calls,
         middleware=tuple(tool_middleware),

@@ -97,7 +97,7 @@ def fallback_model(usage: WireUsage) -> str | None:
 
 def is_summed(usage: WireUsage) -> bool:
     """Whether the counts add up several readings of the input, as for a reply that was resumed."""
-    return len(_iterations(usage, "message")) > 1
+    return "iterations" in usage and len(_iterations(usage, "message")) > 1
 
 
 def side_iterations(usage: WireUsage) -> list[WireUsage]:

@@ -29,6 +29,7 @@ BETA = "inline-tools-2026-09-15"
 LONG = "Read all this. " * 1000
 THOUGHT = thinking("Hm.")
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+GONE = "Not run: its tool has been removed or redefined."
 a, b, c = (noting(name, []) for name in "abc")
 
 
@@ -265,8 +266,7 @@ async def test_a_call_that_has_not_started_is_refused_and_one_that_runs_goes_on(
         run.remove_tools("held")
         held.release.set()
         await finish(run)
-    refusal = "Not run: its tool has been removed or redefined."
-    assert contents(model.requests[1]) == ["held done", refusal] and len(held.ids) == 1
+    assert contents(model.requests[1]) == ["held done", GONE] and len(held.ids) == 1
 
 
 @pytest.mark.parametrize("change", ["removed", "redefined", "listed again"])
@@ -357,6 +357,117 @@ async def test_a_forced_tool_that_is_removed_is_no_longer_forced():
     assert model.requests[0]["tool_choice"] == {"type": "auto"}
 
 
+async def test_a_call_that_waits_for_a_slot_is_refused_once_its_tool_is_removed():
+    redeemed = []
+
+    @tool(limit=1)
+    async def redeem(ctx: Context[None]) -> str:
+        await anyio.wait_all_tasks_blocked()
+        redeemed.append(ctx.call_id)
+        ctx.remove_tools("redeem")
+        return "redeemed"
+
+    agent, model = scripted([call("redeem"), call("redeem")], "Done.", tools=[redeem, a])
+    await agent.run("Go.")
+    assert len(redeemed) == 1 and contents(model.requests[1]) == ["redeemed", GONE]
+
+
+@pytest.mark.parametrize("gate", ["approval", "external"])
+async def test_nobody_is_asked_about_a_tool_that_went_during_the_reply(gate):
+    server = source(noting("pay", [], **{gate: True}))
+    steps = lambda body: server.tools.clear() or call("pay"), "Done."
+    agent, model = scripted(*steps, tools=[a, server])
+    assert (await agent.run("Go.")).text == "Done." and contents(model.requests[1]) == [GONE]
+
+
+async def test_a_tool_whose_every_call_comes_to_need_an_approval_does_not_run_without():
+    ran = []
+    server = source(noting("pay", ran, approval=lambda call: False))
+
+    def tighten(body):
+        server.tools = [noting("pay", ran, approval=True)]
+        return call("pay")
+
+    agent, _ = scripted(tighten, "Done.", tools=[server])
+    assert (await agent.run("Go.")).text == "Done." and not ran
+
+
+@pytest.mark.parametrize("change", ["removed", "redefined", "listed again"])
+async def test_an_approval_after_a_pause_holds_only_for_the_same_tool(change):
+    ran = []
+    server = source(noting("pay", ran, approval=True))
+    agent, model = scripted(call("pay"), "Done.", tools=[a, server])
+    conversation = reloaded((await agent.run("Go.")).conversation)
+    options = {"description": "Pays twice."} if change == "redefined" else {}
+    server.tools = [] if change == "removed" else [noting("pay", ran, approval=True, **options)]
+    await conversation.approve(conversation.pending[0].id)
+    await agent.run(conversation=conversation)
+    assert contents(model.requests[1]) == ["pay done" if change == "listed again" else GONE]
+
+
+async def test_a_lost_function_is_accounted_for_and_no_other_tool_takes_its_call(caplog):
+    ran = []
+    add = doing(lambda ctx: ctx.add_tools(noting("pay", [], approval=True)))
+    steps = call("change"), call("pay"), "Sorry."
+    agent, model = scripted(*steps, tools=[add, source(noting("pay", ran))])
+    conversation = reloaded((await agent.run("Go.")).conversation)
+    await conversation.approve(conversation.pending[0].id)
+    await agent.run(conversation=conversation)
+    assert not ran and "lost when the conversation was loaded" in contents(model.requests[2])[0]
+    assert "hidden=True" in caplog.text
+
+
+@pytest.mark.parametrize("is_in_a_source", [False, True])
+async def test_a_hidden_tool_is_added_for_good_by_its_name(is_in_a_source):
+    ran = []
+    pay = noting("pay", ran, approval=True, hidden=True)
+    tools = [doing(lambda ctx: ctx.add_tools("pay")), source(pay) if is_in_a_source else pay]
+    steps = [[THOUGHT, call(name)] for name in ("pay", "change", "pay")]
+    agent, model = scripted(*steps, "Paid.", "Other.", tools=tools)
+    conversation = reloaded((await agent.run(LONG)).conversation)
+    assert contents(model.requests[1]) == ["There is no tool named 'pay'. The tools are: change."]
+    await conversation.approve(conversation.pending[0].id)
+    assert_nothing_was_lost(model, await agent.run(conversation=conversation))
+    assert ran == ["pay"] and changes(model.requests[-1]) == ["+pay"]
+    async with agent.stream("Go.") as run:
+        with pytest.raises(ValueError, match="a tool named 'play'"):
+            run.add_tools("pay", "play")
+        await finish(run)
+    assert "pay" not in json.dumps(model.requests[-1])
+
+
+async def test_a_rewind_brings_back_the_function_that_had_the_name():
+    ran = []
+    versions = iter([noting("first", ran), noting("second", ran)])
+    add = doing(lambda ctx: ctx.add_tools(tool(next(versions).function, name="orders")))
+    steps = call("change"), "One.", call("change"), "Two.", call("orders"), "Three."
+    agent, _ = scripted(*steps, tools=[add])
+    conversation = (await agent.run("Log in.")).conversation
+    await agent.run("Log in as another.", conversation=conversation)
+    await conversation.rewind()
+    await agent.run("My orders?", conversation=conversation)
+    assert ran == ["first"]
+
+
+async def test_a_change_stores_only_what_has_changed():
+    new = iter([noting(f"tool{number}", []) for number in range(10)])
+    add = doing(lambda ctx: ctx.add_tools(next(new), b))
+    agent, _ = scripted(*[call("change") for _ in range(10)], "Done.", tools=[add])
+    stored = (await agent.run("Go.")).conversation.to_json()
+    assert stored.count('"tool0"') == stored.count('"tool9"') == stored.count('"b"') == 2
+
+
+async def test_a_new_system_prompt_in_each_turn_does_not_store_the_tools_again():
+    disk = Disk()
+    agent, model = scripted(respond=lambda body: [THOUGHT, "Done."], tools=[source(a)])
+    for day in "Monday", "Tuesday", "Friday":
+        agent = agent.replace(system=f"It is {day}.")
+        await agent.run("Go.", conversation=disk.open())
+    assert b"".join(disk.entries).count(b'"name":"a"') == 1
+    await agent.replace(tools=[source(a, b)]).run("Go.", conversation=disk.open())
+    assert changes(model.requests[-1]) == ["+b"]
+
+
 # Where tools cannot change in place
 
 
@@ -395,6 +506,20 @@ async def test_a_gateway_is_sent_tool_changes_only_with_the_beta(is_vouched_for)
         await changing(model, client=client, params=params).run("Go.")
     assert changes(model.requests[-1]) == (["-a", "+b"] if is_vouched_for else [])
     assert not model.rejected
+
+
+async def test_model_middleware_sees_the_tools_and_the_prompt_as_they_are_and_can_hide_a_tool():
+    seen = []
+
+    async def hide_b(request, next):
+        seen.append(([each["name"] for each in request.tools], request.messages[-1]["role"]))
+        return await next(request.replace(tools=[t for t in request.tools if t["name"] != "b"]))
+
+    agent, model = scripted([THOUGHT, "One."], "Two.", tools=[a, c], model_middleware=[hide_b])
+    conversation = (await agent.run("Go.")).conversation
+    await agent.replace(tools=[a, b]).run("More.", conversation=conversation)
+    assert seen == [(["a", "c"], "user"), (["a", "b"], "user")]
+    assert '"b"' not in json.dumps(model.requests) and not model.rejected
 
 
 async def test_a_server_that_refuses_the_beta_is_asked_once_more():
@@ -438,6 +563,14 @@ async def test_a_history_with_tool_changes_goes_on_with_an_older_model():
     for each in agent, agent.replace(tools=[a, b]), agent.replace(model="claude-sonnet-5"):
         await each.run("Go.", conversation=conversation)
     assert not (model.rejected or changes(model.requests[-1]))
+
+
+async def test_an_older_model_summarises_a_history_with_tool_changes():
+    agent, model = scripted("One.", "Two.", "Notes.", tools=[a])
+    conversation = (await agent.run("Go.")).conversation
+    await agent.replace(tools=[a, b]).run("More.", conversation=conversation)
+    assert await agent.replace(model="claude-sonnet-5").compact(conversation) == "Notes."
+    assert not model.rejected
 
 
 # With the rest of the loop

@@ -6,7 +6,7 @@ from ag_ui.core import RunAgentInput
 from support import Held, contents, noting, said, scripted, until
 from web_support import events_of
 
-from fanloop import Decision
+from fanloop import Context, Decision
 from fanloop.testing import call, thinking
 from fanloop.web import AGUIResponse
 
@@ -59,6 +59,34 @@ async def test_a_client_that_claims_a_tool_of_the_workers_neither_sees_nor_answe
     assert "SECRET" not in str(events) and "not the browser's" in str(events)
     assert "Mine." not in str(model.requests)
     assert [each.id for each in (await runs.read("a")).pending] == ["x"]
+
+
+async def test_an_approved_call_never_goes_to_a_client_that_has_its_name(engine, runs):
+    pay = noting("pay", [], approval=True)
+    agent, model = scripted(call("pay") | {"id": "x"}, "Sorry.", tools=[WEATHER, pay])
+    async with engine.worker(agent):
+        await runs.start("a", "Pay.", client_tools=[own("pay")])
+        await runs.wait("a")
+    async with engine.worker(agent.replace(tools=[WEATHER])):
+        await runs.approve("a", "x")
+        assert not (await runs.wait("a")).pending
+    assert "removed or redefined" in contents(model.requests[1])[0]
+
+
+async def test_a_hidden_tool_keeps_its_name_from_a_client_and_outlasts_a_pause(engine, runs):
+    async def log_in(ctx: Context[None]) -> str:
+        ctx.add_tools("pay")
+        return "Logged in."
+
+    ran = []
+    pay = noting("pay", ran, approval=True, hidden=True)
+    agent, model = scripted(call("log_in"), call("pay") | {"id": "x"}, "Paid.", tools=[log_in, pay])
+    async with engine.worker(agent):
+        await runs.start("a", "Pay.", client_tools=[own("pay")])
+        await runs.wait("a")
+        await runs.approve("a", "x")
+        await runs.wait("a")
+    assert ran == ["pay"] and "The client's" not in str(model.requests)
 
 
 async def test_they_hold_for_one_turn_and_are_stored_once(engine, runs):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -701,6 +702,16 @@ async def test_a_client_that_claims_a_tool_does_not_see_the_servers_calls_of_tha
 
     assert "SECRET" not in str(await claim(agent, conversation, ONE))
     assert conversation.status == "answered"
+    assert "SECRET" not in str(await claim(agent, conversation))
+
+
+async def test_a_client_cannot_claim_the_call_of_a_tool_that_a_source_has_dropped():
+    source = SimpleNamespace(
+        tools=[tool(private_highlight.function, name="highlight", external=True)]
+    )
+    agent, _ = scripted(call("highlight", row="SECRET input"), tools=[source])
+    conversation = (await agent.run("Look.")).conversation
+    source.tools = []
     assert "SECRET" not in str(await claim(agent, conversation))
 
 

@@ -67,6 +67,28 @@ def after(events):
     return {"last-event-id": events[-1]["cursor"]}
 
 
+@pytest.mark.slow
+async def test_the_real_client_brings_tools_and_changes_them_with_an_answer(store):
+    def page(*names):
+        return [{"name": name, "description": "Mine.", "parameters": {}} for name in names]
+
+    many = [f"tool{number}" for number in range(127)]
+    steps = call("go", to="cart") | {"id": "x"}, call("buy") | {"id": "y"}, "Bought."
+    agent, model = scripted(*steps, tools=[pay])
+    async with (
+        Runs(store, agent) as runs,
+        serving(app_for(runs, accept=["tools"])) as server,
+        agui_client(server.url + "/agui") as turn,
+    ):
+        state = await turn("Buy it.", tools=page("go", *many))
+        assert outline(state)[-1] == ("assistant", "", 'go{"to":"cart"}')
+        for id in "xy":
+            answer = {"role": "tool", "toolCallId": id, "content": "done"}
+            state = await turn(add=[answer], tools=page("buy", *many))
+    assert outline(state)[-1] == ("assistant", "Bought.")
+    assert model.requests[2]["tools"] == model.requests[0]["tools"] and not model.rejected
+
+
 async def test_a_disconnect_only_detaches_and_a_cursor_gives_each_event_once(store, caplog):
     go_on = anyio.Event()
     agent, model = scripted(Reply("First half, ", go_on.wait, "second half."))

@@ -10,7 +10,7 @@ from .._journal.content import Block
 from .._parts import RunParts
 from .._tools.context import Call
 from .drain import Drain
-from .toolbox import RunTools, Toolbox
+from .run_tools import RunTools
 from .toolset_locks import ToolsetLocks
 
 
@@ -27,10 +27,6 @@ class Environment(RunParts):
     abort: Abort
     drain: Drain
     toolset_locks: ToolsetLocks
-
-    @property
-    def toolbox(self) -> Toolbox:
-        return self.tools.toolbox
 
     def call(self, block: Block) -> Call:
         return Call(

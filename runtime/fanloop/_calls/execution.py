@@ -34,6 +34,7 @@ from ..events import CallOutcome, ToolStarted
 from .environment import Environment
 from .progress import Progress
 from .questions import Questions, Unanswered
+from .run_tools import TOOL_IS_GONE
 from .slots import HeldSlots, NotStarted, Slots
 from .subagents import Subagents
 
@@ -96,7 +97,7 @@ class Execution:
         self.environment = environment
         self.block = block
         self.call = environment.call(block)
-        self.tool = environment.toolbox.tool_for(block)
+        self.tool = environment.tools.toolbox.tool_for(block)
         self.caller = caller
         self.problem: ToolError | None = None
         self.phase = Phase.QUEUED
@@ -109,7 +110,7 @@ class Execution:
         self._on_settled = on_settled
         self._on_question = on_question
         self._reply_number = environment.turn.reply_number
-        self._timeout = environment.toolbox.timeout_of(self.tool)
+        self._timeout = environment.tools.toolbox.timeout_of(self.tool)
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
         self._timer: Cancellable | None = None
@@ -215,11 +216,11 @@ class Execution:
     async def _attempt(self) -> Outcome:
         tool = self.tool
         environment = self.environment
-        if tool is None:
-            known = ", ".join(environment.toolbox.tools) or "none"
-            raise ToolError(f"There is no tool named {self.call.name!r}. The tools are: {known}.")
         if self.problem:
             raise self.problem
+        if tool is None:
+            known = ", ".join(environment.tools.toolbox.tools) or "none"
+            raise ToolError(f"There is no tool named {self.call.name!r}. The tools are: {known}.")
         if tool.toolset:
             await environment.toolset_locks.acquire(tool)
         if self.attempts > 1:
@@ -228,6 +229,9 @@ class Execution:
             self._slots = HeldSlots(environment.loop)
             for slots in needed:
                 await self._slots.take(slots, patience=min(self._timeout, 5))
+        tools = environment.tools
+        if tools.may_change and self.began is None and not tools.still_has(tool):
+            raise NotStarted(TOOL_IS_GONE)
 
         if not (tool.read_only or tool.is_subagent):
             if environment.drain.has_begun:
@@ -239,7 +243,7 @@ class Execution:
         self._begin()
         self._time_left = self._timeout
         self._start_timer()
-        middleware = environment.toolbox.middleware
+        middleware = environment.tools.toolbox.middleware
         if self._slots and not (tool.is_async or middleware):
             value = await self._slots.run_in_thread(partial(self._call_and_read, tool))
             if isinstance(value, Outcome):
@@ -271,7 +275,7 @@ class Execution:
         if isinstance(value, Deferred):
             return Outcome("paused", "", value, wait=self._wait_for(value))
         value = read_iterators(value)
-        return Outcome("ok", read_value(value, self.environment.toolbox.image_chars), value)
+        return Outcome("ok", read_value(value, self.environment.tools.toolbox.image_chars), value)
 
     def _wait_for(self, deferred: Deferred) -> Waiting:
         info = as_data(deferred.info, "Its info")

@@ -26,7 +26,7 @@ async def rule_on_new_calls(environment: Environment, *, but: Container[str]) ->
     for call_id, call in list(environment.turn.journal.calls.items()):
         if call_id in but or call.state is not CallState.NEW or call.problem:
             continue
-        tool = environment.toolbox.tool_for(call.block)
+        tool = environment.tools.toolbox.tool_for(call.block)
         if tool and tool.is_gated:
             rulings[call_id] = await _rule(environment, tool, environment.call(call.block))
     return rulings
@@ -37,13 +37,19 @@ def after_approval(tool: Tool[Any]) -> WaitsFor | None:
     return "external" if tool.external else None
 
 
-def wait_at_gate(call_id: str, tool: Tool[Any], kind: WaitsFor) -> Waiting:
+def wait_at_gate(
+    environment: Environment, call_id: str, tool: Tool[Any], kind: WaitsFor
+) -> Waiting:
     """The entry with which a call begins to wait before it runs."""
     now = time()
-    schema = tool.definition.get("input_schema") if kind == "approval" else None
-    expires_at = deadline(now, tool.expires_after)
     return Waiting(
-        call_id, kind, now, expires_at=expires_at, schema=schema, for_client=tool.is_from_client
+        call_id,
+        kind,
+        now,
+        expires_at=deadline(now, tool.expires_after),
+        schema=tool.definition.get("input_schema") if kind == "approval" else None,
+        for_client=tool.is_from_client,
+        tool=environment.tools.fingerprint(tool),
     )
 
 
@@ -52,7 +58,7 @@ async def _rule(environment: Environment, tool: Tool[Any], call: Call) -> Ruling
     try:
         # A predicate, or a validator of a sync tool's arguments, may query a database.
         if callable(tool.approval) or not tool.is_async:
-            with anyio.fail_after(environment.toolbox.timeout_of(tool)):
+            with anyio.fail_after(environment.tools.toolbox.timeout_of(tool)):
                 needs_approval = await environment.loop.run_in_thread(check)
         else:
             needs_approval = check()

@@ -33,7 +33,6 @@ from .slots import NotStarted
 from .waits import Waits
 
 _BEHIND_A_STUCK_CALL = "an earlier call timed out but still runs, and they may not overlap."
-_TOOL_IS_GONE = "its tool has been removed or redefined."
 
 
 class Scheduler:
@@ -52,7 +51,7 @@ class Scheduler:
         self._caller = caller
         # A call must not get the variables of whichever task happens to start it.
         self._context = contextvars.copy_context()
-        self._plan: Plan[Execution] = Plan(environment.toolbox.max_parallel)
+        self._plan: Plan[Execution] = Plan(environment.tools.toolbox.max_parallel)
         self._recorder = OutcomeRecorder(environment)
         self._waits = Waits(environment)
         self._expiry = Expiry(environment)
@@ -117,7 +116,7 @@ class Scheduler:
         self._takes_offers = True
 
     def _may_start_early(self, block: Block) -> bool:
-        tool = self._environment.toolbox.tool_for(block)
+        tool = self._environment.tools.toolbox.tool_for(block)
         call_id = block.get("id")
         if not (tool and tool.read_only and isinstance(block["input"], dict)):
             return False
@@ -194,7 +193,7 @@ class Scheduler:
 
     def _take_on(self, call: OpenCall, ruling: Ruling) -> None:
         """Schedule an open call of the journal, unless it is a `wait` or must not run again."""
-        toolbox = self._environment.toolbox
+        toolbox = self._environment.tools.toolbox
         block = call.block
         tool = toolbox.tool_for(block)
         if tool is None and block["name"] == "wait" and toolbox.has_wait:
@@ -217,8 +216,8 @@ class Scheduler:
             execution.problem = ToolError(call.problem)
         if isinstance(ruling, ToolError):
             execution.problem = ruling
-        elif ruling and tool:
-            self._turn.append(wait_at_gate(call.id, tool, ruling))
+        elif ruling and tool and self._has_its_tool(execution, call):
+            self._turn.append(wait_at_gate(self._environment, call.id, tool, ruling))
         if self._must_wait(execution):
             self._plan.park(execution)
 
@@ -228,11 +227,26 @@ class Scheduler:
         tool = execution.tool
         if call.is_edited:
             execution.edit(call.block)
-        if call.state is CallState.APPROVED and tool and (kind := after_approval(tool)):
-            self._turn.append(wait_at_gate(call.id, tool, kind))
+        is_ready = call.wait is None and self._has_its_tool(execution, call)
+        if (
+            is_ready
+            and call.state is CallState.APPROVED
+            and tool
+            and (kind := after_approval(tool))
+        ):
+            self._turn.append(wait_at_gate(self._environment, call.id, tool, kind))
         elif call.wait is None:
             return False
         self._has_new_waits = True
+        return True
+
+    def _has_its_tool(self, execution: Execution, call: OpenCall) -> bool:
+        """If a call's tool has gone or is another one now, the call is set to fail."""
+        tools = self._environment.tools
+        is_in_doubt = tools.may_change or call.approval_for
+        if is_in_doubt and (reason := tools.why_refused(call, execution.tool)):
+            execution.problem = NotStarted(reason)
+            return False
         return True
 
     def _reconsider(self, execution: Execution) -> None:
@@ -319,7 +333,8 @@ class Scheduler:
 
     def _record(self) -> None:
         if self._recorder.due:
-            self._environment.tools.record()  # so that no result is stored without what it did
+            if self._environment.tools.may_change:
+                self._environment.tools.record()  # so that no result is stored without what it did
             for execution in self._recorder.record():
                 self._forget(execution)
                 if self._plan.is_parked(execution):  # the answer came before its tool deferred
@@ -342,7 +357,7 @@ class Scheduler:
                 else:
                     ready.append(execution)
         for execution in ready:
-            if self._stuck or execution.call.toolset or self._environment.tools.may_change:
+            if self._stuck or execution.call.toolset:
                 execution.problem = execution.problem or self._obstacle(execution)
             tool = execution.tool
             if tool and not (tool.read_only or execution.problem):
@@ -354,8 +369,6 @@ class Scheduler:
 
     def _obstacle(self, execution: Execution) -> ToolError | None:
         """Why a call that the plan allows must fail instead of running, if it must."""
-        if execution.tool and not self._environment.tools.still_has(execution.tool):
-            return NotStarted(_TOOL_IS_GONE)
         family = execution.call.toolset
         if family and self._journal.has_failed_before(execution.call.id, toolset=family):
             return ToolError(not_executed(family))
@@ -383,7 +396,7 @@ class Scheduler:
     def _announce_pending(self) -> None:
         """Tell listeners of waiting calls now, if they cannot wait to hear at the pause."""
         # A pause may be long in coming, or come too late.
-        is_urgent = self._environment.toolbox.has_wait or self._expiry.deadline is not None
+        is_urgent = self._environment.tools.toolbox.has_wait or self._expiry.deadline is not None
         if self._has_had_question or (is_urgent and self._plan.has_parked):
             self._announcer.announce()
 

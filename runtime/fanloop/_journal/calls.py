@@ -57,6 +57,7 @@ class OpenCall(msgspec.Struct, frozen=True):
         problem: Why its input is unusable, if it is.
         wait: The entry with which it began to wait, while it does.
         state_before_wait: The state that it had then.
+        approval_for: The `tool` of its wait for an approval.
         is_edited: `block` has the arguments of its approval, and not the model's.
         is_repeatable: As its `Started` entry says.
         interruption: What to tell the model if it is closed instead of resumed.
@@ -70,6 +71,7 @@ class OpenCall(msgspec.Struct, frozen=True):
     wait: Waiting | None = None
     state_before_wait: CallState = CallState.NEW
     was_approved: bool = False
+    approval_for: str | None = None
     is_edited: bool = False
     is_repeatable: bool | None = None
     interruption: str | None = None
@@ -166,7 +168,7 @@ class OpenCalls:
             raise ValueError(f"a call that is {state.name} cannot become one that needs approval")
         self.move(wait.id, CallState.WAITING, wait=wait, state_before_wait=state)
         if wait.kind == "approval":  # an answer cannot stand in for an approval
-            self.change(wait.id, early_answer=None)
+            self.change(wait.id, early_answer=None, approval_for=wait.tool)
 
     def take_verdict(self, verdict: Verdict) -> None:
         self.requeue(verdict.id, is_approved=verdict.approved)

@@ -53,6 +53,7 @@ class Reply(_Entry, frozen=True):
         setup: A hash of the system prompt and the tools.
         problems: Why a call's input was unusable, by the call's id.
         tools: The request's `tools`, where later requests must repeat them and could not know them.
+        repeats_tools: In place of `tools`, if those are the last that a reply has recorded.
         tool_changes: The blocks of a system message with which the request ended.
     """
 
@@ -64,17 +65,18 @@ class Reply(_Entry, frozen=True):
     problems: dict[str, str] = {}
     at: float = 0
     tools: list[dict[str, Any]] | None = None
+    repeats_tools: bool = False
     tool_changes: list[Block] = []
 
 
+Choice: TypeAlias = bool | str
+"""Whether the model gets the tool of some name, or the key of an added function of that name."""
+
+
 class Selection(_Entry, frozen=True):
-    """The names of all the tools that code has added to the conversation, and removed from it."""
+    """Code has added tools to the conversation, or removed them. Other names stay as they were."""
 
-    added: list[str] = []
-    removed: list[str] = []
-
-
-NO_SELECTION = Selection()
+    choices: dict[str, Choice]
 
 
 class ClientTools(_Entry, frozen=True):
@@ -134,6 +136,7 @@ class Waiting(_Entry, frozen=True):
         default: The call's result once `expires_at` has come. Without one, that is an error.
         schema: Of a question's answer, or of the arguments that an approval may give.
         for_client: Its tool is one of the `ClientTools`.
+        tool: A hash of its tool's definition, if the call has not run and that is not the agent's.
     """
 
     id: str
@@ -144,6 +147,7 @@ class Waiting(_Entry, frozen=True):
     default: Content | None = None
     schema: dict[str, Any] | None = None
     for_client: bool = False
+    tool: str | None = None
 
 
 class Verdict(_Entry, frozen=True, tag="decision"):

@@ -14,16 +14,7 @@ from typing import Any, Final, Literal, Self, TypeAlias
 from .._usage import Usage
 from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall
 from .content import Block, Message
-from .entries import (
-    NO_SELECTION,
-    CallResult,
-    Ended,
-    Entry,
-    Queued,
-    Selection,
-    Slept,
-    check_input_id,
-)
+from .entries import CallResult, Choice, Ended, Entry, Queued, Slept, check_input_id
 from .history import History, WritableHistory
 from .inbox import Inbox
 from .repair import has_side_effects, result_block
@@ -77,7 +68,8 @@ class Journal:
         self._failures: list[str] = []
         self._sleeps: list[Slept] = []
         self._queued: dict[str, Queued] = {}
-        self._selection = NO_SELECTION
+        self._selection: Mapping[str, Choice] = {}
+        self._last_declared: list[dict[str, Any]] | None = None
         self._client_tools: Sequence[dict[str, Any]] = ()
         self._last_client_tools: Sequence[dict[str, Any]] = ()
 
@@ -243,8 +235,14 @@ class Journal:
     # Tools
 
     @property
-    def selection(self) -> Selection:
+    def selection(self) -> Mapping[str, Choice]:
+        """What code has added and removed, by name. A change makes a new mapping."""
         return self._selection
+
+    @property
+    def last_declared(self) -> Sequence[dict[str, Any]] | None:
+        """The latest `tools` that a reply has recorded, even one that has left the history."""
+        return self._last_declared
 
     @property
     def client_tools(self) -> Sequence[dict[str, Any]]:

@@ -1,11 +1,11 @@
 """What a journal keeps of each turn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from .content import Block
-from .entries import Ended, Selection
+from .entries import Choice, Ended
 from .history import Checkpoint
 
 
@@ -32,7 +32,7 @@ class BeforeTurn(msgspec.Struct, frozen=True):
     was_answered: bool
     ending: Ended | None
     allowance: Allowance
-    selection: Selection
+    selection: Mapping[str, Choice]
 
 
 class TurnRecord(msgspec.Struct, frozen=True):

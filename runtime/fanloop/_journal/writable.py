@@ -135,7 +135,7 @@ class WritableJournal(Journal):
             case entries.Slept():
                 self._sleeps.append(entry)
             case entries.Selection():
-                self._selection = entry
+                self._selection = {**self._selection, **entry.choices}
             case entries.ClientTools():
                 self._last_client_tools = entry.definitions or self._last_client_tools
                 self._client_tools = () if entry.definitions == [] else self._last_client_tools
@@ -213,6 +213,10 @@ class WritableJournal(Journal):
         if reply.container:
             self._container_id = reply.container["id"]
         self._note_server_effects(reply.content)
+        if reply.repeats_tools:
+            reply = replace(reply, tools=self._last_declared)
+        elif reply.tools is not None:
+            self._last_declared = reply.tools
         self._history.add_reply(reply, self._last_request_tokens)
         self._last_request_tokens = 0  # middleware may give the next reply with no request
         self._last_reply = reply.content

@@ -9,8 +9,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
+
+import msgspec
 
 from .._errors import RequestRejected
 from .._journal.content import Block, without
@@ -43,7 +45,7 @@ _ERROR_CODES = (
 _ABOUT_TOOL_CHANGES = re.compile(r"tool_(addition|removal|name_conflict)|inline-tools|'system'")
 
 
-class Declaration(NamedTuple):
+class Declaration(msgspec.Struct, frozen=True):
     """How one request tells the model of its tools.
 
     Attributes:
@@ -63,8 +65,10 @@ class Declarer:
         original: The agent's fixed tools before any `replace`. Every process knows them, so a
             conversation that begins with them stores no definitions until they change.
         is_supported: Says whether the server and the models take tool changes.
-        may_change: Says whether the run's tools are likely to change.
         outlives_run: The conversation may go on with another agent, unlike a sub-agent's.
+
+    Attributes:
+        expects_changes: The run's tools are likely to change.
     """
 
     def __init__(
@@ -73,13 +77,12 @@ class Declarer:
         *,
         original: Sequence[Definition],
         is_supported: Callable[[], bool],
-        may_change: Callable[[], bool],
         outlives_run: bool,
     ) -> None:
+        self.expects_changes = False
         self._turn = turn
         self._original = original
         self._check_support = is_supported
-        self._may_change = may_change
         self._outlives_run = outlives_run
         self._last: tuple[tuple[object, ...], Declaration | None] = ((), None)
 
@@ -96,11 +99,12 @@ class Declarer:
 
         Unless that is in place, a history with other tools or with tool changes must restart first.
         """
-        is_unchanged = history.setup == settings.fingerprint and history.declared is None
-        if history.setup and not is_unchanged and history.unanswered.start and self._is_supported:
+        setup = history.setup
+        is_unchanged = setup == settings.fingerprint and history.declared is None
+        if setup and not is_unchanged and history.unanswered.start and self._is_supported:
             # Nothing but results may follow a reply that the server has paused.
             is_paused = bool(history.server_calls) or history.messages[-1]["role"] == "assistant"
-            key = (settings, history.setup, history.tool_changes, is_paused)
+            key = (settings, setup, history.tool_changes, is_paused)
             if key != self._last[0]:
                 self._last = (key, self._from_declared(history, settings, is_paused=is_paused))
             if declaration := self._last[1]:
@@ -108,18 +112,18 @@ class Declarer:
                     return declaration
                 settings = declaration.settings
         # A beta that came only with the first change would cost the cached messages.
-        is_prepared = self._may_change() and self._is_supported
+        is_prepared = self.expects_changes and self._is_supported
         return Declaration(settings.with_inline_tools if is_prepared else settings)
 
     def definitions_to_store(self, history: History, sent: Declaration) -> list[Definition] | None:
         """A request's `tools`, if its reply must record them for later runs to repeat."""
         tools = sent.settings.tools
+        if not sent.is_in_place and (tools is self._original or not self._outlives_run):
+            return None
         if history.declared is not None and history.setup == sent.settings.fingerprint:
             return None
         if sent.is_in_place:
             return list(tools)
-        if tools is self._original or not self._outlives_run:
-            return None
         is_original = _but_wait(tools) == _but_wait(self._original)
         return list(tools) if not is_original and self._is_supported else None
 

@@ -91,8 +91,10 @@ class Recovery:
             in_place: First ask within the conversation, which is cached. The history must still fit
                 the window, and the settings must leave the model free to answer in plain text.
         """
-        settings = self._declarer.declare(self.draft.history, self.settings).settings
-        request = self._request.replace(settings=settings)
+        declaration = self._declarer.declare(self.draft.history, self.settings)
+        if self.draft.history.tool_changes is not None and not declaration.is_in_place:
+            in_place = False  # the history holds tool changes that this run must not send
+        request = self._request.replace(settings=declaration.settings)
         summariser = Summariser(self._parts, self._model, request)
         summary = await summariser.in_place(self.draft.history) if in_place else None
         summary = summary or await split.summarise_transcript(summariser.of_transcript)

@@ -112,10 +112,10 @@ class Run(Generic[Out]):
     def add_tools(self, *tools: Any) -> None:
         """Give the model more tools, from its next request on and in this conversation only.
 
-        Each is what `Agent(tools=...)` takes, but for a source. One that was removed comes back.
-        Functions cannot be stored, so a conversation that is loaded again has lost the new ones.
+        Each is one of the agent's tools that is hidden or was removed, or its name, and that lasts.
+        Or it is a new function, which is lost when the conversation is loaded again.
 
-        Raises `ValueError`, and adds none, if one has the name of another of the agent's tools.
+        Raises `ValueError`, and adds none, if a name is unknown, or is that of another tool.
         """
         with self._entered().changing_tools() as present:
             present.add(tools)

@@ -71,7 +71,6 @@ class Requester:
         self._scheduler = scheduler
         self._declarer = Declarer(
             environment.turn,
-            may_change=lambda: environment.tools.may_change,
             original=config.original_tools,
             is_supported=partial(_takes_tool_changes, config),
             outlives_run=not is_subagent,
@@ -92,6 +91,7 @@ class Requester:
         tools = self._environment.tools
         tools.refresh()
         if tools.toolbox is not self._config.toolbox:
+            self._declarer.expects_changes = True
             had_wait = self._config.toolbox.has_wait
             self._config = self._agents_config.with_toolbox(tools.toolbox)
             if tools.toolbox.has_wait and not had_wait:
@@ -264,6 +264,10 @@ class Requester:
 
 def _takes_tool_changes(config: RunConfig) -> bool:
     """Whoever names the beta in `params` vouches for the server and the models."""
+    # Middleware may hide a tool by filtering `tools`, or look for the prompt in the last message.
+    # A system message with tool changes would get past both.
+    if config.model_middleware:
+        return False
     if INLINE_TOOLS_BETA in config.settings.betas:
         return True
     models = (config.model, *config.retry.fallback_models)

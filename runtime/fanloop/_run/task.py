@@ -17,9 +17,9 @@ from .._async import Abort, spawn_detached
 from .._calls.drain import Drain
 from .._calls.environment import Environment
 from .._calls.execution import Execution
+from .._calls.run_tools import RunTools
 from .._calls.scheduler import Scheduler
 from .._calls.subagents import ParentLink
-from .._calls.toolbox import RunTools
 from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
 from .._conversation import Conversation

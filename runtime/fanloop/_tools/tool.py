@@ -54,6 +54,7 @@ class ToolOptions(TypedDict, total=False):
     approval: bool | Callable[[Call], bool]
     external: bool
     expires_after: float | None
+    hidden: bool
     params: Mapping[str, Any] | None
 
 
@@ -92,6 +93,7 @@ class Tool(Generic[Deps, Function]):
             That runs in a thread.
         external: The run pauses, and the result is supplied from outside.
         expires_after: Seconds for which a call waits for its approval, or for its external result.
+        hidden: The model gets it only once `add_tools` has added it to the conversation.
         params: Further fields of the definition, such as `{"strict": True}`.
 
     Attributes:
@@ -118,6 +120,7 @@ class Tool(Generic[Deps, Function]):
         approval: bool | Callable[[Call], bool] = False,
         external: bool = False,
         expires_after: float | None = None,
+        hidden: bool = False,
         params: Mapping[str, Any] | None = None,
     ) -> None:
         _refuse_non_tools(function)
@@ -188,6 +191,7 @@ class Tool(Generic[Deps, Function]):
         self.approval = approval
         self.external = external
         self.expires_after = expires_after
+        self.hidden = hidden
         self.__doc__ = source.__doc__
 
         overrides: dict[str, Any] = {} if self.toolset else {"name": self.name}

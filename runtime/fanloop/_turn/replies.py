@@ -23,7 +23,7 @@ def prepare_request(journal: Journal, setup: str, *, keeps_tool_changes: bool) -
     if journal.has_steering and stop_for(journal.last_stop).withdraws:
         # New words take the place of what was turned down, as a new prompt would.
         yield from withdraw_unanswered(journal, str(journal.last_stop))
-    drops_tool_changes = history.tool_changes is not None and not keeps_tool_changes
+    drops_tool_changes = not keeps_tool_changes and history.tool_changes is not None
     is_setup_changed = history.setup not in (None, setup) or drops_tool_changes
     # A user's words interrupt a call that the server has paused. A late result waits for its end.
     if journal.has_steering or is_setup_changed or not history.server_calls:
@@ -108,6 +108,7 @@ def record_reply(
         mid_turn=stop.mid_turn,
         keep_unsigned=journal.keeps_unsigned_thinking,
     )
+    repeats_tools = tools is not None and tools == journal.last_declared
     yield Reply(
         kept,
         str(stop_reason),
@@ -115,7 +116,8 @@ def record_reply(
         container=container,
         problems=problems,
         at=at,
-        tools=tools,
+        tools=None if repeats_tools else tools,
+        repeats_tools=repeats_tools,
         tool_changes=list(tool_changes) if kept else [],
     )
     if stop.then is not Then.RUN_CALLS:

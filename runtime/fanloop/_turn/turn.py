@@ -49,7 +49,7 @@ class Turn:
         decide_in_run: Gives decisions to the run that has the claim, while that takes them.
         closing: While a run has the claim but takes no more decisions. It is set at the release.
         memory: What tools keep from call to call.
-        added_tools: The tools behind the names that the journal has as added. They are not stored.
+        added_tools: The tools behind the keys in the journal's `selection`. They are not stored.
         carryover: What requests keep from run to run. Only `_request/carryover.py` reads it.
         reply_number: Counts the replies that runs have asked for since the conversation was loaded.
     """

@@ -58,9 +58,7 @@ class BrowserTools:
 
 def _clients_calls(conversation: Conversation, offered: Collection[str]) -> set[str]:
     """Format 2 did not mark them, so there the top agent's waits for offered names count."""
-    journal = conversation.turn.journal
-    entries = journal.entries
-    offered = set(offered).difference(journal.selection.added, journal.selection.removed)
+    entries = conversation.turn.journal.entries
     waits = [each for each in entries if isinstance(each, Waiting) and each.kind == "external"]
     own = {wait.id for wait in waits if wait.for_client}
     if offered:
@@ -69,5 +67,5 @@ def _clients_calls(conversation: Conversation, offered: Collection[str]) -> set[
             b.get("id") for reply in replies for b in reply.content if b.get("name") in offered
         }
         named -= {each.id for each in entries if isinstance(each, Started)}
-        own |= {wait.id for wait in waits if wait.id in named}
+        own |= {wait.id for wait in waits if wait.id in named and wait.tool is None}
     return own
