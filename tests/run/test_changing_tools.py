@@ -405,6 +405,18 @@ async def test_an_approval_after_a_pause_holds_only_for_the_same_tool(change):
     assert contents(model.requests[1]) == ["pay done" if change == "listed again" else GONE]
 
 
+async def test_an_approval_does_not_pass_to_a_function_that_has_replaced_the_agents_tool():
+    ran = []
+    other = tool(noting("other", ran).function, name="pay", description="Pays twice.")
+    swap = doing(lambda ctx: (ctx.remove_tools("pay"), ctx.add_tools(other)))
+    tools = [swap, noting("pay", ran, approval=True)]
+    agent, model = scripted([call("pay"), call("change")], "Done.", tools=tools)
+    conversation = (await agent.run("Go.")).conversation
+    await conversation.approve(conversation.pending[0].id)
+    await agent.run(conversation=conversation)
+    assert not ran and contents(model.requests[1]) == [GONE, "changed"]
+
+
 async def test_a_lost_function_is_accounted_for_and_no_other_tool_takes_its_call(caplog):
     ran = []
     add = doing(lambda ctx: ctx.add_tools(noting("pay", [], approval=True)))

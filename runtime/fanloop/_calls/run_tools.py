@@ -88,10 +88,11 @@ class RunTools:
             if self._is_lost(self._turn.journal.selection.get(call.block["name"])):
                 return f"its tool {_WAS_LOST}."
             return TOOL_IS_GONE if call.was_approved else None
-        is_redefined = call.approval_for and call.approval_for != short_hash(tool.definition)
-        if is_redefined or (call.was_approved and tool.is_from_client) or not self.still_has(tool):
+        if call.was_approved and (
+            tool.is_from_client or call.approval_for != self.fingerprint(tool)
+        ):
             return TOOL_IS_GONE
-        return None
+        return None if self.still_has(tool) else TOOL_IS_GONE
 
     def _is_lost(self, choice: Choice | None) -> bool:
         return isinstance(choice, str) and choice not in self._turn.added_tools

@@ -227,16 +227,12 @@ class Scheduler:
         tool = execution.tool
         if call.is_edited:
             execution.edit(call.block)
-        is_ready = call.wait is None and self._has_its_tool(execution, call)
-        if (
-            is_ready
-            and call.state is CallState.APPROVED
-            and tool
-            and (kind := after_approval(tool))
-        ):
+        if call.wait is None:
+            has_its_tool = self._has_its_tool(execution, call)
+            kind = after_approval(tool) if tool and call.state is CallState.APPROVED else None
+            if not (has_its_tool and tool and kind):
+                return False
             self._turn.append(wait_at_gate(self._environment, call.id, tool, kind))
-        elif call.wait is None:
-            return False
         self._has_new_waits = True
         return True
 
