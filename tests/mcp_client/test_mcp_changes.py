@@ -1,7 +1,9 @@
 """Changes to a server's list of tools."""
 
+import json
 from itertools import accumulate
 
+import anyio
 import pytest
 from cache_support import MANUAL
 from mcp_support import DESK, IGNORE_UNCLOSED_STREAMS, listening, listing
@@ -20,15 +22,16 @@ async def become(server, *entries, **options):
     tools = [{"name": each} if isinstance(each, str) else each for each in entries]
     [told] = await use(server.tools, call("s__become", tools=tools, **options))
     assert told.startswith('["become"')
+    await server.catch_up()
 
 
 @pytest.mark.slow
 @IGNORE_UNCLOSED_STREAMS
-async def test_a_change_is_there_when_the_call_that_caused_it_ends(desk):
+async def test_a_change_is_there_for_the_request_after_the_call_that_caused_it(desk):
     async with desk() as server:
         for number in range(20):
             before = server.tools
-            await use(before, call("s__add", name=f"new{number}"))
+            await use([server], call("s__add", name=f"new{number}"))
             assert server.tools[:-1] == before and names(server)[-1] == f"new{number}"
 
 
@@ -86,6 +89,31 @@ async def test_a_program_may_change_the_list_that_it_got():
         assert names(server) == ["a", "b"] and len(other) == 2
 
 
+@pytest.mark.slow
+async def test_a_list_that_hangs_does_not_time_out_a_finished_call():
+    async with listing("become") as server:
+        [told] = await use([server], call("s__become", flags=["silent"]), tool_timeout=1)
+    assert told.startswith('["become"')
+
+
+@pytest.mark.slow
+@IGNORE_UNCLOSED_STREAMS
+@pytest.mark.parametrize("year", [2025, 2026])
+async def test_a_call_with_a_fixed_list_is_one_request(year):
+    methods = []
+
+    def record(request):
+        methods.append(json.loads(request.content or "{}").get("method"))
+        return request
+
+    with listening(DESK, year, 0) as (url, _):
+        async with Server("s", url=url, auth=record) as server:
+            await use(server.tools, call("s__pid"))
+            methods.clear()
+            await use(server.tools, *[call("s__pid")] * 3)
+    assert methods.count("tools/call") == 3 and not {"ping", "server/discover"} & set(methods)
+
+
 async def test_only_holds_through_changes():
     async with listing("become", "a", only=["become", "a"]) as server:
         await become(server, "become", "b")
@@ -119,6 +147,8 @@ async def test_a_list_that_cannot_be_read_costs_no_tool_and_no_result(flags):
     async with listing("become", "a", timeout=2) as server:
         before = server.tools
         await become(server, "become", flags=flags)
+        with anyio.fail_after(4):  # the wait for one reading is not made twice
+            await server.catch_up()
         assert server.tools == before
         assert await use(before, call("s__a")) == ['["a", {}]']
 

@@ -9,10 +9,12 @@ import json
 import os
 import socket
 import sys
+from functools import partial
 from typing import Annotated
 
 import anyio
 import uvicorn
+from mcp.server.lowlevel import NotificationOptions
 from mcp.server.mcpserver import (
     AssistantMessage,
     Context,
@@ -33,6 +35,11 @@ IS_MODERN = sys.argv[1] == "2026"
 
 server = MCPServer("desk", instructions="Book before you pay.", log_level="CRITICAL")
 outcomes = []
+if not IS_MODERN:  # by itself, the SDK would not declare that the tools may change
+    lowlevel = server._lowlevel_server  # noqa: SLF001
+    lowlevel.create_initialization_options = partial(
+        lowlevel.create_initialization_options, NotificationOptions(tools_changed=True)
+    )
 
 
 class Seats(BaseModel):

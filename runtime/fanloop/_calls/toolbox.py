@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
+
+from .._async import lone_exception
 from .._journal.content import Block
 from .._journal.late_results import WAIT_TOOL
 from .._tools.context import ToolMiddleware
@@ -45,6 +48,14 @@ class Toolbox:
     def from_sources(self) -> list[Any]:
         """What the sources have now, as they give it."""
         return [each for source in self.sources for each in source.tools]
+
+    async def catch_up(self) -> None:
+        """Wait for the sources that know of a change which their `tools` do not show yet."""
+        if waits := [each.catch_up for each in self.sources if hasattr(each, "catch_up")]:
+            with lone_exception():
+                async with anyio.create_task_group() as tasks:
+                    for wait in waits:
+                        tasks.start_soon(wait)
 
     def tool_for(self, call: Block) -> Tool[Any] | None:
         """A member of a toolset may have the name of another tool, so its family decides."""

@@ -168,6 +168,8 @@ class Loop:
     # Replies
 
     async def _take_reply(self) -> None:
+        if self._config.toolbox.sources:
+            await self._config.toolbox.catch_up()
         turns = self._journal.turns
         config = self._requester.refresh_tools()
         settings = config.settings_after(turns[-1].called if turns else set())

@@ -18,7 +18,10 @@ _CLIENT_FIELDS = {"name", "description", "input_schema"}
 
 
 class ToolSource(Protocol):
-    """An object whose tools may change, such as an MCP server. Put it among an agent's `tools`."""
+    """An object whose tools may change, such as an MCP server. Put it among an agent's `tools`.
+
+    If it has an async method `catch_up`, a run awaits that before each request.
+    """
 
     @property
     def tools(self) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """Follows the changes to the list of tools on one connection."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from logging import WARNING
@@ -18,9 +19,11 @@ from ._listing import Listing, list_tools
 
 OnListing: TypeAlias = Callable[[Listing], Awaitable[None]]
 
-_PAUSE_SECONDS = 1.0  # between two readings that no call waits for, however many notices come
+_PAUSE_SECONDS = 1.0  # between two readings that nobody waits for, however many notices come
 _LONGEST_PAUSE_SECONDS = 60.0
-_ROUND_TRIP_SECONDS = 1.0
+_SUBSCRIBE_SECONDS = 1.0
+_CATCH_UP_SECONDS = 5.0
+_LAG_SECONDS = 0.1  # by which a notice on another stream may trail the result that followed it
 
 
 class Changes:
@@ -36,16 +39,25 @@ class Changes:
         self._is_one_stream = is_one_stream
         self._timeout = timeout
         self._client: mcp.Client | None = None  # set from the first reading to the end
+        self._tasks: TaskGroup | None = None
         self._can_be_overtaken = False  # notices come on a stream of their own
+        self._lags_until = -math.inf  # a notice may still trail the last result
+        self._is_slow = False  # the reading under way has outlasted somebody's wait
         self._notices = 0
         self._notices_served = 0  # a reading that began after these has ended, well or not
-        self._notices_awaited = 0  # a call waits for these to be served
+        self._notices_awaited = 0  # somebody waits for these to be served
         self._news = anyio.Event()  # one of the counts has moved
 
     def note_stream_opened(self) -> None:
         """A stream for notices has opened. No notice could come while it was not open."""
         self._can_be_overtaken = not self._is_one_stream
-        self._note_change()
+        if self._client and _announces_changes(self._client):
+            self._note_change()
+
+    def note_result(self) -> None:
+        """A request has ended, which may have changed the tools."""
+        if self._can_be_overtaken and self._client and _announces_changes(self._client):
+            self._lags_until = anyio.current_time() + _LAG_SECONDS
 
     def filter(self, message: MCPMessage[mcp.ClientSession]) -> MCPMessage[mcp.ClientSession]:
         """For `NotificationFilter`, which sees a notice before the result that follows it."""
@@ -58,9 +70,10 @@ class Changes:
         if _is_modern(client) and _announces_changes(client):
             subscribed = anyio.Event()
             tasks.start_soon(self._stay_subscribed, client, subscribed)
-            with anyio.move_on_after(_ROUND_TRIP_SECONDS):
+            with anyio.move_on_after(_SUBSCRIBE_SECONDS):
                 await subscribed.wait()
         self._client = client
+        self._tasks = tasks
         self._notices_served = self._notices
         return await list_tools(client)
 
@@ -83,23 +96,41 @@ class Changes:
 
     async def catch_up(self) -> None:
         """Wait until the changes announced so far have been read, or have failed to be."""
-        if self._client and self._can_be_overtaken:
-            await self._let_notices_arrive(self._client)
+        if self._is_slow:
+            return
+        await self._let_notices_arrive()
         notices = self._notices
-        if notices > self._notices_served:
-            self._notices_awaited = notices
-            self._tell()
-        while self._client and notices > self._notices_served:
-            await self._news.wait()
+        if notices == self._notices_served:
+            return
+        self._notices_awaited = notices
+        self._tell()
+        with anyio.move_on_after(_CATCH_UP_SECONDS):
+            while self._client and notices > self._notices_served:
+                await self._news.wait()
+            return
+        self._is_slow = notices > self._notices_served
 
-    async def _let_notices_arrive(self, client: mcp.Client) -> None:
-        """A result can overtake a notice on another stream, which gets a round trip to arrive."""
-        # Whatever becomes of this request, the call that has just ended keeps its result.
-        with anyio.move_on_after(_ROUND_TRIP_SECONDS), suppress(Exception):
+    async def _let_notices_arrive(self) -> None:
+        """A notice that a result has overtaken gets a round trip, or the rest of its lag."""
+        deadline = self._lags_until
+        if not (self._client and self._tasks and anyio.current_time() < deadline):
+            return
+        answered = anyio.Event()
+        # In a task of its own, since cancelling a request would cost its HTTP connection.
+        self._tasks.start_soon(self._make_round_trip, self._client, answered)
+        with anyio.CancelScope(deadline=deadline):
+            await answered.wait()
+        if self._lags_until == deadline:
+            self._lags_until = -math.inf
+
+    async def _make_round_trip(self, client: mcp.Client, answered: anyio.Event) -> None:
+        # A refusal has made the trip too, and no failure is a reason to end the connection.
+        with anyio.move_on_after(_CATCH_UP_SECONDS), suppress(Exception):
             if _is_modern(client):
                 await client.session.send_discover(client.protocol_version)
             else:
                 await client.session.send_request(types.PingRequest(), types.EmptyResult)
+        answered.set()
 
     async def _read_again(self, client: mcp.Client, on_listing: OnListing) -> bool:
         notices = self._notices
@@ -115,6 +146,7 @@ class Changes:
             return False
         finally:
             self._notices_served = notices
+            self._is_slow = False
             self._tell()
         return True
 

@@ -182,7 +182,8 @@ class Connection:
             with self._origins.track(questions):
                 return await self._send(send, self._client)
         finally:
-            if questions and questions.seconds_waited:  # the server may have read no ping meanwhile
+            self.changes.note_result()
+            if questions and questions.has_asked:  # the server may have read no ping meanwhile
                 self._ping.deadline = anyio.current_time() + self._settings.ping_timeout
             if self.state is State.DRAINING and not self._origins:
                 self.close()

@@ -29,12 +29,12 @@ class Questions:
 
     Attributes:
         conversation: The same object for the calls of one conversation.
-        seconds_waited: For a person, while the call's clock stood still.
+        has_asked: A person has been asked.
     """
 
     def __init__(self, ctx: Context[Any], expires_after: float | None) -> None:
         self.conversation: object = ctx.memory.setdefault(_CONVERSATION_KEY, object())
-        self.seconds_waited = 0.0
+        self.has_asked = False
         self._ctx = ctx
         self._expires_after = expires_after
         self._open: set[anyio.CancelScope] = set()
@@ -95,6 +95,7 @@ class Questions:
             return types.ElicitResult(action="cancel")
         if not self._open:
             self._waiting_since = anyio.current_time()
+        self.has_asked = True
         reply = None
         with anyio.CancelScope() as scope:
             self._open.add(scope)
@@ -103,7 +104,6 @@ class Questions:
             finally:
                 self._open.remove(scope)
                 seconds = 0 if self._open else anyio.current_time() - self._waiting_since
-                self.seconds_waited += seconds
                 self._seconds_unanswered = 0 if reply else self._seconds_unanswered + seconds
         return reply or types.ElicitResult(action="cancel")
 

@@ -174,6 +174,11 @@ class Server:
         """The server's advice on its use, as it wrote it. See `server_instructions`."""
         return self._require_opened().instructions
 
+    async def catch_up(self) -> None:
+        """Wait, for at most 5 seconds, until `tools` has the changes announced so far."""
+        self._require_opened()
+        await self._link.catch_up()
+
     async def list_resources(self) -> list[types.Resource]:
         """Every page of the list, which is empty if the server has no resources."""
         return await self._request(list_resources)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-import anyio
 import mcp
 
 from fanloop import Call, Context, Tool, ToolOptions
@@ -18,8 +17,6 @@ from ._resources import list_for_model, lister_entry, read_for_model, reader_ent
 from ._results import tool_value
 
 T = TypeVar("T")
-
-_CATCH_UP_SECONDS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +43,7 @@ class ToolMaker:
                 for_server = arguments.for_server(given)
                 return await client.call_tool(listed.name, for_server, progress_callback=report)
 
-            began = anyio.current_time()
-            questions = self._questions(ctx)
-            result = await self._request(send, questions, has_effects=True)
-            waited = questions.seconds_waited if questions else 0
-            await self._catch_up(seconds_used=anyio.current_time() - began - waited)
-            return tool_value(result)
+            return tool_value(await self._request(ctx, send, has_effects=True))
 
         return self._tool(forward, legal_name(self.server, listed.name), listed, arguments.schema)
 
@@ -63,8 +55,7 @@ class ToolMaker:
 
     def _resource_tool(self, listed: ListedTool, serve: Callable[..., Awaitable[Any]]) -> Tool:
         async def forward(ctx: Context[Any], /, **given: Any) -> Any:
-            send = partial(serve, given=given)
-            return await self._request(send, self._questions(ctx), has_effects=False)
+            return await self._request(ctx, partial(serve, given=given), has_effects=False)
 
         # With one underscore, the name cannot be that of a tool of the server's own.
         name = legal_name(f"{self.server}_{listed.name}")
@@ -93,23 +84,9 @@ class ToolMaker:
         description = listed.description or listed.title
         return Tool(forward, name=name, description=description, schema=schema, **options)
 
-    def _questions(self, ctx: Context[Any]) -> Questions | None:
-        return Questions(ctx, self.question_timeout) if self.elicitation else None
-
     async def _request(
-        self,
-        send: Callable[[mcp.Client], Awaitable[T]],
-        questions: Questions | None,
-        *,
-        has_effects: bool,
+        self, ctx: Context[Any], send: Callable[[mcp.Client], Awaitable[T]], *, has_effects: bool
     ) -> T:
+        questions = Questions(ctx, self.question_timeout) if self.elicitation else None
         request = partial(self.link.request, send, questions, has_effects=has_effects)
         return await (questions.during(request) if questions else request())
-
-    async def _catch_up(self, seconds_used: float) -> None:
-        """Let the next request have the tools that the call has brought, if time allows."""
-        seconds = _CATCH_UP_SECONDS
-        if timeout := self.options.get("timeout"):
-            seconds = min(seconds, (timeout - seconds_used) / 2)
-        with anyio.move_on_after(seconds):
-            await self.link.catch_up()
