@@ -140,6 +140,11 @@ class Agent(Generic[Deps, Out]):
         tools: Sequence[Tool[Deps] | Mapping[str, Any] | ToolSource] = self._arguments["tools"]
         return tools
 
+    @property
+    def tool_middleware(self) -> Sequence[ToolMiddleware]:
+        """The functions around each call, the outermost first. Add to them with `replace`."""
+        return self._config.toolbox.middleware
+
     def replace(self, **settings: Any) -> Self:
         """A copy with other values for some of the constructor's arguments.
 

@@ -99,6 +99,18 @@ async def test_tool_middleware_changes_input_and_result_or_refuses():
     assert model.requests[1]["messages"][1]["content"][0]["input"] == {"word": "a"}
 
 
+async def test_tool_middleware_can_be_added_to_an_agents_own():
+    async def own(call, next):
+        return await next(call) + " own"
+
+    async def added(call, next):
+        return await next(call) + " added"
+
+    agent, model = scripted(call("echo", word="a"), "Done.", tools=[echo], tool_middleware=[own])
+    await agent.replace(tool_middleware=[added, *agent.tool_middleware]).run("Go")
+    assert contents(model.requests[1]) == ["a own added"] and agent.tool_middleware == (own,)
+
+
 async def test_a_cancel_keeps_no_text_that_middleware_has_not_seen():
     async def guard(request, next):
         return await next(request)
