@@ -50,7 +50,7 @@ def state(top="."):
 
 
 def private_folders():
-    return list(Path("~/.cache/fanloop/undo").expanduser().iterdir())
+    return [path for path in Path.home().glob(".cache/fanloop/undo/*") if path.is_dir()]
 
 
 def many_files(folder):
@@ -141,15 +141,24 @@ async def test_edits_between_the_blocks_of_a_turn_are_the_users():
     assert sorted(os.listdir()) == ["a", "own"] and undone.left == {}
 
 
-async def test_what_undo_replaces_is_kept_in_a_backup():
-    async with Undo(".") as undo:
-        await turn(undo, "echo mine > ../outside/notes; mv ../outside/notes .")
-        undone = await undo.take_back("turn")
-        await turn(undo, "touch later")
-        await undo.take_back("turn")
-        with tarfile.open(undone.backup) as backup:
-            assert backup.extractfile("notes").read() == b"mine\n"
-    assert os.listdir() == []
+async def test_what_undo_replaces_is_kept_in_a_private_backup_until_that_is_old():
+    sh("echo mine > ../outside/notes; ln -s there ../outside/link")
+    undone = await undone_after("mv ../outside/* .")
+    await undone_after("touch later")
+    with tarfile.open(undone.backup) as backup:
+        assert backup.extractfile("notes").read() == b"mine\n"
+        assert backup.getmember("link").linkname == "there"
+    assert os.listdir() == [] and undone.backup.stat().st_mode & 0o077 == 0
+    os.utime(undone.backup, (0, time.time() - 15 * 86_400))
+    async with Undo("."):
+        assert not undone.backup.exists()
+
+
+async def test_a_rename_that_changes_only_the_case_loses_nothing():
+    sh("mkdir src; echo a | tee notes src/a")
+    before = state()
+    await undone_after("mv notes NOTES; mv src SRC")
+    assert state() == before
 
 
 async def test_turns_are_taken_back_in_a_row_though_size_and_time_stay():
@@ -240,6 +249,16 @@ async def test_nested_repositories_have_their_files_back_and_keep_their_commits(
     assert list(undone.left) == ["nested/.git/"]
 
 
+async def test_a_repository_under_any_name_is_left_alone():
+    sh("git init -q; git commit -qm one --allow-empty; git init -q --bare remote")
+    async with Undo(".") as undo:
+        await turn(undo, "git push -q remote HEAD:main; mv .git saved")
+        after = state()
+        undone = await undo.take_back("turn")
+    assert state() == after and "never changes a repository" in undone.left["saved/"]
+    assert undone.unwatched == ["remote/", "saved/"]
+
+
 async def test_databases_in_use_and_excluded_files_are_left_alone():
     with closing(sqlite3.connect("other.db", isolation_level=None)) as database:
         database.executescript("PRAGMA journal_mode = wal; CREATE TABLE t (a)")
@@ -300,6 +319,13 @@ async def test_a_kill_loses_only_the_open_block_and_leftovers_are_swept():
     os.utime(kept, (0, time.time() - 15 * 86_400))
     async with Undo("."):
         assert not kept.exists()
+
+
+async def test_a_name_works_after_a_kill_while_its_folder_was_being_made():
+    async with Undo(".", name="chat"):
+        pass
+    (private_folders()[0] / "git/HEAD").unlink()
+    assert (await undone_after("touch new", name="chat")).removed == ["new"]
 
 
 async def test_overlapping_and_cancelled_blocks_are_recorded():

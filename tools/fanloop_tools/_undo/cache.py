@@ -1,4 +1,4 @@
-"""The private folders that hold the copies: one for each open `Undo`, and those kept for later."""
+"""The private folders that hold the copies: each open `Undo`'s, and those kept for later."""
 
 import hashlib
 import os
@@ -17,6 +17,7 @@ if sys.platform != "win32":
     import fcntl
 
 _KEPT = "kept-"
+_BACKUP = "backup-"
 _MAX_KEPT = 20
 _MAX_AGE = 14 * 86_400
 
@@ -43,6 +44,11 @@ def private_folder(root: Path, name: str | None) -> Iterator[Path]:
         yield folder
 
 
+def new_backup(folder: Path) -> Path:
+    """A path for one undo's backup. It lies beside the private `folder`, and so outlasts that."""
+    return folder.with_name(f"{_BACKUP}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.tar")
+
+
 def _parent(root: Path) -> Path:
     if holds_home(root):
         raise UndoError("Undo does not copy your home folder or one above it. Use a project's.")
@@ -59,19 +65,23 @@ def _parent(root: Path) -> Path:
 
 
 def _sweep(parent: Path) -> None:
-    """Remove the old folders, and those that killed processes have left."""
+    """Remove the old folders and backups, and the folders that killed processes have left."""
     changed = {}
-    for folder in parent.iterdir():
+    for path in parent.iterdir():
         with suppress(FileNotFoundError):  # its process has just removed it
-            changed[folder] = folder.lstat().st_mtime
-    kept = [
-        folder
-        for folder in sorted(changed, key=changed.__getitem__)
-        if folder.name.startswith(_KEPT) and changed[folder] > time.time() - _MAX_AGE
-    ]
-    for folder in changed.keys() - kept[-_MAX_KEPT:]:
-        with suppress(OSError), _locked(folder, waits=False):
-            shutil.rmtree(folder)
+            changed[path] = path.lstat().st_mtime
+    oldest_first = sorted(changed, key=changed.__getitem__)
+    recent = [path for path in oldest_first if changed[path] > time.time() - _MAX_AGE]
+    for prefix in (_KEPT, _BACKUP):
+        for path in [path for path in recent if path.name.startswith(prefix)][-_MAX_KEPT:]:
+            del changed[path]
+    for path in changed:
+        with suppress(OSError):
+            if path.name.startswith(_BACKUP):
+                path.unlink()
+            else:
+                with _locked(path, waits=False):
+                    shutil.rmtree(path)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ class Disk:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._names: dict[str, set[str]] = {}
 
     def read(self, path: str) -> tuple[Version | None, bytes]:
         """What is at `path` now, and its content."""
@@ -27,6 +28,14 @@ class Disk:
                 return read_version(name, status, folder)
         except (FileNotFoundError, NotADirectoryError):  # the second also for a link on the way
             return None, b""
+
+    def was_spelt_so(self, path: str) -> bool:
+        """Whether each name in `path` is exactly one that its folder had when first asked about."""
+        above, _, name = path.rpartition("/")
+        if above not in self._names:
+            with self._parent(path) as (folder, _):
+                self._names[above] = set(os.listdir(folder))
+        return name in self._names[above] and (not above or self.was_spelt_so(above))
 
     def remove(self, path: str, version: Version) -> None:
         """Remove a file, a link or an empty folder."""

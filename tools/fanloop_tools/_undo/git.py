@@ -49,10 +49,10 @@ class Git:
         self._stored: set[str] = set()
         self.size = 0
         self.packs = 0
-        if not folder.exists():
-            self._run("init", "--quiet", "--bare", "--template=")
-            (folder / "info").mkdir()
-            (folder / "info/exclude").write_text(_ALWAYS_IGNORED)
+        # Always, since a process may have been killed half way through this.
+        self._run("init", "--quiet", "--bare", "--template=")
+        (folder / "info").mkdir(exist_ok=True)
+        (folder / "info/exclude").write_text(_ALWAYS_IGNORED)
 
     def store(self, contents: Iterable[tuple[str, bytes]]) -> None:
         """Keep each content, which comes with its `blob_id`."""

@@ -34,8 +34,8 @@ class Points:
 
     @property
     def unwatched(self) -> list[str]:
-        """The folders that the last point did not look into, other than git's own."""
-        return [path for path in self._listing.closed if not is_git_folder(path)]
+        """The folders that the last point did not look into, other than those named `.git`."""
+        return [path for path in self._listing.closed if os.path.basename(path).lower() != ".git"]
 
     def take(self) -> Step:
         """The changes since the last point. This blocks. A failure leaves that point in force."""
@@ -94,10 +94,6 @@ class Points:
                     yield version.blob, data
             else:
                 into[path] = uncopied_version(status)
-
-
-def is_git_folder(path: str) -> bool:
-    return path.rpartition("/")[2].lower() == ".git"
 
 
 def _fits(status: os.stat_result, used: int) -> bool:

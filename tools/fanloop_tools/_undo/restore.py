@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import stat
 import tarfile
 import time
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from .._common import cause_of
 from .disk import Disk
 from .git import Git, blob_id
-from .points import is_git_folder
+from .scan import REPOSITORY
 from .versions import Change, Step, Version
 
 _CHANGED_SINCE = "it has been changed since"
@@ -31,7 +32,7 @@ class Undone:
         left: What the turn changed and could not be taken back, each with the reason.
         unwatched: Folders that undo does not look into. The turn may have changed what they hold.
         gap: Why some of the turn's changes are not known at all, if that is so.
-        backup: A tar file of all that was removed or overwritten. The last five are kept.
+        backup: A tar file of all that was removed or overwritten. It outlasts the `Undo`.
     """
 
     restored: list[str] = field(default_factory=list)
@@ -85,8 +86,10 @@ class Restorer:
     def _plan_for(self, path: str, changes: list[Change]) -> None:
         for version in (version for change in changes for version in change):
             if version and version.uncopied:
-                raise _Left(_why_uncopied(path, version))
+                raise _Left(_why_uncopied(version))
         now, data = self._disk.read(path)
+        if now and changes[-1][1] is None and not self._disk.was_spelt_so(path):
+            now = None  # the turn has renamed `a` to `A`, on a disk that ignores case
         if now and now.blob:
             self._contents[now.blob] = data
         wanted = now
@@ -119,20 +122,22 @@ class Restorer:
 
     def _back_up(self, backup: Path) -> None:
         """Undo cannot tell who changed a file while a tool ran, so it destroys no content."""
-        files = {
-            path: edit.now
-            for path, edit in self._plan.items()
-            if edit.now and stat.S_ISREG(edit.now.mode)
-        }
+        files = {path: edit.now for path, edit in self._plan.items() if edit.now and edit.now.blob}
         if not files:
             return
+        backup.touch(0o600)
         with tarfile.open(backup, "w") as archive:
             for path, version in files.items():
+                data = self._contents[version.blob]
                 member = tarfile.TarInfo(path)
-                member.size = version.size
                 member.mode = stat.S_IMODE(version.mode)
                 member.mtime = int(time.time())
-                archive.addfile(member, io.BytesIO(self._contents[version.blob]))
+                if stat.S_ISLNK(version.mode):
+                    member.type = tarfile.SYMTYPE
+                    member.linkname = os.fsdecode(data)
+                else:
+                    member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
         self._undone.backup = backup
 
     def _apply(self) -> None:
@@ -213,10 +218,10 @@ def _shown(path: str, version: Version | None) -> str:
     return f"{path}/" if version and version.is_folder else path
 
 
-def _why_uncopied(path: str, version: Version) -> str:
+def _why_uncopied(version: Version) -> str:
     if not version.is_folder:
         return "it has no copy, as it is large, unreadable, special or an open database"
-    if is_git_folder(path):
+    if version.uncopied.startswith(REPOSITORY):
         return "undo never changes a repository, so commits and checkouts stay"
     return "it has no copy, as it is large and ignored, or unreadable"
 

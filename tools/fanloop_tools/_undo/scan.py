@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from .git import Git, UndoError
 
+REPOSITORY = "repository"
+_PARTS_OF_REPOSITORY = {"HEAD", "objects", "refs"}
 _MAX_ENTRIES = 200_000
 _MAX_IGNORED_ENTRIES = 1000
 _MAX_IGNORED_BYTES = 32 * 2**20
@@ -23,8 +25,8 @@ class Listing(NamedTuple):
     """The root at one time, by the path from the root.
 
     Attributes:
-        closed: The folders among `entries` whose contents are not listed. For a repository's
-            `.git`, the text changes with each commit or checkout.
+        closed: The folders among `entries` whose contents are not listed. For a repository,
+            the text begins with `REPOSITORY`, and changes with each commit or checkout.
     """
 
     entries: dict[str, os.stat_result]
@@ -97,6 +99,9 @@ class Scanner:
         if found is None:
             listing.closed[folder] = "unreadable"
             return []
+        if folder and _PARTS_OF_REPOSITORY.issubset(name for name, _ in found):  # a bare one
+            listing.closed[folder] = _state_of_repository(self._root / folder)
+            return []
         below = []
         for name, each in found:
             path = prefix + name
@@ -150,5 +155,5 @@ def _has_pipe_for_rules(listing: Listing) -> bool:
 def _state_of_repository(folder: Path) -> str:
     """The length of the log of HEAD. Unlike the folder's times, `git status` leaves that alone."""
     with suppress(OSError):
-        return f"repository {(folder / 'logs/HEAD').lstat().st_size}"
-    return "repository"
+        return f"{REPOSITORY} {(folder / 'logs/HEAD').lstat().st_size}"
+    return REPOSITORY

@@ -2,10 +2,8 @@
 
 import os
 import threading
-import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from pathlib import Path
 from typing import Self, TypeVar
 
 import anyio
@@ -14,7 +12,7 @@ from anyio import to_thread
 from fanloop.lowlevel import lone_exception
 
 from .._common import existing_folder
-from .cache import private_folder
+from .cache import new_backup, private_folder
 from .git import Git, UndoError, find_git
 from .history import History, TurnChanges
 from .points import Points
@@ -22,7 +20,6 @@ from .restore import Restorer, Undone
 from .scan import Scanner, TooLarge
 from .versions import Step, database_files
 
-_MAX_BACKUPS = 5
 _MAX_UNPRUNED_BYTES = 2**30
 _MAX_UNPRUNED_PACKS = 200
 
@@ -33,12 +30,11 @@ class Undo(anyio.AsyncContextManagerMixin):
     """Records what turns do to the files under `root`, and takes that back. Use `async with`.
 
     It owns a private folder of copies, and never changes a repository of the user's. Entering
-    begins to copy the files in the background. It raises `UndoError` if git is missing, or if
-    `root` is the home folder or one above that.
+    raises `UndoError` if git is missing, or if `root` is the home folder or one above that.
 
     Args:
         name: Keeps the recorded turns for a later `Undo` with the same root and name. Without one,
-            all copies are removed on leaving.
+            all copies but the backups are removed on leaving.
         exclude: Files and folders that are neither copied nor changed, such as a store, as paths
             from the root or in full. The files that SQLite keeps beside one count as part of it.
     """
@@ -69,7 +65,6 @@ class Undo(anyio.AsyncContextManagerMixin):
             await self._in_thread(self._open, stack)
             with lone_exception():
                 async with anyio.create_task_group() as self._tasks:
-                    self._tasks.start_soon(self._in_thread, self._take_first_point)
                     try:
                         yield self
                     finally:
@@ -78,6 +73,14 @@ class Undo(anyio.AsyncContextManagerMixin):
         finally:
             with anyio.CancelScope(shield=True):
                 await self._in_thread(stack.close)
+
+    def prepare(self) -> anyio.Event:
+        """Begin to bring the copies up to date, in the background. The event is set at the end.
+
+        The first point copies every file. Wait for this before a run, so that a `record` block
+        does not spend a call's timeout on that.
+        """
+        return self._start(self._catch_up)
 
     @asynccontextmanager
     async def record(self, turn: str) -> AsyncIterator[None]:
@@ -89,12 +92,12 @@ class Undo(anyio.AsyncContextManagerMixin):
         self._blocks.append(turn)
         has_begun = False
         try:
-            await self._start_switch().wait()
+            await self._start(self._switch_owner).wait()
             has_begun = True
             yield
         finally:
             self._blocks.remove(turn)
-            switched = self._start_switch()
+            switched = self._start(self._switch_owner)
             if has_begun:
                 with anyio.CancelScope(shield=True):
                     await switched.wait()
@@ -112,17 +115,17 @@ class Undo(anyio.AsyncContextManagerMixin):
             raise UndoError("A tool of that turn is still running.")
         return await self._in_thread(self._take_back, turn)
 
-    def _start_switch(self) -> anyio.Event:
+    def _start(self, take_point: Callable[[], None]) -> anyio.Event:
         """The point is taken in a task of its own, where a tool's native cancel cannot reach it."""
-        switched = anyio.Event()
+        taken = anyio.Event()
 
-        async def switch() -> None:
+        async def take() -> None:
             with anyio.CancelScope(shield=True):
-                await self._in_thread(self._switch_owner)
-            switched.set()
+                await self._in_thread(take_point)
+            taken.set()
 
-        self._tasks.start_soon(switch)
-        return switched
+        self._tasks.start_soon(take)
+        return taken
 
     async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
         def locked() -> T:
@@ -140,7 +143,7 @@ class Undo(anyio.AsyncContextManagerMixin):
         paths = (os.path.relpath(os.path.realpath(root / each), root) for each in self._exclude)
         excluded = {file for path in paths for file in database_files(path)}
         try:
-            self._folder: Path = stack.enter_context(private_folder(root, self._name))
+            self._folder = stack.enter_context(private_folder(root, self._name))
             self._git = Git(find_git(root), self._folder / "git", root)
             self._history = History(self._folder / "turns.json")
         except OSError as error:
@@ -163,10 +166,11 @@ class Undo(anyio.AsyncContextManagerMixin):
             self._too_large = error
             raise
 
-    def _take_first_point(self) -> None:
+    def _catch_up(self) -> None:
         with suppress(UndoError, OSError):  # `record` tries again, and keeps the reason
             if self._owner is None:  # or a block has come first, and this point would cut into it
                 self._take_point()
+                self._prune_if_due()
 
     def _switch_owner(self) -> None:
         """Take a point if the changes from now on belong to another turn, or to none."""
@@ -208,9 +212,7 @@ class Undo(anyio.AsyncContextManagerMixin):
         if turn is None:
             return None
         try:
-            for old in sorted(self._folder.glob("*.tar"), reverse=True)[_MAX_BACKUPS - 1 :]:
-                old.unlink()
-            backup = self._folder / f"{time.time_ns() // 1000}.tar"
+            backup = new_backup(self._folder)
             undone = Restorer(self._root, self._git).restore(turn.steps, backup)
         except OSError as error:
             raise UndoError(f"Undo cannot use its folder: {error}") from error
