@@ -169,6 +169,12 @@ class Terminal:
     def type(self, keys):
         os.write(self.fd, keys.encode())
 
+    def hang_up(self):
+        """Close the terminal, as closing its window does, and wait for the command to end."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self.fd)
+        return self.process.wait(PATIENCE)
+
     def wait(self):
         while self.read():
             pass

@@ -143,7 +143,7 @@ def test_undo_works_in_a_row_and_in_a_later_process(serve):
     assert told.count("removed   new") == told.count("restored  notes") == 1
 
 
-def test_the_first_point_holds_up_a_change_but_no_reply(serve, monkeypatch):
+def test_the_first_point_is_no_part_of_a_calls_timeout(serve, monkeypatch):
     home = Path.home()
     (home / "git").write_text(
         f"#!/bin/sh\ncase $* in *fast-import*) until [ -e {home}/go ]; do sleep 0.01; done; esac\n"
@@ -151,17 +151,78 @@ def test_the_first_point_holds_up_a_change_but_no_reply(serve, monkeypatch):
     )
     (home / "git").chmod(0o700)
     monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
-    serve(call("read_file", path="notes"), ["Read.", shell("rm notes")], "Done.")
+    model = serve(shell("rm notes"), "Done.")
     with open_chat(*AGENT) as terminal:
         try:
-            say(terminal, "go", then="Read.")
-            terminal.expect("rm notes")
-            assert Path("notes").exists()
+            say(terminal, "never mind", then="Copying the folder")
+            terminal.type(CTRL_C)
+            terminal.expect("Stopped.")
+            say(terminal, "go", then="Copying the folder")
+            assert model.requests == []
         finally:
             (home / "go").touch()
         finish(terminal, "", answer="Done.")
         say(terminal, "/undo", then="restored  notes")
         leave(terminal)
+
+
+def test_a_tool_that_is_added_later_is_recorded(serve):
+    Path("later.py").write_text("""
+from fanloop import Context, tool
+import app
+
+@tool(read_only=True)
+def unlock(ctx: Context) -> None:
+    ctx.add_tools(app.create)
+""")
+    serve(call("unlock"), call("create", name="new"), "Done.")
+    with open_chat("--tools", "later") as terminal:
+        finish(terminal, "go", answer="Done.")
+        say(terminal, "/undo", then="Took back")
+        leave(terminal)
+    assert "removed   new" in terminal.text and not Path("new").exists()
+
+
+def test_a_sync_tool_that_outlives_its_call_is_told_of(serve):
+    Path("slow.py").write_text("""
+import os, time
+from fanloop import tool
+
+@tool(timeout=0.5)
+def dawdle() -> None:
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+""")
+    serve(call("dawdle"), "Done.")
+    with open_chat("--tools", "slow") as terminal:
+        finish(terminal, "go", answer="Done.")
+        Path("go").touch()
+        say(terminal, "/undo", then="may remain. A sync tool was stopped")
+        leave(terminal)
+
+
+def test_undo_and_compact_follow_each_other(serve):
+    turns = shell("rm notes"), "One.", shell("touch new"), "Two.", "Three."
+    model = serve(*turns, "The gist.", "Another gist.", "Four.")
+    with open_chat(*AGENT) as terminal:
+        for prompt, answer in (("first", "One."), ("second", "Two."), ("third", "Three.")):
+            finish(terminal, prompt, answer=answer)
+        say(terminal, "/compact", then="were summarised")
+        say(terminal, "/undo\r/undo", then="removed   new")
+        say(terminal, "/compact", then="were summarised")
+        say(terminal, "\r/undo", then="restored  notes")
+        finish(terminal, "fourth", answer="Four.")
+        leave(terminal)
+    told = sent(model.requests[-1])
+    assert "gist" not in told and "removed   new" in told and "restored  notes" in told
+
+
+def test_closing_the_terminal_lets_tools_clean_up_and_removes_the_copies(serve):
+    serve(call("hang"))
+    with open_chat(*AGENT) as terminal:
+        say(terminal, "go", then="hanging")
+        terminal.hang_up()
+    assert Path("cleaned").exists() and not list(Path.home().glob(".cache/fanloop/undo/*"))
 
 
 def test_a_turn_from_elsewhere_is_said_to_have_no_record(serve):

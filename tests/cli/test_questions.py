@@ -1,5 +1,7 @@
 """Questions, handed-off calls and deadlines, in `fanloop run` and `fanloop chat`."""
 
+import json
+import sys
 from pathlib import Path
 
 import anyio
@@ -9,6 +11,7 @@ from cli_support import DEFUSED, HOSTILE, STORE, Terminal, fanloop
 from fanloop.stores import SQLiteStore
 from fanloop.testing import call
 
+DESK = Path(__file__).parents[1] / "mcp_servers/desk.py"
 WAITS = """
 import anyio
 from fanloop import Context, Deferred, tool
@@ -89,6 +92,37 @@ def test_a_deadline_takes_its_question_back_and_the_next_one_gets_the_keys(serve
         terminal.expect("Done.")
     expired, *others = map(result, model.requests[1:])
     assert "in time" in expired and others == ["Rested.", "Never mind.", "[2, 'a']"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["run", "go"], ["chat"]])
+def test_an_mcp_server_gives_instructions_asks_with_a_form_and_adds_a_tool(serve, command):
+    desk = {"command": sys.executable, "args": [str(DESK), "2026"]}
+    Path("mcp.json").write_text(json.dumps({"mcpServers": {"desk": desk}}))
+    calls = call("desk__book", who="Ann"), call("desk__add", name="new"), call("desk__new")
+    model = serve(*calls, "Done.")
+    with Terminal(*command, "--mcp", "mcp.json", "--system", "Be brief.") as terminal:
+        if command == ["chat"]:
+            terminal.expect("Ctrl-D leaves")
+            terminal.type("go\r")
+        answer(terminal, '{"seats": "many"}', after="How many seats for Ann?")
+        answer(terminal, '{"seats": 2}', after="cannot take this answer")
+        terminal.expect("Done.")
+    system = str(model.requests[0]["system"])
+    assert system.index("Be brief.") < system.index("Book before you pay.")
+    assert "Ann: 2" in str(result(model.requests[1]))
+    assert "This is new." in str(result(model.requests[3]))
+    assert ("shell" in str(model.requests[0]["tools"])) == (command == ["chat"])
+
+
+@pytest.mark.slow
+def test_a_terminal_is_told_of_a_server_that_is_left_out(serve):
+    servers = {"desk": {"command": sys.executable, "args": [str(DESK), "2026"]}, "odd": {"url": 1}}
+    Path("mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    serve("Done.")
+    with Terminal("run", "go", "--mcp", "mcp.json") as terminal:
+        assert terminal.wait() == 0
+    assert "mcp_server_left_out" in terminal.text
 
 
 def test_in_a_pipe_a_question_that_can_wait_pauses_the_command(serve):

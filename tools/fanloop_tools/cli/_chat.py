@@ -38,12 +38,13 @@ def chat_command(options: Options) -> None:
     if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
         raise Exit("A chat needs a terminal. In a pipe or a script, use fanloop run.")
     with take_over(ChatScreen) as screen:
-        setup = Setup(options)
+        setup = Setup(options, can_ask=True)
         run_until_stopped(lambda: _open_and_chat(options, setup, screen))
 
 
 async def _open_and_chat(options: Options, setup: Setup, screen: ChatScreen) -> None:
-    async with setup.open(partial(_default_agent, screen)) as (agent, conversation):
+    make_agent = Agent if options.tools else partial(_default_agent, screen)
+    async with setup.open(make_agent) as (agent, conversation):
         # The screen shows retries itself. The warnings so far, as of a bad skill, were wanted.
         logging.getLogger("fanloop").setLevel(logging.ERROR)
         decider = Decider(approve=options.approve, deny=options.deny, screen=screen)
@@ -66,8 +67,8 @@ def _default_agent(screen: ChatScreen, model: str, **settings: Any) -> Agent[Any
         return Agent(model, **settings)
     try:
         agent = coding_agent(model, folder, **settings)
-    except RuntimeError as error:
-        raise Exit(f"{error} An agent with other settings is named with --agent.") from error
+    except (RuntimeError, PermissionError) as error:
+        raise Exit(f"{error} For an agent of your own, use --agent or --tools.") from error
     screen.say(
         f"{one_line(model)} works in {quoted(str(folder))}, and edits without asking.", "dim"
     )
@@ -159,7 +160,6 @@ class _Chat:
     async def _take_turn(self, prompt: str | None) -> None:
         if not (prompt or self._can_resume):
             return
-        self._undo.notice_turn()
         self._turn = Turn(
             self._agent,
             self._conversation,
@@ -170,6 +170,7 @@ class _Chat:
         scope = self._stoppable = anyio.CancelScope()
         try:
             with scope:
+                await self._undo.begin_turn()
                 await self._turn.run(prompt)
         except StoreError:
             raise  # nothing more could be kept

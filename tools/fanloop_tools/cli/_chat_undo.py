@@ -12,38 +12,43 @@ from typing import Any
 
 import anyio
 
-from fanloop import Agent, Conversation
+from fanloop import Agent, Call, Conversation, Tool, ToolNext
 from fanloop.transcript import Item, UserItem
 
 from .._undo import Undo, UndoError, Undone
-from ._around_calls import around_calls, may_change_files
 from ._screen import Screen
 from ._setup import Options
 from ._text import one_line, quoted
 
 _NOTE_ID = "undo-note-"
 _NEVER_RAN = ("requested", "waiting", "denied", "not_run")
+_STOPPED = ("timeout", "interrupted", "unknown")
+_QUIET_SECONDS = 1
 _MAX_LISTED = 20
 _MAX_LEFT_LISTED = 200  # the user has to see to each of these
 _NO_RECORD = "That turn was not recorded in this folder, or its copies have expired."
+_RAN_ON = "A sync tool was stopped, and what its thread did afterwards was not recorded."
 
 
 @asynccontextmanager
 async def open_undo(
     options: Options, agent: Agent[Any, Any], conversation: Conversation, screen: Screen
 ) -> AsyncIterator["ChatUndo"]:
-    """Begin to copy the current folder, unless the agent has no tool that could change it."""
+    """Begin to copy the current folder, if the agent has a tool that could change it."""
     store = options.store and os.path.realpath(options.store)
+    name = f"{store}\0{options.conversation_id}" if store else None
     async with AsyncExitStack() as stack:
-        files: Undo | str = "The agent has no tool that changes any."
-        if any(map(may_change_files, agent.definitions)):
-            name = f"{store}\0{options.conversation_id}" if store else None
-            try:
-                files = await stack.enter_async_context(
-                    Undo(".", name=name, exclude=[store] if store else [])
-                )
-            except UndoError as error:
-                files = str(error)
+        files: Undo | str
+        try:
+            files = await stack.enter_async_context(
+                Undo(".", name=name, exclude=[store] if store else [])
+            )
+        except UndoError as error:
+            files = str(error)
+        if any(map(_may_change_files, agent.tools)):
+            if isinstance(files, Undo):
+                files.prepare()
+            else:
                 screen.say(f"/undo cannot put files back here. {one_line(files)}", "yellow")
         yield ChatUndo(agent, conversation, screen, files)
 
@@ -66,13 +71,28 @@ class ChatUndo:
         self._screen = screen
         self._files = files
         self._turn_name: str | None = None
-        self.agent = agent
-        if isinstance(files, Undo):
-            self.agent = around_calls(agent, lambda: files.record(self._current_turn()))
+        self.agent = agent.replace(tool_middleware=[self._record, *agent.tool_middleware])
 
-    def notice_turn(self) -> None:
-        """A turn is about to begin or resume."""
+    async def begin_turn(self) -> None:
+        """Bring the copies up to date, so that no call spends its timeout on that."""
         self._turn_name = None
+        if isinstance(self._files, Undo) and any(map(_may_change_files, self.agent.tools)):
+            ready = self._files.prepare()
+            with anyio.move_on_after(_QUIET_SECONDS):
+                await ready.wait()
+            if not ready.is_set():
+                self._screen.say("Copying the folder for /undo.", "dim")
+                await ready.wait()
+
+    async def _record(self, call: Call, next: ToolNext) -> Any:
+        if isinstance(self._files, str) or (call.toolset or call.name) in self._harmless_tools():
+            return await next(call)
+        async with self._files.record(self._current_turn()):
+            return await next(call)
+
+    def _harmless_tools(self) -> set[str]:
+        """Their names, as of now. A tool that was added to the conversation is not among them."""
+        return {tool.name for tool in self.agent.tools if not _may_change_files(tool)}
 
     async def run(self) -> None:
         """Take back the last turn, and say what that did. A cancel lets it finish."""
@@ -88,6 +108,7 @@ class ChatUndo:
             except UndoError as error:
                 self._screen.say(f"Nothing was taken back. {one_line(str(error))}\n", "red")
                 return
+            self._show(prompt, undone)  # first, as the files have changed even if the store fails
             # The rewind also drops the notes of the undos that came just before.
             notes = [item.text for item in turn if item.type == "user" and is_undo_note(item)]
             notes += [_note_for(undone)] if undone else []
@@ -95,19 +116,21 @@ class ChatUndo:
             if notes:
                 note_id = _NOTE_ID + secrets.token_hex(8)
                 await self._conversation.add_prompt("\n".join(notes), id=note_id)
-        self._show(prompt, undone)
 
     async def _take_back_files(self, prompt: UserItem, turn: Sequence[Item]) -> Undone | None:
         """`None` if the turn has made no call that could change a file."""
-        if isinstance(self._files, Undo):
-            undone = await self._files.take_back(_name_of(prompt))
-            if undone:
-                return undone
-        harmless = {tool.name for tool in self.agent.tools if not may_change_files(tool)}
         calls = [item for item in turn if item.type == "call" and not item.on_server]
-        if all(call.state in _NEVER_RAN or call.name in harmless for call in calls):
-            return None
-        return Undone(gap=self._files if isinstance(self._files, str) else _NO_RECORD)
+        harmless = self._harmless_tools()
+        calls = [call for call in calls if not (call.state in _NEVER_RAN or call.name in harmless)]
+        if isinstance(self._files, str):
+            return Undone(gap=self._files) if calls else None
+        undone = await self._files.take_back(_name_of(prompt))
+        if undone is None:
+            return Undone(gap=_NO_RECORD) if calls else None
+        in_threads = {tool.name for tool in self.agent.tools if not tool.is_async}
+        if any(call.state in _STOPPED and call.name in in_threads for call in calls):
+            undone.gap = undone.gap or _RAN_ON
+        return undone
 
     def _show(self, prompt: UserItem, undone: Undone | None) -> None:
         say = self._screen.say
@@ -122,7 +145,7 @@ class ChatUndo:
         if undone.unwatched:
             say(f"  {_unwatched_line(undone)}", "dim")
         if undone.backup:
-            say(f"  What undo replaced is kept for now in {undone.backup}", "dim")
+            say(f"  What undo replaced is kept in {undone.backup}", "dim")
         say("")
 
     def _current_turn(self) -> str:
@@ -130,6 +153,10 @@ class ChatUndo:
             start = _last_prompt(self._conversation.transcript())
             self._turn_name = _name_of(start[0]) if start else ""
         return self._turn_name
+
+
+def _may_change_files(tool: Tool[Any]) -> bool:
+    return not (tool.read_only or tool.external)
 
 
 def is_undo_note(item: Item) -> bool:
@@ -187,7 +214,9 @@ def _not_done_lines(undone: Undone) -> list[str]:
 
 
 def _unwatched_line(undone: Undone) -> str:
-    names = ", ".join(map(quoted, undone.unwatched))
+    names = ", ".join(map(quoted, undone.unwatched[:_MAX_LISTED]))
+    if more := undone.unwatched[_MAX_LISTED:]:
+        names += f" and {len(more):,} more"
     return f"Any changes stay in the folders that undo does not look into: {names}"
 
 

@@ -169,10 +169,10 @@ def run(words: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @fanloop.command()
 @_declare(_SHARED_OPTIONS)
 def chat(**options: Any) -> None:
-    """Talk with a coding agent in the current folder, or with your own --agent.
+    """Talk with a coding agent in the current folder, or with your own --agent or --tools.
 
-    The coding agent edits files, and runs commands in a sandbox, without asking. --system, --tools
-    and --mcp add to it.
+    The coding agent edits files, and runs commands in a sandbox, without asking. --system and
+    --mcp add to it. With --tools, the agent has only the tools that you name.
 
     Type while it works to steer it. Ctrl-C stops the turn, and Ctrl-D leaves. /undo takes a turn
     back, and /help lists the other commands. With --store and --conversation you can come back to

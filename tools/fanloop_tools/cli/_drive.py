@@ -14,8 +14,8 @@ from ._exits import ERROR_CODES, SIGNALLED, Exit
 def run_until_stopped(work: Callable[[], Awaitable[None]]) -> None:
     """Run `work` on a new event loop, and raise `Exit` for a signal or an error that has a code.
 
-    The first Ctrl-C or SIGTERM cancels `work`, so that tools clean up and the store is written.
-    A second one kills the process.
+    The first Ctrl-C, SIGTERM or hang-up cancels `work`, so that tools clean up and the store is
+    written. A second Ctrl-C or SIGTERM kills the process.
     """
     try:
         stopped_by = anyio.run(_cancel_on_signal, work)
@@ -45,6 +45,9 @@ async def _cancel_on_signal(work: Callable[[], Awaitable[None]]) -> int | None:
 
     with anyio.CancelScope() as scope:
         _handle_signals(stop)
+        # A terminal that closes may send this twice. Under nohup it stays ignored.
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            loop.add_signal_handler(signal.SIGHUP, stop, signal.SIGHUP, None)
         try:
             await work()
         finally:

@@ -5,15 +5,18 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fanloop import Agent, Tool
 
 from ._exits import Exit
+
+if TYPE_CHECKING:
+    from fanloop_tools.mcp import Server
 
 
 def load_agent(spec: str) -> Agent[Any, Any]:
@@ -58,18 +61,16 @@ def load_tools(spec: str) -> list[Any]:
     return tools
 
 
-def load_servers(path: str | None, *, approval: bool) -> AbstractAsyncContextManager[list[Tool]]:
-    """Entering the result starts the servers of this file, if any, and gives their tools."""
-    if path is None:
-        return nullcontext([])
+def load_servers(path: str, *, approval: bool, elicitation: bool) -> Sequence["Server"]:
+    """The servers of this file, not yet started."""
     try:
-        from fanloop_tools.mcp import connect, load_config
+        from fanloop_tools.mcp import load_config
     except ImportError as error:
         raise Exit(
             "--mcp needs the mcp extra. In a clone of fanloop, run: pip install '.[mcp]'"
         ) from error
     try:
-        return connect(load_config(path, approval=approval))
+        return load_config(path, approval=approval, elicitation=elicitation)
     except (OSError, ValueError) as error:
         raise Exit(str(error)) from error
 

@@ -23,10 +23,7 @@ def run_command(words: tuple[str, ...], options: Options, *, as_json: bool) -> N
             'There is no prompt. Give one, as in: fanloop run "What is 2 plus 2?", or pipe it in.'
         )
     with take_over(_choose_view(as_json=as_json)) as view:
-        if isinstance(view, Screen):
-            # The screen shows timeouts and retries itself.
-            logging.getLogger("fanloop").setLevel(logging.ERROR)
-        setup = Setup(options)
+        setup = Setup(options, can_ask=isinstance(view, Screen))
         run_until_stopped(lambda: _open_and_run(options, setup, prompt, view))
 
 
@@ -38,6 +35,9 @@ def _choose_view(*, as_json: bool) -> type[View]:
 
 async def _open_and_run(options: Options, setup: Setup, prompt: str | None, view: View) -> None:
     async with setup.open() as (agent, conversation):
+        if isinstance(view, Screen):
+            # The screen shows retries itself. The warnings so far, as of a bad server, were wanted.
+            logging.getLogger("fanloop").setLevel(logging.ERROR)
         if prompt is None and not conversation.entries:
             raise Exit(
                 f"{options.store} has no conversation {options.conversation_id!r} to resume. "

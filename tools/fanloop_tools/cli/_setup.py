@@ -58,11 +58,14 @@ class Options:
 class Setup:
     """What the options name. Make it before the event loop starts: an import may run its own.
 
+    Args:
+        can_ask: There is a terminal, at which an MCP server's questions can be answered.
+
     Attributes:
         deps: For each run of the agent.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, can_ask: bool) -> None:
         self._options = options
         self._client = options.client()
         if options.base_url is not None:
@@ -71,7 +74,11 @@ class Setup:
         self._agent = None if options.agent_name is None else load_agent(options.agent_name)
         self._tools = [tool for name in options.tools for tool in load_tools(name)]
         self.deps = load(options.deps_name) if options.deps_name else None
-        self._servers = load_servers(options.mcp, approval=options.mcp_approval)
+        self._servers = (
+            load_servers(options.mcp, approval=options.mcp_approval, elicitation=can_ask)
+            if options.mcp
+            else ()
+        )
 
     @asynccontextmanager
     async def open(
@@ -86,17 +93,26 @@ class Setup:
         async with AsyncExitStack() as stack:
             try:
                 conversation = await self._open_conversation(stack)
-                server_tools = await stack.enter_async_context(self._servers)
+                instructions = await self._start_servers(stack)
                 agent = self._agent or make_agent(
                     options.model or DEFAULT_MODEL,
-                    system=options.system,
+                    system="\n\n".join(filter(None, [options.system, instructions])) or None,
                     client=self._client,
-                    tools=[*self._tools, *server_tools],
+                    tools=[*self._tools, *self._servers],
                 )
             except (TypeError, ValueError, ConnectionError) as error:
                 raise Exit(str(error)) from error
             check_deps(agent, self.deps)
             yield agent, conversation
+
+    async def _start_servers(self, stack: AsyncExitStack) -> str:
+        """Returns their instructions."""
+        if not self._servers:
+            return ""
+        from fanloop_tools.mcp import connect, server_instructions  # here, as mcp is an extra
+
+        await stack.enter_async_context(connect(self._servers))
+        return server_instructions(self._servers)
 
     async def _open_conversation(self, stack: AsyncExitStack) -> Conversation:
         options = self._options
