@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -162,8 +163,9 @@ class Terminal:
         return data
 
     def expect(self, text):
+        deadline = time.monotonic() + PATIENCE  # a running call is redrawn, so reads never time out
         while text not in self.text[self.seen :]:
-            assert self.read(), self.text
+            assert self.read() and time.monotonic() < deadline, self.text
         self.seen = self.text.index(text, self.seen) + len(text)
 
     def type(self, keys):
