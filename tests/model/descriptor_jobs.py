@@ -14,7 +14,7 @@ import anyio
 import trio
 import uvloop
 
-from fanloop import Agent, Limits, Retry
+from fanloop import Agent, Conversation, Limits, Retry
 from fanloop._request import connection_limit
 
 MODEL = "claude-sonnet-5-6"
@@ -152,6 +152,11 @@ def loops(backend, ending):
                 yield event
 
     async def job():
+        if ending == "drop" and len(counts) % 2:
+            # The connections are then younger than the loop's state, and are finalised before it.
+            gc.disable()
+            await Conversation().cancel()
+            gc.collect(0)
         async with anyio.create_task_group() as runs:
             for _ in range(20):
                 runs.start_soon(agent.run, "go")
@@ -164,6 +169,7 @@ def loops(backend, ending):
     counts = []
     for _ in range(4):
         run(backend, job, ending)
+        gc.enable()
         if ending == "drop" or "ANTHROPIC_AUTH_TOKEN" in os.environ:
             gc.collect()
             gc.collect()

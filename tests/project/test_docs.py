@@ -39,6 +39,7 @@ def url():
 
 def run_python(*arguments, url, folder):
     environment = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy"}
+    environment["XDG_CACHE_HOME"] = str(folder / ".cache")  # where undo keeps its backups
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, timeout=120
     )

@@ -90,6 +90,8 @@ class Pool:
 
     def abandon(self) -> None:
         """Close all connections, and ask nothing more of the event loop, which may be closed."""
+        if self._multi.closed:  # the garbage collector has come to it first
+            return
         # While it closes, libcurl would ask for new watches, to see each TLS connection out.
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, None)
         self._watcher.clear()
