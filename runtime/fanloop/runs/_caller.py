@@ -26,11 +26,11 @@ from . import _batches, _commands
 from ._commands import Cancel, Command, Decide, Send, Start, Wake
 from ._cursors import format_cursor
 from ._held import KEEP_EVENTS, HeldTurn, hold
-from ._interface import Definitions, IfBusy
+from ._interface import Definitions, IfBusy, RunsLike
 from ._poller import Poller
 from ._reading import RETRY_SECONDS, read_conversation, read_turn, require_turn
 from ._snapshot import TurnSnapshot
-from ._watch import watch
+from ._watch import Watched, watch, watch_batches
 
 TEMPORAL_PREFIX = "temporal:"  # of the queues whose turns Temporal finds a worker for
 FOR_EVER = 1e10  # seconds, as good as for ever, which JSON cannot say
@@ -49,7 +49,7 @@ class Caller:
         if not (isinstance(queue, str) and queue.isprintable() and 0 < len(queue) <= 500):
             raise ValueError("queue takes a name of 1 to 500 printable characters.")
         require_at_least(0, keep_events=keep_events)
-        self._store = store
+        self.store = store
         self._queue = queue
         self._keep_events = min(keep_events, FOR_EVER)
 
@@ -168,7 +168,7 @@ class Caller:
             nonlocal interrupted
             if not prompt.interrupts:
                 return await self._post(turn, command)
-            if (await self._store.read(id)).turn.journal.has_input(prompt.id):
+            if (await self.store.read(id)).turn.journal.has_input(prompt.id):
                 return True
             interrupted = turn
             return await self._post(turn, command, length=turn.length)
@@ -207,7 +207,7 @@ class Caller:
             KeyError: There is no such conversation, or it is deleted meanwhile.
             ValueError: `after` is no cursor.
         """
-        return watch(self._store, id, after)
+        return watch(self.store, id, after)
 
     async def send(self, id: str, text: Prompt, *, prompt_id: str | None = None) -> None:
         """Steer the last turn. The text is stored when this returns.
@@ -268,10 +268,10 @@ class Caller:
 
         async def when_active(_: StoredTurn) -> bool:
             nonlocal deadline, is_running
-            turn = await require_turn(self._store.turns, id)
+            turn = await require_turn(self.store.turns, id)
             if _is_waiting(command, turn):
                 return True  # the store has repeated a write whose answer was lost
-            conversation = await self._store.read(id)
+            conversation = await self.store.read(id)
             journal = conversation.turn.journal
             posted = _commands.decode(turn.commands)
             if _commands.has_cancel(posted, journal):
@@ -293,10 +293,10 @@ class Caller:
 
     async def _confirm(self, id: str, command: Decide) -> None:
         """Raise if a call was closed while its decision was on the way to the turn's holder."""
-        give_up = anyio.current_time() + self._store.turns.lease_seconds * 2
+        give_up = anyio.current_time() + self.store.turns.lease_seconds * 2
         while True:
-            turn = await require_turn(self._store.turns, id)
-            conversation = await self._store.read(id)
+            turn = await require_turn(self.store.turns, id)
+            conversation = await self.store.read(id)
             if all(map(conversation.has_recorded, command.decisions)):
                 return
             list(_commands.entries_of(command, conversation.turn.journal))  # raises once it has
@@ -336,7 +336,7 @@ class Caller:
 
         It waits for the turns of queued prompts too.
         """
-        turn = await require_turn(self._store.turns, id)
+        turn = await require_turn(self.store.turns, id)
         if turn.is_active:
             async with aclosing(self.watch(id, format_cursor(turn.key, turn.head))) as events:
                 async for _ in events:
@@ -348,8 +348,8 @@ class Caller:
 
         Raises `KeyError` if there is none.
         """
-        turn = await require_turn(self._store.turns, id)
-        return await read_conversation(self._store, id, turn)
+        turn = await require_turn(self.store.turns, id)
+        return await read_conversation(self.store, id, turn)
 
     async def queued_prompts(self, id: str) -> list[str]:
         """The text of each prompt that waits for the turn to end. Raises as `read` does."""
@@ -364,7 +364,7 @@ class Caller:
         return self._queue
 
     def _hold(self, id: str) -> AbstractAsyncContextManager[HeldTurn]:
-        return hold(self._store, id, queue=self._queue, keep_events=self._keep_events)
+        return hold(self.store, id, queue=self._queue, keep_events=self._keep_events)
 
     async def _act(
         self,
@@ -376,7 +376,7 @@ class Caller:
 
         `when_active` gets the row without its commands, and returns `False` if that is out of date.
         """
-        turns = self._store.turns
+        turns = self.store.turns
         # Another caller lets go in a moment, and the lease of a dead one expires.
         give_up = anyio.current_time() + turns.lease_seconds * 1.2
         while True:
@@ -409,7 +409,7 @@ class Caller:
         def is_unhandled(turn: StoredTurn) -> bool:
             return first in (None, turn.first) and _is_waiting(command, turn)
 
-        while (turn := await read_turn(self._store.turns, id)) and is_unhandled(turn):
+        while (turn := await read_turn(self.store.turns, id)) and is_unhandled(turn):
             if not turn.is_held:  # it is queued or asleep, or its worker has died
                 with suppress(ConversationBusy):
                     async with self._hold(id) as held:
@@ -427,7 +427,7 @@ class Caller:
         length: int | None = None,
     ) -> bool:
         """Store a command for an active turn, and say whether the store has taken it."""
-        turns = self._store.turns
+        turns = self.store.turns
         # Words for the model can wait until the model is back.
         is_words = isinstance(command, Send) or (
             isinstance(command, Start) and not command.prompt.interrupts
@@ -442,7 +442,7 @@ class Caller:
         """Whether a turn has been answered, cancelled or failed between two reads of its row."""
         if (now.key, now.first) != (earlier.key, earlier.first):
             return True
-        batches = _batches.decode(await self._store.turns.events(now.key, earlier.head))
+        batches = _batches.decode(await self.store.turns.events(now.key, earlier.head))
         endings = (batch.events[-1] for batch in batches if batch.stops)
         return any(last.type == "run_finished" and last.outcome != "paused" for last in endings)
 
@@ -450,6 +450,22 @@ class Caller:
         if prompt_id is None:
             return False
         return (await self.read(id)).turn.journal.has_input(prompt_id)
+
+
+def watch_in_batches(runs: RunsLike, id: str, after: str | None) -> AsyncGenerator[list[Watched]]:
+    """What `runs.watch` yields, in lists of the events that are ready together. None is empty.
+
+    An application's own `watch`, in a subclass or another `RunsLike`, gives lists of one.
+    """
+    if isinstance(runs, Caller) and getattr(runs.watch, "__func__", None) is Caller.watch:
+        return watch_batches(runs.store, id, after)
+    return _one_by_one(runs.watch(id, after))
+
+
+async def _one_by_one(items: AsyncGenerator[Watched]) -> AsyncGenerator[list[Watched]]:
+    async with aclosing(items):
+        async for item in items:
+            yield [item]
 
 
 async def _despite_cancellation(write: Callable[[], Awaitable[None]]) -> None:

@@ -60,11 +60,11 @@ class Runs(Caller):
             raise RuntimeError("This Runs is already entered. Enter it once, and share it.")
         if self._resume:
             self._worker = Worker(
-                store=self._store,
+                store=self.store,
                 queue=self._queue,
                 hold=partial(
                     hold,
-                    self._store,
+                    self.store,
                     queue=self._queue,
                     grace=self._grace,
                     keep_events=self._keep_events,

@@ -5,6 +5,8 @@ events do not continue what it has seen, a snapshot bridges the gap.
 """
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TypeAlias
 
 from ..events import Event
 from ..stores import Store
@@ -18,11 +20,19 @@ from ._reading import read_conversation, require_turn
 from ._reconcile import last_recorded, last_replies
 from ._snapshot import SharedSnapshot, TurnSnapshot, snapshot_of
 
+Watched: TypeAlias = tuple[str, Event | TurnSnapshot]  # with its cursor
 
-async def watch(
-    store: Store, id: str, after: str | None
-) -> AsyncGenerator[tuple[str, Event | TurnSnapshot]]:
+
+async def watch(store: Store, id: str, after: str | None) -> AsyncGenerator[Watched]:
     """What `Runs.watch` does."""
+    async with aclosing(watch_batches(store, id, after)) as batches:
+        async for batch in batches:
+            while batch:  # a snapshot can be large, so nothing here keeps what was yielded
+                yield batch.pop(0)
+
+
+async def watch_batches(store: Store, id: str, after: str | None) -> AsyncGenerator[list[Watched]]:
+    """What `watch` yields, in a new list for each commit. No list is empty."""
     row = await require_turn(store.turns, id)
     with store.turns.service(Poller).channel(row.key, row.head) as channel:
         watcher = _Watcher(store, id, channel)
@@ -30,7 +40,7 @@ async def watch(
         while True:
             if place is None:
                 row, place, snapshot = await watcher.take_snapshot()
-                yield format_cursor(*place), snapshot
+                yield [(format_cursor(*place), snapshot)]
                 del snapshot  # it can be large, and a watcher can live long
             key, position, author, _ = place
             if position == row.head and not row.is_active:
@@ -38,10 +48,13 @@ async def watch(
             earliest_stop = _earliest_stop(row, position)
             while batch := await watcher.next_batch(position, author):
                 author = batch.author
-                for index in range(position - batch.start, len(batch.events)):
-                    position += 1
-                    cursor = format_cursor(key, position, author, batch.stamps[index])
-                    yield cursor, batch.events[index]
+                seen = position - batch.start
+                unseen = zip(batch.stamps[seen:], batch.events[seen:], strict=True)
+                yield [
+                    (format_cursor(key, number, author, stamp), event)
+                    for number, (stamp, event) in enumerate(unseen, position + 1)
+                ]
+                position = batch.end
                 if batch.stops and position >= earliest_stop:
                     return
             place = None

@@ -107,7 +107,7 @@ class Runs(Caller):
         Raises Temporal's `WorkflowFailureError` if the workers have another store, and so cannot
         record a failure in this one. Cancellation does nothing to the turn.
         """
-        await require_turn(self._store.turns, id)
+        await require_turn(self.store.turns, id)
         with lone_exception():
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._raise_if_workers_lack, id)
@@ -125,7 +125,7 @@ class Runs(Caller):
             pass  # the store alone says how a turn ends
 
     async def _wake(self, id: str) -> None:
-        turn = await read_turn(self._store.turns, id, commands=False)
+        turn = await read_turn(self.store.turns, id, commands=False)
         if turn and turn.is_active:
             await self._dispatcher.wake(id, turn.lane)
 
