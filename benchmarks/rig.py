@@ -15,8 +15,20 @@ from pathlib import Path
 from .contenders import CONTENDERS
 
 ROOT = Path(__file__).parent.parent
+SHARED = [
+    "anthropic",
+    "aiohttp",
+    "anyio",
+    "httpx2",
+    "pydantic",
+    "fastapi",
+    "starlette",
+    "uvicorn",
+    "uvloop",
+    "httptools",
+]
 ON_DEMAND = [
-    "pydantic-ai-slim[anthropic]",
+    "pydantic-ai-slim[anthropic,ag-ui]",
     "langchain",
     "langchain-anthropic",
     "langgraph",
@@ -34,11 +46,8 @@ QUIET = {
 
 
 def peers_python():
-    """The Python of a cached environment with the peers, on the same SDK and transport versions as fanloop."""
-    shared = [
-        f"{name}=={version(name)}"
-        for name in ("anthropic", "aiohttp", "anyio", "httpx2", "pydantic")
-    ]
+    """The Python of a cached environment with the peers, on fanloop's versions of `SHARED`."""
+    shared = [f"{name}=={version(name)}" for name in SHARED]
     key = hashlib.sha256(repr([sys.version, shared, ON_DEMAND]).encode()).hexdigest()[:12]
     folder = (
         Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "fanloop" / f"peers-{key}"
@@ -88,10 +97,11 @@ class Rig(ExitStack):
         self.env |= json.loads(self.read(server))
         return self
 
-    def start(self, python, module, *arguments):
+    def start(self, python, module, *arguments, **variables):
         command = [python, "-m", f"{__package__}.{module}", *arguments]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        return self.enter_context(subprocess.Popen(command, cwd=ROOT, env=self.env, **pipes))
+        env = self.env | variables
+        return self.enter_context(subprocess.Popen(command, cwd=ROOT, env=env, **pipes))
 
     def read(self, process):
         return process.stdout.readline() or sys.exit(

@@ -20,6 +20,7 @@ class Conversation:
     arrivals: list = field(default_factory=list)
     requests: int = 0
     bytes_received: int = 0  # Only the TLS server counts them.
+    text_times: list | None = None  # When it wrote each text delta, if the prompt asks for that.
     results_due: int = 0
     awaits_straggler: bool = False
 
@@ -79,7 +80,10 @@ def conversation_for(prompt):
     trial = _trials[prompt["trial"]]
     key = prompt["lap"], prompt["conversation"]
     if key not in trial.conversations:
-        trial.conversations[key] = Conversation(trial.shape, prompt["conversation"])
+        times = [] if prompt.get("timed") else None
+        trial.conversations[key] = Conversation(
+            trial.shape, prompt["conversation"], text_times=times
+        )
     return trial.conversations[key]
 
 
@@ -94,6 +98,7 @@ def report(name):
     conversations = trial.conversations.values()
     return {
         "latencies": [b - a for each in conversations for a, b in pairwise(each.arrivals)],
+        "text_times": {each.number: each.text_times for each in conversations},
         "bytes_received": sum(each.bytes_received for each in conversations),
         "server_load": (time.process_time() - trial.cpu) / (time.perf_counter() - trial.start),
     }

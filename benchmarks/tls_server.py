@@ -74,7 +74,7 @@ class Connection(asyncio.Protocol):
         request = b"".join(self.body)
         self.body.clear()
         try:
-            shape, self.events = plan_reply(request)
+            self.conversation, self.events = plan_reply(request)
         except ValueError as error:
             body = encode({"error": {"type": "invalid_request_error", "message": str(error)}})
             self.transport.write(
@@ -84,7 +84,8 @@ class Connection(asyncio.Protocol):
         self.unsent = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
         self.unsent += limit_headers(int(time.time()))
         self.compressor = None
-        if shape.wire == "gzip":  # whether or not it is asked for, so that all decode the same
+        # Whether or not it is asked for, so that all decode the same.
+        if self.conversation.shape.wire == "gzip":
             self.compressor = zlib.compressobj(1, wbits=31, memLevel=4)
             self.unsent += b"content-encoding: gzip\r\n"
         self.unsent += b"request-id: req_1\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -94,6 +95,8 @@ class Connection(asyncio.Protocol):
         elapsed = time.perf_counter() - self.began + 0.0005  # timers are in whole milliseconds
         while self.events and self.events[0][0] <= elapsed:
             _, data = self.events.popleft()
+            if self.conversation.text_times is not None and b'"text_delta"' in data:
+                self.conversation.text_times.append(time.perf_counter())
             if self.compressor:
                 flush = zlib.Z_SYNC_FLUSH if self.events else zlib.Z_FINISH
                 data = self.compressor.compress(data) + self.compressor.flush(flush)
@@ -117,7 +120,7 @@ def limit_headers(second):
 
 
 def plan_reply(body):
-    """The shape, and the reply's events, each after the seconds from the request to it."""
+    """The conversation, and the reply's events, each after the seconds from the request to it."""
     request = decode(body)
     messages = request["messages"]
     if previous := request.get("thread", {}).get("previous_message_id"):
@@ -153,7 +156,7 @@ def plan_reply(body):
     ending = {"stop_reason": "tool_use" if calls else "end_turn", "stop_sequence": None}
     events.append((at, event("message_delta", delta=ending, usage={"output_tokens": 300})))
     events.append((at, event("message_stop")))
-    return shape, events
+    return conversation, events
 
 
 @cache

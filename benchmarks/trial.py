@@ -104,7 +104,7 @@ async def measure(module, setup, shape, seconds=0.0, delay=0.0, around=contextli
             trial, count = await laps(converse, shape, seconds)
         cpu, peak = time.process_time() - cpu, peak_memory()
         wall = time.perf_counter() - began
-        served = server_report(trial)
+        served = server_report(trial, os.environ["BENCHMARK_PLAIN_URL"])
     conversations, latencies = count * shape.conversations, served["latencies"]
     rounds, calls = conversations * shape.rounds, next(ran) - ran_before - 1
     if (len(latencies), calls) != (rounds, rounds * shape.calls):
@@ -140,10 +140,8 @@ def peak_memory():
     )
 
 
-def server_report(trial):
+def server_report(trial, url):
     messages = [{"role": "user", "content": json.dumps({"report": trial})}]
     body = json.dumps({"model": "report", "max_tokens": 32_000, "messages": messages}).encode()
-    with urllib.request.urlopen(
-        f"{os.environ['BENCHMARK_PLAIN_URL']}/v1/messages", body
-    ) as response:
+    with urllib.request.urlopen(f"{url}/v1/messages", body) as response:
         return json.loads(json.load(response)["content"][0]["text"])
