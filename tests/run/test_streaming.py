@@ -5,7 +5,7 @@ import json
 
 import pytest
 from pydantic import BaseModel
-from support import of_type, scripted
+from support import of_type, on_a_virtual_clock, scripted
 
 from fanloop.testing import Fault, Reply, call, text
 
@@ -91,6 +91,7 @@ async def test_a_typed_answer_grows_as_it_streams():
     assert json.loads(partials[-1].to_json())["data"] == story.model_dump()
 
 
+@on_a_virtual_clock  # no time passes, so no deltas are joined
 async def test_a_long_answer_is_parsed_a_bounded_number_of_times():
     reply = Reply(json.dumps(list(range(5000))), delta_size=16)
     _, events = await events_of(reply, output=list[int])
@@ -98,6 +99,7 @@ async def test_a_long_answer_is_parsed_a_bounded_number_of_times():
     assert 50 < len(of_type(events, "partial_output")) < 250
 
 
+@on_a_virtual_clock
 @pytest.mark.parametrize(("pause", "looks"), [(0, range(5, 12)), (1, range(50, 70))])
 async def test_a_large_answer_is_parsed_less_often_if_it_comes_in_a_burst(
     monkeypatch, pause, looks

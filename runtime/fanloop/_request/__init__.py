@@ -5,4 +5,5 @@
 3. `Model` then retries it, as its `Backoff` allows, and takes the fallback models.
 4. `admission` is the one place where it waits before an attempt.
 5. An `Attempt` sends it once through a `Transport`, and feeds the response to a `ReplyReader`.
+6. On that way, a `Joiner` holds a busy reply's deltas until the event loop's next tick.
 """

@@ -1,6 +1,7 @@
 """One attempt: send the request and read its stream, under an idle limit and a deadline."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from time import perf_counter
 
 import anyio
@@ -9,6 +10,7 @@ from .._errors import RunError
 from .._parts import RunParts
 from .admission.permit import Permit
 from .failures import ErrorEvent, FailureKind, Transient, event_failure, request_id_of
+from .joining import METRONOME, Joiner
 from .reader import ReplyReader
 from .reply import ModelReply
 from .request import Request
@@ -41,6 +43,7 @@ class Attempt:
         self._emitter = parts.emitter
         self._has_begun = False
         self._cancel = anyio.CancelScope()
+        self._joiner = Joiner(self.reader, parts.loop.get(METRONOME), self._cancel.cancel)
         self._last_heard = parts.loop.now()
         self._deadline = self._last_heard + parts.limits.reply_timeout
         self._timeout: str | None = None  # which of the two timeouts has passed
@@ -58,6 +61,8 @@ class Attempt:
         try:
             with self._cancel:
                 await transport.send(self.request, self)
+            if self._joiner.error:
+                raise self._joiner.error
         except ErrorEvent as event:
             raise event_failure(event, self.request_id) from None
         except (Transient, RunError) as error:
@@ -71,6 +76,8 @@ class Attempt:
                 raise self._broken("the stream broke", detail) from error
         finally:
             self._timer.cancel()
+            with suppress(Exception):  # deltas are left only if the attempt has failed already
+                self._joiner.flush()
             self.reader.detach()
             self.duration = perf_counter() - began
         if not self.reader.is_whole:
@@ -89,8 +96,9 @@ class Attempt:
         reader = self.reader
         had_ended = reader.has_ended
         self._last_heard = self._loop.now()
-        reader.feed(chunk)
+        self._joiner.feed(chunk, self._last_heard)
         if is_last:
+            self._joiner.flush()
             reader.eof()
         if is_last or had_ended:
             return False

@@ -92,6 +92,12 @@ class ReplyReader:
         return self.message.get("stop_reason") or "end_turn"
 
     @property
+    def is_in_mid_block(self) -> bool:
+        """Whether the latest block has had its first piece, and has not ended."""
+        blocks = self._blocks
+        return bool(blocks and blocks[-1].pieces and not blocks[-1].is_closed)
+
+    @property
     def text_so_far(self) -> str:
         texts = [each for each in self._blocks if each.field == "text"]
         return "".join(piece for each in texts for piece in each.pieces)
