@@ -7,43 +7,65 @@ holds up the server's shutdown. So this module finds uvicorn's transport, and ab
 
 import asyncio
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import anyio
 from starlette.types import Message, Scope, Send
+
+from .._event_loop import Cancellable, EventLoop
 
 _SHUTDOWN_PATIENCE = 1  # seconds
 _DRAIN_POLL = 0.05  # seconds; a transport does not announce that its buffer is empty
 
 
 class Connection:
-    """Owns the sending to one client, who is dropped after `patience` seconds of not reading."""
+    """Owns the sending to one client, who is dropped after `patience` seconds of not reading.
 
-    def __init__(self, scope: Scope, send: Send, patience: float) -> None:
+    A timeout around each send would cost more than the send, so one timer looks at them all.
+    """
+
+    _timer: Cancellable
+
+    def __init__(self, scope: Scope, send: Send, patience: float, loop: EventLoop) -> None:
         self._scope = scope
         self._send = send
         self._patience = patience
-        self._waits: set[anyio.CancelScope] = set()  # an event and a ping may wait together
+        self._loop = loop
+        self._sending = anyio.CancelScope()
+        self._waiting_since: list[float] = []  # an event and a ping may wait together
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        """A block that outlasts all the sends, unless the client has gone or is dropped."""
+        self._timer = self._loop.call_later(self._patience, self._drop_if_stuck)
+        try:
+            with self._sending:
+                yield
+        finally:
+            self._timer.cancel()
 
     async def send(self, message: Message) -> None:
-        """ASGI's `send`. Raises `TimeoutError` once it has dropped the client."""
-        with anyio.move_on_after(self._patience) as wait:
-            self._waits.add(wait)
-            try:
-                return await self._send(message)
-            finally:
-                self._waits.remove(wait)
-        if transport := _find_transport(self._scope):
-            transport.abort()
-        raise TimeoutError("The client has stopped reading.")
+        """ASGI's `send`."""
+        began = self._loop.now()
+        self._waiting_since.append(began)
+        try:
+            await self._send(message)
+        except OSError:  # this is how some servers tell that the client has gone
+            self._sending.cancel()
+        finally:
+            self._waiting_since.remove(began)
+
+    def write(self, chunk: bytes) -> Awaitable[None]:
+        """Send more of the body."""
+        return self.send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     def hurry(self) -> None:
         """The server is shutting down, so a client that is not reading gets little more time."""
         self._patience = min(self._patience, _SHUTDOWN_PATIENCE)
-        for wait in self._waits:
-            wait.deadline = min(wait.deadline, anyio.current_time() + self._patience)
+        self._timer.cancel()
+        self._timer = self._loop.call_later(self._patience, self._drop_if_stuck)
 
     async def drain(self) -> None:
         """After the last send, see that the client takes what the server still buffers."""
@@ -55,6 +77,16 @@ class Connection:
                 await anyio.sleep(_DRAIN_POLL)
             return
         transport.abort()
+
+    def _drop_if_stuck(self) -> None:
+        now = self._loop.now()
+        time_left = min(self._waiting_since, default=now) + self._patience - now
+        if time_left > 0:
+            self._timer = self._loop.call_later(time_left, self._drop_if_stuck)
+            return
+        self._sending.cancel()
+        if transport := _find_transport(self._scope):
+            transport.abort()
 
 
 def _find_transport(scope: Scope) -> asyncio.WriteTransport | None:

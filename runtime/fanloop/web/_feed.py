@@ -1,17 +1,16 @@
 """What a request asks of its conversation, and where the events of its response come from."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
-
-from anyio.abc import TaskGroup
 
 from .. import Conversation, Decision, Event
 from .._journal.calls import split_pending_id
 from ..runs import TurnSnapshot
 
 FeedItem: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
+Write: TypeAlias = Callable[[Sequence[FeedItem]], Awaitable[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +40,7 @@ class Submission:
 
 
 class Feed(Protocol):
-    """A turn's events, for one response. The request's task calls `open`, `start` and `finish`.
+    """A turn's events, for one response. All but `stop` is called in the request's task.
 
     Its methods raise `HTTPException` for a request that they refuse.
     """
@@ -52,22 +51,18 @@ class Feed(Protocol):
     async def read(self) -> Conversation:
         """The conversation as it is now, which is empty if it is new."""
 
-    async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+    async def start(self, submission: Submission, stack: AsyncExitStack) -> None:
         """Check the whole submission, and only then record it."""
 
-    def __aiter__(self) -> AsyncIterator[FeedItem]: ...
+    async def relay(self, write: Write) -> Sequence[FeedItem]:
+        """Hand the events to `write` until they end, those that are ready together in one call.
 
-    @property
-    def buffered(self) -> int:
-        """How many events can be read without waiting."""
-
-    @property
-    def is_ending(self) -> bool:
-        """The client must hear no more until `stack` is closed."""
+        Returns the last ones instead, if the client must not hear them until `stack` is closed.
+        """
 
     @property
     def is_spent(self) -> bool:
-        """`start` has found no event to send: the turn is over, or another response has its run."""
+        """There is no event to send: the turn is over, or another response has its run."""
 
     def stop(self) -> None:
         """The client has gone, or the server is going. The events come to an end."""

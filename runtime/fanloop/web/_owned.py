@@ -1,12 +1,10 @@
 """A run that lives as long as its response."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from time import time
-from typing import Any, Self
-
-from anyio.abc import TaskGroup
+from typing import Any
 
 from .. import Agent, Conversation, Decision, Event, InvalidOutput, Refused, Run
 from .._journal.entries import Entry
@@ -15,10 +13,11 @@ from .._journal.media import prompt_blocks
 from .._turn import commands
 from ..lowlevel import held_questions, log
 from ._errors import unprocessable
-from ._feed import FeedItem, Submission
+from ._feed import FeedItem, Submission, Write
 
 ConversationSource = Conversation | AbstractAsyncContextManager[Conversation]
 
+_BATCH_EVENTS = 64  # a run takes its consumer for stuck if no event is read for long
 _REMEDY = "Make the tool idempotent, or give the response a Runs."
 
 
@@ -43,7 +42,6 @@ class OwnedRun:
         self._source = source
         self._deps = deps
         self._run: Run[Any] | None = None
-        self._last_type = ""
         self._in_resumed_round = False
         self._stop_wanted = False
 
@@ -59,7 +57,7 @@ class OwnedRun:
     async def read(self) -> Conversation:
         return self._conversation
 
-    async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+    async def start(self, submission: Submission, stack: AsyncExitStack) -> None:
         only_decides = submission.decisions and submission.prompt is None
         try:
             if only_decides and self._takes_answers and self._conversation.turn.decide_in_run:
@@ -74,25 +72,23 @@ class OwnedRun:
         except ValueError as error:
             raise unprocessable(str(error)) from error
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> FeedItem:
-        # The run's error comes after its last event, and is for `finish` to log.
-        if self._run is None or self._last_type == "run_finished":
-            raise StopAsyncIteration
-        event = await anext(self._run)
-        self._follow(event)
-        return None, event
-
-    @property
-    def is_ending(self) -> bool:
-        """A client may answer a pause or the end at once, so the lease must be free by then."""
-        return self._last_type in ("run_paused", "run_finished")
-
-    @property
-    def buffered(self) -> int:
-        return self._run.buffered if self._run else 0
+    async def relay(self, write: Write) -> Sequence[FeedItem]:
+        run = self._run
+        if run is None:
+            return ()
+        batch: list[FeedItem] = []
+        async for event in run:
+            self._follow(event)
+            batch.append((None, event))
+            # A client may answer a pause or the end at once, so the lease must be free by then.
+            if event.type == "run_paused":
+                continue
+            if event.type == "run_finished":
+                break  # the run's error comes next, and is for `finish` to log
+            if not run.buffered or len(batch) >= _BATCH_EVENTS:
+                await write(batch)
+                batch = []
+        return batch
 
     def stop(self) -> None:
         """Cancel the run, but let the calls that it resumes finish: somebody has approved them."""
@@ -127,7 +123,6 @@ class OwnedRun:
 
     def _follow(self, event: Event) -> None:
         self._run_id = event.run_id
-        self._last_type = event.type
         if event.type == "calls_pending" and (self._stop_wanted or not self._takes_answers):
             self._decline_held_questions()
         if self._in_resumed_round and event.type == "round_finished":

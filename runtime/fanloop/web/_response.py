@@ -1,30 +1,32 @@
 """A turn that is a response: open the conversation, refuse or start, relay events, stop, release.
 
 All of it happens when the response is sent, not when it is made, so a response that is dropped
-holds nothing. The request's task holds the feed, and a second task reads it and writes to the
-client.
+holds nothing. The request's task holds the feed, and takes its events all the way to the client.
+Beside it, sse-starlette sends the headers and pings, and listens for a disconnect or a shutdown.
 """
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypedDict, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 from sse_starlette import EventSourceResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .. import Agent, Conversation, Event
+from .._event_loop import EventLoop
 from .._settings import require_at_least
 from ..lowlevel import lone_exception
 from ..runs import RunsLike, TurnSnapshot
 from ._connection import Connection
 from ._errors import store_errors, unprocessable
-from ._feed import Feed, Submission
+from ._feed import Feed, FeedItem, Submission
 from ._owned import ConversationSource, OwnedRun
 from ._show import Show
 from ._watched import WatchedTurn
@@ -32,6 +34,7 @@ from ._watched import WatchedTurn
 Deps = TypeVar("Deps")
 
 _WRITE_BYTES = 2**16
+_HEADER_DELAY = 1  # seconds for which the status code waits for a first event, an end or an error
 
 
 class Options(TypedDict, Generic[Deps], total=False):
@@ -52,6 +55,7 @@ class RunResponse(EventSourceResponse):
     """
 
     _connection: Connection
+    _relaying: anyio.CancelScope
     _has_events: bool
 
     def __init__(
@@ -78,10 +82,12 @@ class RunResponse(EventSourceResponse):
         # A watcher has nothing to finish, and would only delay its turn's hand-over.
         self._shutdown_grace = shutdown_grace if self._owns_run else 0
         self._shutting_down = anyio.Event()
-        self._relay_ended = anyio.Event()
+        self._has_status = anyio.Event()
+        self._opened = anyio.Event()
         self._released = anyio.Event()
+        self._last_chunk = b""
         super().__init__(
-            self._chunks(),
+            self._body(),
             ping=ping,
             sep="\n",
             data_sender_callable=self._stop_at_shutdown,
@@ -116,7 +122,8 @@ class RunResponse(EventSourceResponse):
         """Serve the request. Cancellation cancels an agent's run, and only detaches from `Runs`."""
         if scope.get("method") == "HEAD":
             return await super().__call__(scope, receive, send)
-        self._connection = Connection(scope, send, self._patience)
+        self._connection = Connection(scope, send, self._patience, await EventLoop.current())
+        self._relaying = anyio.CancelScope()
         # The application's exception handlers do not look inside a group.
         with lone_exception():
             async with anyio.create_task_group() as tasks:
@@ -133,39 +140,58 @@ class RunResponse(EventSourceResponse):
                     _check(submission)
                     signed = [replace(each, by=self._by) for each in submission.decisions]
                     submission = replace(submission, decisions=signed)
-                    await self._feed.start(submission, stack, tasks)
-            if self._has_no_content():
-                await Response(status_code=204)(scope, receive, self._connection.send)
-                return
-            tasks.start_soon(self._relay, scope, receive)
-            await self._relay_ended.wait()
+                    await self._feed.start(submission, stack)
+            tasks.start_soon(self._respond, scope, receive)
+            with self._relaying:
+                await self._relay()
             await self._feed.finish()
         self._released.set()
 
-    async def _relay(self, scope: Scope, receive: Receive) -> None:
-        # An OSError is a client that has gone, or that was dropped for not reading.
-        with suppress(OSError):
-            await super().__call__(scope, receive, self._connection.send)
-        self._feed.stop()
-        self._relay_ended.set()
+    async def _relay(self) -> None:
+        try:
+            last = await self._feed.relay(self._write) if self._has_events else ()
+            await self._open()
+            frames = [await self._encode(event, cursor) for cursor, event in last]
+            self._last_chunk = b"".join(frames) + await self._closing()
+        except HTTPException:
+            if not self._has_status.is_set():  # after that, the stream can only end
+                raise
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
-        """The response's body, with one write for all the events that are ready."""
-        feed = self._feed
+    async def _open(self) -> None:
+        self._has_status.set()
+        await self._opened.wait()
+
+    async def _write(self, batch: Sequence[FeedItem]) -> None:
+        """These sends go past sse-starlette, which would make a cancel scope for each."""
+        if not self._opened.is_set():
+            await self._open()
+        chunk = bytearray()
+        for cursor, event in batch:
+            chunk += await self._encode(event, cursor)
+            if len(chunk) > _WRITE_BYTES:
+                await self._connection.write(bytes(chunk))
+                chunk.clear()
+        if chunk:
+            await self._connection.write(bytes(chunk))
+
+    async def _respond(self, scope: Scope, receive: Receive) -> None:
+        """Send all but the events, and stop those when the client has gone."""
+        with anyio.move_on_after(_HEADER_DELAY):
+            await self._has_status.wait()
+        self._has_status.set()
+        respond = Response(status_code=204) if self._has_no_content() else super().__call__
+        with self._connection.sending():
+            await respond(scope, receive, self._connection.send)
+        self._feed.stop()
+        self._relaying.cancel()
+
+    async def _body(self) -> AsyncIterator[bytes]:
+        """What goes before and after the events that `_write` sends."""
         if opening := self._opening():
             yield opening
-        chunk = bytearray()
-        if self._has_events:
-            async for cursor, event in feed:
-                chunk += await self._encode(event, cursor)
-                is_due = len(chunk) > _WRITE_BYTES or not feed.buffered
-                if chunk and is_due and not feed.is_ending:
-                    yield bytes(chunk)
-                    chunk.clear()
-        chunk += await self._closing()
-        self._relay_ended.set()
+        self._opened.set()
         await self._released.wait()
-        yield bytes(chunk)
+        yield self._last_chunk
 
     async def _stop_at_shutdown(self) -> None:
         await self._shutting_down.wait()

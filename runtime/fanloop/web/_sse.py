@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-import msgspec
-from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -16,8 +14,9 @@ from ._feed import Submission
 from ._owned import ConversationSource
 from ._response import Deps, Options, RunResponse
 from ._show import Show
+from ._wire import json_line
 
-_RECONNECT_SOON = ServerSentEvent(retry=500, sep="\n").encode()  # a browser's own wait is 3 s
+_RECONNECT_SOON = b"retry: 500\n\n"  # a browser's own wait is 3 s
 _BROWSER_MAY = {"approve": ["approval"], "deny": ["approval", "question"], "answer": ["question"]}
 
 
@@ -107,8 +106,12 @@ class SSEResponse(RunResponse):
         view = self._show.view(event)
         if view is None:
             return b""
-        data = msgspec.json.encode(view).decode()
-        return ServerSentEvent(data, event=view["type"], id=cursor, sep="\n").encode()
+        frame = b"event: %b\ndata: %b\n\n" % (view["type"].encode(), json_line(view))
+        if cursor is None:
+            return frame
+        if not cursor.isprintable():
+            raise ValueError(f"The cursor {cursor!r} cannot be the id of a server-sent event.")
+        return b"id: %b\n%b" % (cursor.encode(), frame)
 
     async def _closing(self) -> bytes:
         return b""

@@ -1,30 +1,24 @@
 """A turn that a `Runs` owns, and that a response only watches."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 
 import anyio
-from anyio.abc import TaskGroup
 
 from .. import Conversation, PendingCall
 from ..lowlevel import held_questions, log
 from ..runs import RunsLike
+from ..runs._caller import watch_in_batches
+from ..runs._watch import Watched
 from ._errors import http_errors
-from ._feed import FeedItem, Submission
+from ._feed import FeedItem, Submission, Write
 
-_BUFFERED_EVENTS = 256
-_HEADER_DELAY = 1  # seconds for which the status code waits for a first event, an end or an error
 _REPLAY_PATIENCE = 2  # seconds
 
 
 class WatchedTurn:
-    """The `Feed` of a `Runs`. It owns a watcher, and nothing that it does ends the turn.
-
-    The watcher has a task of its own, so that the events which are ready can be sent together.
-    """
-
-    is_ending = False
+    """The `Feed` of a `Runs`. It owns a watcher, and nothing that it does ends the turn."""
 
     def __init__(self, runs: RunsLike, id: str) -> None:
         self.is_spent = False
@@ -32,15 +26,12 @@ class WatchedTurn:
         self._id = id
         self._entries_read: int | None = None
         self._held: list[PendingCall] = []  # as of the last `read`
-        self._refusal: Exception | None = None
+        self._after: str | None = None
+        self._is_writing = False
+        self._is_stopped = False
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._watching = anyio.CancelScope()
-        self._has_news = anyio.Event()
-        self._sender, self._receiver = anyio.create_memory_object_stream[FeedItem](_BUFFERED_EVENTS)
-        stack.enter_context(self._sender)
-        stack.enter_context(self._receiver)
-        stack.callback(self.stop)
 
     async def read(self) -> Conversation:
         with http_errors(), suppress(KeyError):
@@ -50,27 +41,30 @@ class WatchedTurn:
             return conversation
         return Conversation()
 
-    async def start(self, submission: Submission, stack: AsyncExitStack, tasks: TaskGroup) -> None:
+    async def start(self, submission: Submission, stack: AsyncExitStack) -> None:
         with http_errors():
-            after = submission.after
+            self._after = submission.after
             if submission.decisions and submission.prompt is None:
-                after = await self._cursor_of_the_pause()
+                self._after = await self._cursor_of_the_pause()
             await self._record(submission)
-            tasks.start_soon(self._watch, after)
-            with anyio.move_on_after(_HEADER_DELAY):
-                await self._has_news.wait()
-            if self._refusal:
-                raise self._refusal
 
-    def __aiter__(self) -> AsyncIterator[FeedItem]:
-        return self._receiver
-
-    @property
-    def buffered(self) -> int:
-        return self._receiver.statistics().current_buffer_used
+    async def relay(self, write: Write) -> Sequence[FeedItem]:
+        with self._watching:
+            async with aclosing(self._batches()) as batches:
+                async for batch in batches:
+                    self._is_writing = True
+                    await write(batch)
+                    self._is_writing = False
+                    batch.clear()  # a snapshot can be large, and the next event far off
+                    if self._is_stopped:
+                        break
+        return ()
 
     def stop(self) -> None:
-        self._watching.cancel()
+        """A batch that is being written is finished first, so that the stream has no gap."""
+        self._is_stopped = True
+        if not self._is_writing:
+            self._watching.cancel()
 
     async def finish(self) -> None:
         pass
@@ -114,17 +108,19 @@ class WatchedTurn:
         if submission.decisions:
             await runs.decide(self._id, *submission.decisions, client_tools=submission.tools)
 
-    async def _watch(self, after: str | None) -> None:
-        with self._watching, self._sender:
+    async def _batches(self) -> AsyncGenerator[list[Watched]]:
+        is_empty = True
+        with http_errors():
             try:
-                async with aclosing(self._runs.watch(self._id, after)) as items:
-                    async for item in items:
-                        await self._sender.send(item)
-                        self._has_news.set()
-                self.is_spent = not self._has_news.is_set()
-            except (KeyError, TypeError, ValueError) as error:
-                self._refusal = error
+                async with aclosing(watch_in_batches(self._runs, self._id, self._after)) as batches:
+                    async for batch in batches:
+                        if self._is_stopped:  # the batch came before the cancellation
+                            return
+                        is_empty = False
+                        yield batch
+                self.is_spent = is_empty
+            except (KeyError, TypeError, ValueError):
+                raise
             except Exception as error:
                 # The stream just ends. An EventSource would give up after an HTTP error.
                 log(logging.ERROR, "watch_failed", error)
-        self._has_news.set()

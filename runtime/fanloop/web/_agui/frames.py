@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Any
 
-from sse_starlette import ServerSentEvent
-
+from .._wire import json_line
 from .files import stand_in
 from .messages import Message
 from .translator import Events, state_snapshot
@@ -21,12 +20,11 @@ _PIECE_CHARS = _MAX_BYTES // 16  # JSON spells a character in up to 12 bytes
 
 
 def encode(events: Iterable[dict[str, Any]]) -> bytes:
-    # Other encoders raise on a lone surrogate, which a message from the browser may hold.
     frames = []
     for event in events:
-        text = json.dumps(event)
-        texts = [text] if len(text) <= _MAX_BYTES else map(json.dumps, _split(event))
-        frames += [ServerSentEvent(each, sep="\n").encode() for each in texts]
+        line = json_line(event)
+        for piece in [line] if len(line) <= _MAX_BYTES else map(json_line, _split(event)):
+            frames.append(b"data: %b\n\n" % piece)
     return b"".join(frames)
 
 
@@ -170,4 +168,5 @@ def _omitted(what: str) -> dict[str, Any]:
 
 
 def _size(value: object) -> int:
+    """The most that `json_line` makes of `value`."""
     return len(json.dumps(value))

@@ -1,0 +1,160 @@
+"""How events reach a client, as a server sees it through ASGI."""
+
+import json
+
+import anyio
+import pytest
+from ag_ui.core import RunAgentInput
+from agui_support import body, user
+from sse_starlette.sse import AppStatus
+from starlette.exceptions import HTTPException
+from support import on_a_virtual_clock, scripted
+from web_support import problems, text_of
+
+from fanloop import Conversation
+from fanloop.events import TextDelta
+from fanloop.testing import Fault, Reply
+from fanloop.web import AGUIResponse, SSEResponse
+
+
+class Client:
+    """Takes `delay` seconds over each part of the body."""
+
+    def __init__(self, delay=0):
+        self.delay = delay
+        self.status = None
+        self.body = b""
+        self.is_complete = False
+
+    async def get(self, response):
+        """Returns how long the response took."""
+        began = anyio.current_time()
+        await response({"type": "http", "method": "POST", "headers": []}, self.receive, self.send)
+        return anyio.current_time() - began
+
+    async def receive(self):
+        await anyio.sleep_forever()
+
+    async def send(self, message):
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            return
+        await anyio.sleep(self.delay)
+        self.body += message["body"]
+        self.is_complete = not message.get("more_body")
+
+    @property
+    def events(self):
+        lines = self.body.decode().splitlines()
+        return [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+
+
+class Recital:
+    """An application's own `RunsLike`. Each step is a text, seconds of silence or an exception."""
+
+    def __init__(self, *steps, cursor="c"):
+        self.steps = steps
+        self.cursor = cursor
+        self.is_closed = False
+
+    async def watch(self, id, after=None):
+        task = anyio.get_current_task().id
+        try:
+            for number, step in enumerate(self.steps):
+                if isinstance(step, Exception):
+                    raise step
+                if isinstance(step, str):
+                    yield f"{self.cursor}{number}", TextDelta("run", number, 1, 0, step)
+                else:
+                    await anyio.sleep(step)
+        finally:
+            self.is_closed = anyio.get_current_task().id == task
+
+
+def watching(runs, **options):
+    return SSEResponse(runs, conversation="c", **options)
+
+
+@on_a_virtual_clock
+async def test_neither_silence_nor_slow_reading_adds_up_to_the_send_timeout():
+    client = Client(delay=9)
+    await client.get(watching(Recital(*"abc", 100, *"de"), send_timeout=10))
+    assert (text_of(client.events), client.is_complete) == ("abcde", True)
+    assert b"\n: ping" in client.body and b"id: c5\n" in client.body
+
+
+@on_a_virtual_clock
+async def test_the_send_timeout_counts_from_the_send_that_is_stuck():
+    class Stalls(Client):
+        async def send(self, message):
+            if b'"b"' in message.get("body", b""):
+                await anyio.sleep_forever()
+
+    runs = Recital("a", 7, "b", "c")
+    assert await Stalls().get(watching(runs, send_timeout=10, ping=3)) == pytest.approx(17)
+    assert runs.is_closed
+
+
+@on_a_virtual_clock
+async def test_a_send_that_fails_cancels_the_run(caplog):
+    class Gone(Client):
+        async def send(self, message):
+            if b"Half" in message.get("body", b""):
+                raise ConnectionResetError
+
+    agent, _ = scripted(Reply("Half", Fault.SILENCE))
+    conversation = Conversation()
+    assert await Gone().get(SSEResponse(agent, "go", conversation=conversation)) < 1
+    assert (conversation.status, problems(caplog)) == ("cancelled", [])
+
+
+@on_a_virtual_clock
+async def test_a_shutdown_lets_a_watchers_send_finish(monkeypatch):
+    class Interrupted(Client):
+        async def send(self, message):
+            if b'"b"' in message.get("body", b""):
+                monkeypatch.setattr(AppStatus, "should_exit", True)
+            await super().send(message)
+
+    client = Interrupted(delay=0.8)
+    runs = Recital(*"abc")
+    await client.get(watching(runs))
+    assert (text_of(client.events), client.is_complete, runs.is_closed) == ("ab", True, True)
+
+
+@on_a_virtual_clock
+async def test_the_status_waits_a_second_for_the_watch(caplog):
+    with pytest.raises(HTTPException, match="404"):
+        await Client().get(watching(Recital(0.9, KeyError())))
+    for steps, status in [((0.9,), 204), ((1.1,), 200), ((1.1, KeyError()), 200)]:
+        client = Client()
+        await client.get(watching(Recital(*steps)))
+        assert (client.status, client.is_complete) == (status, True)
+    assert not problems(caplog)
+
+
+async def test_a_watch_that_fails_ends_its_stream(caplog):
+    client = Client()
+    await client.get(watching(Recital("a", OSError())))
+    assert (text_of(client.events), client.is_complete) == ("a", True)
+    assert "watch_failed" in caplog.text
+
+
+async def test_a_cursor_cannot_forge_an_event():
+    client = Client()
+    with pytest.raises(ValueError, match="cursor"):
+        await client.get(watching(Recital("a", cursor="\ndata: 1\n\n")))
+    assert not client.events
+
+
+@pytest.mark.parametrize("protocol", ["sse", "agui"])
+async def test_no_text_ends_a_line_even_for_splitlines(protocol):
+    text = "é\x85\u2028\u2029\x0b\x1c\r\ndata: 1"
+    agent, _ = scripted(text)
+    client = Client()
+    if protocol == "sse":
+        await client.get(SSEResponse(agent, "go"))
+    else:
+        request = RunAgentInput.model_validate(body(user("go")))
+        await client.get(AGUIResponse(agent, request, conversation=Conversation()))
+    assert "".join(each.get("text") or each.get("delta", "") for each in client.events) == text
