@@ -99,7 +99,7 @@ def describe_machine(command, with_peers):
             "--format=json",
             "--disable-pip-version-check",
         ]
-        wanted = {name.partition("[")[0] for name in ON_DEMAND} - {"matplotlib"}
+        wanted = {name.partition("[")[0] for name in ON_DEMAND} - {"matplotlib", "py-spy"}
         installed = json.loads(subprocess.check_output(listing))
         versions |= {each["name"]: each["version"] for each in installed if each["name"] in wanted}
     cpus = Path("/proc/cpuinfo")

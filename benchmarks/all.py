@@ -18,6 +18,7 @@ from . import report
 from .rig import ROOT
 
 PARTS = [
+    "served",
     "suite",
     "metered",
     "metered_peers",

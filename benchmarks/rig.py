@@ -34,6 +34,7 @@ ON_DEMAND = [
     "langgraph",
     "langgraph-checkpoint-sqlite",
     "matplotlib",
+    "py-spy",
 ]
 QUIET = {
     "ANTHROPIC_API_KEY": "benchmark-needs-no-key",
@@ -54,7 +55,7 @@ def peers_python():
     )
     python = str(folder / "bin" / "python")
     if not (folder / "installed").exists():
-        print(f"Installing the peers and matplotlib into {folder}", file=sys.stderr)
+        print(f"Installing the peers, matplotlib and py-spy into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
         subprocess.run(
             [

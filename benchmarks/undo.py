@@ -57,7 +57,7 @@ async def measure(root, files, cache):
     for _ in range(3):
         began = time.perf_counter()
         async with Undo(root) as undo, undo.record("first"):
-            lap("the first point, which runs in the background, ms")
+            lap("the first point, ms")
     async with Undo(root) as undo:
         async with undo.record("first"):
             size = sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())

@@ -14,10 +14,13 @@ def define(function, setup):
     return tool(function, parse_docstring=True)
 
 
+def make_agent(client, tools, checkpointer=None):
+    model = ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, async_client=client)
+    return create_agent(model, tools, checkpointer=checkpointer)
+
+
 def build(client, tools, setup):
-    agent = create_agent(
-        ChatAnthropic(model=MODEL, max_tokens=MAX_TOKENS, async_client=client), tools
-    )
+    agent = make_agent(client, tools)
 
     async def converse(prompt):
         start = {"messages": [{"role": "user", "content": prompt}]}

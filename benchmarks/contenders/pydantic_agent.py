@@ -14,9 +14,13 @@ def define(function, setup):
     return Tool(function)
 
 
-def build(client, tools, setup):
+def make_agent(client, tools):
     model = AnthropicModel(MODEL, provider=AnthropicProvider(anthropic_client=client))
-    agent = Agent(model, tools=tools, model_settings={"max_tokens": MAX_TOKENS})
+    return Agent(model, tools=tools, model_settings={"max_tokens": MAX_TOKENS})
+
+
+def build(client, tools, setup):
+    agent = make_agent(client, tools)
 
     async def converse(prompt):
         async with agent.run_stream_events(

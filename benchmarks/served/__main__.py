@@ -1,58 +1,119 @@
-"""`live` behind uvicorn, with a reader for each turn. A figure is the service's CPU a round."""
+"""`live` behind uvicorn, with a reader for each turn. A figure is the service's CPU a round.
+
+The variants take turns, lap after lap, so that none takes a core from another. It needs Linux.
+"""
 
 import argparse
 import gc
+import statistics
+import tempfile
+from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from .. import report
 from ..rig import Rig
 from ..workloads import LIVE
-from . import VARIANTS, heat
+from . import QUICK, REPEATED, VARIANTS, heat, profile
 from .heat import Entrant
 
-QUICK = ["sse", "sse-runs", "handwritten"]
+# Each column's title, and its cell from an entrant's figures.
+COSTS = {
+    "CPU a round, ms": "{cpu}",
+    "The loop's CPU over it": "{lead}",
+    "kB a conversation": "{conversation_kb:.0f}",
+    "Text events a round": "{text_events:.0f}",
+    "Busy": "{busy:.0%}",
+    "Queued": "{queued:.0%}",
+}
+DELAYS = {
+    "A round's p99 over the ideal": "{p99_ratio:.2f}x",
+    "First token, ms": "{first_ms:.1f}",
+    "Text is late: median, ms": "{late_p50_ms:.1f}",
+    "p99, ms": "{late_p99_ms:.1f}",
+    "worst, ms": "{late_worst_ms:.1f}",
+}
 
 
-def table(results):
-    loop = results.get(Entrant("handwritten"))
-    yield "| | CPU a round | The loop's over it | Memory | p99 over ideal | First token | Text late: median, p99, worst | Busy | Queued |"
-    yield "|---" + "|--:" * 8 + "|"
-    for entrant, figures in results.items():
-        ratio = f"{loop['cpu_ms'] / figures['cpu_ms']:.2f}x" if loop else ""
-        yield (
-            "| {label} | {cpu_ms:.2f} ms | {ratio} | {conversation_kb:.0f} kB | {p99_ratio:.2f}x "
-            "| {first_ms:.0f} ms | {late_p50_ms:.1f}, {late_p99_ms:.0f}, {late_worst_ms:.0f} ms "
-            "| {busy:.0%} | {queued:.0%} |"
-        ).format(label=entrant.label, ratio=ratio, **figures)
+def summary(runs, loop_runs):
+    """The median of each figure, but the worst of the worst."""
+    figures = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    figures["late_worst_ms"] = max(run["late_worst_ms"] for run in runs)
+    figures["cpu"] = report.cell(runs, "cpu_ms")
+    # Within a lap, since the machine's speed drifts from one to the next.
+    laps = zip(loop_runs, runs, strict=False)
+    leads = [{"lead": loop["cpu_ms"] / run["cpu_ms"]} for loop, run in laps]
+    figures["lead"] = report.cell(leads, "lead")
+    return figures
 
 
-def main():
+def table(title, columns, results):
+    lines = [f"| {title} | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
+    for entrant, runs in results.items():
+        figures = summary(runs, results.get(Entrant("handwritten"), []))
+        cells = [cell.format(**figures) for cell in columns.values()]
+        lines.append(f"| {entrant.label} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def plan(options):
+    """The heats, each a list of entrants."""
+    names = dict.fromkeys(options.variants or (QUICK if options.quick else VARIANTS))
+    heats = [[Entrant(name)] for name in names]
+    for entrants in heats:
+        if options.against and entrants[0].variant.module == "ours":
+            entrants.append(Entrant(entrants[0].name, options.against.resolve()))
+    if options.quick or options.tiny:
+        return [[entrant for entrants in heats for entrant in entrants]]
+    laps = [heats]
+    for _ in range(options.repeats - 1):
+        # Backwards in every other lap, so that a drift in speed favours no variant.
+        laps.append([entrants for entrants in laps[-1][::-1] if entrants[0].name in REPEATED])
+    return [entrants for lap in laps for entrants in lap]
+
+
+def parse_options():
     parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
-    parser.add_argument("variants", nargs="*", metavar="VARIANT", help=", ".join(VARIANTS))
-    parser.add_argument("--quick", action="store_true", help="one heat, of about 15 s")
-    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
-    parser.add_argument("--conversations", type=int, help="for each variant")
-    parser.add_argument(
-        "--against", type=Path, metavar="PATH", help="a checkout whose fanloop runs beside this one"
-    )
+    add = parser.add_argument
+    add("variants", nargs="*", metavar="VARIANT", help=", ".join(VARIANTS))
+    add("--quick", action="store_true", help="all at once, sharing the conversations: about 15 s")
+    add("--tiny", action="store_true", help="only check that it runs")
+    add("--repeats", type=int, default=3, help=f"of {', '.join(REPEATED)}")
+    add("--conversations", type=int, help="for each variant")
+    add("--against", type=Path, metavar="PATH", help="a checkout whose fanloop runs beside this")
+    add("--profile", action="store_true", help="sample each service with py-spy")
     options = parser.parse_args()
     if unknown := set(options.variants) - set(VARIANTS):
         parser.error(f"unknown variant {', '.join(unknown)}: choose from {', '.join(VARIANTS)}")
     if options.against and not (options.against / "runtime" / "fanloop").is_dir():
         parser.error(f"{options.against} is no checkout of fanloop: it has no runtime/fanloop")
-    entrants = [
-        Entrant(name) for name in options.variants or (QUICK if options.quick else VARIANTS)
-    ]
-    if options.against:
-        tree = options.against.resolve()
-        entrants += [Entrant(e.name, tree) for e in entrants if e.variant.module == "ours"]
-    shape = replace(
-        LIVE, conversations=options.conversations or LIVE.conversations // len(entrants)
-    )
+    if options.repeats < 1 or (options.conversations is not None and options.conversations < 1):
+        parser.error("--repeats and --conversations must be at least 1")
+    return options
+
+
+def main():
+    options = parse_options()
+    around = nullcontext
+    if options.profile:
+        around = partial(profile.recording, Path(tempfile.mkdtemp(prefix="served-")))
+    heats = plan(options)
+    # Those that run at once share the load, or the machine could not keep up with them.
+    share = LIVE.conversations // max(map(len, heats))
+    shape = replace(LIVE, conversations=options.conversations or share)
+    shape = shape.tiny() if options.tiny else shape
+    results = defaultdict(list)
     gc.disable()  # A collection among the readers would count as a variant's delay.
     with Rig(strict=False) as rig:
-        results = heat.run(rig, entrants, shape.tiny() if options.tiny else shape)
-    print(*table(results), sep="\n")
+        for entrants in heats:
+            for entrant, figures in heat.run(rig, entrants, shape, around).items():
+                results[entrant].append(figures)
+                rig.progress("served", entrant.key, f"{figures['cpu_ms']:8.2f} ms CPU a round")
+            gc.collect()
+    title = f"served, {shape.conversations:,} conversations"
+    print(table(title, COSTS, results), table(title, DELAYS, results), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import urllib.request
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,8 @@ from ..workloads import percentile
 from . import VARIANTS
 from .readers import read_turns
 
-LIMIT = 120  # seconds, after which a heat counts as hung
+LIMIT = 300  # seconds, after which a heat counts as hung
+SETTLING = 0.3  # seconds after the last response, so that what a service has put off still counts
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Entrant:
     @property
     def variant(self):
         return VARIANTS[self.name]
+
+    @property
+    def key(self):
+        return self.name + ("-against" if self.tree else "")
 
     @property
     def label(self):
@@ -52,13 +58,14 @@ class Service:
     async def warm_up(self):
         self.port = int(await asyncio.to_thread(self.rig.read, self.process))
         trial, readers = await read_turns(self.port, WARM_UP, agui=self.entrant.variant.agui)
-        readers[0].delta_times(WARM_UP)
+        readers[0].checked(WARM_UP, self.entrant.variant.ending)
         self.report(trial)
         self.before = await self.usage("start")
 
     async def run(self, shape, delay):
         agui = self.entrant.variant.agui
         self.trial, self.readers = await read_turns(self.port, shape, agui=agui, delay=delay)
+        await asyncio.sleep(SETTLING)
         self.after = await self.usage("end")
 
     async def usage(self, moment):
@@ -68,13 +75,24 @@ class Service:
     def report(self, trial):
         return server_report(trial, self.rig.env["BENCHMARK_PLAIN_URL"])
 
+    def check_store(self, shape):
+        fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        for reader in self.readers:
+            with fetch(f"http://127.0.0.1:{self.port}/chats/{reader.id}") as response:
+                replies = json.load(response)
+            if replies != shape.rounds + 1:
+                raise RuntimeError(
+                    f"{self.entrant.name} stored {replies} of {shape.rounds + 1} replies"
+                )
+
     def stop(self):
         self.process.stdin.close()
         self.process.wait()
 
     def figures(self, shape):
         used = {key: self.after[key] - self.before[key] for key in self.after}
-        arrivals = [reader.delta_times(shape) for reader in self.readers]
+        responses = [each.checked(shape, self.entrant.variant.ending) for each in self.readers]
+        arrivals = [response.delta_times for response in responses]
         served = self.report(self.trial)
         rounds = shape.conversations * shape.rounds
         if (len(served["latencies"]), used["calls"]) != (rounds, rounds * shape.calls):
@@ -88,9 +106,12 @@ class Service:
             for written, arrived in zip(served["text_times"][str(number)], times, strict=True)
         ]
         first = [times[0] - each.began for each, times in zip(self.readers, arrivals, strict=True)]
+        requests = rounds + shape.conversations
+        memory = self.after["peak"] - self.before["resident"]
         return {
-            "cpu_ms": 1e3 * used["cpu"] / (rounds + shape.conversations),
-            "conversation_kb": used["memory"] / 1e3 / shape.conversations,
+            "cpu_ms": 1e3 * used["cpu"] / requests,
+            "conversation_kb": memory / 1e3 / shape.conversations,
+            "text_events": sum(response.text_events for response in responses) / requests,
             "p99_ratio": percentile(served["latencies"], 0.99) / percentile(shape.ideals(), 0.99),
             "first_ms": 1e3 * (percentile(first, 0.5) - shape.first_token - shape.delta_delay),
             "late_p50_ms": 1e3 * percentile(late, 0.5),
@@ -98,7 +119,6 @@ class Service:
             "late_worst_ms": 1e3 * max(late),
             "busy": used["cpu"] / used["wall"],
             "queued": used["queued"] / used["wall"],
-            "conversations": shape.conversations,
         }
 
 
@@ -118,5 +138,7 @@ def run(rig, entrants, shape, around=nullcontext):
     services = [Service(rig, entrant) for entrant in entrants]
     uvloop.run(race())
     for service in services:
+        if service.entrant.variant.stores:
+            service.check_store(shape)
         service.stop()
     return {service.entrant: service.figures(shape) for service in services}

@@ -24,13 +24,14 @@ from . import VARIANTS
 
 def usage():
     """Linux's own counts, since `getrusage` starts from the parent's peak and knows no run queue."""
-    peak_kib = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    kibibytes = dict(re.findall(r"(Vm\w+):\s*(\d+)", Path("/proc/self/status").read_text()))
     _, queued_ns, _ = Path("/proc/self/schedstat").read_text().split()
     return {
         "cpu": time.process_time(),
         "wall": time.perf_counter(),
         "queued": int(queued_ns) / 1e9,
-        "memory": int(peak_kib) * 1024,
+        "resident": int(kibibytes["VmRSS"]) * 1024,
+        "peak": int(kibibytes["VmHWM"]) * 1024,
     }
 
 

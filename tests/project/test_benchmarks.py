@@ -148,3 +148,12 @@ def test_every_table_of_the_page_belongs_to_a_script():
     page = (ROOT / "docs" / "benchmarks.md").read_text()
     section = re.compile(r"<!-- (\w+) -->.*?<!-- /\1 -->", re.DOTALL)
     assert not re.search(r"^\|", section.sub("", page), re.MULTILINE)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+async def test_a_service_is_measured_beside_the_loop_and_another_checkout():
+    variants = ["agui-runs", "handwritten"]
+    code, output = await python("-m", "benchmarks.served", *variants, "--tiny", "--against", ROOT)
+    assert code == 0, output
+    assert f"| AG-UI, `Runs` on SQLite, in {ROOT.name} |" in output
+    assert re.search(r"\| hand-written loop \| [\d.]+ \| 1.00 \|", output)
