@@ -1,7 +1,8 @@
 """What the requests and the calls of one run have in common."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from ._emitter import Emitter
 from ._event_loop import EventLoop
@@ -22,8 +23,7 @@ class Standing(NamedTuple):
     seniority: int
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class RunParts:
+class RunParts(Struct, frozen=True, kw_only=True):
     """The parts of one run, passed as one object. It owns none of them."""
 
     limits: Limits

@@ -1,6 +1,5 @@
 """What the calls of one run have in common."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -11,11 +10,11 @@ from .._parts import RunParts
 from .._tools.context import Call
 from .drain import Drain
 from .run_tools import RunTools
+from .timeouts import Timeouts
 from .toolset_locks import ToolsetLocks
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Environment(RunParts):
+class Environment(RunParts, frozen=True, kw_only=True):
     """A run's parts, with those that only its calls and their sub-agents need.
 
     Attributes:
@@ -26,6 +25,7 @@ class Environment(RunParts):
     client: Any
     abort: Abort
     drain: Drain
+    timeouts: Timeouts
     toolset_locks: ToolsetLocks
 
     def call(self, block: Block) -> Call:

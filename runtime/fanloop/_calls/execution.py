@@ -8,10 +8,11 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from time import perf_counter, time
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import anyio
+from msgspec import Struct
 from structlog.contextvars import bind_contextvars
 
 from .._errors import ToolError
@@ -60,7 +61,7 @@ class Phase(enum.Enum):
     SETTLED = enum.auto()  # it has its outcome, though a tool that was given up on may run on
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True):
     """How a call ended. `content` is for the model, and not yet cut to size.
 
     A call that is `paused` has a `wait` of its own, or a sub-agent that waits, or a sub-agent that
@@ -72,6 +73,14 @@ class Outcome(NamedTuple):
     value: Any = None
     exception: BaseException | None = None
     wait: Waiting | None = None
+
+
+class Owner(Protocol):
+    """Whoever has to hear how a call gets on."""
+
+    def on_settled(self, execution: "Execution") -> None: ...
+
+    def on_question(self) -> None: ...
 
 
 class Execution:
@@ -90,14 +99,14 @@ class Execution:
         self,
         environment: Environment,
         block: Block,
+        tool: Tool[Any] | None,
         caller: "Execution | None",
-        on_settled: Callable[["Execution"], None],
-        on_question: Callable[[], None],
+        owner: Owner,
     ) -> None:
         self.environment = environment
         self.block = block
         self.call = environment.call(block)
-        self.tool = environment.tools.toolbox.tool_for(block)
+        self.tool = tool
         self.caller = caller
         self.problem: ToolError | None = None
         self.phase = Phase.QUEUED
@@ -107,15 +116,13 @@ class Execution:
         self.began: float | None = None
         self.subagents: Subagents | None = None
         self._questions: Questions | None = None
-        self._on_settled = on_settled
-        self._on_question = on_question
+        self._owner = owner
         self._reply_number = environment.turn.reply_number
-        self._timeout = environment.tools.toolbox.timeout_of(self.tool)
+        self._timeout = environment.tools.toolbox.timeout_of(tool)
         self._stopped_as: CallOutcome | None = None
         self._scope: Cancellable | None = None  # for as long as an attempt's task runs
-        self._timer: Cancellable | None = None
-        self._time_left = self._timeout  # of the attempt, as of when its timer was last set
-        self._timed_from = 0.0
+        self._grace_timer: Cancellable | None = None
+        self._time_left = self._timeout  # of the attempt, as of its last question
         self._slots: HeldSlots | None = None
         self._lent: dict[Hashable, Slots] | None = None  # slots that its sub-agents' calls share
         self._progress: Progress | None = None
@@ -183,8 +190,12 @@ class Execution:
         if self._scope is None:
             self._settle(None, None)
         elif not was_stopping:
+            self.environment.timeouts.stop(self)
             self._scope.cancel()
             self._give_grace()
+
+    def time_out(self) -> None:
+        self.stop("timeout")
 
     def edit(self, block: Block) -> None:
         """Take the arguments that an approval has given the call."""
@@ -241,8 +252,7 @@ class Execution:
 
         # The clock starts only now, since time in a queue is not the tool's.
         self._begin()
-        self._time_left = self._timeout
-        self._start_timer()
+        environment.timeouts.start(self, self._timeout)
         middleware = environment.tools.toolbox.middleware
         if self._slots and not (tool.is_async or middleware):
             value = await self._slots.run_in_thread(partial(self._call_and_read, tool))
@@ -251,7 +261,9 @@ class Execution:
             value = await value
         else:
             value = await through(middleware, partial(self._invoke, tool), self.call)
-        if is_slow_to_read(value) or not (tool.is_async or isinstance(value, str)):
+        if isinstance(value, str):
+            return Outcome("ok", value, value)
+        if is_slow_to_read(value) or not tool.is_async:
             return await environment.loop.run_in_thread(partial(self._read, value))
         return self._read(value)
 
@@ -296,20 +308,14 @@ class Execution:
 
     def _on_wait(self, is_waiting: bool) -> None:
         """The tool's clock stands still while a person has its question."""
-        if self._timer and not self._stopped_as:
-            self._timer.cancel()
+        if self.phase is Phase.RUNNING and not self._stopped_as:
             if is_waiting:
-                self._time_left -= self.environment.loop.now() - self._timed_from
+                self._time_left = self.environment.timeouts.pause(self)
             else:
-                self._start_timer()
+                self.environment.timeouts.start(self, self._time_left)
         if self._holds_up_drain:
             self.environment.drain.note_question(self.call.id, is_waiting)
-        self._on_question()
-
-    def _start_timer(self) -> None:
-        loop = self.environment.loop
-        self._timed_from = loop.now()
-        self._timer = loop.call_later(max(self._time_left, 0), self._time_out)
+        self._owner.on_question()
 
     def _context(self) -> Context[Any]:
         environment = self.environment
@@ -364,9 +370,10 @@ class Execution:
 
     def _end_attempt(self) -> None:
         self._scope = None
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None  # the timer's callback and this object would form a cycle
+        self.environment.timeouts.stop(self)
+        if self._grace_timer:
+            self._grace_timer.cancel()
+            self._grace_timer = None  # the timer's callback and this object would form a cycle
         if self._slots:
             self._slots.close()
         if self._holds_up_drain:
@@ -390,14 +397,9 @@ class Execution:
 
     # Stopping and settling
 
-    def _time_out(self) -> None:
-        self.stop("timeout")
-
     def _give_grace(self) -> None:
-        if self._timer:
-            self._timer.cancel()
         grace = self.environment.limits.cleanup_grace
-        self._timer = self.environment.loop.call_later(grace, self._give_up)
+        self._grace_timer = self.environment.loop.call_later(grace, self._give_up)
 
     def _give_up(self) -> None:
         """The round goes on without the tool, which is cancelled again until it ends."""
@@ -431,7 +433,7 @@ class Execution:
             self._questions = None  # it and this object form a cycle
         self.phase = Phase.SETTLED
         self.outcome = outcome
-        self._on_settled(self)
+        self._owner.on_settled(self)
 
     def _pause(self, subagents: Subagents) -> Outcome:
         """Drop what the tool returned while its sub-agent was paused: the tool will run again."""

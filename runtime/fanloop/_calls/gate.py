@@ -1,6 +1,6 @@
 """Decides whether a call must wait for somebody before it runs."""
 
-from collections.abc import Container
+from collections.abc import Iterable
 from functools import partial
 from logging import ERROR
 from time import time
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from .._errors import ToolError
-from .._journal.calls import CallState
+from .._journal.calls import CallState, OpenCall
 from .._journal.entries import Waiting, WaitsFor, deadline
 from .._log import log
 from .._tools.context import Call
@@ -20,15 +20,17 @@ Ruling: TypeAlias = WaitsFor | ToolError | None
 """What a call waits for, or why it fails at once. With `None` it runs."""
 
 
-async def rule_on_new_calls(environment: Environment, *, but: Container[str]) -> dict[str, Ruling]:
+async def rule_on_new_calls(
+    environment: Environment, calls: Iterable[OpenCall]
+) -> dict[str, Ruling]:
     """A ruling for each new call of a tool with `approval` or `external`, by the call's id."""
     rulings = {}
-    for call_id, call in list(environment.turn.journal.calls.items()):
-        if call_id in but or call.state is not CallState.NEW or call.problem:
+    for call in calls:
+        if call.state is not CallState.NEW or call.problem:
             continue
         tool = environment.tools.toolbox.tool_for(call.block)
         if tool and tool.is_gated:
-            rulings[call_id] = await _rule(environment, tool, environment.call(call.block))
+            rulings[call.id] = await _rule(environment, tool, environment.call(call.block))
     return rulings
 
 

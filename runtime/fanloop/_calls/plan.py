@@ -8,12 +8,14 @@ conflict, the later starts only when the earlier has finished.
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T", bound=Hashable)
 
 
-class Access(NamedTuple):
+class Access(Struct, frozen=True):
     """What a call shares with others."""
 
     exclusive: bool = False
@@ -95,13 +97,13 @@ class Plan(Generic[T]):
 
     def take(self) -> list[T]:
         """The calls that may start now. They count as running until `finish` or `park`."""
-        for call in self._all.admit():
-            exclusive, group = self._access[call]
-            if group is None:
+        for call in self._all.admit() if self._all.queue else ():
+            access = self._access[call]
+            if access.group is None:
                 self._ready.append(call)
             else:
-                lane = self._groups.setdefault(group, _Lane())
-                lane.queue.append((call, exclusive))
+                lane = self._groups.setdefault(access.group, _Lane())
+                lane.queue.append((call, access.exclusive))
                 self._ready += lane.admit()
         taken = []
         while self._ready and len(self.running) < self._max_parallel:
@@ -125,6 +127,14 @@ class Plan(Generic[T]):
         """
         if not self._all.queue:
             self._leave_lanes(call)
+
+    def clear(self) -> None:
+        """Forget every call."""
+        self._all.holders = 0
+        for calls in (self._access, self._all.queue, self._groups, self._ready, self.running):
+            calls.clear()
+        self._parked.clear()
+        self._set_aside.clear()
 
     def _leave_lanes(self, call: T) -> None:
         if call not in self._access:

@@ -2,8 +2,8 @@
 
 from logging import WARNING
 from time import perf_counter, time
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._journal.calls import CallState
@@ -21,7 +21,7 @@ from .slots import NotStarted
 _FAILURES: dict[CallOutcome, Failure] = {"timeout": "timeout", "interrupted": "unknown"}
 
 
-class _Finished(NamedTuple):
+class _Finished(Struct, frozen=True):
     execution: Execution
     content: Content
     began: float
@@ -50,14 +50,14 @@ class OutcomeRecorder:
         """Of the calls that have finished since this was last called."""
         timings = [
             CallTiming(
-                call_id=execution.call.id,
-                name=execution.call.name,
-                outcome=execution.outcome.kind,
-                start=began - round_began,
-                queued=began - execution.queued_at,
-                duration=duration,
+                call_id=each.execution.call.id,
+                name=each.execution.call.name,
+                outcome=each.execution.outcome.kind,
+                start=each.began - round_began,
+                queued=each.began - each.execution.queued_at,
+                duration=each.duration,
             )
-            for execution, _, began, duration in self._untimed
+            for each in self._untimed
         ]
         self._untimed = []
         return tuple(timings)
@@ -127,7 +127,9 @@ class OutcomeRecorder:
         due = self.due
         self.due = []
         closed = []
-        for execution, content, _, duration in due:
+        for finished in due:
+            execution = finished.execution
+            duration = finished.duration
             kind = execution.outcome.kind
             call = self._journal.calls[execution.call.id]
             is_cut_short = kind == "interrupted" or kind == "timeout"
@@ -149,7 +151,7 @@ class OutcomeRecorder:
                 failure = "unknown" if execution.ran_before else "not_run"
             result = CallResult(
                 id=execution.call.id,
-                content=content,
+                content=finished.content,
                 is_error=kind != "ok",
                 failure=failure,
                 duration=round(duration, 6),
@@ -160,7 +162,8 @@ class OutcomeRecorder:
         return closed
 
     def _content_for_model(self, execution: Execution, still_to_come: int) -> Content:
-        kind, content, *_ = execution.outcome
+        kind = execution.outcome.kind
+        content = execution.outcome.content
         if kind == "paused":
             return content
         if kind == "ok":

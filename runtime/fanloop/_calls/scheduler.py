@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import time
+from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -20,6 +21,7 @@ from .._journal.calls import CallState, OpenCall
 from .._journal.content import Block, calling_code
 from .._journal.entries import Backgrounded, ServerStarted, Started
 from .._journal.repair import is_fresh_id
+from .._tools.tool import Tool
 from .._tools.toolsets import not_executed
 from ..events import CallOutcome, CallTiming, ToolBackgrounded
 from .announcer import Announcer
@@ -93,9 +95,10 @@ class Scheduler:
 
     def offer(self, block: Block) -> None:
         """Start a call whose input is whole, if it and all the calls before it allow that."""
-        self._takes_offers = self._takes_offers and self._may_start_early(block)
+        tool = self._environment.tools.toolbox.tool_for(block)
+        self._takes_offers = self._takes_offers and self._may_start_early(block, tool)
         if self._takes_offers:
-            self._early[self._schedule(block)] = None
+            self._early[self._schedule(block, tool)] = None
             self._advance_unattended()
 
     def notice_server_effect(self, block: Block) -> None:
@@ -115,8 +118,7 @@ class Scheduler:
         self._recorder.renew_room()
         self._takes_offers = True
 
-    def _may_start_early(self, block: Block) -> bool:
-        tool = self._environment.tools.toolbox.tool_for(block)
+    def _may_start_early(self, block: Block, tool: Tool[Any] | None) -> bool:
         call_id = block.get("id")
         if not (tool and tool.read_only and isinstance(block["input"], dict)):
             return False
@@ -130,11 +132,12 @@ class Scheduler:
 
     async def run_calls(self, *, may_background: bool) -> None:
         """Wait until each call of the last reply has a first result, or none can go on."""
-        await self._confirm_early()
-        rulings = await rule_on_new_calls(self._environment, but=self)
-        for call_id, call in list(self._journal.calls.items()):
-            if call_id not in self:
-                self._take_on(call, rulings.get(call_id))
+        if self._early:
+            await self._confirm_early()
+        if new_calls := self._new_calls():
+            rulings = await rule_on_new_calls(self._environment, new_calls)
+            for call in self._new_calls():  # a decision may have come during a ruling
+                self._take_on(call, rulings.get(call.id))
         if not may_background:
             self._round_deadlines.clear()
         if self._journal.calls:
@@ -174,10 +177,11 @@ class Scheduler:
         """Let go of the calls. They point back here, and a cycle would keep the history alive."""
         self._waits.abandon()
         self._expiry.stop()
+        self._environment.timeouts.close()
         self._environment.toolset_locks.release()
         self._executions.clear()
         self._round_deadlines.clear()
-        self._plan = Plan(1)
+        self._plan.clear()
 
     async def _confirm_early(self) -> None:
         """Keep the calls that started early only if the journal has them just as they were."""
@@ -190,6 +194,10 @@ class Scheduler:
         self._recorder.keep_early()
         self._early.clear()
         self._has_new_waits |= self._plan.has_parked
+
+    def _new_calls(self) -> list[OpenCall]:
+        """The open calls that this run has not taken on."""
+        return [call for call_id, call in self._journal.calls.items() if call_id not in self]
 
     def _take_on(self, call: OpenCall, ruling: Ruling) -> None:
         """Schedule an open call of the journal, unless it is a `wait` or must not run again."""
@@ -208,7 +216,7 @@ class Scheduler:
             self._turn.append(call.early_answer)
             return
 
-        execution = self._schedule(block)
+        execution = self._schedule(block, tool)
         # A tool that ended at a question, or whose work is in a sub-agent, was not cut short.
         goes_on = call.wait or call.answers or self._journal.subagents_of(call.id)
         execution.ran_before = has_started and not goes_on
@@ -261,10 +269,8 @@ class Scheduler:
             self._set_round_deadline(execution)
         self._plan.unpark(execution)
 
-    def _schedule(self, block: Block) -> Execution:
-        execution = Execution(
-            self._environment, block, self._caller, self._on_settled, self._on_question
-        )
+    def _schedule(self, block: Block, tool: Tool[Any] | None) -> Execution:
+        execution = Execution(self._environment, block, tool, self._caller, owner=self)
         self._executions[block["id"]] = execution
         self._plan.add(execution, _access(execution))
         self._set_round_deadline(execution)
@@ -319,13 +325,13 @@ class Scheduler:
 
     def _advance_unattended(self) -> None:
         """Record results and start calls, while the loop is busy with a request."""
-        position = self._turn.position
+        position = len(self._journal.entries)
         self._record()
         ready = self._begin_ready()
-        if self._turn.position == position:  # there is nothing to store first
-            self._spawn(ready)
-        else:
+        if len(self._journal.entries) > position:  # there is something to store first
             self._turn.flush_soon(then=partial(self._spawn, ready))
+        elif ready:
+            self._spawn(ready)
 
     def _record(self) -> None:
         if self._recorder.due:
@@ -407,7 +413,7 @@ class Scheduler:
     async def _run_next(self) -> None:
         await self._starting.popleft().run()  # trio starts new tasks in random order
 
-    def _on_settled(self, execution: Execution) -> None:
+    def on_settled(self, execution: Execution) -> None:
         tool = execution.tool
         outcome = execution.outcome
         if outcome.kind == "paused":
@@ -425,7 +431,7 @@ class Scheduler:
             self._reconsider(execution)  # the decision came while its sub-agent was pausing
         self._wake()
 
-    def _on_question(self) -> None:
+    def on_question(self) -> None:
         """A tool that keeps its run has begun or ended a wait for an answer."""
         self._has_had_question = True
         self._has_new_waits = True

@@ -9,7 +9,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
 from dataclasses import fields, is_dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import pydantic_core
@@ -52,7 +52,7 @@ class UnreadableValue(ValueError):
     """A value has no form that holds all its data. The message names types only, never data."""
 
 
-class Room(NamedTuple):
+class Room(msgspec.Struct, frozen=True, gc=False):
     """Characters of text, and of files as base64."""
 
     text: int

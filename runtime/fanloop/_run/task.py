@@ -20,6 +20,7 @@ from .._calls.execution import Execution
 from .._calls.run_tools import RunTools
 from .._calls.scheduler import Scheduler
 from .._calls.subagents import ParentLink
+from .._calls.timeouts import Timeouts
 from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
 from .._conversation import Conversation
@@ -118,6 +119,7 @@ class RunTask:
             ledger=ledger,
             turn=turn,
             standing=standing,
+            timeouts=Timeouts(loop),
             toolset_locks=ToolsetLocks(loop),
         )
 
