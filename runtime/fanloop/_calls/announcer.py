@@ -1,6 +1,6 @@
 """Tells listeners of the calls that wait, while their run works on."""
 
-from .._journal.entries import WaitsFor
+from .._journal.entries import Waiting, WaitsFor, unnest
 from .._turn.decisions import pending_calls
 from ..events import CallsPending
 from .environment import Environment
@@ -14,10 +14,15 @@ class Announcer:
         self._environment = environment
         self._caller = caller
         self._announced: set[tuple[str, WaitsFor | None]] = set()
+        self._position = 0  # in the journal, as of the last look
 
     def announce(self) -> None:
         """Emit the event, if a call waits that the last one did not have."""
         journal = self._environment.turn.journal
+        news = journal.entries[self._position :]
+        self._position = len(journal.entries)
+        if not any(isinstance(entry, Waiting) for _, entry in map(unnest, news)):
+            return
         waiting = {(call.pending_id, call.waits_for) for call, _ in journal.waiting_calls()}
         if waiting <= self._announced:
             return

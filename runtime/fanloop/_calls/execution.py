@@ -2,8 +2,9 @@
 
 import enum
 import inspect
+import itertools
 import random
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -47,6 +48,7 @@ _CANNOT_PAUSE = (
     "the same every time. Sub-agents that start together must differ in their prompt or settings."
 )
 
+_NUMBERS = itertools.count()
 _TOOL_SLOTS = Resource(lambda _: WeakKeyDictionary[Tool[Any], Slots]())
 _THREAD_SLOTS = Resource(lambda _: dict[int, Slots]())
 # By the emitter of the top run, which stands for it and all its sub-agents.
@@ -88,6 +90,7 @@ class Execution:
 
     Attributes:
         problem: If set, the call fails with this instead of running.
+        number: It rises in the order in which calls are scheduled, which is the model's.
         caller: The call inside which this call's run was started, if any.
         ran_before: An attempt was cut short, in this run or an earlier one.
         began: When its first attempt left the queue, by `perf_counter`.
@@ -107,6 +110,7 @@ class Execution:
         self.block = block
         self.call = environment.call(block)
         self.tool = tool
+        self.number = next(_NUMBERS)
         self.caller = caller
         self.problem: ToolError | None = None
         self.phase = Phase.QUEUED
@@ -202,12 +206,12 @@ class Execution:
         self.block = block
         self.call = self.environment.call(block)
 
-    def notice_decisions(self) -> None:
+    def notice_decisions(self, call_ids: Set[str]) -> None:
         """Pass the news on to whatever waits inside the running tool."""
         if self._questions:
             self._questions.notice_decisions()
         if self.subagents:
-            self.subagents.notice_decisions()
+            self.subagents.notice_decisions(call_ids)
 
     def withdraw(self) -> None:
         """A call that waited for somebody has got its result from them."""

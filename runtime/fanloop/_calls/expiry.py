@@ -1,10 +1,11 @@
 """Ends the waits whose deadline comes while their run works on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from time import time
 
 from .._event_loop import Cancellable
+from .._journal.entries import calls_in
 from .._turn import commands
 from .._turn.supervisor import DELIVERY_SECONDS
 from .environment import Environment
@@ -22,8 +23,8 @@ class Expiry:
         self._environment = environment
         self._timer: Cancellable | None = None
 
-    def watch(self, on_expired: Callable[[], None]) -> None:
-        """Set the timer for the waits that the journal has now."""
+    def watch(self, on_expired: Callable[[Set[str]], None]) -> None:
+        """Set the timer for the waits that the journal has now. `on_expired` gets the calls' ids."""
         turn = self._environment.turn
         deadline = turn.journal.next_deadline
         if deadline == self.deadline:
@@ -41,11 +42,12 @@ class Expiry:
         self._timer = None
         self.deadline = None
 
-    def _expire(self, deadline: float, on_expired: Callable[[], None]) -> None:
+    def _expire(self, deadline: float, on_expired: Callable[[Set[str]], None]) -> None:
         self.stop()
         turn = self._environment.turn
         now = time() - (DELIVERY_SECONDS if turn.is_supervised else 0)
         # The event loop's clock is not the wall's, and may reach the deadline a little sooner.
-        turn.extend(commands.expire(turn.journal, max(now, deadline)))
+        entries = list(commands.expire(turn.journal, max(now, deadline)))
+        turn.extend(entries)
         turn.flush_soon()
-        on_expired()
+        on_expired(calls_in(entries))

@@ -7,8 +7,9 @@ effect. Any other call starts only once its start is durable.
 import contextvars
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from functools import partial
+from operator import attrgetter
 from time import time
 from typing import Any
 
@@ -154,14 +155,15 @@ class Scheduler:
         """End any wait, so that the model gets the user's words."""
         self._wake()
 
-    def notice_decisions(self) -> None:
+    def notice_decisions(self, call_ids: Set[str]) -> None:
         """Let the calls go on that have been decided while the run was working."""
         self._record()
-        for execution in list(self._executions.values()):
+        decided = [self._executions[each] for each in call_ids if each in self._executions]
+        for execution in sorted(decided, key=attrgetter("number")):
             if self._plan.is_parked(execution):
                 self._reconsider(execution)
             else:
-                execution.notice_decisions()
+                execution.notice_decisions(call_ids)
         self._wake()
 
     async def interrupt(self) -> None:
@@ -345,9 +347,9 @@ class Scheduler:
             self._has_new_waits = False
             self._expiry.watch(self._on_expired)
 
-    def _on_expired(self) -> None:
+    def _on_expired(self, call_ids: Set[str]) -> None:
         self._has_new_waits = True
-        self.notice_decisions()
+        self.notice_decisions(call_ids)
 
     def _begin_ready(self) -> list[Execution]:
         """Take the calls that may start, and note the starts of those with side effects."""

@@ -26,7 +26,7 @@ class ParentLink(NamedTuple):
 
     emitter: Emitter
     ledger: Ledger
-    notice_decisions: Callable[[], None]
+    notice_decisions: Callable[[Set[str]], None]
 
 
 class Identity(NamedTuple):
@@ -126,11 +126,11 @@ class Subagents:
             link.ledger.payer = None
         self._links.clear()
 
-    def notice_decisions(self) -> None:
-        """A run above has recorded decisions, which may be about these sub-agents' calls."""
+    def notice_decisions(self, call_ids: Set[str]) -> None:
+        """A run above has recorded decisions on these calls, which may be the sub-agents'."""
         self._has_had_decisions = True
         for link in self._links:
-            link.notice_decisions()
+            link.notice_decisions(call_ids)
 
     @property
     def have_pending_calls(self) -> bool:

@@ -5,6 +5,7 @@ with these types. `at` is Unix time, and 0 where version 1 did not record it.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -358,6 +359,15 @@ def unnest(entry: Entry) -> tuple[tuple[str, ...], Entry]:
         path += (entry.id,)
         entry = entry.entry
     return path, entry
+
+
+def calls_in(entries: Iterable[Entry]) -> set[str]:
+    """The ids of the calls that some decisions or expiries concern, and of the calls above them."""
+    ids: set[str] = set()
+    for path, entry in map(unnest, entries):
+        if isinstance(entry, Verdict | Answered | CallResult):
+            ids.update(path, [entry.id])
+    return ids
 
 
 def deadline(now: float, seconds: float | None) -> float | None:

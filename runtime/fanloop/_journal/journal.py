@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Se
 from typing import Any, Final, Literal, Self, TypeAlias
 
 from .._usage import Usage
-from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall
+from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall, split_pending_id
 from .content import Block, Message
 from .entries import CallResult, Choice, Ended, Entry, Queued, Slept, check_input_id
 from .history import History, WritableHistory
@@ -273,6 +273,19 @@ class Journal:
             yield WaitingCall(call, path)
             for key, subagent in self.subagents_of(call_id).items():
                 yield from subagent.open_calls((*path, Nesting(call.block, key)))
+
+    def find_call(self, pending_id: str, path: tuple[Nesting, ...] = ()) -> WaitingCall | None:
+        """The one of `open_calls` that a decision calls so."""
+        calls = self._calls.by_id
+        call = calls.get(pending_id) or calls.get(split_pending_id(pending_id)[0])
+        if call and call.pending_id == pending_id:
+            return WaitingCall(call, path)
+        for call_id, subagents in self._subagents.items():
+            for key, subagent in subagents.items():
+                nesting = Nesting(calls[call_id].block, key)
+                if found := subagent.find_call(pending_id, (*path, nesting)):
+                    return found
+        return None
 
     def waiting_calls(self) -> Iterator[WaitingCall]:
         """Those of `open_calls` that wait for somebody."""

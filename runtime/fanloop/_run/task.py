@@ -5,7 +5,7 @@ task is an async generator which is abandoned at its `yield`, or driven by `wait
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import fields
 from time import perf_counter, time
@@ -28,7 +28,7 @@ from .._emitter import Emitter, Upstream
 from .._errors import LimitReached, RunError, StoreError
 from .._event_loop import Cancellable, EventLoop
 from .._journal.content import Block
-from .._journal.entries import Entry
+from .._journal.entries import Entry, calls_in
 from .._outbox import Outbox
 from .._parts import Standing
 from .._settings import Budget, Limits
@@ -146,9 +146,10 @@ class RunTask:
         if self._is_closing:
             raise RuntimeError("The run has ended. Decide on run.conversation, and run that again.")
         turn = self._environment.turn
-        turn.extend(commands.decide(turn.journal, decisions, time(), in_time=turn.is_supervised))
+        entries = list(commands.decide(turn.journal, decisions, time(), in_time=turn.is_supervised))
+        turn.extend(entries)
         turn.flush_soon()
-        self._notice_decisions()
+        self._notice_decisions(calls_in(entries))
 
     @contextmanager
     def changing_tools(self) -> Iterator[RunTools]:
@@ -158,9 +159,9 @@ class RunTask:
         self._environment.tools.record()
         self._environment.turn.flush_soon()
 
-    def _notice_decisions(self) -> None:
+    def _notice_decisions(self, call_ids: Set[str]) -> None:
         if self._scheduler and not self._is_closing:
-            self._scheduler.notice_decisions()
+            self._scheduler.notice_decisions(call_ids)
 
     def cancel(self) -> None:
         self._is_cancelled = True

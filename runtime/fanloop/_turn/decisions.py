@@ -87,9 +87,10 @@ def check_decisions(
     journal: Journal, decisions: Iterable[Decision], at: float
 ) -> Iterator[tuple[Decision, WaitingCall]]:
     """Each decision, as JSON, with its call. Raises for one that no call can take at that time."""
-    undecided = {each.call.pending_id: each for each in journal.open_calls()}
+    decided = set()
     for decision in map(as_json, decisions):
-        found = undecided.pop(decision.call_id, None)
+        found = None if decision.call_id in decided else journal.find_call(decision.call_id)
+        decided.add(decision.call_id)
         if found is None or not (
             found.call.wait or _is_early_answer(decision, found.call, journal)
         ):
@@ -121,7 +122,12 @@ def _is_early_answer(decision: Decision, call: OpenCall, journal: Journal) -> bo
 
 
 def _waits_for_subagent(call_id: str, journal: Journal) -> bool:
-    return any(above.call["id"] == call_id for _, path in journal.waiting_calls() for above in path)
+    found = journal.find_call(call_id)
+    if found is None:
+        return False
+    for nesting in found.path:
+        journal = journal.subagents_of(nesting.call["id"])[nesting.key]
+    return any(any(each.waiting_calls()) for each in journal.subagents_of(call_id).values())
 
 
 def _check_fits(decision: Decision, call: Block, wait: entries.Waiting, at: float) -> None:
