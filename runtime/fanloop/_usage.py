@@ -45,10 +45,10 @@ class Usage:
         )
 
     def __add__(self, other: "Usage") -> "Usage":
-        return self._plus(other, sign=1)
+        return other if self is NO_USAGE else self._plus(other, sign=1)
 
     def __sub__(self, other: "Usage") -> "Usage":
-        return self._plus(other, sign=-1)
+        return self if other is NO_USAGE else self._plus(other, sign=-1)
 
     def _plus(self, other: "Usage", sign: int) -> "Usage":
         return Usage(
@@ -58,6 +58,9 @@ class Usage:
             self.cache_creation_input_tokens + sign * other.cache_creation_input_tokens,
             self.requests + sign * other.requests,
         )
+
+
+NO_USAGE = Usage()
 
 
 def total_input(usage: Usage) -> int:

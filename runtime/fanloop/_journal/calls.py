@@ -40,7 +40,7 @@ _TRANSITIONS = {
 }
 
 
-class Effect(NamedTuple):
+class Effect(msgspec.Struct, frozen=True, gc=False):
     """A call that may have changed something. `succeeded` is `None` if nobody knows."""
 
     call: Block
@@ -50,7 +50,7 @@ class Effect(NamedTuple):
         return Effect({"name": self.call.get("name")}, self.succeeded)
 
 
-class OpenCall(msgspec.Struct, frozen=True):
+class OpenCall(msgspec.Struct, frozen=True, gc=False):
     """A call that has no result yet.
 
     Attributes:
@@ -155,12 +155,13 @@ class OpenCalls:
                 self.results[block["id"]] = block
         self.awaited.update(self.results)
 
-    def move(self, call_id: str, state: CallState, **changes: Any) -> None:
+    def move(
+        self, call_id: str, state: CallState, wait: Waiting | None = None, **changes: Any
+    ) -> None:
         call = self.by_id[call_id]
         if state not in _TRANSITIONS[call.state]:
             raise ValueError(f"a call that is {call.state.name} cannot become {state.name}")
-        changes.setdefault("wait", None)
-        self.change(call_id, state=state, **changes)
+        self.by_id[call_id] = msgspec.structs.replace(call, state=state, wait=wait, **changes)
 
     def begin_wait(self, wait: Waiting) -> None:
         state = self.by_id[wait.id].state

@@ -67,7 +67,7 @@ class Reply(_Entry, frozen=True):
     at: float = 0
     tools: list[dict[str, Any]] | None = None
     repeats_tools: bool = False
-    tool_changes: list[Block] = []
+    tool_changes: tuple[Block, ...] = ()
 
 
 Choice: TypeAlias = bool | str

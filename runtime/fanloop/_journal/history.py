@@ -1,7 +1,9 @@
 """The messages that the next request begins with."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from .content import SERVER_CALLS, Block, Message, means_another_pass, user_message
 from .entries import Reply, Restart, Revision
@@ -10,7 +12,7 @@ from .repair import with_system_in_place, without_loose_ends
 from .tool_changes import system_message, without_tool_changes
 
 
-class Checkpoint(NamedTuple):
+class Checkpoint(Struct, frozen=True, gc=False):
     """A history as it once was: the first `length` of `messages`."""
 
     messages: list[Message]
@@ -21,7 +23,7 @@ class Checkpoint(NamedTuple):
     tool_changes: tuple[Block, ...] | None
 
 
-class Measurement(NamedTuple):
+class Measurement(Struct, frozen=True, gc=False):
     """How many tokens the API counted for a request and its reply: the first `length` messages."""
 
     tokens: int

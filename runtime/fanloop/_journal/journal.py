@@ -11,7 +11,7 @@ import enum
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, Final, Literal, Self, TypeAlias
 
-from .._usage import Usage
+from .._usage import NO_USAGE, Usage
 from .calls import Effect, Nesting, OpenCall, OpenCalls, WaitingCall, split_pending_id
 from .content import Block, Message
 from .entries import CallResult, Choice, Ended, Entry, Queued, Slept, check_input_id
@@ -55,7 +55,7 @@ class Journal:
         self._call_ids = set() if call_ids is None else call_ids
         self._input_ids: set[str] = set()
         self._allowance = Allowance()
-        self._usage = Usage()
+        self._usage = NO_USAGE
         self._effects: list[Effect] = []  # of the calls that have ended
         self._streaming_effects: set[str] = set()
         self._container_id: str | None = None

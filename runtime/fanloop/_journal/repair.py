@@ -75,9 +75,13 @@ def repair_reply(
         mid_turn: The model goes on from here, so a server call may still get its result.
         keep_unsigned: Keep thinking that has no signature, as some compatible servers need it.
     """
-    fallbacks = [index for index, block in enumerate(blocks) if block["type"] == "fallback"]
-    last_fallback = max(fallbacks, default=-1)
-    finished = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
+    last_fallback = -1
+    finished = set()
+    for index, block in enumerate(blocks):
+        if block["type"] == "fallback":
+            last_fallback = index
+        if "tool_use_id" in block:
+            finished.add(block["tool_use_id"])
     kept = []
     problems = {}
     own_ids: set[str] = set()

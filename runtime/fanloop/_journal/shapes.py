@@ -4,6 +4,7 @@ Only the fields that fanloop reads are checked. Any other is for the API to judg
 that holds what the API has turned down must still open.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from . import entries
@@ -65,7 +66,7 @@ def check_entry(entry: entries.Entry) -> None:
                 check_blocks(blocks)
 
 
-def check_blocks(blocks: list[Any]) -> None:
+def check_blocks(blocks: Iterable[Any]) -> None:
     """Raise `ValueError`, naming the field, for a block that fanloop could not read."""
     for block in blocks:
         kind = block.get("type") if isinstance(block, dict) else None

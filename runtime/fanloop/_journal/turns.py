@@ -9,7 +9,7 @@ from .entries import Choice, Ended
 from .history import Checkpoint
 
 
-class Allowance(msgspec.Struct, frozen=True):
+class Allowance(msgspec.Struct, frozen=True, gc=False):
     """What has been used of a turn's budget and `max_rounds`."""
 
     tokens: int = 0
@@ -18,7 +18,7 @@ class Allowance(msgspec.Struct, frozen=True):
     rounds: int = 0
 
 
-class BeforeTurn(msgspec.Struct, frozen=True):
+class BeforeTurn(msgspec.Struct, frozen=True, gc=False):
     """What a rewind restores.
 
     Attributes:
@@ -35,7 +35,7 @@ class BeforeTurn(msgspec.Struct, frozen=True):
     selection: Mapping[str, Choice]
 
 
-class TurnRecord(msgspec.Struct, frozen=True):
+class TurnRecord(msgspec.Struct, frozen=True, gc=False):
     """A prompt and the work on it.
 
     Attributes:

@@ -248,7 +248,11 @@ class WritableJournal(Journal):
         for block in content:
             if block["type"] in SERVER_CALLS:
                 begun[block["id"]] = block
-            elif (call := begun.get(block.get("tool_use_id", ""))) and has_side_effects(call):
+            elif (
+                begun
+                and (call := begun.get(block.get("tool_use_id", "")))
+                and has_side_effects(call)
+            ):
                 self._effects.append(Effect(call, not block.get("is_error")))
 
     def _close_call(self, result: entries.CallResult) -> None:

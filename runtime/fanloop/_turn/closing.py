@@ -68,9 +68,10 @@ def with_inner_effects(text: str, journal: Journal, call_id: str) -> str:
 def describe(effects: list[Effect]) -> str:
     """A list of side effects, for the model to read."""
     lines = []
-    for call, succeeded in effects[-_EFFECTS_LISTED:]:
+    for effect in effects[-_EFFECTS_LISTED:]:
+        call = effect.call
         arguments = cut(encode(call["input"]).decode(), _INPUT_CHARS) if "input" in call else ""
-        lines.append(f"- {call.get('name')}({arguments}): {_EFFECT_STATES[succeeded]}")
+        lines.append(f"- {call.get('name')}({arguments}): {_EFFECT_STATES[effect.succeeded]}")
     if earlier := effects[:-_EFFECTS_LISTED]:
         names = ", ".join(sorted({str(effect.call.get("name")) for effect in earlier}))
         lines.insert(0, f"- {len(earlier)} earlier calls of {names}")

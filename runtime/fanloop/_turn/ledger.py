@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from .._errors import LimitReached
 from .._journal.entries import Spent, Worked
 from .._settings import Budget
-from .._usage import Usage
+from .._usage import NO_USAGE
 from .turn import Turn
 
 
@@ -30,7 +30,7 @@ class Ledger:
     def __init__(
         self, budget: Budget, turn: Turn, payer: Payer | None, now: Callable[[], float]
     ) -> None:
-        self.usage = Usage()
+        self.usage = NO_USAGE
         self.usd: float | None = 0.0
         self.payer = payer
         self._budget = budget

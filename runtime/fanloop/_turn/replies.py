@@ -118,7 +118,7 @@ def record_reply(
         at=at,
         tools=None if repeats_tools else tools,
         repeats_tools=repeats_tools,
-        tool_changes=list(tool_changes) if kept else [],
+        tool_changes=tuple(tool_changes) if kept else (),
     )
     if stop.then is not Then.RUN_CALLS:
         text = f"Not run: {stop.why}. Call it again if needed, with less input."
