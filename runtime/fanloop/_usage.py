@@ -45,9 +45,13 @@ class Usage:
         )
 
     def __add__(self, other: "Usage") -> "Usage":
+        if not isinstance(other, Usage):
+            return NotImplemented
         return other if self is NO_USAGE else self._plus(other, sign=1)
 
     def __sub__(self, other: "Usage") -> "Usage":
+        if not isinstance(other, Usage):
+            return NotImplemented
         return self if other is NO_USAGE else self._plus(other, sign=-1)
 
     def _plus(self, other: "Usage", sign: int) -> "Usage":

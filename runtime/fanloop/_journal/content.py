@@ -14,6 +14,7 @@ Prompt: TypeAlias = str | Sequence[str | Mapping[str, Any]]
 THINKING = ("thinking", "redacted_thinking", "connector_text")
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
+_ORDINARY = frozenset({"text", "tool_use", *THINKING})
 _MAX_DIGITS = 4299  # Python converts 4,300 characters between text and integer, a sign included
 _TOO_LARGE = 10**_MAX_DIGITS
 _MAX_DEPTH = 200  # well within what can be encoded and decoded on a stack that is in use
@@ -60,9 +61,18 @@ def means_another_pass(block: Block) -> bool:
     return "tool_use_id" in block or block["type"] in ("fallback", "compaction")
 
 
+def of_the_server(reply: Iterable[Block]) -> list[Block]:
+    """The blocks that may tell of the server's own work, such as its calls."""
+    return [block for block in reply if block["type"] not in _ORDINARY]
+
+
 def has_calls(blocks: Iterable[Block]) -> bool:
     """Whether a reply calls a tool of ours. The server's calls do not count."""
     return any(block["type"] == "tool_use" for block in blocks)
+
+
+def ids_of_calls(blocks: Iterable[Block]) -> list[str]:
+    return [block["id"] for block in blocks if block["type"] == "tool_use"]
 
 
 def is_result(block: Block) -> bool:
@@ -126,6 +136,8 @@ def storable(value: Any, name: str, depth: int = _MAX_DEPTH) -> Any:
 
 def as_blocks(content: Any, name: str = "The content", depth: int = _MAX_DEPTH) -> list[Any]:
     """A `storable` copy of text, a block, or a list of either, as a list of blocks."""
+    if isinstance(content, str):
+        return [text_block(encodable(content))]
     items = storable(content, name, depth)
     if not isinstance(items, list):
         items = [items]

@@ -1,7 +1,7 @@
 """The messages that the next request begins with."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ class Checkpoint(Struct, frozen=True, gc=False):
     tool_changes: tuple[Block, ...] | None
 
 
-class Measurement(Struct, frozen=True, gc=False):
+class Measurement(NamedTuple):
     """How many tokens the API counted for a request and its reply: the first `length` messages."""
 
     tokens: int
@@ -108,7 +108,8 @@ class WritableHistory(History):
     def mark_sent(self) -> None:
         self._last_was_sent = True
 
-    def add_reply(self, reply: Reply, tokens: int) -> None:
+    def add_reply(self, reply: Reply, server_blocks: list[Block], tokens: int) -> None:
+        """`server_blocks` are those of its content that are `of_the_server`."""
         content = reply.content
         if reply.tools is not None or reply.setup != self._setup:
             self._declared = reply.tools
@@ -120,10 +121,10 @@ class WritableHistory(History):
             self._messages.append(system_message(reply.tool_changes))
             self._tool_changes = (*(self._tool_changes or ()), *reply.tool_changes)
         self._messages.append({"role": "assistant", "content": content})
-        self._follow_server_calls(content)
-        self._measure(content, tokens)
+        self._follow_server_calls(server_blocks)
+        self._measure(server_blocks, tokens)
         if self._tool_changes:
-            self._follow_compaction(content)
+            self._follow_compaction(server_blocks)
 
     def _follow_compaction(self, reply: list[Block]) -> None:
         """After a summary of the API's own, only the tool changes that it lists are in force."""

@@ -52,6 +52,7 @@ class Journal:
         self._inbox = Inbox()
         self._turns: list[TurnRecord] = []
         self._subagents: dict[str, dict[str, Self]] = {}  # by an open call's id, and then by key
+        self._nestings: dict[str, Nesting] = {}  # by the id of an open call in a sub-agent
         self._call_ids = set() if call_ids is None else call_ids
         self._input_ids: set[str] = set()
         self._allowance = Allowance()
@@ -276,15 +277,13 @@ class Journal:
 
     def find_call(self, pending_id: str, path: tuple[Nesting, ...] = ()) -> WaitingCall | None:
         """The one of `open_calls` that a decision calls so."""
-        calls = self._calls.by_id
-        call = calls.get(pending_id) or calls.get(split_pending_id(pending_id)[0])
+        call_id, _ = split_pending_id(pending_id)
+        call = self.calls.get(pending_id) or self.calls.get(call_id)
         if call and call.pending_id == pending_id:
             return WaitingCall(call, path)
-        for call_id, subagents in self._subagents.items():
-            for key, subagent in subagents.items():
-                nesting = Nesting(calls[call_id].block, key)
-                if found := subagent.find_call(pending_id, (*path, nesting)):
-                    return found
+        nesting = self._nestings.get(pending_id) or self._nestings.get(call_id)
+        if nesting and (subagent := self.subagents_of(nesting.call["id"]).get(nesting.key)):
+            return subagent.find_call(pending_id, (*path, nesting))
         return None
 
     def waiting_calls(self) -> Iterator[WaitingCall]:

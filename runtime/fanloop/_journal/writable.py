@@ -13,7 +13,15 @@ from .._errors import LimitReached
 from .._usage import Usage
 from . import entries
 from .calls import CallState, Effect, Nesting
-from .content import SERVER_CALLS, Block, Content, is_result, text_block
+from .content import (
+    SERVER_CALLS,
+    Block,
+    Content,
+    ids_of_calls,
+    is_result,
+    of_the_server,
+    text_block,
+)
 from .entries import Entry
 from .history import Checkpoint
 from .inbox import Inbox
@@ -57,12 +65,22 @@ class WritableJournal(Journal):
             parent, nesting = self._parent
             nested = nesting.wrap(entry)
             parent._entries.append(nested)
+            parent._follow_inner_calls(nesting, entry)
             parent._pass_up(nested)
 
     def _pass_down(self, nested: entries.Nested) -> None:
         if nested.key not in self.subagents_of(nested.id):
             self.adopt(nested.id, nested.key, self.new_subagent())
         self._subagents[nested.id][nested.key]._apply(nested.entry)
+        self._follow_inner_calls(Nesting(self.calls[nested.id].block, nested.key), nested.entry)
+
+    def _follow_inner_calls(self, nesting: Nesting, entry: Entry) -> None:
+        """Note which sub-agent has each open call, so that a decision need not search them all."""
+        _, entry = entries.unnest(entry)
+        if isinstance(entry, entries.Reply):
+            self._nestings |= dict.fromkeys(ids_of_calls(entry.content), nesting)
+        elif isinstance(entry, entries.CallResult):
+            self._nestings.pop(entry.id, None)
 
     # Entries
 
@@ -212,12 +230,14 @@ class WritableJournal(Journal):
             self._count(reply.usage, None)
         if reply.container:
             self._container_id = reply.container["id"]
-        self._note_server_effects(reply.content)
+        server_blocks = of_the_server(reply.content)
+        if server_blocks:
+            self._note_server_effects(server_blocks)
         if reply.repeats_tools:
             reply = replace(reply, tools=self._last_declared)
         elif reply.tools is not None:
             self._last_declared = reply.tools
-        self._history.add_reply(reply, self._last_request_tokens)
+        self._history.add_reply(reply, server_blocks, self._last_request_tokens)
         self._last_request_tokens = 0  # middleware may give the next reply with no request
         self._last_reply = reply.content
         self._last_stop = reply.stop_reason
@@ -248,11 +268,7 @@ class WritableJournal(Journal):
         for block in content:
             if block["type"] in SERVER_CALLS:
                 begun[block["id"]] = block
-            elif (
-                begun
-                and (call := begun.get(block.get("tool_use_id", "")))
-                and has_side_effects(call)
-            ):
+            elif (call := begun.get(block.get("tool_use_id", ""))) and has_side_effects(call):
                 self._effects.append(Effect(call, not block.get("is_error")))
 
     def _close_call(self, result: entries.CallResult) -> None:
@@ -288,7 +304,7 @@ class WritableJournal(Journal):
             content = message["content"]
             if message["role"] == "assistant":
                 self._is_last_reply_final = content[-1]["type"] == "text"
-                self._call_ids.update(b["id"] for b in content if b["type"] == "tool_use")
+                self._call_ids.update(ids_of_calls(content))
                 self._note_reply(_called_in(content))
                 continue
             if message["role"] == "user" and not is_result(content[0]):
