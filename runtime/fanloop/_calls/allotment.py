@@ -1,7 +1,7 @@
 """Shares out the room that a round has for results."""
 
 from .._journal.content import Content
-from .._journal.values import Room, fit
+from .._journal.values import ROUND_MEDIA_CHARS, Room, fit
 from .._settings import Limits
 
 _RESERVED_CHARS = 2000  # for each call that has yet to finish
@@ -13,7 +13,8 @@ class Allotment:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._left = Room(limits.round_chars)
+        self._text_left = limits.round_chars
+        self._media_left = ROUND_MEDIA_CHARS
         self._taken = 0
 
     def take(self, content: Content, *, still_to_come: int) -> Content:
@@ -21,7 +22,8 @@ class Allotment:
         self._taken += 1
         fair_share = self._limits.round_chars // (2 * (self._taken + still_to_come))
         reserved = still_to_come * min(_RESERVED_CHARS, fair_share)
-        chars = min(self._limits.result_chars, max(self._left.text - reserved, _MARKER_CHARS))
-        content, used = fit(content, Room(chars, self._left.media))
-        self._left = Room(self._left.text - used.text, self._left.media - used.media)
+        chars = min(self._limits.result_chars, max(self._text_left - reserved, _MARKER_CHARS))
+        content, used = fit(content, Room(chars, self._media_left))
+        self._text_left -= used.text
+        self._media_left -= used.media
         return content

@@ -15,7 +15,7 @@ class Drain:
         self._running = 0
         self._asking: set[str] = set()  # the ids of those that wait at a question
         self._waits_for_answers = True
-        self._on_drained: Callable[[], object] = lambda: None
+        self._on_drained: Callable[[], object] | None = None
 
     def begin(self, on_drained: Callable[[], object]) -> None:
         self.has_begun = True
@@ -44,5 +44,6 @@ class Drain:
         self._check()
 
     def _check(self) -> None:
-        if self._running <= (0 if self._waits_for_answers else len(self._asking)):
+        left_behind = 0 if self._waits_for_answers else len(self._asking)
+        if self._on_drained and self._running <= left_behind:
             self._on_drained()

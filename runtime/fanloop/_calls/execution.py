@@ -153,7 +153,7 @@ class Execution:
         """The body of the call's task. It never raises."""
         environment = self.environment
         current_execution.set(self)
-        bind_contextvars(run_id=environment.emitter.run_id, call_id=self.call.id)
+        bind_contextvars(call_id=self.call.id)
         # In a run that is being cancelled no attempt begins, and `stop` settles the call.
         while self.phase is not Phase.SETTLED and not environment.abort.scope.cancel_called:
             self.attempts += 1
@@ -263,8 +263,10 @@ class Execution:
             if isinstance(value, Outcome):
                 return value
             value = await value
-        else:
+        elif middleware:
             value = await through(middleware, partial(self._invoke, tool), self.call)
+        else:
+            value = await self._invoke(tool, self.call)
         if isinstance(value, str):
             return Outcome("ok", value, value)
         if is_slow_to_read(value) or not tool.is_async:

@@ -24,7 +24,7 @@ class Expiry:
         self._timer: Cancellable | None = None
 
     def watch(self, on_expired: Callable[[Set[str]], None]) -> None:
-        """Set the timer for the waits that the journal has now. `on_expired` gets the calls' ids."""
+        """Set the timer for the journal's waits as of now. `on_expired` gets the calls' ids."""
         turn = self._environment.turn
         deadline = turn.journal.next_deadline
         if deadline == self.deadline:

@@ -5,9 +5,8 @@ every other call of its group or, if it has no group, with every other call. Of 
 conflict, the later starts only when the earlier has finished.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -31,26 +30,41 @@ class Access(Struct, frozen=True):
         return self.group == other.group and (self.exclusive or other.exclusive)
 
 
-@dataclass(slots=True)
+SHARED = Access()
+"""That of most calls, which conflict only with one that runs alone."""
+
+
 class _Lane(Generic[T]):
     """A first-come queue before a readers-writer lock."""
 
-    queue: deque[tuple[T, bool]] = field(default_factory=deque)
-    holders: int = 0
-    held_exclusively: bool = False
+    __slots__ = ("held_exclusively", "holders", "queue")
 
-    def admit(self) -> list[T]:
-        """Take out the calls at the head of the queue that may hold the lock now."""
+    def __init__(self) -> None:
+        self.queue: deque[tuple[T, bool]] = deque()
+        self.holders = 0
+        self.held_exclusively = False
+
+    def enter(self, call: T, exclusive: bool) -> bool:
+        """Say whether a call holds the lock at once. If not, it joins the queue."""
+        if self.queue or not self._try_lock(exclusive):
+            self.queue.append((call, exclusive))
+            return False
+        return True
+
+    def leave(self) -> list[T]:
+        """A holder lets go. Gives the calls from the queue that hold the lock now."""
+        self.holders -= 1
         admitted = []
-        while self.queue:
-            call, exclusive = self.queue[0]
-            if self.holders and (exclusive or self.held_exclusively):
-                break
-            self.queue.popleft()
-            self.holders += 1
-            self.held_exclusively = exclusive
-            admitted.append(call)
+        while self.queue and self._try_lock(self.queue[0][1]):
+            admitted.append(self.queue.popleft()[0])
         return admitted
+
+    def _try_lock(self, exclusive: bool) -> bool:
+        if self.holders and (exclusive or self.held_exclusively):
+            return False
+        self.holders += 1
+        self.held_exclusively = exclusive
+        return True
 
 
 class Plan(Generic[T]):
@@ -65,51 +79,47 @@ class Plan(Generic[T]):
         self._max_parallel = max_parallel
         self._access: dict[T, Access] = {}
         self._all: _Lane[T] = _Lane()
-        self._groups: dict[Hashable, _Lane[T]] = {}
+        self._groups: defaultdict[Hashable, _Lane[T]] = defaultdict(_Lane)
         self._ready: deque[T] = deque()
-        self._parked: set[T] = set()
-        self._set_aside: set[T] = set()  # parked, and through both lanes
+        self._parked: dict[T, bool] = {}  # and whether each is through both lanes
         self.running: set[T] = set()
 
     def add(self, call: T, access: Access) -> None:
         self._access[call] = access
-        self._all.queue.append((call, access.runs_alone))
+        if self._all.enter(call, access.runs_alone):
+            self._enter_group(call)
 
     def park(self, call: T) -> None:
         """Mark a call, queued or running, as one that cannot go on until `unpark`."""
-        self._parked.add(call)
+        self._parked.setdefault(call, False)
         if call in self.running:
             self.running.remove(call)
-            self._set_aside.add(call)
+            self._parked[call] = True
 
     def unpark(self, call: T) -> None:
-        self._parked.remove(call)
-        if call in self._set_aside:
-            self._set_aside.remove(call)
+        is_through = self._parked.pop(call)
+        if is_through:
             self._ready.append(call)
 
     @property
     def has_parked(self) -> bool:
         return bool(self._parked)
 
+    @property
+    def has_ready(self) -> bool:
+        """Whether `take` has anything to do."""
+        return bool(self._ready) and len(self.running) < self._max_parallel
+
     def is_parked(self, call: T) -> bool:
         return call in self._parked
 
     def take(self) -> list[T]:
         """The calls that may start now. They count as running until `finish` or `park`."""
-        for call in self._all.admit() if self._all.queue else ():
-            access = self._access[call]
-            if access.group is None:
-                self._ready.append(call)
-            else:
-                lane = self._groups.setdefault(access.group, _Lane())
-                lane.queue.append((call, access.exclusive))
-                self._ready += lane.admit()
         taken = []
         while self._ready and len(self.running) < self._max_parallel:
             call = self._ready.popleft()
             if call in self._parked:
-                self._set_aside.add(call)
+                self._parked[call] = True
             else:
                 self.running.add(call)
                 taken.append(call)
@@ -131,17 +141,20 @@ class Plan(Generic[T]):
     def clear(self) -> None:
         """Forget every call."""
         self._all.holders = 0
-        for calls in (self._access, self._all.queue, self._groups, self._ready, self.running):
+        self._all.queue.clear()
+        for calls in (self._access, self._groups, self._ready, self._parked, self.running):
             calls.clear()
-        self._parked.clear()
-        self._set_aside.clear()
+
+    def _enter_group(self, call: T) -> None:
+        access = self._access[call]
+        if access.group is None or self._groups[access.group].enter(call, access.exclusive):
+            self._ready.append(call)
 
     def _leave_lanes(self, call: T) -> None:
-        if call not in self._access:
+        access = self._access.pop(call, None)
+        if access is None:
             return
-        self._all.holders -= 1
-        group = self._access.pop(call).group
-        if group is not None:
-            lane = self._groups[group]
-            lane.holders -= 1
-            self._ready += lane.admit()
+        if access.group is not None:
+            self._ready += self._groups[access.group].leave()
+        for admitted in self._all.leave():
+            self._enter_group(admitted)

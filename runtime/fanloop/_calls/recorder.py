@@ -24,7 +24,6 @@ _FAILURES: dict[CallOutcome, Failure] = {"timeout": "timeout", "interrupted": "u
 class _Finished(Struct, frozen=True):
     execution: Execution
     content: Content
-    began: float
     duration: float
 
 
@@ -40,7 +39,7 @@ class OutcomeRecorder:
         self._held: list[_Finished] = []
         self._environment = environment
         self._journal = environment.turn.journal
-        self._untimed: list[_Finished] = []
+        self._untimed: list[CallTiming] = []  # each `start` is still by `perf_counter`
         self.renew_room()
 
     def renew_room(self) -> None:
@@ -48,17 +47,7 @@ class OutcomeRecorder:
 
     def take_timings(self, round_began: float) -> tuple[CallTiming, ...]:
         """Of the calls that have finished since this was last called."""
-        timings = [
-            CallTiming(
-                call_id=each.execution.call.id,
-                name=each.execution.call.name,
-                outcome=each.execution.outcome.kind,
-                start=each.began - round_began,
-                queued=each.began - each.execution.queued_at,
-                duration=each.duration,
-            )
-            for each in self._untimed
-        ]
+        timings = [replace(each, start=each.start - round_began) for each in self._untimed]
         self._untimed = []
         return tuple(timings)
 
@@ -69,22 +58,24 @@ class OutcomeRecorder:
         content = self._content_for_model(execution, still_to_come)
         now = perf_counter()
         began = execution.began or now
-        finished = _Finished(execution, content, began, now - began)
+        duration = now - began
         if outcome.kind != "paused" or outcome.wait or outcome.exception:
             waiting = self._held if is_early else self.due
-            waiting.append(finished)
+            waiting.append(_Finished(execution, content, duration))
         if execution.began is None:
             return
-        self._untimed.append(finished)
+        call = execution.call
+        queued = began - execution.queued_at
+        self._untimed.append(CallTiming(call.id, call.name, outcome.kind, began, queued, duration))
         self._environment.emitter.emit(
             ToolFinished,
-            call_id=execution.call.id,
-            name=execution.call.name,
+            call_id=call.id,
+            name=call.name,
             outcome=outcome.kind,
             is_error=outcome.kind not in ("ok", "paused"),
             content=content,
-            queued=began - execution.queued_at,
-            duration=finished.duration,
+            queued=queued,
+            duration=duration,
             attempts=execution.attempts,
             value=outcome.value,
             exception=outcome.exception,
@@ -128,38 +119,38 @@ class OutcomeRecorder:
         self.due = []
         closed = []
         for finished in due:
-            execution = finished.execution
-            duration = finished.duration
-            kind = execution.outcome.kind
-            call = self._journal.calls[execution.call.id]
-            is_cut_short = kind == "interrupted" or kind == "timeout"
-            wait = execution.outcome.wait
-            if call.early_answer and (is_cut_short or (wait and wait.kind == "external")):
-                self._environment.turn.append(call.early_answer)
-                closed.append(execution)
-                continue
-            if wait and wait.kind == "external" and not call.has_started:
-                # Only its start tells a `read_only` tool's job from a call of an `external` tool.
-                self._environment.turn.append(Started(call.id, wait.at - duration, repeatable=True))
-            if kind == "paused":
-                self._environment.turn.append(self._pause(execution))
-                continue
-            if kind == "interrupted" and self._suspend(execution):
-                continue
-            failure = _FAILURES.get(kind, "error")
-            if isinstance(execution.outcome.exception, NotStarted):
-                failure = "unknown" if execution.ran_before else "not_run"
-            result = CallResult(
-                id=execution.call.id,
-                content=finished.content,
-                is_error=kind != "ok",
-                failure=failure,
-                duration=round(duration, 6),
-                at=time(),
-            )
-            self._environment.turn.append(result)
-            closed.append(execution)
+            if result := self._result_of(finished):
+                self._environment.turn.append(result)
+                closed.append(finished.execution)
         return closed
+
+    def _result_of(self, finished: _Finished) -> CallResult | None:
+        """The entry that closes a call. If the call stays open, this records why instead."""
+        execution = finished.execution
+        outcome = execution.outcome
+        call_id = execution.call.id
+        duration = round(finished.duration, 6)
+        if outcome.kind == "ok":
+            return CallResult(call_id, finished.content, duration=duration, at=time())
+
+        call = self._journal.calls[call_id]
+        job = outcome.wait if outcome.wait and outcome.wait.kind == "external" else None
+        if call.early_answer and (job or outcome.kind in ("interrupted", "timeout")):
+            return call.early_answer
+        if job and not call.has_started:
+            # Only its start tells a `read_only` tool's job from a call of an `external` tool.
+            self._environment.turn.append(Started(call_id, job.at - duration, repeatable=True))
+        if outcome.kind == "paused":
+            self._environment.turn.append(self._pause(execution))
+            return None
+        if outcome.kind == "interrupted" and self._suspend(execution):
+            return None
+        failure = _FAILURES.get(outcome.kind, "error")
+        if isinstance(outcome.exception, NotStarted):
+            failure = "unknown" if execution.ran_before else "not_run"
+        return CallResult(
+            call_id, finished.content, is_error=True, failure=failure, duration=duration, at=time()
+        )
 
     def _content_for_model(self, execution: Execution, still_to_come: int) -> Content:
         kind = execution.outcome.kind

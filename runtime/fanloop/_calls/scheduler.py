@@ -15,6 +15,7 @@ from typing import Any
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
+from structlog.contextvars import bind_contextvars
 
 from .._errors import ToolError
 from .._event_loop import Flag, TaskGroup
@@ -30,7 +31,7 @@ from .environment import Environment
 from .execution import Execution, Phase
 from .expiry import Expiry
 from .gate import Ruling, after_approval, rule_on_new_calls, wait_at_gate
-from .plan import Access, Plan
+from .plan import SHARED, Access, Plan
 from .recorder import OutcomeRecorder
 from .slots import NotStarted
 from .waits import Waits
@@ -42,11 +43,15 @@ class Scheduler:
     """Owns the calls of one run, from the reply that asks for them to their entry in the journal.
 
     The loop waits here once in each round. Background calls go on between those waits.
+
+    Attributes:
+        live_tasks: How many calls still have a task, even if they have been given up on.
     """
 
     def __init__(
         self, environment: Environment, tasks: TaskGroup, caller: Execution | None
     ) -> None:
+        self.live_tasks = 0
         self._environment = environment
         self._turn = environment.turn
         self._journal = environment.turn.journal
@@ -54,6 +59,7 @@ class Scheduler:
         self._caller = caller
         # A call must not get the variables of whichever task happens to start it.
         self._context = contextvars.copy_context()
+        self._context.run(bind_contextvars, run_id=environment.emitter.run_id)
         self._plan: Plan[Execution] = Plan(environment.tools.toolbox.max_parallel)
         self._recorder = OutcomeRecorder(environment)
         self._waits = Waits(environment)
@@ -69,6 +75,7 @@ class Scheduler:
         self._takes_offers = True  # every call of this reply so far has started early
         self._is_attended = False  # the loop is in `_attend`, which records and starts calls
         self._is_stopping = False
+        self._may_background = True
         self._change: Flag | None = None  # wakes `_attend` or `_stop`
 
     def __contains__(self, call_id: object) -> bool:
@@ -139,6 +146,7 @@ class Scheduler:
             rulings = await rule_on_new_calls(self._environment, new_calls)
             for call in self._new_calls():  # a decision may have come during a ruling
                 self._take_on(call, rulings.get(call.id))
+        self._may_background = may_background
         if not may_background:
             self._round_deadlines.clear()
         if self._journal.calls:
@@ -229,7 +237,7 @@ class Scheduler:
         elif ruling and tool and self._has_its_tool(execution, call):
             self._turn.append(wait_at_gate(self._environment, call.id, tool, ruling))
         if self._must_wait(execution):
-            self._plan.park(execution)
+            self._park(execution)
 
     def _must_wait(self, execution: Execution) -> bool:
         """Whether a call waits for somebody. An approved one may still need its answer."""
@@ -267,9 +275,13 @@ class Scheduler:
             return
         elif execution.phase is Phase.SETTLED:  # for its question, or perhaps for its sub-agent
             execution.reopen()
-        if execution in self._round_deadlines:
+        if self._may_background and call and call.id in self._journal.awaited:
             self._set_round_deadline(execution)
         self._plan.unpark(execution)
+
+    def _park(self, execution: Execution) -> None:
+        self._plan.park(execution)
+        self._round_deadlines.pop(execution, None)  # `_reconsider` sets a new one
 
     def _schedule(self, block: Block, tool: Tool[Any] | None) -> Execution:
         execution = Execution(self._environment, block, tool, self._caller, owner=self)
@@ -354,8 +366,8 @@ class Scheduler:
     def _begin_ready(self) -> list[Execution]:
         """Take the calls that may start, and note the starts of those with side effects."""
         ready: list[Execution] = []
-        while not self._is_stopping and (taken := self._plan.take()):
-            for execution in taken:
+        while self._plan.has_ready and not self._is_stopping:
+            for execution in self._plan.take():
                 if execution.phase is Phase.SETTLED:  # discarded or denied while it was queued
                     self._plan.finish(execution)
                 else:
@@ -388,9 +400,6 @@ class Scheduler:
             call = execution.call
             if deadline > now:
                 continue
-            if self._plan.is_parked(execution):
-                self._round_deadlines[execution] = math.inf  # `_reconsider` sets a new deadline
-                continue
             del self._round_deadlines[execution]
             if call.id in self._journal.awaited:
                 text = f"Call {call.id} is still running. Its result will come in a later message."
@@ -408,18 +417,20 @@ class Scheduler:
         if self._is_stopping:
             return  # `interrupt` settles these calls
         self._starting += executions
+        self.live_tasks += len(executions)
         for _ in executions:
             context = self._context.copy()
             self._tasks.create_task(self._run_next(), name="fanloop call", context=context)
 
     async def _run_next(self) -> None:
         await self._starting.popleft().run()  # trio starts new tasks in random order
+        self.live_tasks -= 1
 
     def on_settled(self, execution: Execution) -> None:
         tool = execution.tool
         outcome = execution.outcome
         if outcome.kind == "paused":
-            self._plan.park(execution)
+            self._park(execution)
             self._has_new_waits = True
         elif execution in self._plan.running:
             self._plan.finish(execution)
@@ -460,4 +471,6 @@ class Scheduler:
 
 def _access(execution: Execution) -> Access:
     tool = execution.tool
-    return Access(tool.exclusive, tool.group) if tool else Access()
+    if tool and (tool.exclusive or tool.group is not None):
+        return Access(tool.exclusive, tool.group)
+    return SHARED

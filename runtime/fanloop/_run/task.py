@@ -193,13 +193,17 @@ class RunTask:
         return error
 
     async def _main(self) -> None:
+        loop = self._environment.loop
+        patience = None
         try:
             # This group is never cancelled as a whole: each call is stopped with its own grace.
-            async with self._environment.loop.task_group() as self._tasks:
+            async with loop.task_group() as self._tasks:
                 await self._work()
-                patience = self._environment.loop.call_later(_STUCK_TOOL_PATIENCE, self._let_go)
-            patience.cancel()
+                if self._scheduler and self._scheduler.live_tasks:
+                    patience = loop.call_later(_STUCK_TOOL_PATIENCE, self._let_go)
         finally:
+            if patience:
+                patience.cancel()
             self._let_go()
 
     def _let_go(self) -> None:
