@@ -6,7 +6,7 @@ from time import time
 from typing import Concatenate, NamedTuple, ParamSpec
 
 from ._async import Abort
-from ._log import LOGGED, log_event
+from ._log import LOGGERS
 from ._outbox import Outbox
 from .events import Event, SubagentEvent
 
@@ -44,7 +44,7 @@ class Emitter:
         self.upstream = upstream
         inherited = upstream.emitter.observers if upstream else ()
         own = [observer for observer in observers if observer not in inherited]
-        self.observers: Sequence[Observer] = [*inherited, *own]
+        self.observers: Sequence[Observer] = (*inherited, *own)
         self.has_listeners: bool = bool(
             self.observers or outbox or relay or (upstream and upstream.emitter.has_listeners)
         )
@@ -61,13 +61,13 @@ class Emitter:
         **fields: P.kwargs,
     ) -> None:
         """Emit an event of this class, with the fields that follow those of every event."""
-        is_logged = kind in LOGGED
-        if not (self.has_listeners or is_logged):
+        log_event = LOGGERS.get(kind)
+        if not (self.has_listeners or log_event):
             return
         event = kind(self.run_id, self._seq, self.round, time(), *args, **fields)
         self._seq += 1
         try:
-            if is_logged:
+            if log_event:
                 log_event(event)
             # A sub-agent shares the observers, and has given them the inner event already.
             if self.observers and event.type != "subagent_event":

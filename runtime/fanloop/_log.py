@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from logging import ERROR, INFO, WARNING
 from typing import Any
 
@@ -10,9 +11,6 @@ import structlog
 from ._errors import ToolError
 from .events import CacheMissed, Event, ReplyDiscarded, RoundFinished, RunFinished, ToolFinished
 
-LOGGED: frozenset[object] = frozenset(
-    {RunFinished, RoundFinished, ToolFinished, ReplyDiscarded, CacheMissed}
-)
 _stdlib = logging.getLogger("fanloop")
 
 
@@ -31,24 +29,9 @@ def log(level: int, name: str, exception: BaseException | None = None, /, **fiel
         _stdlib.log(level, "%s", f"{line}\n{trace}".rstrip())
 
 
-def log_event(event: Event) -> None:
-    """Write the line that an event of a class in `LOGGED` calls for, if any."""
-    match event:
-        case ToolFinished(outcome="error" | "timeout"):
-            _log_failed_call(event)
-        case ReplyDiscarded() if event.retry_in is not None:
-            log(WARNING, "request_retried", **_fields(event, "reason", "retry_in"))
-        case CacheMissed():
-            log(WARNING, event.type, **_fields(event, "cause", "tokens", "usd"))
-        case RoundFinished() if _is_enabled(INFO):
-            times = _fields(event, "stop_reason", "duration", "queued", "first_token", "tool_wait")
-            log(INFO, event.type, **times, calls=len(event.calls), **vars(event.usage))
-        case RunFinished() if _is_enabled(INFO):
-            ending = _fields(event, "outcome", "error", "duration")
-            log(INFO, event.type, **ending, **vars(event.usage))
-
-
-def _log_failed_call(event: ToolFinished) -> None:
+def _log_call(event: ToolFinished) -> None:
+    if event.outcome not in ("error", "timeout"):
+        return
     fields = _fields(event, "call_id", "outcome", "duration")
     fields["tool"] = event.name
     fields["error"] = type(event.exception).__name__ if event.exception else None
@@ -56,6 +39,37 @@ def _log_failed_call(event: ToolFinished) -> None:
         log(INFO, "tool_failed", **fields)
     else:
         log(ERROR if event.exception else WARNING, "tool_failed", event.exception, **fields)
+
+
+def _log_retry(event: ReplyDiscarded) -> None:
+    if event.retry_in is not None:
+        log(WARNING, "request_retried", **_fields(event, "reason", "retry_in"))
+
+
+def _log_cache_miss(event: CacheMissed) -> None:
+    log(WARNING, event.type, **_fields(event, "cause", "tokens", "usd"))
+
+
+def _log_round(event: RoundFinished) -> None:
+    if _is_enabled(INFO):
+        times = _fields(event, "stop_reason", "duration", "queued", "first_token", "tool_wait")
+        log(INFO, event.type, **times, calls=len(event.calls), **vars(event.usage))
+
+
+def _log_run(event: RunFinished) -> None:
+    if _is_enabled(INFO):
+        ending = _fields(event, "outcome", "error", "duration")
+        log(INFO, event.type, **ending, **vars(event.usage))
+
+
+LOGGERS: dict[object, Callable[[Any], None]] = {
+    ToolFinished: _log_call,
+    ReplyDiscarded: _log_retry,
+    CacheMissed: _log_cache_miss,
+    RoundFinished: _log_round,
+    RunFinished: _log_run,
+}
+"""By an event's class, what writes the line that it calls for, if any."""
 
 
 def _is_enabled(level: int) -> bool:

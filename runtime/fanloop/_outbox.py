@@ -1,6 +1,7 @@
 """Events on their way from a run's tasks to its one consumer."""
 
 from collections import deque
+from collections.abc import Awaitable
 
 import anyio
 
@@ -19,10 +20,10 @@ class Outbox:
 
     def __init__(self, loop: EventLoop, size: int, patience: float) -> None:
         self.events: deque[Event] = deque()
+        self.is_closed = False
         self._loop = loop
         self._size = size
         self._patience = patience
-        self._is_closed = False
         self._in_hand = False  # the consumer is dealing with an event
         self._taken = 0
         self._arrival: Flag | None = None
@@ -34,26 +35,29 @@ class Outbox:
 
     def put(self, event: Event) -> None:
         self.events.append(event)
-        self._wake_consumer()
+        if self._arrival:
+            self._wake_consumer()
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         self._wake_consumer()
 
-    async def get(self) -> Event | None:
-        """The next event, or `None` after the last."""
-        self._in_hand = False
+    def take(self) -> Event | None:
+        """The next event, if there is one now. The consumer has dealt with the last."""
         if self._space and len(self.events) <= self._size // 2:
             self._space.set()
             self._space = None
-        while not self.events:
-            if self._is_closed:
-                return None
-            self._arrival = self._arrival or self._loop.flag()
-            await self._arrival.wait()
+        if not self.events:
+            self._in_hand = False
+            return None
         self._in_hand = True
         self._taken += 1
         return self.events.popleft()
+
+    def arrival(self) -> Awaitable[object]:
+        """Wait for the next `put`, or for `close`."""
+        self._arrival = self._arrival or self._loop.flag()
+        return self._arrival.wait()
 
     async def room(self) -> None:
         """Wait until the buffer is not full. Raises `LimitReached` if nobody reads it."""

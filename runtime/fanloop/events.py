@@ -76,7 +76,10 @@ class CallTiming(Struct, frozen=True, gc=False):
 
 
 class _Event(Struct, frozen=True):
-    """The fields that every event begins with."""
+    """The fields that every event begins with.
+
+    A frequent event that holds only strings and numbers has `gc=False`, since it is in no cycle.
+    """
 
     run_id: str
     seq: int
@@ -97,20 +100,20 @@ class _Event(Struct, frozen=True):
         return msgspec.json.encode(self.to_dict()).decode()
 
 
-class RunStarted(_Event, frozen=True):
+class RunStarted(_Event, frozen=True, gc=False):
     """Always the first event. `model` is the one that the agent asks first."""
 
     model: str
     type: Literal["run_started"] = "run_started"
 
 
-class RoundStarted(_Event, frozen=True):
+class RoundStarted(_Event, frozen=True, gc=False):
     """A round begins: one reply of the model, and the calls in it."""
 
     type: Literal["round_started"] = "round_started"
 
 
-class RequestStarted(_Event, frozen=True):
+class RequestStarted(_Event, frozen=True, gc=False):
     """An attempt at a model request is sent.
 
     Attributes:
@@ -149,21 +152,21 @@ class RequestFinished(_Event, frozen=True):
     type: Literal["request_finished"] = "request_finished"
 
 
-class TextDelta(_Event, frozen=True):
+class TextDelta(_Event, frozen=True, gc=False):
     """More of the reply's text. A later `reply_discarded` may withdraw it."""
 
     text: str
     type: Literal["text_delta"] = "text_delta"
 
 
-class ThinkingDelta(_Event, frozen=True):
+class ThinkingDelta(_Event, frozen=True, gc=False):
     """More of the model's thinking. A later `reply_discarded` may withdraw it."""
 
     text: str
     type: Literal["thinking_delta"] = "thinking_delta"
 
 
-class ToolInputDelta(_Event, frozen=True):
+class ToolInputDelta(_Event, frozen=True, gc=False):
     """More of a call's input, as JSON text. A later `reply_discarded` may withdraw the call."""
 
     call_id: str

@@ -195,9 +195,11 @@ class Run(Generic[Out]):
         return self
 
     async def __anext__(self) -> Event:
-        event = await self._outbox.get()
-        if event is None:
-            raise self._entered().take_error() or StopAsyncIteration
+        outbox = self._outbox
+        while (event := outbox.take()) is None:
+            if outbox.is_closed:
+                raise self._entered().take_error() or StopAsyncIteration
+            await outbox.arrival()
         if self._on_event:
             await self._notify(self._on_event, event)
         return event

@@ -73,12 +73,15 @@ class Loop:
     @property
     def citations(self) -> list[dict[str, Any]]:
         has_answer = self._journal.is_answered or self.gave_last_answer
-        return copy.deepcopy(citations_of(self._journal.last_reply)) if has_answer else []
+        citations = citations_of(self._journal.last_reply) if has_answer else []
+        return list(map(copy.deepcopy, citations))
 
     async def run(self) -> Literal["answered", "paused"]:
         """When cancelled, it first stops the calls and records what became of them."""
         budget = self._config.budget
         try:
+            if budget.seconds is None:
+                return await self._converse()
             with anyio.move_on_after(self._ledger.seconds_left):
                 return await self._converse()
             raise LimitReached(f"Used all of Budget(seconds={budget.seconds}).", "seconds")
