@@ -131,6 +131,20 @@ def test_in_a_pipe_a_question_that_can_wait_pauses_the_command(serve):
     assert code == 3 and "question, until 2" in err and '"How many?"' in err
 
 
+@pytest.mark.slow
+def test_a_call_that_is_approved_in_advance_does_not_wait_for_an_earlier_question(serve):
+    serve([call("seats", question="How many?"), call("delete", path="a")], "Done.")
+
+    async def waiting():
+        async with SQLiteStore("chats.db") as store:
+            return [each.name for each in (await store.read("one")).pending]
+
+    tools = "--tools", "waits", "--tools", "kit"
+    with Terminal("run", *tools, *STORE, "--approve", "delete", "go") as terminal:
+        terminal.expect("refuse):")
+        assert anyio.run(waiting) == ["seats"]
+
+
 def test_a_decision_is_recorded_under_the_login(serve, monkeypatch):
     monkeypatch.setenv("LOGNAME", "ann")
     serve(call("delete", path="a"), "Done.")

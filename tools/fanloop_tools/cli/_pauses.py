@@ -67,6 +67,14 @@ class Decider:
                     f"The choices are: {', '.join(dict.fromkeys(known)) or 'none'}."
                 )
 
+    def by_options(self, call: PendingCall) -> Decision | None:
+        """What `--approve` and `--deny` say of a call, if anything."""
+        if call.id in self._deny or call.name in self._deny:
+            return Decision(call.id, "deny", by=login())
+        if call.kind == "approval" and (call.id in self._approve or call.name in self._approve):
+            return Decision(call.id, "approve", by=login())
+        return None
+
     async def decide(self, call: PendingCall, problem: str | None = None) -> Decision | None:
         """`None` if nobody decides by the call's deadline. Cancellation takes the question back.
 
@@ -77,7 +85,7 @@ class Decider:
         return decision and replace(decision, by=login())
 
     async def _choose(self, call: PendingCall, problem: str | None) -> Decision | None:
-        decision = self._from_options(call)
+        decision = self.by_options(call)
         if decision or self._screen is None:
             return decision
         identity = json.dumps([call.via, call.name, call.input], sort_keys=True)
@@ -89,13 +97,6 @@ class Decider:
         if call.kind == "approval" and typed.lower() == _ALWAYS:
             self._always_approved.add(identity)
         return _decision_for(call, typed)
-
-    def _from_options(self, call: PendingCall) -> Decision | None:
-        if call.id in self._deny or call.name in self._deny:
-            return Decision(call.id, "deny")
-        if call.kind == "approval" and (call.id in self._approve or call.name in self._approve):
-            return Decision(call.id, "approve")
-        return None
 
 
 def full_name(call: PendingCall) -> str:

@@ -130,9 +130,17 @@ class Turn:
     async def _decide_pending(self) -> None:
         """Each decision is recorded when it is made, so cancellation loses no typed answer."""
         async with self._deciding:
+            await self._decide_by_options()
             for call in self._conversation.pending:
                 if call not in self._passed_over:
                     await self._decide(call)
+
+    async def _decide_by_options(self) -> None:
+        """All in one write, and before any question, so that these calls wait for no person."""
+        decisions = list(filter(None, map(self._decider.by_options, self._conversation.pending)))
+        if decisions:
+            with suppress(ValueError):  # one has stopped waiting, so each is decided by itself
+                await self._record(*decisions)
 
     async def _decide(self, call: PendingCall) -> None:
         """Ask until an answer fits. A call whose time is up is left for a run to close."""
@@ -158,9 +166,9 @@ class Turn:
     def _waits(self, call: PendingCall) -> bool:
         return call in self._conversation.pending and seconds_left(call) > 0
 
-    async def _record(self, decision: Decision) -> None:
+    async def _record(self, *decisions: Decision) -> None:
         if self._run:
             with suppress(RuntimeError):  # it is just ending
-                return self._run.decide(decision)
+                return self._run.decide(*decisions)
         async with self._running:
-            await self._conversation.decide(decision)
+            await self._conversation.decide(*decisions)
