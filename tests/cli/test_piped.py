@@ -159,6 +159,12 @@ def test_a_pause_is_decided_by_a_later_command(serve):
     assert contents(model.requests[1]) == ["gone", "Denied by the user."]
 
 
+def test_the_ready_made_tools_can_be_named_as_a_module(serve):
+    model = serve("Done.")
+    assert fanloop("run", "go", "--tools", "fanloop_tools")[:2] == (0, "Done.\n")
+    assert [each["name"] for each in model.requests[0]["tools"]] == ["calculator", "update_todos"]
+
+
 def test_a_file_that_the_model_writes_takes_no_librarys_place(serve):
     Path("helpers.py").write_text("NAME = 'local'")
     Path("coder.py").write_text("""

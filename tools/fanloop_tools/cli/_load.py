@@ -76,8 +76,10 @@ def load_servers(path: str, *, approval: bool, elicitation: bool) -> Sequence["S
 
 
 def _tools_of(module: ModuleType) -> list[Any]:
+    names = [*vars(module), *dir(module)]  # in their order, and then any that it imports on demand
+    values = [getattr(module, name) for name in names if not name.startswith("_")]
     # By identity, so that a tool with two names is offered once.
-    public = {id(value): value for name, value in vars(module).items() if not name.startswith("_")}
+    public = {id(value): value for value in values}
     marked = [value for value in public.values() if _is_tool(value)]
     if marked:
         return marked  # the module's other functions are helpers, which the model must not get
