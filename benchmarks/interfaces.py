@@ -24,7 +24,7 @@ from pathlib import Path
 import anyio
 from ag_ui.core import RunAgentInput
 
-from fanloop import Conversation
+from fanloop import Conversation, Decision
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore
 from fanloop.web import AGUIResponse, Show, SSEResponse
@@ -33,14 +33,35 @@ from fanloop_tools import cli
 from . import scenarios
 from .rig import Rig
 
-SHOW = Show(arguments=True, results=True, progress=True, subagent_text=True)
+SHOW = Show(arguments=True, results=True, progress=True, subagent_text=True, edits=True)
+EDIT = {"number": -1}
+ANSWER = 2
+NEED_A_PERSON = ("jobs", "deadlines", "questions")  # no option of the command decides these
 
 
 @asynccontextmanager
-async def new_runs(agent):
+async def new_store():
     with tempfile.TemporaryDirectory() as folder:
-        async with SQLiteStore(Path(folder, "store.db")) as store, Runs(store, agent) as runs:
-            yield runs
+        async with SQLiteStore(Path(folder, "store.db")) as store:
+            yield store
+
+
+async def settle(pending, decide):
+    """Decide each call by itself, as webhooks and people do, or let its deadline pass."""
+    for each in pending:
+        if each.expires_at:
+            await anyio.sleep(max(each.expires_at - time.time(), 0))
+        elif each.kind == "approval":
+            await decide(Decision(each.id, "approve", input=EDIT))
+        else:
+            await decide(Decision(each.id, "answer", ANSWER))
+
+
+async def settle_jobs(conversation):
+    """Settle what is the server's. Returns the calls that are left to the browser."""
+    pending = conversation.pending
+    await settle([each for each in pending if each.kind == "external"], conversation.decide)
+    return [each for each in pending if each.kind != "external"]
 
 
 async def body_of(response):
@@ -53,35 +74,78 @@ async def body_of(response):
     return b"".join(parts)
 
 
-async def through_run(agent, prompt):
-    assert (await agent.run(prompt)).outcome == "answered"
+async def through_run(agent, prompt, conversation=None):
+    result = await agent.run(prompt, conversation=conversation)
+    if result.pending:
+        await settle(result.pending, result.conversation.decide)
+        result = await agent.run(conversation=result.conversation)
+    assert result.outcome == "answered"
 
 
-async def through_stream(agent, prompt):
-    async with agent.stream(prompt) as run:
+async def through_stream(agent, prompt, conversation=None):
+    async with agent.stream(prompt, conversation=conversation) as run:
         async for _ in run:
             pass
-    assert run.result.outcome == "answered"
+    if run.result.pending:
+        await settle(run.result.pending, run.result.conversation.decide)
+        await through_stream(agent, None, run.result.conversation)
+    else:
+        assert run.result.outcome == "answered"
+
+
+async def through_store(agent, prompt):
+    async with new_store() as store, store.open("c") as conversation:
+        await through_run(agent, prompt, conversation)
 
 
 async def through_sse(agent, prompt):
-    body = await body_of(SSEResponse(agent, prompt, show=SHOW))
+    conversation = Conversation()
+    respond = partial(SSEResponse, agent, conversation=conversation, show=SHOW)
+    body = await body_of(respond(prompt))
+    if conversation.pending:
+        left = await settle_jobs(conversation)
+        edits = {each.id: EDIT for each in left if each.kind == "approval"}
+        answers = {each.id: ANSWER for each in left if each.kind == "question"}
+        approvals = dict.fromkeys(edits, True)
+        body = await body_of(respond(approvals=approvals, edits=edits, answers=answers))
     assert b'"outcome":"answered"' in body[-500:], body[-500:]
 
 
 async def through_agui(agent, prompt):
-    message = {"id": "m", "role": "user", "content": prompt}
-    request = RunAgentInput(thread_id="t", run_id="r", messages=[message])
-    body = await body_of(AGUIResponse(agent, request, conversation=Conversation(), show=SHOW))
+    conversation = Conversation()
+
+    def respond(**fields):
+        message = {"id": "m", "role": "user", "content": prompt}
+        request = RunAgentInput(thread_id="t", messages=[message], **fields)
+        return AGUIResponse(agent, request, conversation=conversation, show=SHOW)
+
+    body = await body_of(respond(run_id="1"))
+    if pending := conversation.pending:
+        await settle_jobs(conversation)
+        entries = {
+            "approval": {"status": "resolved", "payload": {"approved": True, "editedArgs": EDIT}},
+            "question": {"status": "resolved", "payload": ANSWER},
+            "external": {"status": "cancelled"},
+        }
+        resume = [{"interruptId": each.id, **entries[each.kind]} for each in pending]
+        body = await body_of(respond(run_id="2", resume=resume))
     assert b'"success"' in body.rpartition(b"data:")[2], body[-500:]
+    assert conversation.status == "answered"
 
 
 async def through_runs(agent, prompt):
-    async with new_runs(agent) as runs:
+    async with new_store() as store, Runs(store, agent) as runs:
         await runs.start("c", prompt)
-        async for _, event in runs.watch("c"):
-            last = event
-    assert last.outcome == "answered", last
+        cursor = None
+        while True:
+            async for reached, _ in runs.watch("c", after=cursor):
+                cursor = reached
+            conversation = await runs.wait("c")
+            if not conversation.pending:
+                break
+            await settle(conversation.pending, partial(runs.decide, "c"))
+            await anyio.sleep(0.1)  # so that a worker can see a deadline pass
+        assert conversation.status == "answered"
 
 
 def in_python(converse, scenario, prompt):
@@ -98,6 +162,7 @@ def by_command(scenario, prompt, *options):
     os.close(screen)
     os.environ["TERM"] = "xterm"
     sys.argv = ["fanloop", "run", prompt, "--agent", f"{scenarios.__name__}:{scenario}", *options]
+    sys.argv += ["--approve", "refund"] * (scenario == "approvals")
     try:
         cli.main()
     except SystemExit as ending:
@@ -108,6 +173,7 @@ def by_command(scenario, prompt, *options):
 INTERFACES = {
     "`run`": partial(in_python, through_run),
     "`stream`": partial(in_python, through_stream),
+    "stored": partial(in_python, through_store),
     "SSE": partial(in_python, through_sse),
     "AG-UI": partial(in_python, through_agui),
     "`Runs`": partial(in_python, through_runs),
@@ -120,24 +186,26 @@ def prompt_for(scenario, size, pace):
     return json.dumps({"scenario": scenario, "size": size, "pace": pace, "trial": uuid.uuid4().hex})
 
 
-def measure(interface, names, sizes, pace, pipe):
+def measure(title, names, sizes, pace, pipe):
     """Sends, for each scenario, the milliseconds of CPU at each size."""
+    interface = INTERFACES[title]
     for scenario in names:
-        interface(scenario, prompt_for(scenario, size=20, pace=0))
         figures = []
-        for size in sizes:
-            gc.collect()
-            began = time.process_time()
-            interface(scenario, prompt_for(scenario, size, pace))
-            figures.append(1e3 * (time.process_time() - began))
+        if not (title.startswith("command") and scenario in NEED_A_PERSON):
+            interface(scenario, prompt_for(scenario, size=20, pace=0))
+            for size in sizes:
+                gc.collect()
+                began = time.process_time()
+                interface(scenario, prompt_for(scenario, size, pace))
+                figures.append(1e3 * (time.process_time() - began))
         pipe.send(figures)
 
 
 @contextmanager
-def started(interface, names, sizes, pace):
+def started(title, names, sizes, pace):
     """Gives the pipe from which the interface's figures come."""
     ours, theirs = multiprocessing.Pipe()
-    arguments = (interface, names, sizes, pace, theirs)
+    arguments = (title, names, sizes, pace, theirs)
     fork = multiprocessing.get_context("fork").Process(target=measure, args=arguments)
     fork.start()
     theirs.close()
@@ -155,33 +223,43 @@ def next_cell(title, pipe):
         sys.exit(f"{title} has failed; its error is above")
 
 
+def print_table(heading, titles, sizes, pace):
+    """`titles` has those of the scenarios, by name."""
+    heading = f"CPU in ms for {' / '.join(f'{size:,}' for size in sizes)} {heading}"
+    print(f"| {heading} | {' | '.join(INTERFACES)} |\n|---|{'--:|' * len(INTERFACES)}", flush=True)
+    with ExitStack() as forks:
+        pipes = {
+            title: forks.enter_context(started(title, titles, sizes, pace)) for title in INTERFACES
+        }
+        for scenario in titles.values():
+            cells = " | ".join(next_cell(title, pipe) for title, pipe in pipes.items())
+            print(f"| {scenario} | {cells} |", flush=True)
+    print(flush=True)
+
+
 def main():
+    known = scenarios.STREAMS | scenarios.CALLS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", help=", ".join(scenarios.SCENARIOS))
-    parser.add_argument("--sizes", type=int, nargs="+", default=[60, 600], help="in deltas")
+    parser.add_argument("scenarios", nargs="*", help=", ".join(known))
+    parser.add_argument("--sizes", type=int, nargs="+", help="in deltas or in calls")
     parser.add_argument("--pace", type=float, default=0.015, help="seconds before each delta")
     parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     options = parser.parse_args()
-    if unknown := set(options.scenarios) - set(scenarios.SCENARIOS):
+    if unknown := set(options.scenarios) - set(known):
         parser.error(f"unknown scenario {', '.join(unknown)}")
-    sizes = [20] if options.tiny else options.sizes
+    chosen = options.scenarios or known
+    given_sizes = [20] if options.tiny else options.sizes
     pace = 0 if options.tiny else options.pace
-
-    title = (
-        f"CPU in ms for {' / '.join(f'{size:,}' for size in sizes)} deltas, {1e3 * pace:g} ms apart"
-    )
-    print(f"| {title} | {' | '.join(INTERFACES)} |\n|---|{'--:|' * len(INTERFACES)}", flush=True)
-    with Rig(strict=False) as rig, ExitStack() as forks:
+    tables = [
+        (f"deltas, {1e3 * pace:g} ms apart", scenarios.STREAMS, [40, 400], pace),
+        ("calls in one reply", scenarios.CALLS, [20, 200], 0),
+    ]
+    with Rig(strict=False) as rig:
         os.environ.clear()
         os.environ.update(rig.env)
-        names = options.scenarios or list(scenarios.SCENARIOS)
-        pipes = {
-            title: forks.enter_context(started(each, names, sizes, pace))
-            for title, each in INTERFACES.items()
-        }
-        for scenario in names:
-            cells = " | ".join(next_cell(title, pipe) for title, pipe in pipes.items())
-            print(f"| {scenarios.SCENARIOS[scenario]} | {cells} |", flush=True)
+        for heading, titles, sizes, delay in tables:
+            if titles := {name: title for name, title in titles.items() if name in chosen}:
+                print_table(heading, titles, given_sizes or sizes, delay)
 
 
 if __name__ == "__main__":

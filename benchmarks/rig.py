@@ -1,5 +1,6 @@
 """The processes of a benchmark run: one server, and one worker for each contender."""
 
+import compileall
 import hashlib
 import json
 import os
@@ -72,6 +73,12 @@ def peers_python():
         )
         (folder / "installed").touch()
     return python
+
+
+def compile_bytecode():
+    """As installing does. Where Python may write none, a start would compile fanloop but no peer."""
+    for package in ("runtime", "tools"):
+        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 class Rig(ExitStack):

@@ -1,6 +1,6 @@
 """Conversations that each lean on one feature: the agents, and what the model says to them.
 
-A prompt names its scenario, a size in deltas, and the seconds before each delta.
+A prompt names its scenario, a size in deltas or in calls, and the seconds before each delta.
 """
 
 import json
@@ -8,8 +8,9 @@ import json
 import anyio
 from pydantic import BaseModel
 
-from fanloop import Agent, Context, Limits, tool
+from fanloop import Agent, Context, Deferred, Limits, Tool, tool
 from fanloop.testing import Reply, call
+from fanloop_tools import keep_long_results
 
 from .workloads import DELTA_SIZE, MODEL, filler
 
@@ -39,6 +40,44 @@ async def build(ctx: Context[None], steps: int, pace: float) -> str:
     return "Built."
 
 
+async def look_up(number: int) -> str:
+    """Look an order up."""
+    return "A lamp."
+
+
+@tool(approval=True)
+async def refund(number: int) -> str:
+    """Refund an order."""
+    return "Refunded."
+
+
+async def hand_off(number: int) -> Deferred:
+    """Begin a job."""
+    return Deferred({"job": number})
+
+
+async def nap(number: int) -> Deferred:
+    """Let some time pass."""
+    return Deferred(expires_after=0.5, default="Time has passed.")
+
+
+@tool(idempotent=True)
+async def ask(ctx: Context[None], number: int) -> int:
+    """Ask for the seats of a booking."""
+    return await ctx.ask(f"How many seats for booking {number}?", int)
+
+
+async def unlock(ctx: Context[None], number: int) -> str:
+    """Add a tool."""
+    ctx.add_tools(Tool(save, name=f"save_{number}"))
+    return "Added."
+
+
+async def export(number: int) -> str:
+    """Give a long text."""
+    return "A row of the export.\n" * 3000
+
+
 async def guardrail(request, next):
     reply = await next(request)
     assert "guarantee" not in reply.text
@@ -60,8 +99,15 @@ background = text.replace(tools=[build])
 nested = text.replace(
     tools=[text.replace(tools=[text.as_tool("helper", "Helps.")]).as_tool("helper", "Helps.")]
 )
+plain = text.replace(tools=[look_up])
+approvals = text.replace(tools=[refund])
+jobs = text.replace(tools=[hand_off])
+deadlines = text.replace(tools=[nap])
+questions = text.replace(tools=[ask])
+changing = text.replace(tools=[unlock])
+long_output = text.replace(tools=[export], tool_middleware=[keep_long_results()])
 
-SCENARIOS = {
+STREAMS = {
     "text": "Text",
     "guarded": "Text behind a guardrail",
     "tool_input": "A tool's input",
@@ -71,7 +117,18 @@ SCENARIOS = {
     "nested": "The same, two sub-agents deep",
     "background": "Progress of a background call",
 }
-"""The title of each, by the name of its agent."""
+"""The title of each, by the name of its agent. Their size is in deltas."""
+
+CALLS = {
+    "plain": "Plain calls, to compare",
+    "approvals": "Approvals, edited",
+    "jobs": "`Deferred` jobs",
+    "deadlines": "Waits that expire",
+    "questions": "`ctx.ask`",
+    "changing": "Calls that add a tool",
+    "long_output": "Results of 63 kB, kept",
+}
+"""The same for those whose size is the number of calls in one reply."""
 
 _rounds_done = {}  # by trial, since a summary hides the earlier rounds
 
@@ -85,6 +142,8 @@ def respond(request, prompt):
 def _parts(request, prompt):
     size = prompt["size"]
     replies = len(request["messages"]) // 2
+    if prompt["scenario"] in CALLS:
+        return _calls(request, size)
     match prompt["scenario"]:
         case "text" | "guarded":
             return [filler(size * DELTA_SIZE)]
@@ -104,6 +163,16 @@ def _parts(request, prompt):
             if done < size // _DELTAS_A_ROUND:
                 _rounds_done[prompt["trial"]] = done + 1
                 return [filler(10 * DELTA_SIZE), *[call("save", text=filler(4 * DELTA_SIZE))] * 2]
+    return ["Done."]
+
+
+def _calls(request, size):
+    """Calls of the agent's one tool. The answer comes only if each has had a good result."""
+    if len(request["messages"]) == 1:
+        return [call(request["tools"][0]["name"], number=number) for number in range(size)]
+    results = [each for each in request["messages"][2]["content"] if each["type"] == "tool_result"]
+    if len(results) != size or any(each.get("is_error") for each in results):
+        raise ValueError(f"These are not {size} good results: {str(results)[:300]}")
     return ["Done."]
 
 

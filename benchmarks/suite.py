@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from .contenders import CONTENDERS, HEADLINE
+from .rig import compile_bytecode
 from .workloads import TENFOLD, UPLOADS, WIDTH, WORKLOADS, Setup, percentile
 
 CLOSEST = ("fanloop", "handwritten")
@@ -97,6 +98,7 @@ class Suite:
         return figures
 
     def startup(self):
+        compile_bytecode()
         names = [name for name in self.names if name not in ("sdk", "handwritten", "floor")]
         runs = [{name: self.rig.startup(name) for name in names} for _ in range(self.repeats or 2)]
         return {name: [run[name] for run in runs] for name in names}

@@ -1,17 +1,6 @@
-"""Times each feature on a small and a large input: `python -m benchmarks.features`.
+"""The cases of an agent and its conversation."""
 
-The scripted model answers at once and in process, so its work is in the times, as is that of an MCP
-server's process. A time is the median of several runs after one to warm up. Every run's outcome is
-checked.
-"""
-
-import argparse
-import gc
 import json
-import statistics
-import subprocess
-import sys
-import time
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import count
@@ -21,40 +10,13 @@ from tempfile import TemporaryDirectory
 import anyio
 import numpy
 
-from fanloop import Agent, Budget, Client, Conversation, Limits, ModelReply, Tool, tool
+from fanloop import Agent, Budget, Client, Context, Conversation, Limits, ModelReply, Tool, tool
 from fanloop.stores import SQLiteStore
-from fanloop.testing import Cassette, Reply, ScriptedModel, call
-from fanloop_tools import calculator, file_tools, shell_tool
-from fanloop_tools.mcp import Server
+from fanloop.testing import Cassette, Reply, call
 
-from .scenarios import Table, asks_for_a_summary
-from .workloads import MODEL
-
-MCP_SERVER = Path(__file__).parents[1] / "tests" / "mcp_servers" / "official.py"
-LINE = "The quick brown fox jumps over the lazy dog again.\n"
-
-
-@tool(read_only=True)
-async def fetch() -> str:
-    return "x" * 300
-
-
-def agent_for(*steps, respond=None, window=None, **settings):
-    model = ScriptedModel(
-        *steps, respond=respond, context_window=window, record=False, strict=False
-    )
-    return Agent(
-        MODEL, client=model.client(), max_rounds=10_000, max_parallel_calls=256, **settings
-    )
-
-
-async def one_round(tools, calls, expected):
-    agent = agent_for(Reply(*calls, delta_size=4096), "Done.", tools=tools)
-    results = (await agent.run("Go.")).conversation.messages[2]["content"]
-    assert len(results) == len(calls)
-    assert not any(each.get("is_error") for each in results), results[0]
-    for result in results:
-        assert expected in result["content"], result
+from ..scenarios import Table, asks_for_a_summary
+from ..workloads import MODEL
+from .common import LINE, agent_for, fetch, one_round, plain
 
 
 async def subagents(size):
@@ -96,12 +58,6 @@ async def compaction(size, **settings):
     result = await agent_for(respond=respond, tools=[fetch], **settings).run("Go.")
     assert result.text == "Done."
     assert summaries
-
-
-async def calculate(size):
-    await one_round(
-        [calculator], [call("calculator", expression="(17.5 + 4) * 2 ** 10")] * size, "22016"
-    )
 
 
 async def mended_output(size):
@@ -157,16 +113,6 @@ async def strict_schema(size):
 
     strict = Tool(save, schema=schema, params={"strict": True})
     await one_round([strict], [call("save", **dict.fromkeys(fields, 1))], f"Saved {size}.")
-
-
-def plain(run, **settings):
-    """A case that needs no setting up. A case is a context manager that gives the function to time."""
-
-    @asynccontextmanager
-    async def case(size):
-        yield partial(run, size, **settings)
-
-    return case
 
 
 @asynccontextmanager
@@ -239,7 +185,7 @@ async def stored_subagents(size):
 
 @asynccontextmanager
 async def for_tenants(size):
-    agent = Agent(MODEL, tools=[Tool(fetch.function, name=f"fetch_{n}") for n in range(size)])
+    agent = Agent(MODEL, tools=numbered_tools(size))
 
     async def run():
         for number in range(100):
@@ -262,63 +208,43 @@ async def replayed(run, size):
         yield in_cassette
 
 
-@asynccontextmanager
-async def mcp_calls(size, *, ordered=False, **where):
-    """Calls keep their order unless the server marks their tool as read-only, as it does `text`."""
-    step, expected = (call("s__plants"), "fern") if ordered else (call("s__text", size=9), "x" * 9)
-    async with Server("s", **where) as server:
-        yield partial(one_round, server.tools, [step] * size, expected)
+def numbered_tools(size, **options):
+    return [Tool(fetch.function, name=f"fetch_{n}", **options) for n in range(size)]
+
+
+async def many_questions(size):
+    """Each answer ends a pause, after which the tool is run again from its beginning."""
+
+    @tool(idempotent=True)
+    async def interview(ctx: Context[None]) -> int:
+        return sum([await ctx.ask(f"How many on day {n}?", int) for n in range(size)])
+
+    agent = agent_for(call("interview"), "Done.", tools=[interview])
+    result = await agent.run("Go.")
+    while result.pending:
+        await result.conversation.answer(result.pending[0].id, 1)
+        result = await agent.run(conversation=result.conversation)
+    assert result.conversation.messages[2]["content"][0]["content"] == str(size)
 
 
 @asynccontextmanager
-async def mcp_over_http(size):
-    with subprocess.Popen([sys.executable, MCP_SERVER, "0"], stdout=subprocess.PIPE) as process:
-        try:
-            async with mcp_calls(
-                size, url=f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
-            ) as run:
-                yield run
-        finally:
-            process.kill()
+async def among_hidden_tools(size):
+    """Each of 20 rounds adds a hidden tool, and calls the one that the round before has added."""
+    hidden = numbered_tools(max(size, 21), hidden=True)
+
+    async def add(ctx: Context[None], name: str) -> str:
+        ctx.add_tools(name)
+        return "Added."
+
+    async def run():
+        steps = [[call("add", name=f"fetch_{n + 1}"), call(f"fetch_{n}")] for n in range(20)]
+        agent = agent_for(call("add", name="fetch_0"), *steps, "Done.", tools=[add, *hidden])
+        items = (await agent.run("Go.")).conversation.transcript()
+        assert sum(item.type == "call" and item.state == "ok" for item in items) == 41
+
+    yield run
 
 
-@asynccontextmanager
-async def in_a_tree(step, size):
-    with TemporaryDirectory() as root:
-        for n in range(size):
-            (folder := Path(root, f"{n // 100:03}")).mkdir(exist_ok=True)
-            (folder / f"{n}.txt").write_text(LINE * 40)
-        (folder / "last.md").write_text("needle 7\n")
-        yield partial(one_round, file_tools(root), [step], "last.md")
-
-
-@asynccontextmanager
-async def in_a_file(make_calls, expected, size):
-    with TemporaryDirectory() as root:
-        Path(root, "f").write_text(LINE * (size - 1) + "needle\n", newline="\r\n")
-        yield partial(one_round, file_tools(root), make_calls(size), expected)
-
-
-@asynccontextmanager
-async def shell(size):
-    command = f"head -c {size} /dev/zero | tr '\\0' x; echo end"
-    yield partial(one_round, [shell_tool(approval=False)], [call("shell", command=command)], "xend")
-
-
-def read_end(size):
-    return [call("read_file", path="f", start_line=max(1, size - 9))]
-
-
-def write(size):
-    # Other content would need a read in an earlier reply. The file is saved anew either way.
-    return [call("write_file", path="f", content=LINE * (size - 1) + "needle\n")]
-
-
-def edit(_):
-    return [call("edit_file", path="f", old_text="needle", new_text="needle")]
-
-
-# The feature, its unit, the small and the large size, and the case.
 CASES = [
     ("Sub-agents at once, two requests each", "sub-agents", 1, 100, plain(subagents)),
     ("Sub-agents at once, two deep, in SQLite", "sub-agents", 10, 100, stored_subagents),
@@ -359,64 +285,6 @@ CASES = [
         200,
         plain(compaction, limits=Limits(compact_at=1000)),
     ),
-    (
-        "MCP over stdio, one round",
-        "calls",
-        1,
-        200,
-        partial(mcp_calls, command=sys.executable, args=[MCP_SERVER]),
-    ),
-    (
-        "MCP over stdio, one round in order",
-        "calls",
-        1,
-        200,
-        partial(mcp_calls, ordered=True, command=sys.executable, args=[MCP_SERVER]),
-    ),
-    ("MCP over HTTP, one round", "calls", 1, 200, mcp_over_http),
-    (
-        "Search, 2 kB a file",
-        "files",
-        10,
-        10_000,
-        partial(in_a_tree, call("search_files", pattern=r"needle \d")),
-    ),
-    ("List by glob", "files", 10, 10_000, partial(in_a_tree, call("list_files", glob="**/*.md"))),
-    ("Read the last ten lines", "lines", 10, 200_000, partial(in_a_file, read_end, "needle")),
-    ("Write", "lines", 10, 20_000, partial(in_a_file, write, "Wrote")),
-    ("Edit", "lines", 10, 200_000, partial(in_a_file, edit, "Replaced 1")),
-    ("Shell output", "bytes", 10, 100_000_000, shell),
-    ("Calculator, one round", "calls", 1, 200, plain(calculate)),
+    ("Questions from one call, a pause each", "questions", 20, 200, plain(many_questions)),
+    ("20 rounds that each add a hidden tool", "tools", 100, 1000, among_hidden_tools),
 ]
-
-
-async def milliseconds(case, size, repeats):
-    times = []
-    async with case(size) as run:
-        gc.collect()
-        for _ in range(repeats + 1):
-            start = time.perf_counter()
-            await run()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times[1:]) * 1000
-
-
-async def main(options):
-    print("| Feature | Unit | Small | ms | Large | ms |\n|---|---|--:|--:|--:|--:|")
-    for name, unit, small, large, case in CASES:
-        if options.only.lower() in name.lower():
-            sizes = [min(small, 20)] * 2 if options.tiny else [small, large * options.scale]
-            repeats = 1 if options.tiny else options.repeats
-            cells = [f"{size:,} | {await milliseconds(case, size, repeats):,.2f}" for size in sizes]
-            print(f"| {name} | {unit} | {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "only", nargs="?", default="", help="run only the features whose names hold this text"
-    )
-    parser.add_argument("--tiny", action="store_true", help="small sizes, to check that it works")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the large sizes")
-    parser.add_argument("--repeats", type=int, default=3)
-    anyio.run(main, parser.parse_args())
