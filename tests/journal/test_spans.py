@@ -2,11 +2,12 @@
 
 import json
 
+import anyio
 import pytest
-from support import scripted
+from support import noting, scripted
 
 from fanloop import Conversation, RequestRejected, tool
-from fanloop.testing import Failure, call
+from fanloop.testing import Failure, Reply, call
 from fanloop.web import Show
 
 
@@ -129,3 +130,17 @@ def test_the_wait_of_a_prompt_for_a_busy_conversation_belongs_to_its_own_turn():
     ).transcript()
     assert first.spans == ()
     assert [(span.kind, span.time, span.duration) for span in second.spans] == [("busy", 100, 60)]
+
+
+async def test_a_call_that_ends_before_its_reply_keeps_its_own_times():
+    finished = anyio.Event()
+
+    def watch(event):
+        if event.type == "tool_finished":
+            finished.set()
+
+    first = Reply(call("look"), "Meanwhile.", finished.wait)
+    tools = [noting("look", [], read_only=True)]
+    agent, _ = scripted(first, "Done.", tools=tools, observers=[watch])
+    _, reply, look, _ = (await agent.run("Go.")).conversation.transcript()
+    assert look.time + (look.duration or 0) <= reply.time

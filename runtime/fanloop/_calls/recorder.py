@@ -3,7 +3,6 @@
 from logging import WARNING
 from time import perf_counter, time
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from .._journal.calls import CallState
@@ -21,22 +20,19 @@ from .slots import NotStarted
 _FAILURES: dict[CallOutcome, Failure] = {"timeout": "timeout", "interrupted": "unknown"}
 
 
-class _Finished(Struct, frozen=True):
-    execution: Execution
-    content: Content
-    duration: float
-
-
 class OutcomeRecorder:
     """Owns the outcomes that are not yet in the journal, and the round's room for results.
 
     An event goes out as soon as its call settles. The entry has to wait for the call's reply, so
     the outcome of a call that started early is held until that reply is kept or discarded.
+
+    Attributes:
+        due: The calls that `record` will take, each with its result, should it be closed.
     """
 
     def __init__(self, environment: Environment) -> None:
-        self.due: list[_Finished] = []
-        self._held: list[_Finished] = []
+        self.due: dict[Execution, CallResult] = {}
+        self._held: dict[Execution, CallResult] = {}
         self._environment = environment
         self._journal = environment.turn.journal
         self._untimed: list[CallTiming] = []  # each `start` is still by `perf_counter`
@@ -59,12 +55,19 @@ class OutcomeRecorder:
         now = perf_counter()
         began = execution.began or now
         duration = now - began
+        call = execution.call
         if outcome.kind != "paused" or outcome.wait or outcome.exception:
             waiting = self._held if is_early else self.due
-            waiting.append(_Finished(execution, content, duration))
+            waiting[execution] = CallResult(
+                call.id,
+                content,
+                is_error=outcome.kind != "ok",
+                failure=_failure_of(execution),
+                duration=round(duration, 6),
+                at=time(),
+            )
         if execution.began is None:
             return
-        call = execution.call
         queued = began - execution.queued_at
         self._untimed.append(CallTiming(call.id, call.name, outcome.kind, began, queued, duration))
         self._environment.emitter.emit(
@@ -107,7 +110,7 @@ class OutcomeRecorder:
         self._environment.turn.append(result)
 
     def keep_early(self) -> None:
-        self.due += self._held
+        self.due |= self._held
         self._held.clear()
 
     def forget_early(self) -> None:
@@ -116,41 +119,30 @@ class OutcomeRecorder:
     def record(self) -> list[Execution]:
         """Add the outcomes that are due to the journal, and say which calls that has closed."""
         due = self.due
-        self.due = []
+        self.due = {}
         closed = []
-        for finished in due:
-            if result := self._result_of(finished):
-                self._environment.turn.append(result)
-                closed.append(finished.execution)
+        for execution, result in due.items():
+            closing_entry = self._instead_of(execution, result) if result.is_error else result
+            if closing_entry:
+                self._environment.turn.append(closing_entry)
+                closed.append(execution)
         return closed
 
-    def _result_of(self, finished: _Finished) -> CallResult | None:
-        """The entry that closes a call. If the call stays open, this records why instead."""
-        execution = finished.execution
+    def _instead_of(self, execution: Execution, error: CallResult) -> CallResult | None:
+        """What closes a call that has not succeeded. If it stays open, this records why."""
         outcome = execution.outcome
-        call_id = execution.call.id
-        duration = round(finished.duration, 6)
-        if outcome.kind == "ok":
-            return CallResult(call_id, finished.content, duration=duration, at=time())
-
-        call = self._journal.calls[call_id]
+        call = self._journal.calls[error.id]
         job = outcome.wait if outcome.wait and outcome.wait.kind == "external" else None
         if call.early_answer and (job or outcome.kind in ("interrupted", "timeout")):
             return call.early_answer
         if job and not call.has_started:
             # Only its start tells a `read_only` tool's job from a call of an `external` tool.
-            self._environment.turn.append(Started(call_id, job.at - duration, repeatable=True))
+            began = job.at - error.duration
+            self._environment.turn.append(Started(call.id, began, repeatable=True))
         if outcome.kind == "paused":
             self._environment.turn.append(self._pause(execution))
             return None
-        if outcome.kind == "interrupted" and self._suspend(execution):
-            return None
-        failure = _FAILURES.get(outcome.kind, "error")
-        if isinstance(outcome.exception, NotStarted):
-            failure = "unknown" if execution.ran_before else "not_run"
-        return CallResult(
-            call_id, finished.content, is_error=True, failure=failure, duration=duration, at=time()
-        )
+        return None if outcome.kind == "interrupted" and self._suspend(execution) else error
 
     def _content_for_model(self, execution: Execution, still_to_come: int) -> Content:
         kind = execution.outcome.kind
@@ -187,3 +179,9 @@ class OutcomeRecorder:
             text = str(execution.outcome.content)
             self._environment.turn.append(Suspended(execution.call.id, text, unstarted))
         return True
+
+
+def _failure_of(execution: Execution) -> Failure:
+    if isinstance(execution.outcome.exception, NotStarted):
+        return "unknown" if execution.ran_before else "not_run"
+    return _FAILURES.get(execution.outcome.kind, "error")
