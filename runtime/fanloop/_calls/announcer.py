@@ -1,5 +1,7 @@
 """Tells listeners of the calls that wait, while their run works on."""
 
+from collections.abc import Collection
+
 from .._journal.entries import Waiting, WaitsFor, unnest
 from .._turn.decisions import pending_calls
 from ..events import CallsPending
@@ -13,7 +15,7 @@ class Announcer:
     def __init__(self, environment: Environment, caller: Execution | None) -> None:
         self._environment = environment
         self._caller = caller
-        self._announced: set[tuple[str, WaitsFor | None]] = set()
+        self._announced: Collection[tuple[str, WaitsFor | None]] = ()
         self._position = 0  # in the journal, as of the last look
 
     def announce(self) -> None:
@@ -24,7 +26,7 @@ class Announcer:
         if not any(isinstance(entry, Waiting) for _, entry in map(unnest, news)):
             return
         waiting = {(call.pending_id, call.waits_for) for call, _ in journal.waiting_calls()}
-        if waiting <= self._announced:
+        if waiting.issubset(self._announced):
             return
         self._announced = waiting
         # The person who decides listens to the outermost run, so each run above announces them too.

@@ -277,10 +277,7 @@ class Execution:
         args, kwargs = tool.bind(call, self._context)
         if tool.is_async or self._slots is None:
             return await tool.function(*args, **kwargs)
-        # An iterator may be tied to its thread, as a database's cursor is.
-        value = await self._slots.run_in_thread(
-            lambda: read_iterators(tool.function(*args, **kwargs))
-        )
+        value = await self._slots.run_in_thread(partial(_call_eagerly, tool, args, kwargs))
         return await value if inspect.isawaitable(value) else value
 
     def _call_and_read(self, tool: Tool[Any]) -> Any:
@@ -470,3 +467,8 @@ class Execution:
         if not text:
             return f"The tool failed with {type(error).__name__}."
         return text + _EARLIER_ATTEMPT if may_have_run else text
+
+
+def _call_eagerly(tool: Tool[Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """An iterator may be tied to its thread, as a database's cursor is, so it is read there."""
+    return read_iterators(tool.function(*args, **kwargs))

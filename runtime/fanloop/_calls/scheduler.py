@@ -5,9 +5,8 @@ effect. Any other call starts only once its start is durable.
 """
 
 import contextvars
-import math
 from collections import deque
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 from operator import attrgetter
 from time import time
@@ -22,6 +21,7 @@ from .._event_loop import Flag, TaskGroup
 from .._journal.calls import CallState, OpenCall
 from .._journal.content import Block, calling_code
 from .._journal.entries import Backgrounded, ServerStarted, Started
+from .._journal.journal import Journal
 from .._journal.repair import is_fresh_id
 from .._tools.tool import Tool
 from .._tools.toolsets import not_executed
@@ -69,7 +69,7 @@ class Scheduler:
         self._early: dict[Execution, None] = {}  # offered by a reply that is not yet recorded
         self._round_deadlines: dict[Execution, float] = {}  # when each goes to the background
         self._starting: deque[Execution] = deque()
-        self._stuck: list[Execution] = []  # timed out, but their tools may still be running
+        self._stuck: Sequence[Execution] = ()  # timed out, but their tools may still be running
         self._has_had_question = False  # from a tool that keeps its run, which then never pauses
         self._has_new_waits = False  # since `_expiry` last looked
         self._takes_offers = True  # every call of this reply so far has started early
@@ -142,22 +142,20 @@ class Scheduler:
         """Wait until each call of the last reply has a first result, or none can go on."""
         if self._early:
             await self._confirm_early()
-        if new_calls := self._new_calls():
-            rulings = await rule_on_new_calls(self._environment, new_calls)
-            for call in self._new_calls():  # a decision may have come during a ruling
-                self._take_on(call, rulings.get(call.id))
+        if not self._executions.keys() >= self._journal.calls.keys():
+            await self._take_on_new_calls()
         self._may_background = may_background
         if not may_background:
             self._round_deadlines.clear()
         if self._journal.calls:
-            await self._attend(until=lambda: not self._journal.awaited)
+            await self._attend(until=_is_round_over)
         for execution in self._plan.running:  # the round is over, so these are background calls
             if execution.tool and execution.tool.overlap_in_background:
                 self._plan.step_aside(execution)
 
     async def wait_for_news(self) -> None:
         """Wait until there is a late result or steering for the model, or no call can go on."""
-        await self._attend(until=lambda: self._journal.has_held_input)
+        await self._attend(until=attrgetter("has_held_input"))
 
     def notice_steering(self) -> None:
         """End any wait, so that the model gets the user's words."""
@@ -204,6 +202,11 @@ class Scheduler:
         self._recorder.keep_early()
         self._early.clear()
         self._has_new_waits |= self._plan.has_parked
+
+    async def _take_on_new_calls(self) -> None:
+        rulings = await rule_on_new_calls(self._environment, self._new_calls())
+        for call in self._new_calls():  # a decision may have come during a ruling
+            self._take_on(call, rulings.get(call.id))
 
     def _new_calls(self) -> list[OpenCall]:
         """The open calls that this run has not taken on."""
@@ -302,7 +305,7 @@ class Scheduler:
 
     # Moving the calls along
 
-    async def _attend(self, until: Callable[[], bool]) -> None:
+    async def _attend(self, until: Callable[[Journal], bool]) -> None:
         """Record results and start calls, until the loop can go on or no call is running."""
         self._is_attended = True
         try:
@@ -321,21 +324,20 @@ class Scheduler:
                 self._spawn(ready)
                 if self._change.is_set():
                     continue
-                if until() or not self._plan.running:
+                if until(self._journal) or not self._plan.running:
                     return
                 self._announce_pending()
-                await self._until_changed(self._change)
+                if self._round_deadlines or self._waits.open:
+                    await self._until_changed_or_due(self._change)
+                else:
+                    await self._change.wait()
         finally:
             self._is_attended = False
 
-    async def _until_changed(self, change: Flag) -> None:
-        deadline = min(self._round_deadlines.values(), default=math.inf)
-        deadline = min(deadline, self._waits.next_deadline) if self._waits.open else deadline
-        if deadline == math.inf:
+    async def _until_changed_or_due(self, change: Flag) -> None:
+        deadline = min([self._waits.next_deadline, *self._round_deadlines.values()])
+        with anyio.CancelScope(deadline=deadline):
             await change.wait()
-        else:
-            with anyio.CancelScope(deadline=deadline):
-                await change.wait()
 
     def _advance_unattended(self) -> None:
         """Record results and start calls, while the loop is busy with a request."""
@@ -435,7 +437,7 @@ class Scheduler:
         elif execution in self._plan.running:
             self._plan.finish(execution)
         if tool and execution.is_still_running and (tool.exclusive or not tool.read_only):
-            self._stuck.append(execution)
+            self._stuck = [*self._stuck, execution]
         is_early = execution in self._early
         self._recorder.report(execution, is_early=is_early, open_calls=len(self._executions))
         subagents = execution.subagents
@@ -467,6 +469,10 @@ class Scheduler:
             while execution.phase is not Phase.SETTLED:
                 self._change = self._environment.loop.flag()
                 await self._change.wait()
+
+
+def _is_round_over(journal: Journal) -> bool:
+    return not journal.awaited
 
 
 def _access(execution: Execution) -> Access:

@@ -66,8 +66,8 @@ class Journal:
         self._last_stop: str | None = None
         self._is_last_reply_final = False  # it ended the turn, and no input has followed
         self._ending: Ended | None = None
-        self._failures: list[str] = []
-        self._sleeps: list[Slept] = []
+        self._failures: tuple[str, ...] = ()
+        self._sleeps: tuple[Slept, ...] = ()
         self._queued: dict[str, Queued] = {}
         self._selection: Mapping[str, Choice] = {}
         self._last_declared: list[dict[str, Any]] | None = None
@@ -165,7 +165,7 @@ class Journal:
             scheduled: The ids of the open calls that the run has taken as far as it can.
             is_busy: Some of those are under way: in the background, or since a decision.
         """
-        if any(call_id not in scheduled for call_id in self._calls.by_id):
+        if self.calls and any(call_id not in scheduled for call_id in self.calls):
             return Step.RUN_CALLS
         if self._calls.awaited:
             return Step.RUN_CALLS if is_busy else Step.PAUSE

@@ -28,7 +28,7 @@ class BeforeTurn(msgspec.Struct, frozen=True, gc=False):
 
     history: Checkpoint
     effects: int
-    rewind_note: list[Block]
+    rewind_note: tuple[Block, ...]
     was_answered: bool
     ending: Ended | None
     allowance: Allowance

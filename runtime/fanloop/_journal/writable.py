@@ -3,7 +3,7 @@
 Only `Turn` adds to a conversation's journal. All other code gets it as a `Journal`, and reads it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from msgspec.json import encode
@@ -24,7 +24,7 @@ from .content import (
 )
 from .entries import Entry
 from .history import Checkpoint
-from .inbox import Inbox
+from .inbox import Blocks, Inbox
 from .journal import Journal
 from .late_results import as_late
 from .repair import has_side_effects, result_block
@@ -39,7 +39,7 @@ class WritableJournal(Journal):
         super().__init__(call_ids)
         self._parent: tuple[Self, Nesting] | None = None  # while a sub-agent's call is open
         self._last_request_tokens = 0
-        self._rewind_note: list[Block] = []  # goes ahead of the next prompt
+        self._rewind_note: Blocks = ()  # goes ahead of the next prompt
 
     def add(self, entry: Entry) -> None:
         """Append an entry, here and in the journals above. Raises if it does not fit the state."""
@@ -117,7 +117,7 @@ class WritableJournal(Journal):
                 if entry.unstarted:
                     calls.requeue(entry.id, is_approved=calls.by_id[entry.id].was_approved)
             case entries.Steering():
-                self._inbox.steering += entry.content
+                self._inbox.steering += tuple(entry.content)
                 self._note_id(entry.id)
             case entries.Delivery():
                 self._note_steering(self._inbox.steering)
@@ -128,7 +128,7 @@ class WritableJournal(Journal):
             case entries.Lost():
                 self._streaming_effects.clear()
                 self._effects += [Effect({"name": name}, None) for name in entry.tools]
-                self._inbox.queued_words += entry.note
+                self._inbox.queued_words += tuple(entry.note)
             case entries.Worked():
                 seconds = self._allowance.seconds + entry.seconds
                 self._allowance = replace(self._allowance, seconds=seconds)
@@ -140,9 +140,9 @@ class WritableJournal(Journal):
                 self._rewind(entry)
             case entries.Ended():
                 self._ending = entry
-                self._sleeps.clear()
+                self._sleeps = ()
                 if entry.error:
-                    self._failures.append(entry.error)
+                    self._failures += (entry.error,)
             case entries.Resumed():
                 if self._ending and self._ending.error == LimitReached.__name__:
                     self._allowance = Allowance()
@@ -151,7 +151,7 @@ class WritableJournal(Journal):
                 self._queued[entry.id] = entry
                 self._note_id(entry.id)
             case entries.Slept():
-                self._sleeps.append(entry)
+                self._sleeps += (entry,)
             case entries.Selection():
                 self._selection = {**self._selection, **entry.choices}
             case entries.ClientTools():
@@ -181,14 +181,14 @@ class WritableJournal(Journal):
         if entry.source == "prompt":
             self._begin_turn(entry.content, self._history.checkpoint())
             self._inbox.queued_words += self._rewind_note
-            self._rewind_note = []
-            self._sleeps.clear()
+            self._rewind_note = ()
+            self._sleeps = ()
             if entry.id is not None:
                 self._queued.pop(entry.id, None)
         elif entry.source == "steering":
             self._note_steering(entry.content)
         self._note_id(entry.id)
-        self._inbox.queued_words += entry.content
+        self._inbox.queued_words += tuple(entry.content)
         self._expect_reply()
 
     def _begin_turn(self, prompt: list[Block], history: Checkpoint) -> None:
@@ -207,7 +207,7 @@ class WritableJournal(Journal):
         self._allowance = Allowance()
         self._ending = None
 
-    def _note_steering(self, words: list[Block]) -> None:
+    def _note_steering(self, words: Sequence[Block]) -> None:
         if self._turns and words:
             turn = self._turns[-1]
             self._turns[-1] = replace(turn, steering=[*turn.steering, *words])
@@ -248,13 +248,13 @@ class WritableJournal(Journal):
         if reply.stop_reason != OwnStop.INTERRUPTED:
             self._allowance = replace(self._allowance, rounds=self._allowance.rounds + 1)
         if reply.content:
-            self._failures.clear()
+            self._failures = ()
             self._end_outage()
             self._note_reply(() if then is Then.ASK_AGAIN else _called_in(reply.content))
 
     def _end_outage(self) -> None:
         """The model has replied. If to a sub-agent, that is progress for the turns above too."""
-        self._sleeps.clear()
+        self._sleeps = ()
         if self._parent:
             self._parent[0]._end_outage()
 
@@ -341,7 +341,7 @@ class WritableJournal(Journal):
         self._selection = before.selection
         self._streaming_effects.clear()
         self._inbox = Inbox()
-        self._rewind_note = before.rewind_note + entry.note
+        self._rewind_note = (*before.rewind_note, *entry.note)
 
 
 def _with_edit(content: Content, call: Block) -> Content:
