@@ -4,7 +4,7 @@ import anyio
 import pytest
 from support import Held, contents, noting, results, said, scripted
 
-from fanloop import Decision
+from fanloop import Conversation, Decision
 from fanloop.testing import call
 
 
@@ -83,3 +83,31 @@ async def test_a_decision_while_a_sub_agent_pauses_is_carried_out_once(moment):
         async for _ in run:
             await anyio.lowlevel.checkpoint()
     assert (ran, contents(model.requests[1])) == (["pay"], ["Paid."])
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+async def test_each_decision_finds_its_call_among_many_sub_agents(is_reloaded):
+    def working_through(*calls, **settings):
+        def respond(request):
+            return "Done." if results(request) else list(calls)
+
+        return scripted(respond=respond, **settings)[0]
+
+    ran = []
+    clerk = working_through(call("pay"), tools=[noting("pay", ran, approval=True)])
+    office = working_through(call("clerk", task="Pay."), tools=[clerk.as_tool("clerk", "Pays.")])
+    offices = [call("office", task="Pay.")] * 5
+    agent = working_through(*offices, tools=[office.as_tool("office", "Has a clerk.")])
+    conversation = (await agent.run("Go.")).conversation
+    if is_reloaded:
+        conversation = Conversation.from_entries(conversation.entries)
+
+    denied, *approved = [each.id for each in conversation.pending]
+    await conversation.deny(denied)
+    for left, call_id in reversed(list(enumerate(approved))):
+        await conversation.approve(call_id)
+        assert [each.id for each in conversation.pending] == approved[:left]
+    with pytest.raises(ValueError, match="already decided"):
+        await conversation.approve(denied)
+    assert (await agent.run(conversation=conversation)).text == "Done."
+    assert ran == ["pay"] * 4
