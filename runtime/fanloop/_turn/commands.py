@@ -46,6 +46,12 @@ def dequeue(journal: Journal, at: float) -> Iterator[Entry]:
 def _begin_turn(
     journal: Journal, content: list[Block], at: float, id: str | None
 ) -> Iterator[Entry]:
+    if journal.entries:
+        yield from _close_turn(journal, at)
+    yield Input(content, "prompt", at, id)
+
+
+def _close_turn(journal: Journal, at: float) -> Iterator[Entry]:
     turned_down = journal.last_stop if stop_for(journal.last_stop).withdraws else None
     yield from expire(journal, at)
     yield from closing.close_calls(journal, "the user sent a new message instead", at)
@@ -54,7 +60,6 @@ def _begin_turn(
         yield from _withdraw(journal, turned_down, at)
     yield from replies.tell_of_a_crash(journal)
     yield from replies.abandon_server_calls(journal)
-    yield Input(content, "prompt", at, id)
 
 
 def steer(

@@ -5,7 +5,7 @@ cancellation can come between a write and our knowing of it, whatever kind it is
 """
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import msgspec
 
@@ -25,12 +25,12 @@ OnFailure: TypeAlias = Callable[[StoreError], object]
 _decode_entry = msgspec.json.Decoder(Entry).decode
 
 
-class _Claim(NamedTuple):
+class _Claim(msgspec.Struct):
     loop: EventLoop
     on_failure: OnFailure
 
 
-class _Waiter(NamedTuple):
+class _Waiter(msgspec.Struct, frozen=True):
     """Somebody who waits until the journal is stored up to `position`."""
 
     position: int
@@ -199,7 +199,7 @@ class Turn:
         Raises `StoreError` if the write fails.
         """
         assert self._claim
-        self._claim = self._claim._replace(on_failure=_ignore)
+        self._claim.on_failure = _ignore
         try:
             await self.confirm()
         finally:
