@@ -340,7 +340,7 @@ def imported(*contents):
 @pytest.mark.slow
 @real_client
 async def test_a_thread_of_long_texts_loads_whole():
-    long = "é" * (LIMIT // 6 + 1)  # JSON spells each in six bytes
+    long = "\x01" * (LIMIT // 6 + 1)  # JSON spells each in six bytes
     used = {"type": "tool_use", "id": "x", "name": "look", "input": {"at": long}}
     thought = {"type": "thinking", "thinking": long, "signature": "s"}
     result = {"type": "tool_result", "tool_use_id": "x", "content": long[:-1000]}
@@ -369,7 +369,7 @@ async def test_a_thread_of_long_texts_loads_whole():
 @pytest.mark.slow
 @real_client
 async def test_a_large_state_arrives_whole_and_a_large_result_or_report_ends_no_run(hosting):
-    rows = {"a/b~": [{"text": "é" * 10_000, "row": n} for n in range(200)], "last": 1}
+    rows = {"a/b~": [{"text": "\x01" * 10_000, "row": n} for n in range(200)], "last": 1}
 
     @tool
     async def load(ctx: Context) -> dict:
