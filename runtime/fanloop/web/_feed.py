@@ -40,9 +40,10 @@ class Submission:
 
 
 class Feed(Protocol):
-    """A turn's events, for one response. All but `stop` is called in the request's task.
+    """A turn's events, for one response.
 
-    Its methods raise `HTTPException` for a request that they refuse.
+    All but `relay` and `stop` is called in the request's task. Its methods raise `HTTPException`
+    for a request that they refuse.
     """
 
     async def open(self, stack: AsyncExitStack) -> None:

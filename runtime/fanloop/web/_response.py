@@ -1,8 +1,8 @@
 """A turn that is a response: open the conversation, refuse or start, relay events, stop, release.
 
 All of it happens when the response is sent, not when it is made, so a response that is dropped
-holds nothing. The request's task holds the feed, and takes its events all the way to the client.
-Beside it, sse-starlette sends the headers and pings, and listens for a disconnect or a shutdown.
+holds nothing. The request's task holds the feed, and one more takes its events to the client.
+Beside them, sse-starlette sends the headers and pings, and listens for a disconnect or a shutdown.
 """
 
 import math
@@ -85,6 +85,7 @@ class RunResponse(EventSourceResponse):
         self._has_status = anyio.Event()
         self._opened = anyio.Event()
         self._released = anyio.Event()
+        self._is_open = False
         self._last_chunk = b""
         super().__init__(
             self._body(),
@@ -142,8 +143,10 @@ class RunResponse(EventSourceResponse):
                     submission = replace(submission, decisions=signed)
                     await self._feed.start(submission, stack)
             tasks.start_soon(self._respond, scope, receive)
-            with self._relaying:
-                await self._relay()
+            # To wake the request's own task for an event would resume each middleware's frame.
+            with self._relaying, lone_exception():
+                async with anyio.create_task_group() as relay:
+                    relay.start_soon(self._relay)
             await self._feed.finish()
         self._released.set()
 
@@ -160,10 +163,11 @@ class RunResponse(EventSourceResponse):
     async def _open(self) -> None:
         self._has_status.set()
         await self._opened.wait()
+        self._is_open = True
 
     async def _write(self, batch: Sequence[FeedItem]) -> None:
         """These sends go past sse-starlette, which would make a cancel scope for each."""
-        if not self._opened.is_set():
+        if not self._is_open:
             await self._open()
         chunk = bytearray()
         for cursor, event in batch:

@@ -22,7 +22,6 @@ _EVENT_FIELDS = {
     "round_started": (),
     "request_started": ("attempt", "queued"),
     "request_finished": ("stop_reason", "duration"),
-    "text_delta": ("text",),
     "thinking_delta": ("text",),
     "tool_input_delta": ("call_id", "name", "text"),
     "server_tool_started": ("call_id", "name"),
@@ -107,6 +106,15 @@ class Show:
 
     def view(self, event: Event | TurnSnapshot) -> View | None:
         """The event as JSON-ready data with only what is allowed, or `None` if nothing is."""
+        if event.type == "text_delta":  # most events are these, and no setting bears on them
+            return {
+                "type": "text_delta",
+                "run_id": event.run_id,
+                "seq": event.seq,
+                "round": event.round,
+                "time": event.time,
+                "text": event.text,
+            }
         if event.type == "turn_snapshot":
             return self._snapshot(event, event.items)
         if self._hides(event):
@@ -153,14 +161,14 @@ class Show:
 
     def _hides(self, event: Event) -> bool:
         match event.type:
+            case "tool_input_delta":
+                return not allows(self.arguments, event.name, event.call_id)
             case "thinking_delta":
                 return not self.thinking
             case "citation":
                 return not self.citations
             case "cache_refreshed" | "cache_missed":
                 return not (self.usage or self.cost)
-            case "tool_input_delta":
-                return not allows(self.arguments, event.name, event.call_id)
             case "tool_progress":
                 return not allows(self.progress, event.name, event.call_id)
             case "subagent_event":
