@@ -244,6 +244,13 @@ class EventLoop:
             else:
                 self.native.run_sync_soon(callback)
 
+    def call_now(self, callback: Callable[[], object]) -> None:
+        """From one of the event loop's own callbacks, call code that may use anyio."""
+        if self.is_asyncio:
+            call_on_asyncio(callback)
+        else:
+            callback()
+
     def call_later(self, delay: float, callback: Callable[[], object]) -> Cancellable:
         if self._trio_timers:
             return self._trio_timers.add(self.now() + delay, callback)

@@ -57,9 +57,9 @@ def burst(backend):
             for _ in range(300):
                 runs.start_soon(ask)
         with anyio.move_on_after(10):
-            while count_open() > before + 2:  # libcurl keeps two for itself
+            while count_open() > before + 3:  # libcurl keeps two for itself, and the pool an epoll
                 await anyio.sleep(0.05)
-        is_closed = count_open() <= before + 2
+        is_closed = count_open() <= before + 3
         await ask()
         return answers.count("done"), is_closed
 

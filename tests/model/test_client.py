@@ -1,8 +1,12 @@
 """`fanloop.Client`: what it sends, what it takes from the environment, and what it refuses."""
 
+import contextvars
+import gc
 import logging
 import traceback
+import weakref
 
+import anyio
 import pytest
 from support import MODEL
 
@@ -99,3 +103,36 @@ def test_a_bad_setting_is_refused_without_being_quoted(settings, error, cause):
     with pytest.raises(error, match=cause) as raised:
         Client(**settings)
     assert "secret" not in str(raised.value)
+
+
+async def test_no_request_has_the_key_the_headers_or_the_body_of_an_earlier_one():
+    model = ScriptedModel("one", "two")
+    async with model.serve() as url:
+        first = Agent(MODEL, client=Client("dummy-ada", url, {"x-tenant": "ada"}))
+        second = Agent(MODEL, client=Client(base_url=url, headers={"x-api-key": "dummy-bob"}))
+        answers = [await first.run("I am ada. " * 100), await second.run("I am bob.")]
+    assert [answer.text for answer in answers] == ["one", "two"]
+    assert "dummy-ada" in str(model.headers[0])
+    assert "dummy-ada" not in str(model.headers[1]) and "x-tenant" not in model.headers[1]
+    assert "I am ada" not in str(model.requests[1])
+
+
+async def test_the_connections_keep_no_context_variable_of_a_request():
+    class Secret:
+        pass
+
+    secrets = weakref.WeakSet()
+    variable = contextvars.ContextVar("secret")
+
+    async def converse(url):
+        variable.set(Secret())
+        secrets.add(variable.get())
+        await Agent(MODEL, client=Client("dummy", url)).run("go")
+
+    async with ScriptedModel("one", "two").serve() as url:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(converse, url)
+        await Agent(MODEL, client=Client("dummy", url)).run("go")
+        await anyio.wait_all_tasks_blocked()
+        gc.collect()
+        assert not secrets

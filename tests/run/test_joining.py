@@ -4,10 +4,10 @@ import contextvars
 
 import anyio
 import pytest
-from support import finish, of_type, on_a_virtual_clock, scripted
+from support import MODEL, finish, of_type, on_a_virtual_clock, scripted
 
-from fanloop import LimitReached, Limits, tool
-from fanloop.testing import Fault, Reply, call, text, thinking, within
+from fanloop import Agent, Client, Conversation, LimitReached, Limits, tool
+from fanloop.testing import Fault, Reply, ScriptedModel, call, text, thinking, within
 
 GAP = 0.005
 WORDS = "".join(f"{number:03} " for number in range(100))
@@ -137,3 +137,40 @@ async def test_replies_share_their_ticks_and_keep_their_own_context_variables():
         tasks.start_soon(converse, "bob", 0.0123)
     ada, bob = ([at for at in each if 0.1 < at < 0.45] for each in times.values())
     assert ada and ada == bob
+
+
+@on_a_virtual_clock
+async def test_deltas_that_nobody_listens_to_count_as_signs_of_life():
+    agent, model = scripted(busy(WORDS), limits=Limits(idle_timeout=4 * GAP))
+    assert (await agent.run("Go")).text == WORDS
+    assert len(model.requests) == 1
+
+
+@on_a_virtual_clock
+async def test_a_cancelled_run_keeps_the_text_that_nobody_listened_to():
+    async def stop():
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    agent, _ = scripted(busy(within(text(WORDS), stop, after=60)))
+    conversation = Conversation()
+    with anyio.CancelScope() as scope:
+        await agent.run("Go", conversation=conversation)
+    [reply] = [item for item in conversation.transcript() if item.type == "reply"]
+    assert reply.text == WORDS[:240]
+
+
+@pytest.mark.slow
+async def test_over_libcurl_a_slow_consumer_holds_a_busy_reply_back_and_misses_nothing():
+    limits = Limits(event_buffer=4)
+    async with ScriptedModel(busy(thinking(WORDS), WORDS)).serve() as url:
+        agent = Agent(MODEL, client=Client("dummy", url), limits=limits)
+        events = []
+        async with agent.stream("Go") as run:
+            async for event in run:
+                events.append(event)
+                if len(events) == 12:
+                    await anyio.sleep(0.6)
+                    assert run.buffered <= 2 * limits.event_buffer + 2
+    thought = "".join(event.text for event in of_type(events, "thinking_delta"))
+    assert (thought, shown(events)) == (WORDS, WORDS)

@@ -1,7 +1,6 @@
 """One attempt: send the request and read its stream, under an idle limit and a deadline."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from time import perf_counter
 
 import anyio
@@ -14,7 +13,7 @@ from .joining import METRONOME, Joiner
 from .reader import ReplyReader
 from .reply import ModelReply
 from .request import Request
-from .transports.protocol import Transport
+from .transports.protocol import Hold, Transport
 
 # How long to wait after the reply for the end of the body, which frees the connection for reuse.
 _LINGER = 0.1
@@ -43,9 +42,10 @@ class Attempt:
         self._emitter = parts.emitter
         self._has_begun = False
         self._cancel = anyio.CancelScope()
-        self._joiner = Joiner(self.reader, parts.loop.get(METRONOME), self._cancel.cancel)
-        self._last_heard = parts.loop.now()
-        self._deadline = self._last_heard + parts.limits.reply_timeout
+        metronome = parts.loop.get(METRONOME)
+        self._joiner = Joiner(self.reader, parts.emitter, metronome, self._cancel.cancel)
+        self._listening_since = parts.loop.now()
+        self._deadline = self._listening_since + parts.limits.reply_timeout
         self._timeout: str | None = None  # which of the two timeouts has passed
         self._waiting_for_consumer = False
 
@@ -76,8 +76,7 @@ class Attempt:
                 raise self._broken("the stream broke", detail) from error
         finally:
             self._timer.cancel()
-            with suppress(Exception):  # deltas are left only if the attempt has failed already
-                self._joiner.flush()
+            self._joiner.close()
             self.reader.detach()
             self.duration = perf_counter() - began
         if not self.reader.is_whole:
@@ -87,16 +86,16 @@ class Attempt:
         except Exception as error:
             raise self._broken("the stream was damaged", repr(error)) from error
 
-    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+    def begin(self, status: int, headers: Mapping[str, str]) -> Hold | None:
         self._has_begun = True
         self.request_id = request_id_of(headers)
         self.permit.begin(status, headers)
+        return self._joiner.hold if status < 300 else None
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:
         reader = self.reader
         had_ended = reader.has_ended
-        self._last_heard = self._loop.now()
-        self._joiner.feed(chunk, self._last_heard)
+        self._joiner.feed(chunk)
         if is_last:
             self._joiner.flush()
             reader.eof()
@@ -111,11 +110,11 @@ class Attempt:
     async def room(self) -> None:
         """A slow consumer is not a slow server, so its time counts towards neither timeout."""
         self._waiting_for_consumer = True
+        paused_at = self._loop.now()
         await self.permit.pause(self._emitter.room)
         self._waiting_for_consumer = False
-        now = self._loop.now()
-        self._deadline += now - self._last_heard
-        self._last_heard = now
+        self._listening_since = self._loop.now()
+        self._deadline += self._listening_since - paused_at
 
     def _broken(self, reason: str, detail: str = "") -> Transient:
         is_costly = self._timeout or self.reader.usage.total_tokens >= _COSTLY_TOKENS
@@ -126,7 +125,8 @@ class Attempt:
         """One timer that looks now and then costs less than moving a deadline for every read."""
         now = self._loop.now()
         idle_timeout = self._limits.idle_timeout
-        due = min(self._last_heard + idle_timeout, self._deadline)
+        silent_since = max(self._joiner.heard_at, self._listening_since)
+        due = min(silent_since + idle_timeout, self._deadline)
         if self._waiting_for_consumer:
             due = now + idle_timeout
         if now < due:

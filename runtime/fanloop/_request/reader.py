@@ -98,6 +98,11 @@ class ReplyReader:
         return bool(blocks and blocks[-1].pieces and not blocks[-1].is_closed)
 
     @property
+    def is_awaited(self) -> bool:
+        """Whether a listener wants the pieces of some open block as they come."""
+        return bool(self._growing)
+
+    @property
     def text_so_far(self) -> str:
         texts = [each for each in self._blocks if each.field == "text"]
         return "".join(piece for each in texts for piece in each.pieces)

@@ -50,8 +50,7 @@ class Pool:
         """Begin a transfer. On a pooled connection, a small request is sent before this returns."""
         self._multi.add_handle(job.handle)
         self._jobs[job.handle] = job
-        self._act(pycurl.SOCKET_TIMEOUT, 0)
-        self._set_timer()
+        self._on_ready(pycurl.SOCKET_TIMEOUT, 0)
 
     def resume(self, job: Job) -> None:
         """Go on with a transfer that has paused itself."""
@@ -78,6 +77,7 @@ class Pool:
         """Close all connections, unless a transfer is under way. The pool stays usable."""
         if not self._jobs:
             self.abandon()
+            self._watcher = make_watcher(self._loop, self._on_ready)
             self._multi = self._new_multi()
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class Pool:
             return
         # While it closes, libcurl would ask for new watches, to see each TLS connection out.
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, None)
-        self._watcher.clear()
+        self._watcher.close()
         while self._jobs:
             handle, _ = self._jobs.popitem()
             self._multi.remove_handle(handle)
@@ -128,8 +128,10 @@ class Pool:
 
     def _on_ready(self, fd: int, event: int) -> None:
         self._act(fd, event)
-        self._run_deferred()
-        self._set_timer()
+        if self._deferred:
+            self._loop.call_now(self._run_deferred)
+        if self._due < self._timer_due or not self._jobs:  # after most reads, neither holds
+            self._set_timer()
 
     def _on_timer(self) -> None:
         self._timer = None

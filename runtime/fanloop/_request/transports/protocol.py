@@ -1,12 +1,18 @@
 """What passes between an attempt and a transport."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol, runtime_checkable
 
 from ..connection_limit import ConnectionLimit
 from ..request import Request
 
 STALE_WITHIN = 2  # seconds; a pooled connection that took longer to drop may have been served
+
+Hold = Callable[[bytes], bool]
+"""Takes more of a body, if that needs nothing done now. What it refuses must go to `feed`.
+
+It is a short cut that a transport may try from anywhere, in any context.
+"""
 
 
 def trace_headers() -> dict[str, str]:
@@ -30,7 +36,7 @@ class Receiver(Protocol):
 
     max_bytes: int
 
-    def begin(self, status: int, headers: Mapping[str, str]) -> None:
+    def begin(self, status: int, headers: Mapping[str, str]) -> Hold | None:
         """The response's headers have come. Look them up by their names in lower case."""
 
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bool:

@@ -8,7 +8,7 @@ import pycurl
 
 from ..._event_loop import EventLoop
 from .pool import Pool
-from .protocol import STALE_WITHIN, Receiver
+from .protocol import STALE_WITHIN, Hold, Receiver
 
 REDIRECTS = (307, 308)  # the others would drop the request's body
 _ERROR_BYTES = 2**16
@@ -97,12 +97,14 @@ class Transfer:
     ) -> None:
         self.upload = Upload(body)
         self.status = 0
+        self.is_success = False
         self.code = pycurl.E_OK
         self.message = ""
         self._pool = pool
         self._loop = loop
         self._body = body
         self._receiver = receiver
+        self._hold: Hold | None = None
         # A callback has the context variables of whichever request last touched the socket.
         self._context = contextvars.copy_context()
         self._header_lines: list[bytes] = []
@@ -125,10 +127,6 @@ class Transfer:
         self.handle.setopt(pycurl.SEEKFUNCTION, self.upload.rewind)
         self.handle.setopt(pycurl.HEADERFUNCTION, self._on_header)
         self.handle.setopt(pycurl.WRITEFUNCTION, self._on_chunk)
-
-    @property
-    def is_success(self) -> bool:
-        return 200 <= self.status < 300
 
     @property
     def headers(self) -> ResponseHeaders:
@@ -175,10 +173,12 @@ class Transfer:
         """libcurl calls this for each HTTP chunk. The receiver gets those of one read as one."""
         if self._room < 0:
             return 0  # which ends the transfer: a small read of gzip can hold a huge body
+        self._room -= len(chunk)
         if not self._chunks:
+            if self._hold and self._hold(chunk):
+                return None
             self._deliver_soon()
         self._chunks.append(chunk)
-        self._room -= len(chunk)
         return None
 
     def _deliver_soon(self) -> None:
@@ -194,6 +194,7 @@ class Transfer:
             self._context.run(self._feed_receiver)
         except BaseException as error:
             self._error = error
+            self._hold = None
         if self._has_ended or self._error:
             self._is_done = True
             self._wake.set()
@@ -217,9 +218,12 @@ class Transfer:
         if status < 200:
             return
         self.status = status
+        self.is_success = status < 300
         if self.is_success:
             self._body.clear()
         else:
             self._room = min(self._room, _ERROR_BYTES)
         if status not in REDIRECTS:  # the transport may follow it, to the response that counts
-            self._receiver.begin(status, self.headers)
+            self._hold = self._receiver.begin(status, self.headers)
+        if self.is_success:
+            self._header_lines.clear()
