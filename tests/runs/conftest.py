@@ -76,7 +76,8 @@ def pytest_collection_modifyitems(items):
 def short_intervals(monkeypatch):
     """The threads of a store rule out a virtual clock, so the real waits are made short."""
     monkeypatch.setattr("fanloop.runs._poller._POLL_SECONDS", 0.002)
-    monkeypatch.setattr("fanloop.runs._publisher._INTERVAL", 0.002)
+    monkeypatch.setattr("fanloop.runs._publisher._HOLD_SECONDS", 0.002)
+    monkeypatch.setattr("fanloop.runs._publisher._FAILED_SECONDS", 0.002)
     monkeypatch.setattr("fanloop.runs._worker._LOOK_SECONDS", 0.005)
 
 

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, aclosing, suppress
 
 import anyio
 import pytest
+from msgspec.structs import replace
 from runs_support import Gate, outcomes, payer, shown_text, watched, words
 from services import sql
 from support import scripted
@@ -191,7 +192,7 @@ async def test_a_snapshot_bridges_a_lost_run_of_format_2(new_store, monkeypatch)
         row = encode(*arguments)
         key, end, stops, events, _ = json.loads(row.line)
         line = json.dumps([key, end, stops, [each[:2] for each in events]])
-        return row._replace(line=line.encode() + b"\n")
+        return replace(row, line=line.encode() + b"\n")
 
     encode = _batches.encode
     monkeypatch.setattr(_batches, "encode", encode_without_stamps)

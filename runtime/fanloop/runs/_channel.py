@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import anyio
 
+from .._event_loop import Flag
 from ..stores._turn_store import TurnStore
 from . import _batches
 from ._batches import Batch
@@ -38,7 +39,7 @@ class Channel:
         self._turns = turns
         self._recent: deque[Batch] = deque(maxlen=_RECENT_BATCHES)
         self._backlog: list[Batch] = []  # from the last read of the store
-        self._woken: anyio.Event | None = None
+        self._waiting: set[Flag] = set()
 
     def add(self, batch: Batch) -> None:
         """Take a batch that is stored, unless it is known already."""
@@ -77,13 +78,16 @@ class Channel:
 
     def wake(self) -> None:
         """Have the watchers that wait look at the turn again."""
-        if self._woken:
-            self._woken.set()
-            self._woken = None
+        while self._waiting:
+            self._waiting.pop().set()
 
     async def wait(self) -> None:
-        self._woken = self._woken or anyio.Event()
-        await self._woken.wait()
+        woken = self._turns.loop.flag()
+        self._waiting.add(woken)
+        try:
+            await woken.wait()
+        finally:
+            self._waiting.discard(woken)
 
     async def batch_after(self, position: int) -> Batch | None:
         """The batch with the event that follows `position`, or `None` if that is not stored."""

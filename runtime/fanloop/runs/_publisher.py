@@ -10,18 +10,18 @@ from contextlib import suppress
 import anyio
 
 from .. import StoreError
+from .._event_loop import Cancellable, Flag
 from ..events import Event
 from ..stores._turn_store import Events, Pruning, TurnStore
 from . import _batches
 from ._batches import Batch
 from ._poller import Poller
 
-_INTERVAL = 0.05  # seconds between two commits, unless a journal waits for one
-# A commit that a journal waits for is put off this long for each turn that has events, so that on a
-# busy worker many turns share it.
-_DELAY_PER_TURN = 0.0002
-_FEW_TURNS = 5  # up to this many, a commit is not put off
-_RETRY_SECONDS = 0.005
+# An event waits this long for others to share its commit. Text may have waited 40 ms to be joined,
+# and must reach a watcher within 50 ms.
+_HOLD_SECONDS = 0.005
+_LOCKED_SECONDS = 0.005  # until another try, if every row was locked
+_FAILED_SECONDS = 0.05  # until another try, if the commit has failed
 
 
 class EventLog:
@@ -41,12 +41,13 @@ class EventLog:
         self._pending: list[Event] = []
         self._stamps: list[int] = []
         self._offered: Batch | None = None  # the first of the pending events, once they were sent
-        self._tried: anyio.Event | None = None  # exists while a flush waits for the next commit
+        self._tried: Flag | None = None  # exists while a flush waits for the next commit
         self._failure: StoreError | None = None  # of the last commit
         self._closed_by: StoreError | None = None
         self._max_events = max_events
         self._pruned = 0
         self._reply_start = math.inf
+        self._awaits_first_token = False
 
     # For the holder
 
@@ -54,12 +55,21 @@ class EventLog:
         """Have an event stored soon. `stamp` is the journal's position. This never waits."""
         if self._closed_by:
             return
-        if event.type == "request_started":
-            self._reply_start = self.head + len(self._pending)
-        elif event.type == "request_finished":
-            self._reply_start = math.inf
         if not self._pending:
             self._publisher.schedule(self)
+        match event.type:
+            case "text_delta" | "thinking_delta" | "tool_input_delta":
+                if self._awaits_first_token:
+                    self._awaits_first_token = False
+                    self._publisher.hurry()
+            case "request_started":
+                self._reply_start = self.head + len(self._pending)
+                self._awaits_first_token = True
+            case "request_finished":
+                self._reply_start = math.inf
+                self._publisher.hurry()
+            case "tool_started":
+                self._publisher.hurry()
         self._pending.append(_batches.storable(event))
         self._stamps.append(stamp)
 
@@ -68,8 +78,8 @@ class EventLog:
         position = self.head + len(self._pending)
         give_up = anyio.current_time() + self._turns.timeout
         while self.head < position and not self._closed_by:
-            self._tried = self._tried or anyio.Event()
-            self._publisher.hurry(self)
+            self._tried = self._tried or self._turns.loop.flag()
+            self._publisher.hurry()
             await self._tried.wait()
             if self._failure:
                 raise self._failure
@@ -103,10 +113,6 @@ class EventLog:
     def confirm(self, batch: Batch) -> None:
         """The batch that follows the head is stored, so watchers may have it."""
         self.head = batch.end
-        if batch is self._offered:
-            self._offered = None
-            del self._pending[: len(batch.events)]
-            del self._stamps[: len(batch.events)]
         self._poller.announce(batch)
 
     def check_open(self) -> None:
@@ -125,16 +131,31 @@ class EventLog:
     def has_pending(self) -> bool:
         return bool(self._pending) and not self._closed_by
 
-    def offer(self) -> Batch:
-        """The next batch to store.
+    def offer(self) -> Events | None:
+        """The row of the next batch to store, if there is one.
 
         It stays the same until it is confirmed, since a commit that seems to fail may have worked.
         """
+        if not self.has_pending:
+            return None
         if self._offered is None:
             events = self._pending.copy()
             end = self.head + len(events)
             self._offered = Batch(self.key, end, False, events, tuple(self._stamps), self._author)
-        return self._offered
+        try:
+            return _batches.encode(self._offered, self.head)
+        except Exception as error:
+            self.close(f"A turn's events could not be written as JSON: {error}")
+            return None
+
+    def confirm_offer(self) -> None:
+        """The batch that was offered is stored."""
+        batch = self._offered
+        assert batch
+        self._offered = None
+        del self._pending[: len(batch.events)]
+        del self._stamps[: len(batch.events)]
+        self.confirm(batch)
 
     def end_try(self, failure: StoreError | None) -> None:
         """Wake the flushes that wait. They raise `failure`, if there is one."""
@@ -153,87 +174,80 @@ class EventLog:
 
 
 class Publisher:
-    """Decides when the event logs of one open store are written. The store owns its task."""
+    """Writes the event logs of one open store. The store owns its task.
+
+    An event waits briefly for others, unless it is a reply's first token or its end, a call's
+    start, or one that a flush waits for. The events that come during one commit share the next.
+    """
 
     def __init__(self, turns: TurnStore) -> None:
         self._turns = turns
         self._scheduled: set[EventLog] = set()
-        self._hurried: set[EventLog] = set()
-        self._has_work = anyio.Event()
-        self._is_hurried = anyio.Event()
-        self._next_commit = -math.inf
+        self._is_due = turns.loop.flag()
+        self._timer: Cancellable | None = None
         self._has_ended = False
 
     def schedule(self, log: EventLog) -> None:
-        """Store a log's events with the next regular commit."""
+        """Store a log's events with the next commit."""
+        if not self._timer:
+            self._timer = self._turns.loop.call_later(_HOLD_SECONDS, self.hurry)
         self._scheduled.add(log)
-        self._has_work.set()
         if self._has_ended:
             self._close_logs()
 
-    def hurry(self, log: EventLog) -> None:
-        """Store the events of a scheduled log without waiting for the regular commit."""
-        self._hurried.add(log)
-        self._is_hurried.set()
+    def hurry(self) -> None:
+        """Begin the next commit as soon as can be."""
+        self._is_due.set()
 
     async def serve(self) -> None:
+        due: set[EventLog] = set()
         try:
             while True:
-                await self._commit(await self._wait_until_due())
+                await self._is_due.wait()
+                self._is_due = self._turns.loop.flag()
+                if self._timer:
+                    self._timer.cancel()
+                    self._timer = None
+                due = self._scheduled
+                self._scheduled = set()
+                await self._commit(due)
+                due.clear()
         finally:
             self._has_ended = True
+            self._scheduled |= due
             self._close_logs()
 
     def _close_logs(self) -> None:
         while self._scheduled:
             self._scheduled.pop().close("The store is not open any more.")
 
-    async def _wait_until_due(self) -> set[EventLog]:
-        if not self._scheduled:
-            self._has_work = anyio.Event()
-            await self._has_work.wait()
-        if not self._hurried:
-            self._is_hurried = anyio.Event()
-            with anyio.CancelScope(deadline=self._next_commit):
-                await self._is_hurried.wait()
-        if len(self._scheduled) > _FEW_TURNS:
-            delay = _DELAY_PER_TURN * len(self._scheduled)
-            await anyio.sleep_until(min(anyio.current_time() + delay, self._next_commit))
-        due = self._hurried
-        self._hurried = set()
-        if anyio.current_time() >= self._next_commit:
-            self._next_commit = anyio.current_time() + _INTERVAL
-            due |= self._scheduled
-        return due
-
     async def _commit(self, due: set[EventLog]) -> None:
         failure = None
         try:
-            await self._store([log for log in due if log.has_pending])
+            await self._store(due)
         except StoreError as error:
             failure = error
         for log in due:
-            if not log.has_pending:
-                self._scheduled.discard(log)
+            if log.has_pending:
+                self.schedule(log)
             log.end_try(failure)
+        if failure:
+            await anyio.sleep(_FAILED_SECONDS)
 
-    async def _store(self, logs: list[EventLog]) -> None:
-        offers = []
+    async def _store(self, due: set[EventLog]) -> None:
+        logs = []
         rows = []
-        for log in logs:
-            batch = log.offer()
-            try:
-                rows.append(_batches.encode(batch, log.head))
-                offers.append((log, batch))
-            except Exception as error:
-                log.close(f"A turn's events could not be written as JSON: {error}")
+        for log in due:
+            if row := log.offer():
+                logs.append(log)
+                rows.append(row)
         if not rows:
             return
         accepted = await self._turns.publish(rows)
         prunings = []
-        for (log, batch), is_accepted in zip(offers, accepted, strict=True):
+        for log, is_accepted in zip(logs, accepted, strict=True):
             if is_accepted:
-                log.confirm(batch)
+                log.confirm_offer()
                 if pruning := log.take_pruning():
                     prunings.append(pruning)
             elif is_accepted is False:
@@ -242,4 +256,4 @@ class Publisher:
             with suppress(StoreError):  # a later pruning covers these events too
                 await self._turns.prune(prunings)
         if not any(accepted):
-            await anyio.sleep(_RETRY_SECONDS)
+            await anyio.sleep(_LOCKED_SECONDS)

@@ -95,7 +95,7 @@ class OpenStore:
         self.turns = database.turns
         self.lease_seconds = lease
         self.timeout = timeout
-        self._loop = loop
+        self.loop = loop
         self.is_closed = False
         self._reserved: set[bytes] = set()
         # One renewal extends all our leases, so a lease whose release failed would never expire.
@@ -392,7 +392,7 @@ class OpenStore:
     def _check_usable(self) -> None:
         if self.is_closed:
             raise StoreError(f"The store {self._name} is not open any more.")
-        if current_token().native_token is not self._loop.native:
+        if current_token().native_token is not self.loop.native:
             raise StoreError(
                 f"The store {self._name} was opened on another event loop. "
                 "Open one store for each loop."

@@ -371,7 +371,7 @@ def _rows_and_lines(all_events: Iterable[Events]) -> tuple[list[dict[str, Any]],
     """All the lines as one value, and rows that say where in it each is."""
     rows = []
     lines = bytearray()
-    for key, before, after, line in all_events:
+    for key, before, after, line in map(msgspec.structs.astuple, all_events):
         start = len(lines) + 1
         rows.append(
             {"key": key, "before": before, "after": after, "start": start, "size": len(line)}

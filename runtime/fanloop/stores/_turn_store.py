@@ -69,11 +69,13 @@ class TurnStore:
 
     Attributes:
         lease_seconds: The store's `lease`, and `timeout` likewise.
+        loop: The store's event loop, whose flags and timers cost less than anyio's.
     """
 
     def __init__(self, store: OpenStore) -> None:
         self.lease_seconds = store.lease_seconds
         self.timeout = store.timeout
+        self.loop = store.loop.without_context()
         self._store = store
         self._tables = store.turns
         self._services: dict[object, Any] = {}

@@ -9,6 +9,8 @@ The line has a lane for each priority and tenant, so a look reads only the front
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
 from ._database import WriteOutcome
 
 # Conditions on a turn's row. Each has an index.
@@ -63,7 +65,7 @@ class StoredTurn(NamedTuple):
         return self.is_active and self.wake is not None
 
 
-class Events(NamedTuple):
+class Events(msgspec.Struct, frozen=True, gc=False):
     """A line that holds a conversation's events from position `before` to `after`."""
 
     key: int
