@@ -50,12 +50,12 @@ async def test_a_failed_commit_of_events_loses_nothing(new_store, monkeypatch, h
         ctx.progress("second")
         return "done"
 
-    async def flaky(rows):
+    async def flaky(*arguments):
         nonlocal is_down
         if not is_down:
-            return await publish(rows)
+            return await publish(*arguments)
         if has_worked:
-            await publish(rows)
+            await publish(*arguments)
         is_down = False
         failed.set()
         raise StoreError("The connection was lost.")

@@ -18,6 +18,7 @@ from .._turn.supervisor import DEFAULT_GRACE
 from ..stores import Store
 from ..stores._turn_store import (
     Events,
+    JournalAppend,
     Lane,
     StoredTurn,
     TurnChange,
@@ -141,7 +142,7 @@ class HeldTurn:
         self._queue = queue
         self._keep_events = keep_events
         self.local = LocalTurn(row.head, self._mailbox.notify)
-        lease.before_append(events.flush)
+        lease.before_append(events.flush_with)
 
     @property
     def can_go_on(self) -> bool:
@@ -429,16 +430,17 @@ class HeldTurn:
         """Store the row and then entries. One task writes both, so no cancellation parts them."""
         has_written_row = False
 
-        async def write_once() -> None:
+        async def write_once(_: JournalAppend) -> bool:
             nonlocal has_written_row
             has_written_row = True
             await write_row()
+            return False
 
         self._lease.before_append(write_once)
         try:
             await self._turn.commit(entries)
         finally:
-            self._lease.before_append(self._events.flush)
+            self._lease.before_append(self._events.flush_with)
         if not has_written_row:
             await write_row()
 

@@ -8,11 +8,12 @@ import os
 from contextlib import suppress
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from .. import StoreError
 from .._event_loop import Cancellable, Flag
 from ..events import Event
-from ..stores._turn_store import Events, Pruning, TurnStore
+from ..stores._turn_store import Events, JournalAppend, Pruning, TurnStore
 from . import _batches
 from ._batches import Batch
 from ._poller import Poller
@@ -41,6 +42,8 @@ class EventLog:
         self._pending: list[Event] = []
         self._stamps: list[int] = []
         self._offered: Batch | None = None  # the first of the pending events, once they were sent
+        self._append: JournalAppend | None = None  # to go with the next batch that is made
+        self._has_appended = False
         self._tried: Flag | None = None  # exists while a flush waits for the next commit
         self._failure: StoreError | None = None  # of the last commit
         self._closed_by: StoreError | None = None
@@ -86,6 +89,16 @@ class EventLog:
             if self.head < position and anyio.current_time() > give_up:
                 raise StoreError("A turn's events could not be stored: its row is locked.")
         self.check_open()
+
+    async def flush_with(self, append: JournalAppend) -> bool:
+        """As `flush`, and say whether `append` was stored too, which saves it a commit."""
+        self._append = append
+        self._has_appended = False
+        try:
+            await self.flush()
+        finally:
+            self._append = None
+        return self._has_appended
 
     async def read(self, after: int) -> list[Batch]:
         """The stored batches after a position that lead up to the head without a gap."""
@@ -148,8 +161,17 @@ class EventLog:
             self.close(f"A turn's events could not be written as JSON: {error}")
             return None
 
-    def confirm_offer(self) -> None:
+    def take_append(self) -> JournalAppend | None:
+        """The append that waits for a flush, if the offer has every event that it must follow."""
+        append = self._append
+        if not (append and self._offered and len(self._offered.events) == len(self._pending)):
+            return None
+        self._append = None
+        return append
+
+    def confirm_offer(self, *, with_append: bool) -> None:
         """The batch that was offered is stored."""
+        self._has_appended |= with_append
         batch = self._offered
         assert batch
         self._offered = None
@@ -204,6 +226,7 @@ class Publisher:
         try:
             while True:
                 await self._is_due.wait()
+                await checkpoint()  # an append often follows an urgent event, and can go with it
                 self._is_due = self._turns.loop.flag()
                 if self._timer:
                     self._timer.cancel()
@@ -237,17 +260,20 @@ class Publisher:
     async def _store(self, due: set[EventLog]) -> None:
         logs = []
         rows = []
+        appends = {}
         for log in due:
             if row := log.offer():
                 logs.append(log)
                 rows.append(row)
+                if append := log.take_append():
+                    appends[log.key] = append
         if not rows:
             return
-        accepted = await self._turns.publish(rows)
+        accepted, appended = await self._turns.publish(rows, appends)
         prunings = []
         for log, is_accepted in zip(logs, accepted, strict=True):
             if is_accepted:
-                log.confirm_offer()
+                log.confirm_offer(with_append=log.key in appended)
                 if pruning := log.take_pruning():
                     prunings.append(pruning)
             elif is_accepted is False:

@@ -1,6 +1,7 @@
 """What a store needs from a database. docs/format.md describes the tables."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -91,6 +92,9 @@ class Database(Protocol):
 
     def connect(self) -> None:
         """Make the tables, or migrate older ones. Refuse a newer format, without writing."""
+
+    def one_commit(self) -> AbstractContextManager[None]:
+        """The writes of the block share a commit if they can. Otherwise they commit in order."""
 
     def claim(self, ids: list[bytes]) -> Sequence[Head | TakenLease | None]:
         """Renew, and take each lease that no living holder has. `None` says to ask again."""

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import Enum
 from functools import partial
 from time import monotonic
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 from zlib import crc32
 
 import anyio
@@ -39,6 +39,7 @@ from ._threads import ReadThread, Ticker, WriteThread
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+BeforeAppend: TypeAlias = Callable[[JournalAppend], Awaitable[bool]]
 
 _MAX_ID_BYTES = 2000  # PostgreSQL cannot index much more
 _EXPIRY_ENTRIES = 500  # so many are erased in a few milliseconds
@@ -58,7 +59,8 @@ class Lease:
 
     Attributes:
         digest: Describes the journal as far as `head`.
-        before_append: Stores the events that must be durable before the next entries are.
+        before_append: Stores what must be durable no later than the next entries. It is given
+            their append, and says whether it has stored that too.
         turn: Has the journal in memory. The reference is weak, since the turn refers to the lease.
     """
 
@@ -77,7 +79,7 @@ class Lease:
         self.digest = Digest()
         self.state = LeaseState.UNCLAIMED
         self.turn: Callable[[], Turn | None] = lambda: None
-        self.before_append: Callable[[], Awaitable[None]] | None = None
+        self.before_append: BeforeAppend | None = None
 
 
 class OpenStore:
@@ -91,7 +93,7 @@ class OpenStore:
         self, name: str, database: Database, loop: EventLoop, *, lease: float, timeout: float
     ) -> None:
         self._name = name
-        self._database = database
+        self.database = database
         self.turns = database.turns
         self.lease_seconds = lease
         self.timeout = timeout
@@ -112,7 +114,7 @@ class OpenStore:
 
     @property
     def reconnections(self) -> int:
-        return self._database.reconnections
+        return self.database.reconnections
 
     async def connect(self) -> None:
         """Reach the database. After a failure or a cancellation, the store is closed.
@@ -121,7 +123,7 @@ class OpenStore:
         """
         try:
             with self._failing_to("be opened"):
-                await self._reader.call_once(self._database.connect, self.timeout)
+                await self._reader.call_once(self.database.connect, self.timeout)
                 await self._complete_migration()
         except BaseException:
             self.is_closed = True
@@ -193,19 +195,21 @@ class OpenStore:
                 f"Conversation {lease.id!r} cannot be saved: one write takes at most "
                 f"{MAX_APPEND_BYTES:,} bytes, and this one has {size:,}."
             )
-        if lease.before_append:
-            await lease.before_append()
         lines = b"\n".join([*entries, b""])
         after = Head(position + len(entries), crc32(lines, lease.head.checksum))
         append = JournalAppend(lease.key, lease.head, after, lines, digest)
+        if not (lease.before_append and await lease.before_append(append)):
+            await self._store(lease, append)
+        lease.head = after
+        lease.digest = digest
+
+    async def _store(self, lease: Lease, append: JournalAppend) -> None:
         with self._failing_to(f"save conversation {lease.id!r}"):
-            while await self._writer.call(self._database.append, append) is WriteOutcome.REFUSED:
+            while await self._writer.call(self.database.append, append) is WriteOutcome.REFUSED:
                 if not await self._restore(lease):
                     raise RuntimeError(
                         "its lease was lost, or it has changed since it was read. Open it again."
                     )
-        lease.head = after
-        lease.digest = digest
 
     async def restore(self, lease: Lease) -> None:
         """Store again what a failover has lost of a held journal, without waiting for a write."""
@@ -217,28 +221,28 @@ class OpenStore:
         """Remove a claimed conversation whose journal ends at `head`."""
         with self._failing_to(f"delete conversation {lease.id!r}"):
             deletion = Deletion(lease.key, head)
-            if await self._writer.call(self._database.delete, deletion) is WriteOutcome.REFUSED:
+            if await self._writer.call(self.database.delete, deletion) is WriteOutcome.REFUSED:
                 raise RuntimeError("its lease was lost")
         with self._failing_to(
             f"erase the last copy of deleted conversation {lease.id!r}. "
             "Delete it again once other programs have ended their transactions"
         ):
-            await self._writer.call(self._database.purge, lease.key)
+            await self._writer.call(self.database.purge, lease.key)
 
     async def query(self, action: str, function: Callable[[Catalog], T]) -> T:
         """Call `function` on the reader's thread, with the queries over many conversations."""
         with self._failing_to(action):
-            return await self._reader.call(partial(function, self._database.catalog))
+            return await self._reader.call(partial(function, self.database.catalog))
 
     async def expire(self, low: bytes, high: bytes, before: float) -> int:
         """Remove the conversations in a range of ids that may expire, and say how many."""
-        catalog = self._database.catalog
+        catalog = self.database.catalog
         removed = 0
         with self._failing_to("expire conversations"):
             while found := await self._reader.call(partial(catalog.expirable, low, high, before)):
                 for keys in _small_batches(found):
                     began = monotonic()
-                    removed += await self._writer.call(self._database.expire, Expiry(keys, before))
+                    removed += await self._writer.call(self.database.expire, Expiry(keys, before))
                     # Other processes poll for SQLite's lock, so it must be free half of the time.
                     await anyio.sleep(monotonic() - began)
                 last_id, _, _ = found[-1]
@@ -247,7 +251,7 @@ class OpenStore:
             "erase the last copy of expired conversations. "
             "Expire them again once other programs have ended their transactions"
         ):
-            await self._writer.call(self._database.purge, low)
+            await self._writer.call(self.database.purge, low)
         return removed
 
     async def read(self, action: str, function: Callable[[], T]) -> T:
@@ -271,9 +275,9 @@ class OpenStore:
 
     async def _complete_migration(self) -> None:
         """Replay the journals that have no digest. If that is cut short, the next store goes on."""
-        while ids := await self._reader.call(self._database.catalog.undigested):
+        while ids := await self._reader.call(self.database.catalog.undigested):
             digests = [LateDigest(id, await self._replay_digest(id)) for id in ids]
-            await self._writer.call(self._database.digest, digests)
+            await self._writer.call(self.database.digest, digests)
 
     async def _replay_digest(self, id: bytes) -> Digest:
         try:
@@ -292,7 +296,7 @@ class OpenStore:
         self._has_claimed = True
         while True:
             with self._failing_to(f"open conversation {lease.id!r}"):
-                answer = await self._writer.call(self._database.claim, lease.key)
+                answer = await self._writer.call(self.database.claim, lease.key)
             if isinstance(answer, Head):
                 return answer
             self._last_refusal = monotonic()
@@ -307,7 +311,7 @@ class OpenStore:
     @asynccontextmanager
     async def _restoring(self, lease: Lease) -> AsyncIterator[None]:
         """After a block in which a failover may have happened, restore what that has lost."""
-        reconnections = self._database.reconnections
+        reconnections = self.database.reconnections
         has_failed = False
         try:
             yield
@@ -315,7 +319,7 @@ class OpenStore:
             has_failed = True
             raise
         finally:
-            is_in_doubt = has_failed or self._database.reconnections != reconnections
+            is_in_doubt = has_failed or self.database.reconnections != reconnections
             if is_in_doubt and lease.state is LeaseState.HELD and not self.is_closed:
                 with suppress(Exception):  # the block's own outcome is what its caller must see
                     await self._restore(lease)
@@ -328,21 +332,21 @@ class OpenStore:
         turn = lease.turn()
         if turn is None:
             return False
-        stored = await self._reader.call(partial(self._database.head, lease.key))
+        stored = await self._reader.call(partial(self.database.head, lease.key))
         lost = turn.journal.entries[stored.length : lease.head.length]
         lines = b"".join(msgspec.json.encode(entry) + b"\n" for entry in lost)
         if not lost or crc32(lines, stored.checksum) != lease.head.checksum:
             return False  # the stored journal is not a shorter form of ours
         # The claim may be lost too. An empty journal is not claimed, as it may have been deleted.
         if stored.length:
-            await self._writer.call(self._database.claim, lease.key)
+            await self._writer.call(self.database.claim, lease.key)
         append = JournalAppend(lease.key, stored, lease.head, lines, lease.digest)
-        return await self._writer.call(self._database.append, append) is WriteOutcome.DONE
+        return await self._writer.call(self.database.append, append) is WriteOutcome.DONE
 
     async def _release(self, lease: Lease) -> None:
         released = False
         try:
-            released = await self._writer.call(self._database.release, lease.key)
+            released = await self._writer.call(self.database.release, lease.key)
         except Exception:
             pass  # what was appended is safe, and the release is tried again
         finally:
@@ -351,7 +355,7 @@ class OpenStore:
 
     def _keep_leases(self) -> None:
         """On the ticker's thread."""
-        has_reconnected = self._database.reconnections != self._reconnections_seen
+        has_reconnected = self.database.reconnections != self._reconnections_seen
         if (
             self._has_claimed
             and (self._unreleased or has_reconnected)
@@ -360,25 +364,25 @@ class OpenStore:
             self._releasing_again = True
             self._writer.post(self._release_again, None)
         if self._should_renew():
-            self._database.renew()
+            self.database.renew()
 
     def _should_renew(self) -> bool:
         """Renewals keep our own leases, and also show whether another's has truly expired."""
         recently = monotonic() - max(self.lease_seconds, _INTEREST_SECONDS)
         if (self._has_claimed and self._reserved) or self._last_refusal > recently:
             return True
-        return self._last_look > recently and self._database.has_irregular_lease()
+        return self._last_look > recently and self.database.has_irregular_lease()
 
     def _release_again(self, requests: list[None]) -> list[None]:
         """On the writer's thread, so that it cannot overtake a new claim of the same lease."""
         self._releasing_again = False
-        reconnections = self._database.reconnections
+        reconnections = self.database.reconnections
         if reconnections != self._reconnections_seen:  # a failover may have lost some releases
-            self._unreleased.update(self._database.held())
+            self._unreleased.update(self.database.held())
             self._reconnections_seen = reconnections
         keys = list(self._unreleased - self._reserved)
         if keys:
-            for key, released in zip(keys, self._database.release(keys), strict=True):
+            for key, released in zip(keys, self.database.release(keys), strict=True):
                 if released:
                     self._unreleased.discard(key)
         return requests
@@ -387,7 +391,7 @@ class OpenStore:
         """On the writer's thread."""
         self._reader.join()
         self._ticker.join()
-        self._database.close()
+        self.database.close()
 
     def _check_usable(self) -> None:
         if self.is_closed:

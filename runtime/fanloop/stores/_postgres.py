@@ -1,6 +1,7 @@
 """Conversations in PostgreSQL, which many machines may share."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -99,6 +100,10 @@ class _Postgres:
         check_version(version)
         if version < FORMAT_VERSION:
             self._writer.run(schema.MIGRATE)
+
+    def one_commit(self) -> AbstractContextManager[None]:
+        """Each statement commits by itself, so that no client that stalls can keep a row locked."""
+        return nullcontext()
 
     def claim(self, ids: list[bytes]) -> list[Head | TakenLease | None]:
         self._has_lease = True

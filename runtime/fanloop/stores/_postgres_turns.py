@@ -292,12 +292,11 @@ class PostgresTurns:
         outcomes = self._write(_CHANGE, rows=_json(rows), lines=lines)
         return [outcomes.get(change.events.key, WriteOutcome.REFUSED) for change in changes]
 
-    def publish(self, groups: list[list[Events]]) -> list[list[WriteOutcome]]:
-        rows, lines = _rows_and_lines(events for group in groups for events in group)
-        outcomes = self._write(_PUBLISH, rows=_json(rows), lines=lines)
-        return [
-            [outcomes.get(events.key, WriteOutcome.REFUSED) for events in group] for group in groups
-        ]
+    def publish(self, rows: list[Events]) -> list[bool | None]:
+        places, lines = _rows_and_lines(rows)
+        outcomes = self._write(_PUBLISH, rows=_json(places), lines=lines)
+        found = (outcomes.get(events.key) for events in rows)
+        return [None if each is WriteOutcome.LOCKED else each is not None for each in found]
 
     def post(self, postings: list[Posting]) -> list[WriteOutcome]:
         return [

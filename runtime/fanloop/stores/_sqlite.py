@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 
@@ -95,6 +96,9 @@ class _SQLite:
 
     def connect(self) -> None:
         self._file.open()
+
+    def one_commit(self) -> AbstractContextManager[None]:
+        return self._file.transaction()
 
     def claim(self, ids: list[bytes]) -> list[Head | TakenLease]:
         with self._file.transaction():

@@ -35,8 +35,9 @@ class SQLiteFile:
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
         self._connections = ExitStack()
         self._commits = 0
-        self._writing = threading.Lock()
-        self._reading = self._writing if path == _MEMORY else threading.Lock()
+        self._has_transaction = False
+        self._writing = threading.RLock()
+        self._reading = self._writing if path == _MEMORY else threading.RLock()
 
     def open(self) -> None:
         """Connect, and bring the file to today's format."""
@@ -68,11 +69,18 @@ class SQLiteFile:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Commit what the block runs, or roll it back if the block raises."""
+        """Commit what the block runs, or roll it back if the block raises. Blocks may nest."""
         with self._writing:
-            with self._writer:
-                self.run("BEGIN IMMEDIATE")
+            if self._has_transaction:
                 yield
+                return
+            self._has_transaction = True
+            try:
+                with self._writer:
+                    self.run("BEGIN IMMEDIATE")
+                    yield
+            finally:
+                self._has_transaction = False
             self._commits += 1
 
     def run(self, statement: str, *values: Any) -> sqlite3.Cursor:

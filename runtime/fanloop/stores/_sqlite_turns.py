@@ -189,19 +189,13 @@ class SQLiteTurns:
         with self._file.transaction():
             return [self._change(change) for change in changes]
 
-    def publish(self, groups: list[list[Events]]) -> list[list[WriteOutcome]]:
-        everything = [events for group in groups for events in group]
+    def publish(self, rows: list[Events]) -> list[bool | None]:
         with self._file.transaction():
-            keys = _json([events.key for events in everything])
+            keys = _json([events.key for events in rows])
             [(found,)] = self._file.run(_OUR_HEADS, keys, self._holder)
             heads = msgspec.json.decode(found, type=dict[int, int])
-            self._add_events([each for each in everything if heads.get(each.key) == each.before])
-
-        def outcome(events: Events) -> WriteOutcome:
-            is_stored = heads.get(events.key) in (events.before, events.after)
-            return WriteOutcome.DONE if is_stored else WriteOutcome.REFUSED
-
-        return [list(map(outcome, group)) for group in groups]
+            self._add_events([each for each in rows if heads.get(each.key) == each.before])
+        return [heads.get(each.key) in (each.before, each.after) for each in rows]
 
     def post(self, postings: list[Posting]) -> list[WriteOutcome]:
         with self._file.transaction():

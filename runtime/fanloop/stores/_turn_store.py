@@ -1,19 +1,19 @@
 """The interface between a store and the engines. `runs` and `temporal` import no other part."""
 
 import contextvars
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from time import time
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import anyio
 
 from .. import Conversation, StoreError
 from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
-from ._database import WriteOutcome
-from ._open_store import Lease, LeaseState, OpenStore, is_damage
+from ._database import JournalAppend, WriteOutcome
+from ._open_store import BeforeAppend, Lease, LeaseState, OpenStore, is_damage
 from ._turn_tables import (
     BEFORE_ALL_LANES,
     DueTurn,
@@ -34,12 +34,14 @@ __all__ = [
     "BEFORE_ALL_LANES",
     "DueTurn",
     "Events",
+    "JournalAppend",
     "Lane",
     "News",
     "Peer",
     "Posting",
     "Presence",
     "Pruning",
+    "Publication",
     "StoredTurn",
     "TurnChange",
     "TurnLease",
@@ -49,6 +51,18 @@ __all__ = [
 
 
 _NO_LIMIT = 2**53
+
+
+class Publication(NamedTuple):
+    """What `TurnStore.publish` has stored.
+
+    Attributes:
+        events: For each row, whether it was accepted, with `None` for one that is locked for now.
+        appended: The keys of the conversations whose appends are stored.
+    """
+
+    events: list[bool | None]
+    appended: set[int]
 
 
 class Service(Protocol):
@@ -166,15 +180,32 @@ class TurnStore:
         """The events that have been kept for long enough."""
         return await self._store.read("find old events", partial(self._tables.expired, limit))
 
-    async def publish(self, rows: list[Events]) -> list[bool | None]:
+    async def publish(self, rows: list[Events], appends: dict[int, JournalAppend]) -> Publication:
         """Add events to turns whose leases are ours, in one commit. This is safe to repeat.
 
-        Says of each row whether it was accepted, with `None` for one that is locked for now.
+        Args:
+            appends: By a row's key, entries to store along with it. Each is tried only if its
+                row is accepted.
         """
-        outcomes = await self._store.write("store events", self._tables.publish, rows)
-        return [
-            None if each is WriteOutcome.LOCKED else each is WriteOutcome.DONE for each in outcomes
+        return await self._store.write("store events", self._publish_each, (rows, appends))
+
+    def _publish_each(
+        self, requests: list[tuple[list[Events], dict[int, JournalAppend]]]
+    ) -> list[Publication]:
+        """On the writer's thread."""
+        with self._store.database.one_commit():
+            return [self._publish(rows, appends) for rows, appends in requests]
+
+    def _publish(self, rows: list[Events], appends: dict[int, JournalAppend]) -> Publication:
+        accepted = self._tables.publish(rows)
+        keys = [
+            row.key for row, ok in zip(rows, accepted, strict=True) if ok and row.key in appends
         ]
+        outcomes = self._store.database.append([appends[key] for key in keys]) if keys else []
+        appended = {
+            key for key, each in zip(keys, outcomes, strict=True) if each is WriteOutcome.DONE
+        }
+        return Publication(accepted, appended)
 
     async def post(self, posting: Posting) -> bool:
         """Store a command, unless its turn has stopped or is not as `posting` expects."""
@@ -210,13 +241,14 @@ def keep_timer(store: OpenStore, lease: Lease, conversation: Conversation) -> No
     turn = lease.turn
     timer_at = conversation.turn.journal.due_at
 
-    async def before_append() -> None:
+    async def before_append(_: JournalAppend) -> bool:
         nonlocal timer_at
         current = turn()
         due_at = current.journal.due_at if current else None
         if due_at is not None and (timer_at is None or due_at < timer_at):
             await TurnLease(store, lease).set_timer(max(due_at - time(), 0))
             timer_at = due_at
+        return False
 
     lease.before_append = before_append
 
@@ -241,8 +273,8 @@ class TurnLease:
         """The conversation, whose new entries are stored under this lease."""
         return await self._store.load(self._lease)
 
-    def before_append(self, write: Callable[[], Awaitable[None]]) -> None:
-        """From now on, each write to the journal first waits for `write`."""
+    def before_append(self, write: BeforeAppend) -> None:
+        """From now on, each append first waits for `write`, which says if it has stored it too."""
         self._lease.before_append = write
 
     async def restore(self) -> None:

@@ -214,8 +214,11 @@ class TurnTables(Protocol):
     def change(self, changes: list[TurnChange]) -> Sequence[WriteOutcome]:
         """Change each turn whose lease is ours."""
 
-    def publish(self, groups: list[list[Events]]) -> Sequence[Sequence[WriteOutcome]]:
-        """Add events at the head of each turn whose lease is ours, unless it has them."""
+    def publish(self, rows: list[Events]) -> list[bool | None]:
+        """Add events at the head of each turn whose lease is ours, unless it has them.
+
+        Says of each row whether it was accepted, with `None` for one that is locked for now.
+        """
 
     def post(self, postings: list[Posting]) -> Sequence[WriteOutcome]:
         """Add each command whose turn is active. Repeating this may add one twice."""
