@@ -1,5 +1,7 @@
 """What a holder must pass on: to its run, to its watchers, and to the next holder."""
 
+import re
+
 import anyio
 from runs_support import Gate, payer, shown_text, watched, words
 from services import sql
@@ -92,10 +94,13 @@ async def test_a_reply_that_streams_over_many_commits_is_not_pruned(new_store):
     async with new_store() as store, Runs(store, agent, max_events=8, grace=0) as runs:
         await runs.start("a", "Go.")
         cursor = None
-        for gate in gates:
-            for _ in range(30):
+        shown = ""
+        for number, gate in enumerate(gates, start=1):
+            while len(shown) < 30 * number:  # deltas may be joined
                 with anyio.fail_after(5):
-                    _, cursor = await watched(runs, "a", cursor, until="text_delta")
+                    events, cursor = await watched(runs, "a", cursor, until="text_delta")
+                shown += shown_text(events)
             rows = await sql(new_store, "SELECT lines FROM @events")
             gate.open()
-    assert b"".join(lines for (lines,) in rows).count(b'"text":"x"') == 90
+    stored = re.findall(rb'"text":"(x+)"', b"".join(lines for (lines,) in rows))
+    assert b"".join(stored) == b"x" * 90
