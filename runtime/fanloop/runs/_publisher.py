@@ -18,9 +18,10 @@ from . import _batches
 from ._batches import Batch
 from ._poller import Poller
 
-# An event waits this long for others to share its commit. Text may have waited 40 ms to be joined,
+# How long an event waits for others to share its commit. Text may have waited 40 ms to be joined,
 # and must reach a watcher within 50 ms.
-_HOLD_SECONDS = 0.005
+_HOLD_SECONDS = 0.04
+_TEXT_HOLD_SECONDS = 0.005
 _LOCKED_SECONDS = 0.005  # until another try, if every row was locked
 _FAILED_SECONDS = 0.05  # until another try, if the commit has failed
 
@@ -61,10 +62,13 @@ class EventLog:
         if not self._pending:
             self._publisher.schedule(self)
         match event.type:
-            case "text_delta" | "thinking_delta" | "tool_input_delta":
-                if self._awaits_first_token:
-                    self._awaits_first_token = False
-                    self._publisher.hurry()
+            case "text_delta" | "thinking_delta" | "tool_input_delta" if self._awaits_first_token:
+                self._awaits_first_token = False
+                self._publisher.hurry()
+            case "text_delta" | "thinking_delta":
+                self._publisher.commit_once_rested()
+            case "tool_input_delta" | "partial_output" | "subagent_event":
+                self._publisher.commit_within(_TEXT_HOLD_SECONDS)
             case "request_started":
                 self._reply_start = self.head + len(self._pending)
                 self._awaits_first_token = True
@@ -196,30 +200,56 @@ class EventLog:
 
 
 class Publisher:
-    """Writes the event logs of one open store. The store owns its task.
+    """Decides when the event logs of one open store are written. The store owns its task.
 
-    An event waits briefly for others, unless it is a reply's first token or its end, a call's
-    start, or one that a flush waits for. The events that come during one commit share the next.
+    Each commit takes the events of every log. What comes during one commit shares the next.
     """
 
     def __init__(self, turns: TurnStore) -> None:
         self._turns = turns
+        self._loop = turns.loop
         self._scheduled: set[EventLog] = set()
-        self._is_due = turns.loop.flag()
+        self._is_due = self._loop.flag()
+        self._due_at = math.inf
         self._timer: Cancellable | None = None
+        self._rested_at = -math.inf
         self._has_ended = False
 
     def schedule(self, log: EventLog) -> None:
         """Store a log's events with the next commit."""
-        if not self._timer:
-            self._timer = self._turns.loop.call_later(_HOLD_SECONDS, self.hurry)
+        if not self._scheduled:
+            self.commit_within(_HOLD_SECONDS)
         self._scheduled.add(log)
         if self._has_ended:
             self._close_logs()
 
     def hurry(self) -> None:
         """Begin the next commit as soon as can be."""
+        self._due_at = -math.inf
         self._is_due.set()
+
+    def commit_once_rested(self) -> None:
+        """Hurry, unless a commit has just begun. Unjoined text would otherwise cause a flood."""
+        self._commit_by(self._rested_at)
+
+    def commit_within(self, seconds: float) -> None:
+        self._commit_by(self._loop.now() + seconds)
+
+    def _commit_by(self, time: float) -> None:
+        if time >= self._due_at:
+            return
+        self._cancel_timer()
+        self._due_at = time
+        delay = time - self._loop.now()
+        if delay > 0:
+            self._timer = self._loop.call_later(delay, self.hurry)
+        else:
+            self.hurry()
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     async def serve(self) -> None:
         due: set[EventLog] = set()
@@ -227,16 +257,18 @@ class Publisher:
             while True:
                 await self._is_due.wait()
                 await checkpoint()  # an append often follows an urgent event, and can go with it
-                self._is_due = self._turns.loop.flag()
-                if self._timer:
-                    self._timer.cancel()
-                    self._timer = None
+                self._cancel_timer()
+                self._is_due = self._loop.flag()
+                self._due_at = math.inf
+                self._rested_at = self._loop.now() + _TEXT_HOLD_SECONDS
                 due = self._scheduled
                 self._scheduled = set()
                 await self._commit(due)
                 due.clear()
         finally:
             self._has_ended = True
+            self._cancel_timer()
+            self._due_at = -math.inf  # so that no further timer is set
             self._scheduled |= due
             self._close_logs()
 
