@@ -205,8 +205,9 @@ async def test_a_snapshot_bridges_a_lost_run_of_format_2(new_store, monkeypatch)
         Runs(first, old, max_turns=1) as runs,
     ):
         await runs.start("a", "Go.")
-        events, cursor = await watched(runs, "a", until="text_delta")
-        more, cursor = await watched(runs, "a", cursor, until="text_delta")
+        observer = Runs(second, None)  # the batches in the worker's memory have today's format
+        events, cursor = await watched(observer, "a", until="text_delta")
+        more, cursor = await watched(observer, "a", cursor, until="text_delta")
         assert shown_text(events + more) == "Kept.Lost."
         monkeypatch.setattr(_batches, "encode", encode)
         await sql(new_store, "UPDATE @leases SET expires = 0")
