@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Protocol
 
 from .._errors import LimitReached
@@ -14,6 +15,7 @@ from .failures import ErrorEvent
 from .reply import ModelReply, check_reply
 from .sse import EventDecoder
 
+_SLICE_BYTES = 2**14
 _NOTHING_YET = Usage(requests=1)
 _UNCOUNTABLE = (ValueError, TypeError, KeyError, OverflowError)
 
@@ -115,7 +117,7 @@ class ReplyReader:
             if self._received > self._limits.reply_bytes:
                 message = f"The model's stream is over {self._limits.reply_bytes:,} bytes."
                 raise LimitReached(message, "reply_bytes")
-            self._take(self._decoder.feed(chunk))
+            self._take(self._decode(chunk))
         except Exception:
             if not self.has_ended:
                 self._report_deltas()
@@ -153,6 +155,17 @@ class ReplyReader:
         )
         check_reply(reply)
         return reply
+
+    def _decode(self, chunk: bytes) -> Iterable[dict[str, Any]]:
+        """Decode a large read in slices.
+
+        Thousands of events that live at once would reach the garbage collector's oldest
+        generation, and soon set off a collection of the whole heap.
+        """
+        if len(chunk) <= _SLICE_BYTES:
+            return self._decoder.feed(chunk)
+        slices = (chunk[at : at + _SLICE_BYTES] for at in range(0, len(chunk), _SLICE_BYTES))
+        return chain.from_iterable(map(self._decoder.feed, slices))
 
     def _take(self, events: Iterable[dict[str, Any]]) -> None:
         open_blocks = self._index.open
