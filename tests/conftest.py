@@ -48,6 +48,8 @@ def no_blocking_calls():
             # A first import reads files, and a traceback in a log line reads source.
             function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")
             function.can_block_in("logging/__init__.py", "handle")
+            # Pydantic looks for its plugins once, when a process first defines a tool or a model.
+            function.can_block_in("pydantic/plugin/_loader.py", "get_plugins")
         yield buster
 
 
