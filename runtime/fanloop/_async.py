@@ -69,8 +69,8 @@ class Abort:
         error: The first reason that was given, which the run's caller gets as it is.
     """
 
-    def __init__(self) -> None:
-        self.scope = anyio.CancelScope()
+    def __init__(self, scope: anyio.CancelScope) -> None:
+        self.scope = scope
         self.error: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:

@@ -189,7 +189,9 @@ class EventLoop:
     """One run's handle on the event loop. Its timers fire in the context that the run began in."""
 
     def __init__(self, shared: _Shared, context: contextvars.Context) -> None:
-        self.native = cast(Any, current_token().native_token)
+        token = current_token()
+        self.backend = token.backend_class  # anyio's own functions look it up anew for each call
+        self.native = cast(Any, token.native_token)
         self.is_asyncio = isinstance(self.native, asyncio.AbstractEventLoop)
         self.flag: Callable[[], Flag] = (
             partial(_FutureFlag, self.native) if self.is_asyncio else anyio.Event

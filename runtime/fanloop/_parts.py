@@ -7,6 +7,7 @@ from msgspec import Struct
 from ._emitter import Emitter
 from ._event_loop import EventLoop
 from ._settings import Limits
+from ._timeouts import Timeouts
 from ._turn.ledger import Ledger
 from ._turn.turn import Turn
 
@@ -33,3 +34,4 @@ class RunParts(Struct, frozen=True, kw_only=True):
     ledger: Ledger
     turn: Turn
     standing: Standing
+    timeouts: Timeouts

@@ -69,26 +69,25 @@ NO_USAGE = Usage()
 
 def total_input(usage: Usage) -> int:
     """All the input, whether or not it was read from the cache or written to it."""
-    return usage.total_tokens - usage.output_tokens
+    return usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
 
 
 def count_request(usage: WireUsage, refusals: Refusals = ()) -> Usage:
     """What one request used, with the billed iterations that the API leaves out of its totals."""
-    total = count_tokens(usage, requests=1)
+    total = Usage(*token_counts(usage), 1)
     if usage.get("iterations"):
         for part in (*declined_iterations(usage, refusals), *side_iterations(usage)):
-            total += count_tokens(part)
+            total += Usage(*token_counts(part))
     return total
 
 
-def count_tokens(part: WireUsage, requests: int = 0) -> Usage:
-    """The counts that `part` itself states, without its iterations."""
-    return Usage(
-        input_tokens=int(part.get("input_tokens") or 0),
-        output_tokens=int(part.get("output_tokens") or 0),
-        cache_read_input_tokens=int(part.get("cache_read_input_tokens") or 0),
-        cache_creation_input_tokens=int(part.get("cache_creation_input_tokens") or 0),
-        requests=requests,
+def token_counts(part: WireUsage) -> tuple[int, int, int, int]:
+    """The counts that `part` itself states, without its iterations, in the order of `Usage`."""
+    return (
+        int(part.get("input_tokens") or 0),
+        int(part.get("output_tokens") or 0),
+        int(part.get("cache_read_input_tokens") or 0),
+        int(part.get("cache_creation_input_tokens") or 0),
     )
 
 

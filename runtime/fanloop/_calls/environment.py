@@ -10,7 +10,6 @@ from .._parts import RunParts
 from .._tools.context import Call
 from .drain import Drain
 from .run_tools import RunTools
-from .timeouts import Timeouts
 from .toolset_locks import ToolsetLocks
 
 
@@ -25,7 +24,6 @@ class Environment(RunParts, frozen=True, kw_only=True):
     client: Any
     abort: Abort
     drain: Drain
-    timeouts: Timeouts
     toolset_locks: ToolsetLocks
 
     def call(self, block: Block) -> Call:

@@ -105,11 +105,6 @@ class Plan(Generic[T]):
     def has_parked(self) -> bool:
         return bool(self._parked)
 
-    @property
-    def has_ready(self) -> bool:
-        """Whether `take` has anything to do."""
-        return bool(self._ready) and len(self.running) < self._max_parallel
-
     def is_parked(self, call: T) -> bool:
         return call in self._parked
 

@@ -13,7 +13,6 @@ from time import time
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint_if_cancelled
 from structlog.contextvars import bind_contextvars
 
 from .._errors import ToolError
@@ -185,7 +184,6 @@ class Scheduler:
         """Let go of the calls. They point back here, and a cycle would keep the history alive."""
         self._waits.abandon()
         self._expiry.stop()
-        self._environment.timeouts.close()
         self._environment.toolset_locks.release()
         self._executions.clear()
         self._round_deadlines.clear()
@@ -307,6 +305,7 @@ class Scheduler:
 
     async def _attend(self, until: Callable[[Journal], bool]) -> None:
         """Record results and start calls, until the loop can go on or no call is running."""
+        loop = self._environment.loop
         self._is_attended = True
         try:
             while True:
@@ -318,10 +317,11 @@ class Scheduler:
                 if self._waits.open:
                     self._waits.answer_those_due()
                 # One write for the reply, the results so far and these starts.
-                self._change = self._environment.loop.flag()
+                self._change = loop.flag()
                 await self._turn.flush()
-                await checkpoint_if_cancelled()
-                self._spawn(ready)
+                await loop.backend.checkpoint_if_cancelled()
+                if ready:
+                    self._spawn(ready)
                 if self._change.is_set():
                     continue
                 if until(self._journal) or not self._plan.running:
@@ -368,8 +368,8 @@ class Scheduler:
     def _begin_ready(self) -> list[Execution]:
         """Take the calls that may start, and note the starts of those with side effects."""
         ready: list[Execution] = []
-        while self._plan.has_ready and not self._is_stopping:
-            for execution in self._plan.take():
+        while not self._is_stopping and (taken := self._plan.take()):
+            for execution in taken:
                 if execution.phase is Phase.SETTLED:  # discarded or denied while it was queued
                     self._plan.finish(execution)
                 else:

@@ -98,7 +98,9 @@ class OpenCall(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def may_have_run(self) -> bool:
-        return self.has_started or self.waits_for == "external"
+        if self.wait is None:
+            return self.state is CallState.STARTED
+        return self.has_started or self.wait.kind == "external"
 
 
 def split_pending_id(pending_id: str) -> tuple[str, int | None]:

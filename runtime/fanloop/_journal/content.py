@@ -1,6 +1,7 @@
 """The Messages API's blocks and messages, which fanloop keeps as the dicts that they are."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import pydantic_core
@@ -15,6 +16,7 @@ THINKING = ("thinking", "redacted_thinking", "connector_text")
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 _ORDINARY = frozenset({"text", "tool_use", *THINKING})
+_type_of = itemgetter("type")
 _MAX_DIGITS = 4299  # Python converts 4,300 characters between text and integer, a sign included
 _TOO_LARGE = 10**_MAX_DIGITS
 _MAX_DEPTH = 200  # well within what can be encoded and decoded on a stack that is in use
@@ -41,8 +43,12 @@ def content_text(content: str | Sequence[Mapping[str, Any]]) -> str:
 
 
 def citations_of(blocks: Iterable[Block]) -> list[dict[str, Any]]:
-    texts = [block for block in blocks if block["type"] == "text"]
-    return [citation for block in texts for citation in block.get("citations") or ()]
+    return [
+        citation
+        for block in blocks
+        if block["type"] == "text"
+        for citation in block.get("citations") or ()
+    ]
 
 
 def reports_error(server_result: Block) -> bool:
@@ -68,7 +74,7 @@ def of_the_server(reply: Iterable[Block]) -> list[Block]:
 
 def has_calls(blocks: Iterable[Block]) -> bool:
     """Whether a reply calls a tool of ours. The server's calls do not count."""
-    return any(block["type"] == "tool_use" for block in blocks)
+    return "tool_use" in map(_type_of, blocks)
 
 
 def ids_of_calls(blocks: Iterable[Block]) -> list[str]:

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from time import perf_counter
 
-import anyio
-
 from .._errors import RunError
+from .._event_loop import Cancellable
 from .._parts import RunParts
 from .admission.permit import Permit
 from .failures import ErrorEvent, FailureKind, Transient, event_failure, request_id_of
@@ -21,7 +20,7 @@ _COSTLY_TOKENS = 1000  # a broken reply that was billed for fewer is as good as 
 
 
 class Attempt:
-    """The `Receiver` of one response: feeds a `ReplyReader`, and owns the timer that watches it.
+    """The `Receiver` of one response: feeds a `ReplyReader`, and watches its timeouts.
 
     It runs once.
 
@@ -41,7 +40,9 @@ class Attempt:
         self._loop = parts.loop
         self._emitter = parts.emitter
         self._has_begun = False
-        self._cancel = anyio.CancelScope()
+        self._cancel = parts.loop.backend.create_cancel_scope()
+        self._timeouts = parts.timeouts
+        self._linger: Cancellable | None = None
         metronome = parts.loop.get(METRONOME)
         self._joiner = Joiner(self.reader, parts.emitter, metronome, self._cancel.cancel)
         self._listening_since = parts.loop.now()
@@ -57,7 +58,7 @@ class Attempt:
         began = perf_counter()
         self.request.preview.reader = self.reader
         first_look = min(self._limits.idle_timeout, self._limits.reply_timeout)
-        self._timer = self._loop.call_later(first_look, self._watch)
+        self._timeouts.start(self, first_look)
         try:
             with self._cancel:
                 await transport.send(self.request, self)
@@ -75,7 +76,9 @@ class Attempt:
                 detail = f"{type(error).__name__}: {error}"
                 raise self._broken("the stream broke", detail) from error
         finally:
-            self._timer.cancel()
+            self._timeouts.stop(self)
+            if self._linger:
+                self._linger.cancel()
             self._joiner.close()
             self.reader.detach()
             self.duration = perf_counter() - began
@@ -102,8 +105,8 @@ class Attempt:
         if is_last or had_ended:
             return False
         if reader.has_ended:
-            self._timer.cancel()
-            self._timer = self._loop.call_later(_LINGER, self._cancel.cancel)
+            self._timeouts.stop(self)
+            self._linger = self._loop.call_later(_LINGER, self._cancel.cancel)
             return False
         return self._emitter.is_congested
 
@@ -121,8 +124,8 @@ class Attempt:
         kind = FailureKind.COSTLY if is_costly else FailureKind.OTHER
         return Transient(reason, detail, kind=kind, request_id=self.request_id)
 
-    def _watch(self) -> None:
-        """One timer that looks now and then costs less than moving a deadline for every read."""
+    def time_out(self) -> None:
+        """See whether a timeout has passed, which costs less than a new deadline for each read."""
         now = self._loop.now()
         idle_timeout = self._limits.idle_timeout
         silent_since = max(self._joiner.heard_at, self._listening_since)
@@ -130,7 +133,7 @@ class Attempt:
         if self._waiting_for_consumer:
             due = now + idle_timeout
         if now < due:
-            self._timer = self._loop.call_later(due - now, self._watch)
+            self._timeouts.start(self, due - now)
             return
         self._timeout = "reply_timeout passed" if now >= self._deadline else "idle_timeout passed"
         self._cancel.cancel()

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._journal.entries import Spent
 from .._parts import RunParts
-from .._usage import Usage, count_request, is_summed
+from .._usage import Refusals, Usage, count_request, is_summed
 from ..events import CacheRefreshed, RequestFinished, RequestStarted
 from .attempt import Attempt
 from .failures import Transient
@@ -117,12 +117,8 @@ class Billing:
         )
 
     def _cost(self, request: Request, reader: ReplyReader) -> tuple[Usage, float | None]:
-        handovers = [
-            _as_object(block.get("trigger")).get("category")
-            for block in reader.blocks
-            if block["type"] == "fallback"
-        ]
         counts = reader.wire_usage
+        handovers = _handovers(reader) if counts.get("iterations") else ()
         usage = count_request(counts, handovers) if handovers else reader.usage
         if not self._has_prices:
             return usage, None
@@ -134,6 +130,12 @@ class Billing:
             return usage, price(request.model, counts, params, handovers=handovers, refusal=refusal)
         except (ValueError, TypeError, AttributeError):  # an unknown model, or damaged counts
             return usage, None
+
+
+def _handovers(reader: ReplyReader) -> Refusals:
+    """They say which of a reply's iterations are billed."""
+    fallbacks = [block for block in reader.blocks if block["type"] == "fallback"]
+    return [_as_object(block.get("trigger")).get("category") for block in fallbacks]
 
 
 def _as_object(value: object) -> dict[str, Any]:

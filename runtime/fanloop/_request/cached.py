@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from time import time
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from .._journal.entries import Spent
 from .._journal.journal import Journal
 from .._usage import Usage, total_input
@@ -16,7 +18,7 @@ _LEAST_SHARE_LOST = 0.1  # the API may drop a little, such as the thinking of an
 _PARAMS_OUTSIDE_THE_CACHE = ("max_tokens", "metadata", "temperature", "top_p", "top_k")
 
 
-class CachedRequest(NamedTuple):
+class CachedRequest(Struct, frozen=True):
     """A request that has had its reply.
 
     Attributes:

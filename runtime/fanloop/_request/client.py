@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from urllib.parse import SplitResult, urlsplit
 
 from .._errors import RequestRejected
@@ -27,6 +27,7 @@ _SDK_VARIABLES = (
     "ANTHROPIC_LOG",
     "ANTHROPIC_PROFILE",
 )
+_RAW_SDK_VARIABLES = tuple(map(os.fsencode, _SDK_VARIABLES))
 VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", *_SDK_VARIABLES)
 
 Headers = tuple[tuple[str, str], ...]
@@ -77,7 +78,7 @@ class ClientSettings:
     base_url: str | None
     headers: Headers
 
-    @property
+    @cached_property
     def has_credentials(self) -> bool:
         return any(name in _CREDENTIAL_HEADERS for name, _ in self.headers)
 
@@ -89,7 +90,7 @@ class ClientSettings:
                 return _endpoint(base_url, self.headers, None)
             except ValueError as error:
                 raise RequestRejected(f"ANTHROPIC_BASE_URL cannot be used: {error}") from None
-        if any(map(os.environ.get, _SDK_VARIABLES)):
+        if _has_sdk_variables():
             return None
         try:
             return _endpoint(base_url, self.headers, os.environ.get("ANTHROPIC_API_KEY", ""))
@@ -119,6 +120,14 @@ class Endpoint:
             names = [headers.get("anthropic-beta"), *betas]
             headers["anthropic-beta"] = ",".join(filter(None, names))
         return headers
+
+
+def _has_sdk_variables() -> bool:
+    # `os.environ` raises twice for each variable that it lacks, so first ask the dict behind it.
+    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    if raw is not None and raw.keys().isdisjoint(_RAW_SDK_VARIABLES):
+        return False
+    return any(map(os.environ.get, _SDK_VARIABLES))
 
 
 @lru_cache(maxsize=1024)

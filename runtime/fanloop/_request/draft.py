@@ -1,6 +1,6 @@
 """A history with changes that the journal gets only if they turn out to help."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from .._journal.content import text_block
 from .._journal.entries import Input, Restart, Revision
@@ -9,8 +9,7 @@ from .._journal.history import History
 _CONTAINER_IS_GONE = "[Your code execution container is gone, with its files. This one is new.]"
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
+class Draft(Struct, frozen=True):
     """With no `changes`, its `history` is the journal's own. Otherwise it is a copy."""
 
     history: History

@@ -127,7 +127,8 @@ class EncodedSettings:
         is_reused: bool,
     ) -> list[bytes]:
         """The JSON of a `Request` with these fields, in pieces. `history` must be up to date."""
-        history.limit_markers(self.free_markers)
+        if history.marked:
+            history.limit_markers(self.free_markers)
         parts = history.recent.copy()
         if self.adds_markers and is_reused:
             marker = encode(self._top_level_marker or EPHEMERAL)

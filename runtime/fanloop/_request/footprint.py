@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.json import encode
 
 from .._journal.content import Block, Message
@@ -13,7 +13,7 @@ _TOKENS_PER_FILE = 1600  # about what an image costs, however many bytes it has
 LEAST_WORTH_CACHING = 1024  # tokens; a shorter prefix costs too little to wait or to ask for
 
 
-class Footprint(NamedTuple):
+class Footprint(Struct, frozen=True):
     """Estimates in tokens, and times by the event loop's clock.
 
     Attributes:
@@ -39,7 +39,13 @@ class Footprint(NamedTuple):
 
 
 def estimate_tokens(messages: Sequence[Message]) -> int:
-    return sum([_tokens(message["content"]) for message in messages])
+    tokens = 0
+    for message in messages:
+        if message["role"] == "assistant":  # it holds no files, so its blocks need no look
+            tokens += len(encode(message["content"])) // BYTES_PER_TOKEN
+        else:
+            tokens += _tokens(message["content"])
+    return tokens
 
 
 def shared_opening(message: Message, *, is_marked_at_end: bool) -> tuple[Hashable, int] | None:

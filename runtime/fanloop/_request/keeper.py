@@ -11,9 +11,10 @@ from logging import INFO
 from typing import NamedTuple
 
 import anyio
+from msgspec.structs import replace
 
 from .._errors import ModelUnavailable
-from .._event_loop import Cancellable, Flag, TaskGroup, wait_through_cancellation
+from .._event_loop import Flag, TaskGroup, wait_through_cancellation
 from .._journal.content import means_another_pass
 from .._log import log
 from .._parts import RunParts
@@ -40,7 +41,7 @@ class _Refreshing(NamedTuple):
 
 
 class CacheKeeper:
-    """Owns the timer and the task that refresh the cache between two requests of one run.
+    """Owns the plan and the task that refresh the cache between two requests of one run.
 
     Args:
         send: Makes one attempt at a refresh. With `None`, none is ever sent.
@@ -62,7 +63,7 @@ class CacheKeeper:
         self._has_middleware = has_middleware
         self._carryover = carryover_of(parts.turn)
         self._run_began = parts.loop.now()
-        self._timer: Cancellable | None = None
+        self._when_due: Callable[[], None] | None = None
         self._refreshing: _Refreshing | None = None
         self._wanted: Request | None = None  # the request whose entry is to be kept
 
@@ -84,14 +85,14 @@ class CacheKeeper:
     def after(self, request: Request, answer: Answer) -> None:
         """Report a miss, and plan the first refresh."""
         last = self._carryover.cached
-        reply, model, sent_at, is_summed = answer
-        if model != request.model:
-            request = request.replace(model=model)
-        is_one_pass = not (is_summed or any(map(means_another_pass, reply.content)))
-        if last and is_one_pass:
+        reply = answer.reply
+        if answer.model != request.model:
+            request = request.replace(model=answer.model)
+        is_one_pass = not (answer.is_summed or any(map(means_another_pass, reply.content)))
+        if last and last.cached and is_one_pass:
             self._report_miss(last, request, answer)
         self._carryover.cached = cached.after_reply(
-            request, reply.usage, sent_at=sent_at, is_one_pass=is_one_pass
+            request, reply.usage, sent_at=answer.sent_at, is_one_pass=is_one_pass
         )
         if (
             self._send
@@ -125,16 +126,21 @@ class CacheKeeper:
     # Refreshing
 
     def _plan(self, when: float, count: int) -> None:
-        if self._timer:
-            self._timer.cancel()
-        loop = self._parts.loop
-        self._timer = loop.call_later(max(when - loop.now(), 0), partial(self._begin, count))
+        self._set_timer(when, partial(self._begin, count))
+
+    def _set_timer(self, when: float, action: Callable[[], None]) -> None:
+        self._when_due = action
+        self._parts.timeouts.start(self, when - self._parts.loop.now())
+
+    def time_out(self) -> None:
+        if self._when_due:
+            self._when_due()
 
     def _stop_timer(self) -> None:
         self._wanted = None
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if self._when_due:
+            self._when_due = None
+            self._parts.timeouts.stop(self)
 
     def _begin(self, count: int) -> None:
         request = self._wanted
@@ -146,7 +152,7 @@ class CacheKeeper:
         if refresh and count < most:
             loop = self._parts.loop
             self._refreshing = _Refreshing(refresh.preview, anyio.CancelScope(), loop.flag())
-            self._timer = loop.call_later(last.until - loop.now(), self._drop_unsent_refresh)
+            self._set_timer(last.until, self._drop_unsent_refresh)
             self._tasks.create_task(self._refresh(request, refresh, count))
 
     def _drop_unsent_refresh(self) -> None:
@@ -175,7 +181,7 @@ class CacheKeeper:
         if last is None or self._wanted is not request:
             return
         until = answer.sent_at + request.settings.cache_lifetime
-        self._carryover.cached = last._replace(until=until)
+        self._carryover.cached = replace(last, until=until)
         # A server that writes the entry again, and does not read it, would do so every time.
         if answer.reply.usage.cache_read_input_tokens >= last.cached / 2:
             self._plan(until - _MARGIN, count + 1)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+from msgspec.structs import replace
 
 from .._errors import ModelUnavailable, RunError
 from .._event_loop import TaskGroup
@@ -105,7 +106,7 @@ class Model:
         model = self.retry.fallback_models[self._fallbacks_taken - 1]
         if model == request.model:
             return request
-        footprint = request.footprint._replace(cached=0)  # each model has a cache of its own
+        footprint = replace(request.footprint, cached=0)  # each model has a cache of its own
         return request.replace(model=model, attempt=1, footprint=footprint)
 
     async def _ask_with_retries(self, request: Request) -> Answer:

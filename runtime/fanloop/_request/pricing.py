@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from logging import WARNING
+from operator import mul
 from time import time
 from types import MappingProxyType
 from typing import Any
@@ -17,18 +18,26 @@ from .._log import log
 from .._usage import (
     Refusals,
     WireUsage,
-    count_tokens,
     declined_iterations,
     fallback_model,
     is_billed_refusal,
     side_iterations,
-    total_input,
+    token_counts,
 )
 
 # Surcharges that genai-prices does not model. They multiply every rate for tokens, and each other.
 _FAST_MODE = 2
 _US_ONLY = 1.1
 _HAS_FAST_MODE = re.compile(r"opus-(?!4-[0-7])|(fable|mythos)-(?!5(-1)?$)")
+# The units of genai-prices. Its input includes the cache, and its writes those for an hour.
+_UNITS = (
+    "input_tokens",
+    "cache_write_tokens",
+    "cache_write_1h_tokens",
+    "cache_read_tokens",
+    "output_tokens",
+    "web_searches",
+)
 _LOADING = Resource(lambda _: anyio.Lock())
 
 
@@ -55,25 +64,27 @@ def price(
         ValueError: No price is known for a model, or it could not be worked out.
         ImportError: The `prices` extra is not installed.
     """
-    served_by = fallback_model(usage) or model
+    has_iterations = bool(usage.get("iterations"))
+    served_by = (has_iterations and fallback_model(usage)) or model
     speed = usage.get("speed") or _speed_asked_of(served_by, model, fields)
 
     tokens = 0.0
     if refusal is None or is_billed_refusal([usage], refusal.get("category")):
         tokens += _price_tokens(served_by, usage, speed)
-    for part in declined_iterations(usage, handovers):
-        declined_by = part.get("model") or model
-        tokens += _price_tokens(declined_by, part, _speed_asked_of(declined_by, model, fields))
-    for part in side_iterations(usage):
-        part_speed = speed if part["type"] == "compaction" else "standard"
-        tokens += _price_tokens(part.get("model") or served_by, part, part_speed)
+    if has_iterations:
+        for part in declined_iterations(usage, handovers):
+            declined_by = part.get("model") or model
+            tokens += _price_tokens(declined_by, part, _speed_asked_of(declined_by, model, fields))
+        for part in side_iterations(usage):
+            part_speed = speed if part["type"] == "compaction" else "standard"
+            tokens += _price_tokens(part.get("model") or served_by, part, part_speed)
     if (usage.get("inference_geo") or fields.get("inference_geo")) == "us":
         tokens *= _US_ONLY
 
     searches = (usage.get("server_tool_use") or {}).get("web_search_requests")
     if not searches:
         return tokens
-    return tokens + _look_up(served_by, web_searches=searches)
+    return tokens + _look_up(served_by, (0, 0, 0, 0, 0, searches))
 
 
 def _speed_asked_of(model: str, requested_model: str, fields: Mapping[str, Any]) -> str | None:
@@ -83,19 +94,14 @@ def _speed_asked_of(model: str, requested_model: str, fields: Mapping[str, Any])
         for entry in fallbacks:
             if entry.get("model") == model and "speed" in entry:
                 return str(entry["speed"])
-    return fields.get("speed") if _HAS_FAST_MODE.search(model) else None
+    speed = fields.get("speed")
+    return speed if speed and _HAS_FAST_MODE.search(model) else None
 
 
 def _price_tokens(model: str, part: WireUsage, speed: str | None) -> float:
-    counts = count_tokens(part)
-    dollars = _look_up(
-        model,
-        input_tokens=total_input(counts),  # there, it includes the cache
-        output_tokens=counts.output_tokens,
-        cache_read_tokens=counts.cache_read_input_tokens,
-        cache_write_tokens=counts.cache_creation_input_tokens,
-        cache_write_1h_tokens=(part.get("cache_creation") or {}).get("ephemeral_1h_input_tokens"),
-    )
+    plain, output, read, written = token_counts(part)
+    for_an_hour = (part.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+    dollars = _look_up(model, (plain + read + written, written, for_an_hour, read, output, 0))
     return dollars * _FAST_MODE if speed == "fast" else dollars
 
 
@@ -128,39 +134,36 @@ def _load() -> Any:
     return genai_prices
 
 
-def _look_up(model: str, **units: int | None) -> float:
-    """A look-up in the library takes as long as a tenth of a round, so its rates are kept."""
-    rates = _flat_rates(model, hour=int(time() // 3600))
+def _look_up(model: str, counts: Sequence[int]) -> float:
+    """The price of so many of each of `_UNITS`.
+
+    A look-up in the library takes as long as a tenth of a round, so its rates are kept.
+    """
+    rates = _flat_rates(model, time() // 3600)
     if rates is None:
-        return _calculate(model, units)
-    return sum([rates[unit] * count for unit, count in units.items() if count])
+        return _calculate(model, dict(zip(_UNITS, counts, strict=True)))
+    return float(sum(map(mul, rates, counts)))
 
 
 @lru_cache(maxsize=1024)
-def _flat_rates(model: str, *, hour: int) -> dict[str, float] | None:
+def _flat_rates(model: str, hour: float) -> list[float] | None:
     """What one more of each unit costs in this hour, or `None` if that depends on the amount."""
 
     def rates_at(amount: int) -> dict[str, float]:
-        # Each kind of input is a part of the kind before it.
-        units: dict[str, int | None] = {
-            "input_tokens": 8 * amount,
-            "cache_write_tokens": 3 * amount,
-            "cache_write_1h_tokens": amount,
-            "cache_read_tokens": amount,
-            "output_tokens": amount,
-            "web_searches": amount,
-        }
+        # The first two leave room for one more `amount` of the units that they include.
+        units = dict.fromkeys(_UNITS, amount)
+        units |= {"input_tokens": 8 * amount, "cache_write_tokens": 3 * amount}
         base = _calculate(model, units)
-        more = {unit: {**units, unit: (units[unit] or 0) + amount} for unit in units}
+        more = {unit: {**units, unit: units[unit] + amount} for unit in units}
         return {unit: (_calculate(model, more[unit]) - base) / amount for unit in units}
 
     few = rates_at(100)
     many = rates_at(1_000_000)
     is_flat = all(math.isclose(few[unit], many[unit], abs_tol=1e-12) for unit in few)
-    return {unit: round(rate, 15) for unit, rate in many.items()} if is_flat else None
+    return [round(many[unit], 15) for unit in _UNITS] if is_flat else None
 
 
-def _calculate(model: str, units: Mapping[str, int | None]) -> float:
+def _calculate(model: str, units: Mapping[str, int]) -> float:
     genai_prices = _load()
     if genai_prices is None:
         raise ImportError("Budget(usd=...) needs prices: install fanloop with its `prices` extra.")

@@ -1,6 +1,6 @@
 """A whole reply, as model middleware sees it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -38,7 +38,7 @@ class ModelReply(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, **changes)
 
 
-class Answer(NamedTuple):
+class Answer(msgspec.Struct, frozen=True):
     """A reply, with the model that was asked for it and when, by the event loop's clock.
 
     Attributes:

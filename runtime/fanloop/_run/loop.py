@@ -7,7 +7,6 @@ from time import perf_counter, time
 from typing import Any, Literal
 
 import anyio
-from anyio.lowlevel import checkpoint
 
 from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
@@ -113,7 +112,8 @@ class Loop:
                         self._raise_if_held()
                         return "paused"
                     case Step.ANSWER:
-                        await checkpoint()  # lets a consumer that keeps up steer on the last deltas
+                        # Lets a consumer that keeps up steer on the last deltas.
+                        await self._environment.loop.backend.checkpoint()
                         if self._journal.is_answered and self._accept_recorded_answer():
                             return "answered"
                 await self._emitter.room()

@@ -11,7 +11,7 @@ from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import ContextOverflow, Refused, RequestRejected, RunError
 from .._event_loop import TaskGroup
-from .._journal.content import Block, Message, text_block
+from .._journal.content import Block, Message, reply_text, text_block
 from .._journal.stops import OwnStop, stop_for
 from .._log import log
 from .._request import compaction
@@ -36,7 +36,6 @@ class Requester:
     place.
 
     Attributes:
-        text: Of the last reply that was recorded, whether it was kept or not.
         uses_wait: Requests declare the `wait` tool, so calls may go to the background.
         preview: Of this round's reply.
         stop_reason, replied_at: Set once that reply is whole. The time is by `perf_counter`.
@@ -51,7 +50,8 @@ class Requester:
         *,
         is_subagent: bool,
     ) -> None:
-        self.text = ""
+        self._last_content: list[Block] = []
+        self._no_preview = Preview(environment.emitter)  # until a round asks for a reply
         self._agents_config = config
         self._config = config  # with the run's tools
         self._environment = environment
@@ -81,7 +81,7 @@ class Requester:
         self.begin_round()
 
     def begin_round(self) -> None:
-        self.preview = Preview(self._environment.emitter)
+        self.preview = self._no_preview
         self.stop_reason: str | None = None
         self.replied_at: float | None = None
         self._model.queued = 0
@@ -100,6 +100,11 @@ class Requester:
 
     async def close(self) -> None:
         await self._model.cache.close()
+
+    @property
+    def text(self) -> str:
+        """Of the last reply that was recorded, whether it was kept or not."""
+        return reply_text(self._last_content)
 
     @property
     def queued(self) -> float:
@@ -154,7 +159,7 @@ class Requester:
 
     def record(self, reply: ModelReply, stop_reason: str | None = None) -> None:
         """Add a reply to the journal, under its own stop reason or under another."""
-        self.text = reply.text
+        self._last_content = reply.content
         stop_reason = stop_reason or reply.stop_reason
         if not stop_for(stop_reason).keep:
             self.preview.drop(reply.stop_reason)

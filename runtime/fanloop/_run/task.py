@@ -20,7 +20,6 @@ from .._calls.execution import Execution
 from .._calls.run_tools import RunTools
 from .._calls.scheduler import Scheduler
 from .._calls.subagents import ParentLink
-from .._calls.timeouts import Timeouts
 from .._calls.toolset_locks import ToolsetLocks
 from .._config import RunConfig
 from .._conversation import Conversation
@@ -32,6 +31,7 @@ from .._journal.entries import Entry, calls_in
 from .._outbox import Outbox
 from .._parts import Standing
 from .._settings import Budget, Limits
+from .._timeouts import Timeouts
 from .._turn import commands
 from .._turn.decisions import Decision
 from .._turn.ledger import Ledger, Payer
@@ -91,7 +91,7 @@ class RunTask:
 
         turn = conversation.turn
         relay = turn.supervisor.on_event if turn.supervisor else None
-        abort = Abort()
+        abort = Abort(loop.backend.create_cancel_scope())
         upstream = Upstream(caller.environment.emitter, caller.call.id) if caller else None
         payer = Payer(caller.environment.ledger, caller.call.id) if caller else None
         emitter = Emitter(config.observers, outbox if is_read else None, upstream, abort, relay)
@@ -239,6 +239,7 @@ class RunTask:
                 timer.cancel()
         scheduler.close()
         await requester.close()
+        environment.timeouts.close()
         error = error or environment.abort.error or (None if outcome else self._store_error)
         is_suspended = environment.drain.has_begun and not self._is_cancelled
         outcome = outcome or ("suspended" if is_suspended else "cancelled")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from .._journal import revisions
-from .._journal.content import THINKING, Block, has_calls, text_block
+from .._journal.content import THINKING, Block, has_calls, of_the_server, text_block
 from .._journal.entries import CallResult, Delivery, Entry, Input, Lost, Reply, Restart
 from .._journal.journal import Journal
 from .._journal.late_results import as_ordinary_calls
@@ -26,9 +26,12 @@ def prepare_request(journal: Journal, setup: str, *, keeps_tool_changes: bool) -
     drops_tool_changes = not keeps_tool_changes and history.tool_changes is not None
     is_setup_changed = history.setup not in (None, setup) or drops_tool_changes
     # A user's words interrupt a call that the server has paused. A late result waits for its end.
-    if journal.has_steering or is_setup_changed or not history.server_calls:
-        yield from deliver(journal)
-    yield from tell_of_a_crash(journal)
+    if journal.has_held_input and (
+        journal.has_steering or is_setup_changed or not history.server_calls
+    ):
+        yield Delivery()
+    if journal.streaming_effects:
+        yield from tell_of_a_crash(journal)
     if is_setup_changed:
         yield from abandon_server_calls(journal)
     # A restart leaves no setup, so it is no longer known which tools those calls were made with.
@@ -40,10 +43,11 @@ def prepare_request(journal: Journal, setup: str, *, keeps_tool_changes: bool) -
         yield Restart("setup")
     # Some models refuse a history that ends with their own words, unless they paused there.
     # All refuse one that ends in thinking.
-    goes_on = _is_mid_turn(journal) and (history.setup or history.server_calls)
     last = history.messages[-1]
-    if last["role"] == "assistant" and (not goes_on or last["content"][-1]["type"] in THINKING):
-        yield from note(journal, _CARRY_ON)
+    if last["role"] == "assistant":
+        goes_on = _is_mid_turn(journal) and (history.setup or history.server_calls)
+        if not goes_on or last["content"][-1]["type"] in THINKING:
+            yield from note(journal, _CARRY_ON)
 
 
 def prepare_change(journal: Journal) -> Iterator[Entry]:
@@ -120,13 +124,13 @@ def record_reply(
         repeats_tools=repeats_tools,
         tool_changes=tuple(tool_changes) if kept else (),
     )
-    if stop.then is not Then.RUN_CALLS:
+    if journal.awaited and stop.then is not Then.RUN_CALLS:
         text = f"Not run: {stop.why}. Call it again if needed, with less input."
         for call_id in [each for each in journal.calls if each in journal.awaited]:
             yield CallResult(call_id, text, is_error=True, failure="not_run", at=at)
     if journal.history.server_calls and not _is_mid_turn(journal):
         yield from abandon_server_calls(journal)
-    if calls := list(filter(has_side_effects, streamed)):
+    if calls := list(filter(has_side_effects, of_the_server(streamed))):
         kept_ids = {block.get("id") for block in kept}
         yield from tell_of_lost_calls(call for call in calls if call.get("id") not in kept_ids)
 

@@ -7,7 +7,8 @@ cannot include what we sent later. So they give bounds, within which our own cou
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _MINUTE = 60
 _ROUNDING = 1000  # the API rounds the tokens that remain
@@ -36,9 +37,8 @@ class Bucket:
         self._level_at = 0.0
 
     def level(self, now: float) -> float:
-        if self.limit == math.inf:
-            return math.inf
-        return min(self._level + self._refill(now - self._level_at), self.limit)
+        """Of a bucket whose limit is known."""
+        return min(self._level + (now - self._level_at) * self.limit / _MINUTE, self.limit)
 
     def seconds_until(self, amount: float, *, keeping: float, now: float) -> float:
         """Until `amount` can be taken and a share of the limit kept, or else until it is full."""
@@ -49,10 +49,12 @@ class Bucket:
 
     def take(self, amount: float, now: float) -> None:
         self.taken += amount
-        self._set(self.level(now) - amount, now)
+        if self.limit < math.inf:
+            self._set(self.level(now) - amount, now)
 
     def put_back(self, amount: float, now: float) -> None:
-        self._set(self.level(now) + amount, now)
+        if self.limit < math.inf:
+            self._set(self.level(now) + amount, now)
 
     def read(
         self, headers: Mapping[str, str], *, taken_then: float, sent_at: float, now: float
@@ -85,7 +87,7 @@ class Bucket:
         self._level_at = now
 
 
-class Draw(NamedTuple):
+class Draw(Struct, frozen=True, gc=False):
     """What one attempt has taken, and each bucket's `taken` from before its burst.
 
     Attributes:

@@ -75,10 +75,10 @@ class Gate:
             return None
         if not self._retries:
             self._pace.forget_old_failures(now)
-        must_trickle = self._pace.is_trickling and self._must_trickle(applicant)
-        if must_trickle or self._ready_at(applicant, now) > now:
+        if self._pace.is_trickling and self._must_trickle(applicant):
             return None
-        return self._draw(applicant, now)
+        tokens = self._tokens(applicant, now)
+        return None if self._ready_at(applicant, tokens, now) > now else self._draw(tokens, now)
 
     async def enter(self, applicant: Applicant) -> Draw | None:
         """Wait in line. Gives `None` if the fallback should take over. Cancellation leaves it."""
@@ -95,7 +95,9 @@ class Gate:
             raise
         if wait.draw or applicant.backoff.exhausted:
             return wait.draw
-        return self._draw(applicant, self._loop.now())  # no request fails without a fresh attempt
+        # No request fails without a fresh attempt.
+        now = self._loop.now()
+        return self._draw(self._tokens(applicant, now), now)
 
     def take_back(self, draw: Draw) -> None:
         """The attempt was let through, but will not be sent."""
@@ -118,14 +120,13 @@ class Gate:
                 cached = max(cached, tokens)
         return max(footprint.total - cached, applicant.least_tokens)
 
-    def _ready_at(self, applicant: Applicant, now: float) -> float:
-        tokens = self._tokens(applicant, now)
+    def _ready_at(self, applicant: Applicant, tokens: float, now: float) -> float:
         seconds = self._buckets.seconds_until(tokens, priority=applicant.standing.priority, now=now)
         return max(now + seconds, self._pace.next_request)
 
-    def _draw(self, applicant: Applicant, now: float) -> Draw:
+    def _draw(self, tokens: float, now: float) -> Draw:
         self._pace.sending(now)
-        return self._buckets.draw(self._tokens(applicant, now), now)
+        return self._buckets.draw(tokens, now)
 
     def _join(self, line: Line[_Wait], wait: _Wait) -> None:
         footprint = wait.applicant.footprint
@@ -151,12 +152,13 @@ class Gate:
         due = self._pace.next_retry if self._retries else math.inf
         while self._line:
             wait = self._line.first(now)
-            ready_at = self._ready_at(wait.applicant, now)
+            tokens = self._tokens(wait.applicant, now)
+            ready_at = self._ready_at(wait.applicant, tokens, now)
             if ready_at > now:
                 due = min(due, ready_at)
                 break
-            wait.draw = self._draw(wait.applicant, now)
-            tokens = wait.draw.tokens + self._buckets.typical_output
+            wait.draw = self._draw(tokens, now)
+            tokens += self._buckets.typical_output
             self._line.remove(wait, wait.applicant.standing, tokens=tokens)
             wait.ended.set()
         if due < math.inf:

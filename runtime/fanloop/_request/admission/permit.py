@@ -68,7 +68,8 @@ class Permit:
         gate = self._gate
         applicant = self._applicant
         # Waiting for a writer comes first, since its response also tells the limits.
-        await self._wait_for_writes()
+        if gate.prefixes.is_being_written(applicant.footprint):
+            await self._wait_for_writes()
         at_once = gate.enter_now(applicant)
         draw = at_once or await self._timed(gate.enter(applicant))
         if draw is None:
@@ -76,8 +77,9 @@ class Permit:
         self._draw = draw
         limit = self._transport.connection_limit
         try:
-            if not at_once:
-                await self._wait_for_writes()  # another request may have left the line just before
+            # Another request may have left the line just before.
+            if not at_once and gate.prefixes.is_being_written(applicant.footprint):
+                await self._wait_for_writes()
             self._writes = gate.prefixes.begin_writes(applicant.footprint, now())
             if limit:
                 await (self._timed(limit.acquire()) if limit.is_reached else limit.acquire())
@@ -131,9 +133,7 @@ class Permit:
         self._gate.take_back(self._draw)
 
     async def _wait_for_writes(self) -> None:
-        prefixes = self._gate.prefixes
-        if prefixes.is_being_written(self._applicant.footprint):
-            await self._timed(prefixes.wait_for_writes(self._applicant.footprint))
+        await self._timed(self._gate.prefixes.wait_for_writes(self._applicant.footprint))
 
     async def _timed(self, wait: Awaitable[T]) -> T:
         began = perf_counter()

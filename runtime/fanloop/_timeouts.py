@@ -1,9 +1,9 @@
-"""Times the calls that are running. Few ever time out, so they do not get a timer each."""
+"""Times a run's requests, calls and cache entry. Few ever time out, so they share one timer."""
 
 import math
 from typing import Protocol
 
-from .._event_loop import Cancellable, EventLoop
+from ._event_loop import Cancellable, EventLoop
 
 
 class Timed(Protocol):
@@ -11,7 +11,7 @@ class Timed(Protocol):
 
 
 class Timeouts:
-    """Owns the deadlines of a run's attempts, and one timer that fires no later than the first."""
+    """Owns the deadlines of one run, and one timer that fires no later than the first."""
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -19,21 +19,22 @@ class Timeouts:
         self._timer: Cancellable | None = None
         self._fires_at = math.inf
 
-    def start(self, call: Timed, seconds: float) -> None:
+    def start(self, timed: Timed, seconds: float) -> None:
+        """Call `timed.time_out` after so many seconds, in place of any earlier deadline."""
         deadline = self._loop.now() + seconds
-        self._deadlines[call] = deadline
+        self._deadlines[timed] = deadline
         if deadline < self._fires_at:
             self._set_timer(deadline)
 
-    def pause(self, call: Timed) -> float:
-        """Stop a call's clock, and give the seconds that it has left."""
-        return self._deadlines.pop(call) - self._loop.now()
+    def pause(self, timed: Timed) -> float:
+        """Stop a clock, and give the seconds that it has left."""
+        return self._deadlines.pop(timed) - self._loop.now()
 
-    def stop(self, call: Timed) -> None:
-        self._deadlines.pop(call, None)
+    def stop(self, timed: Timed) -> None:
+        self._deadlines.pop(timed, None)
 
     def close(self) -> None:
-        """No call is being timed any more."""
+        """Nothing is being timed any more."""
         self._set_timer(math.inf)
 
     def _set_timer(self, deadline: float) -> None:
@@ -46,9 +47,9 @@ class Timeouts:
 
     def _fire(self) -> None:
         now = max(self._loop.now(), self._fires_at)  # a timer may fire a little early
-        overdue = [call for call, deadline in self._deadlines.items() if deadline <= now]
-        for call in overdue:
-            del self._deadlines[call]
+        overdue = [timed for timed, deadline in self._deadlines.items() if deadline <= now]
+        for timed in overdue:
+            del self._deadlines[timed]
         self._set_timer(min(self._deadlines.values(), default=math.inf))
-        for call in overdue:
-            call.time_out()
+        for timed in overdue:
+            timed.time_out()
