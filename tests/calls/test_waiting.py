@@ -4,6 +4,7 @@ import datetime
 import gc
 import json
 import weakref
+from typing import Annotated, Literal
 
 import anyio
 import pytest
@@ -246,6 +247,43 @@ async def test_a_pause_at_a_question_leaves_no_cycle_that_keeps_the_history():
         assert turn() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("types", "answers", "expected"),
+    [
+        ([Literal[1], Literal[True]], [1, True], [1, True]),
+        (
+            [set[int] | frozenset[int], frozenset[int] | set[int]],
+            [[1], [1]],
+            [{1}, frozenset({1})],
+        ),
+        ([Annotated[int, ["unhashable"]]], [3], [3]),
+    ],
+)
+async def test_each_question_keeps_its_own_type(types, answers, expected):
+    got = []
+
+    @tool
+    async def interview(ctx: Context[None]) -> None:
+        for type in types:
+            got.append(await ctx.ask("Which?", type))
+
+    agent, _ = nested([interview], 0)
+    await answer_each(agent, *answers)
+    assert repr(got) == repr(expected)
+
+
+async def test_a_change_to_a_pending_call_reaches_neither_the_journal_nor_a_later_check():
+    agent, _ = nested([booker([], idempotent=True)], 0)
+    conversation = (await agent.run("Go")).conversation
+    [changed] = conversation.pending
+    changed.schema["type"] = "string"
+    changed.input["extra"] = 1
+    [pending] = conversation.pending
+    assert (pending.schema, pending.input) == ({"type": "integer"}, {})
+    with pytest.raises(ValueError, match="is not of type 'integer'"):
+        await conversation.answer(pending.id, "many")
 
 
 async def test_a_wrong_or_repeated_answer_changes_nothing():

@@ -1,6 +1,7 @@
 """The questions that a tool asks in mid-call, with `Context.ask`."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from time import time
 from typing import Any
 
@@ -58,7 +59,7 @@ class Questions:
         if not isinstance(question, str):
             raise TypeError(f"A question is a str, not {question.__class__.__name__}.")
         require_at_least(0, expires_after=expires_after)
-        adapter = pydantic.TypeAdapter(type)
+        adapter = _adapter_for(type)
         while True:
             answer = await self._answer_to(encodable(question), adapter, expires_after)
             if answer.refusal is not None:
@@ -128,3 +129,18 @@ class Questions:
     @property
     def _is_waiting(self) -> bool:
         return self._environment.turn.journal.calls[self._call_id].wait is not None
+
+
+def _adapter_for(type: Any) -> pydantic.TypeAdapter[Any]:
+    """Cached, since a tool that runs again asks all of its earlier questions again."""
+    try:
+        hash(type)
+    except TypeError:  # such as `Annotated` with a list
+        return pydantic.TypeAdapter(type)
+    return _cached_adapter(type, repr(type))
+
+
+@lru_cache(maxsize=256)
+def _cached_adapter(type: Any, spelling: str) -> pydantic.TypeAdapter[Any]:
+    """`spelling` is for the cache: `A | B` equals `B | A`, but a tie goes to the first."""
+    return pydantic.TypeAdapter(type)

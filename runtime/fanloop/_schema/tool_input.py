@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+import msgspec
+
 from .dialect import as_draft_2020_12
 from .references import Schema, resolve
 
@@ -93,9 +95,16 @@ def check_argument_names(schema: Schema) -> None:
 
 def checker(schema: Schema) -> Callable[[Any], list[Problem]]:
     """A function that lists how some arguments break a valid schema. It fetches nothing."""
+    return _checker_of_json(json.dumps(schema, default=msgspec.to_builtins))
+
+
+@lru_cache(maxsize=256)
+def _checker_of_json(text: str) -> Callable[[Any], list[Problem]]:
+    """Cached, since checking the schema takes far longer than checking a value against it."""
     import jsonschema
     import referencing
 
+    schema = json.loads(text)
     dialect = jsonschema.Draft202012Validator
     try:
         dialect.check_schema(schema)
