@@ -1,10 +1,11 @@
 """What a person says about a pending call, and the journal entries that record it."""
 
-import copy
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+from msgspec import to_builtins
 
 from .._journal import entries
 from .._journal.calls import CallState, OpenCall, WaitingCall, split_pending_id
@@ -46,16 +47,17 @@ class Decision:
 
 
 def pending_calls(journal: Journal) -> list[PendingCall]:
+    """Their data is copied, so that a change to it cannot reach the journal."""
     return [
         PendingCall(
             id=call.pending_id,
             name=call.block["name"],
-            input=copy.deepcopy(call.block["input"]),
+            input=to_builtins(call.block["input"]),
             kind=call.wait.kind,
             via=tuple(nesting.call["name"] for nesting in path),
-            info=copy.deepcopy(call.wait.info),
+            info=to_builtins(call.wait.info),
             expires_at=call.wait.expires_at,
-            schema=copy.deepcopy(call.wait.schema),
+            schema=to_builtins(call.wait.schema),
             for_client=call.wait.for_client,
         )
         for call, path in journal.waiting_calls()
@@ -89,17 +91,23 @@ def check_decisions(
     """Each decision, as JSON, with its call. Raises for one that no call can take at that time."""
     decided = set()
     for decision in map(as_json, decisions):
-        found = None if decision.call_id in decided else journal.find_call(decision.call_id)
+        found = None if decision.call_id in decided else call_awaiting(decision, journal)
         decided.add(decision.call_id)
-        if found is None or not (
-            found.call.wait or _is_early_answer(decision, found.call, journal)
-        ):
+        if found is None:
             pending = [each.call.pending_id for each in journal.waiting_calls()]
             state = why_not_pending(decision.call_id, journal)
             raise ValueError(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
         if found.call.wait:
             _check_fits(decision, found.call.block, found.call.wait, at)
         yield decision, found
+
+
+def call_awaiting(decision: Decision, journal: Journal) -> WaitingCall | None:
+    """The call that a decision names, unless that is decided, closed or unknown."""
+    found = journal.find_call(decision.call_id)
+    if found and (found.call.wait or _is_early_answer(decision, found.call, journal)):
+        return found
+    return None
 
 
 def _check_types(decision: Decision) -> None:

@@ -16,6 +16,7 @@ from .._journal.content import Block
 from .._journal.entries import Entry, Queued
 from .._journal.journal import Journal
 from .._turn import commands
+from .._turn.decisions import call_awaiting
 
 
 class _Command(msgspec.Struct, frozen=True, tag=str.lower):
@@ -72,12 +73,13 @@ def has_cancel(posted: Iterable[Command], journal: Journal) -> bool:
 
 def concerns_a_running_call(command: Decide, journal: Journal) -> bool:
     """Whether a call is in mid-run, so that its tool's end or a recovery may close it first."""
-    decided = {decision.call_id for decision in command.decisions}
-    return any(
-        call.has_started and call.waits_for != "external"
-        for call, _ in journal.open_calls()
-        if call.pending_id in decided
-    )
+    found = filter(None, (journal.find_call(each.call_id) for each in command.decisions))
+    return any(call.has_started and call.waits_for != "external" for call, _ in found)
+
+
+def is_awaited(command: Decide, journal: Journal) -> bool:
+    """Whether its calls still wait. This is quick, whereas a refusal searches for its reason."""
+    return all(call_awaiting(decision, journal) for decision in command.decisions)
 
 
 def entries_of(command: Send | Decide | Start, journal: Journal) -> Iterator[Entry]:
@@ -93,6 +95,8 @@ def entries_of(command: Send | Decide | Start, journal: Journal) -> Iterator[Ent
 def missing_entries(posted: Iterable[Command], journal: Journal) -> Iterator[Entry]:
     """The entries of the steering, decisions and prompts that the journal does not have yet."""
     for command in posted:
+        if isinstance(command, Decide) and not is_awaited(command, journal):
+            continue
         if not isinstance(command, Cancel | Wake):
             with suppress(ValueError):
                 yield from entries_of(command, journal)

@@ -15,7 +15,7 @@ from .._turn.commands import bring_tools
 from .._turn.supervisor import Controls
 from ..events import Event, RunFinished, RunOutcome, RunPaused, TurnSleeping
 from . import _batches
-from ._commands import Command, Decide, Send, cancels
+from ._commands import Command, Decide, Send, cancels, is_awaited
 from ._publisher import EventLog
 from ._reconcile import finish_without_a_run
 from ._sleeps import next_sleep
@@ -116,17 +116,17 @@ class TurnSupervisor:
             self.is_cancelled = False
 
     def _pass_on(self, commands: list[Command]) -> None:
+        turn = self.conversation.turn
         for command in commands:
-            if cancels(command, self.conversation.turn.journal):
+            if cancels(command, turn.journal):
                 self.cancel()
             elif self._run:
                 # The run may be ending, and a decision may have been delivered before.
                 with suppress(RuntimeError, ValueError):
                     if isinstance(command, Send):
                         self._run.send(command.content, id=command.id)
-                    elif isinstance(command, Decide):
+                    elif isinstance(command, Decide) and is_awaited(command, turn.journal):
                         self._run.decide(*command.decisions)
-                        turn = self.conversation.turn
                         turn.extend(bring_tools(turn.journal, command.client_tools))
 
     def _interrupt(self) -> None:
