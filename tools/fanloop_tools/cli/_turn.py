@@ -60,6 +60,7 @@ class Turn:
         self._decider = decider
         self._deps = deps
         self._run: Run[Any] | None = None
+        self._unshown: list[Event] = []
         self._running = anyio.Lock()
         self._deciding = anyio.Lock()
         self._passed_over: list[PendingCall] = []
@@ -109,20 +110,30 @@ class Turn:
             self._run = None
 
     async def _on_event(self, event: Event) -> None:
+        """Events that are ready together are shown together, as each trip to a thread costs."""
+        self._unshown.append(event)
+        if self._run and self._run.buffered:
+            return
+        events = self._unshown
+        self._unshown = []
         if self._view.may_block:
             # In a thread, so that a slow reader does not stall running tools. Shielded, so that
             # Ctrl-C loses no event.
             with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(self._view.show, event)
+                await to_thread.run_sync(self._show, events)
         else:
-            self._view.show(event)
+            self._show(events)
         if self._asking:
             call, question = self._asking
             # The tool has stopped waiting. At a deadline the decider stops by itself, and says so.
             if call not in self._conversation.pending and seconds_left(call) > 0:
                 question.cancel()
-        if event.type == "calls_pending" and self._run:
+        if self._run and any(each.type == "calls_pending" for each in events):
             self._tasks.start_soon(self._decide_pending)
+
+    def _show(self, events: list[Event]) -> None:
+        for event in events:
+            self._view.show(event)
 
     async def _show_answer(self, text: str) -> None:
         await to_thread.run_sync(self._view.answer, text)
