@@ -82,6 +82,39 @@ async def test_a_prompt_follows_a_turn_that_fails(new_store):
             assert outcomes((await watched(runs, "a", cursor))[0]) == ["failed", "answered"]
 
 
+@pytest.mark.parametrize(
+    ("max_turns", "tenant", "loads"), [(2, None, 1), (1, None, 2), (2, "another", 2)]
+)
+async def test_a_worker_with_room_keeps_the_conversation_for_its_tenants_next_prompt(
+    new_store, max_turns, tenant, loads
+):
+    agent, _ = scripted("A.", "B.")
+    given = []
+
+    async def run(id, conversation):
+        given.append(conversation)
+        await agent.run(conversation=conversation)
+
+    async with new_store() as store:
+        await Runs(store, None).start("a", "1")
+        await Runs(store, None).start("a", "2", if_busy="queue", tenant=tenant)
+        async with Runs(store, run, max_turns=max_turns) as runs:
+            assert words(await runs.wait("a")) == ["1", "A.", "2", "B."]
+    assert len(set(given)) == loads
+
+
+async def test_a_prompt_that_has_followed_another_is_handed_on_when_its_worker_leaves(new_store):
+    gate = Gate()
+    async with new_store() as store:
+        await Runs(store, None).start("a", "1")
+        for prompt in "23":
+            await Runs(store, None).start("a", prompt, if_busy="queue")
+        async with Runs(store, scripted("A.", [gate])[0]):
+            await gate.reached.wait()
+        async with Runs(store, scripted("B.", "C.")[0]) as runs:
+            assert words(await runs.wait("a")) == ["1", "A.", "2", "B.", "3", "C."]
+
+
 async def test_a_prompt_follows_a_turn_that_ends_without_runs(new_store):
     gate = Gate()
     pay, _ = payer(approval=True)

@@ -15,6 +15,7 @@ from .._journal.entries import Entry, Input, Queued, Slept, Waited
 from .._log import log
 from .._turn import commands
 from .._turn.supervisor import DEFAULT_GRACE
+from ..events import RunOutcome
 from ..stores import Store
 from ..stores._turn_store import (
     Events,
@@ -212,11 +213,21 @@ class HeldTurn:
         self.wake_in = self._seconds_until_due()
         await self._lease.set_timer(self.wake_in)
 
-    async def work(self, resume: Resume, may_retry: MayRetry | None = None) -> Exception | None:
+    async def work(
+        self,
+        resume: Resume,
+        may_retry: MayRetry | None = None,
+        *,
+        has_room: Callable[[], bool] = lambda: False,
+    ) -> Exception | None:
         """Carry the turn on until it stops, sleeps or is handed on.
 
         Returns the error that failed it. An error for which `may_retry` holds is raised, and leaves
         the turn active. After a `StoreError` or a cancellation the turn is as after a crash.
+
+        Args:
+            has_room: Whether no other turn needs this one's place. A queued prompt's turn then
+                follows under this lease, which saves loading the journal again.
         """
         tries = self.workers_lost + 1
         waited = self.stored.waited
@@ -250,6 +261,12 @@ class HeldTurn:
                 if error and not self._supervisor.is_cancelled:
                     await self._raise_if_retried(error, may_retry)
                 has_work = await self._conclude(error, began)
+            elif (prompt := self._next_prompt_alike) and has_room():
+                await self._begin_next_turn(prompt, tries=1)
+                await self._mailbox.fetch()
+                removed = self._mailbox.handled
+                error = None
+                has_work = True
             elif await self._stop():
                 return error if self.conversation.status == "failed" else None
 
@@ -461,8 +478,21 @@ class HeldTurn:
         await self._turn.commit([replace(sleep, seconds=seconds)])
         await self._hand_on(sleep=seconds)
 
-    async def _begin_next_turn(self, prompt: Queued) -> None:
-        """Put a prompt that has waited for this turn in line. Watchers go on with it."""
+    @property
+    def _next_prompt_alike(self) -> Queued | None:
+        """The prompt whose turn it is, if that is for the same workers and the same tenant."""
+        prompt = self._turn.journal.next_prompt
+        is_alike = prompt and (prompt.queue, prompt.tenant) == (self._queue, self.stored.tenant)
+        return prompt if is_alike else None
+
+    @property
+    def _outcome(self) -> RunOutcome:
+        status = self.conversation.status
+        return "cancelled" if status == "empty" or status == "unfinished" else status
+
+    async def _begin_next_turn(self, prompt: Queued, *, tries: int) -> None:
+        """Begin the turn of a prompt that has waited for this one. Watchers go on with it."""
+        self._supervisor.publish_ending(self._outcome)
         stored_entries = self._turn.position
 
         async def write_row() -> None:
@@ -471,25 +501,23 @@ class HeldTurn:
                 is_active=True,
                 queue=prompt.queue,
                 first=self._events.head,
-                tries=0,
+                tries=tries,
                 priority=prompt.priority,
                 tenant=prompt.tenant,
             )
             await self._write(row, stored_entries)
 
         await self._commit_after(write_row, commands.dequeue(self._turn.journal, time()))
-        await self._hand_on()
 
     async def _stop(self) -> bool:
         """End the watchers and the lease, unless a command has come or a prompt is queued."""
-        status = self.conversation.status
-        outcome = "cancelled" if status == "empty" or status == "unfinished" else status
         if prompt := self._turn.journal.next_prompt:
-            self._supervisor.publish_ending(outcome)
-            await self._begin_next_turn(prompt)
+            await self._begin_next_turn(prompt, tries=0)
+            await self._hand_on()
             return True
         await self._events.flush()
-        ending = self._events.last_batch(self._supervisor.ending(outcome), self._turn.position)
+        last_events = self._supervisor.ending(self._outcome)
+        ending = self._events.last_batch(last_events, self._turn.position)
         self._advance(Step.RELEASE)
         if await self._try_write(self.stored._replace(is_active=False, tries=0), batch=ending):
             self._advance(Step.CONFIRM)

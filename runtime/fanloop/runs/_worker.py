@@ -191,4 +191,8 @@ class Worker:
             log(ERROR, "turn_given_up", conversation=id, attempts=self._attempts)
             await turn.fail(_GIVEN_UP)
         else:
-            await turn.work(self._resume)
+            await turn.work(self._resume, has_room=self._has_room)
+
+    def _has_room(self) -> bool:
+        """Whether any turn that is due could begin here now, even one for its last try."""
+        return len(self._turns) < self._max_turns and self._suspect is None
