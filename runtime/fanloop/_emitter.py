@@ -82,6 +82,23 @@ class Emitter:
         if self.upstream:
             self.upstream.emitter.emit(SubagentEvent, self.upstream.call_id, event)
 
+    def wants(
+        self,
+        kind: Callable[Concatenate[str, int, int, float, P], Event],
+        /,
+        *args: P.args,
+        **fields: P.kwargs,
+    ) -> bool:
+        """Whether some listener has a use for events like this one, which is not emitted."""
+        outbox = self._outbox
+        if self.observers or self._relay:
+            return True
+        sample = kind(self.run_id, self._seq, self.round, time(), *args, **fields)
+        if outbox and (outbox.wants is None or outbox.wants(sample)):
+            return True
+        upstream = self.upstream
+        return bool(upstream and upstream.emitter.wants(SubagentEvent, upstream.call_id, sample))
+
     @property
     def backlog(self) -> int:
         """How many events the slowest consumer has yet to read."""

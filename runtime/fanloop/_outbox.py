@@ -1,7 +1,7 @@
 """Events on their way from a run's tasks to its one consumer."""
 
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 import anyio
 
@@ -16,11 +16,15 @@ class Outbox:
     `put` never blocks, so that no tool waits on the consumer. The run bounds the buffer by awaiting
     `room`. With a `size` of 0, that returns only when the consumer has dealt with every event and
     asked for the next.
+
+    Attributes:
+        wants: Whether the consumer has a use for deltas like a given one. It may get them anyway.
     """
 
     def __init__(self, loop: EventLoop, size: int, patience: float) -> None:
         self.events: deque[Event] = deque()
         self.is_closed = False
+        self.wants: Callable[[Event], bool] | None = None
         self._loop = loop
         self._size = size
         self._patience = patience

@@ -24,6 +24,9 @@ class Listener:
     def on_block(self):
         pass
 
+    def follows(self, block):
+        return True
+
     def on_delta(self, block, text):
         if block["type"] == "text":
             self.text += text

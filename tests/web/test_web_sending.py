@@ -13,8 +13,8 @@ from web_support import problems, text_of
 
 from fanloop import Conversation
 from fanloop.events import TextDelta
-from fanloop.testing import Fault, Reply
-from fanloop.web import AGUIResponse, SSEResponse
+from fanloop.testing import Fault, Reply, call
+from fanloop.web import AGUIResponse, Show, SSEResponse
 
 
 class Client:
@@ -158,3 +158,35 @@ async def test_no_text_ends_a_line_even_for_splitlines(protocol):
         request = RunAgentInput.model_validate(body(user("go")))
         await client.get(AGUIResponse(agent, request, conversation=Conversation()))
     assert "".join(each.get("text") or each.get("delta", "") for each in client.events) == text
+
+
+def looking_up(**settings):
+    def look(city: str):
+        return "sunny"
+
+    return scripted(Reply("Wait.", call("look", city="Oslo")), "Sunny.", tools=[look], **settings)[
+        0
+    ]
+
+
+def input_of(deltas):
+    return json.loads("".join(deltas) or "null")
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [(False, None), (["look"], {"city": "Oslo"})])
+async def test_an_observer_gets_the_input_that_a_client_may_not_see(arguments, shown):
+    seen = []
+    client = Client()
+    agent = looking_up(observers=[seen.append])
+    await client.get(SSEResponse(agent, "go", show=Show(arguments=arguments)))
+    assert input_of(e.text for e in seen if e.type == "tool_input_delta") == {"city": "Oslo"}
+    assert input_of(e["text"] for e in client.events if e["type"] == "tool_input_delta") == shown
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [(False, None), (["look"], {"city": "Oslo"})])
+async def test_input_that_nobody_would_see_makes_no_event(arguments, shown):
+    client = Client()
+    await client.get(SSEResponse(looking_up(), "go", show=Show(arguments=arguments)))
+    assert input_of(e["text"] for e in client.events if e["type"] == "tool_input_delta") == shown
+    assert [each["seq"] for each in client.events] == list(range(len(client.events)))
+    assert text_of(client.events) == "Wait.Sunny."

@@ -59,8 +59,8 @@ class Joiner:
 
     A reply is busy once it has streamed for a tick with no silence as long as one. Its reads then
     wait for the next tick, if they hold only further deltas of a block that has some. Any other
-    read goes to the reader at once, and takes along what was held. Deltas that nobody listens to
-    need no tick, and wait for such a read.
+    read goes to the reader at once, and takes along what was held. Deltas that nobody has a use
+    for need no tick, and wait for such a read.
 
     Attributes:
         heard_at: When the last read came.

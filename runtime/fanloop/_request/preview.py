@@ -75,6 +75,14 @@ class Preview:
         self.first_token = perf_counter()
         self._has_shown = self.is_live
 
+    def follows(self, block: Block) -> bool:
+        kind = block["type"]
+        if kind == "text":
+            return bool(self._output) or self._emitter.wants(TextDelta, "")
+        if kind == "thinking":
+            return self._emitter.wants(ThinkingDelta, "")
+        return self._emitter.wants(ToolInputDelta, str(block.get("id")), str(block.get("name")), "")
+
     def on_delta(self, block: Block, text: str) -> None:
         kind = block["type"]
         if kind == "text":

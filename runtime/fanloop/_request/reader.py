@@ -32,6 +32,9 @@ class ReplyListener(Protocol):
     def on_block(self) -> None:
         """The first block has begun."""
 
+    def follows(self, block: Block) -> bool:
+        """Whether `on_delta` is to be called for this block."""
+
     def on_delta(self, block: Block, text: str) -> None:
         """All the text, thinking or input that one `feed` has added to one block."""
 
@@ -95,9 +98,11 @@ class ReplyReader:
 
     @property
     def is_in_mid_block(self) -> bool:
-        """Whether the latest block has had its first piece, and has not ended."""
+        """Whether the latest block has not ended, and nobody waits for its first piece."""
         blocks = self._blocks
-        return bool(blocks and blocks[-1].pieces and not blocks[-1].is_closed)
+        return bool(
+            blocks and not blocks[-1].is_closed and (blocks[-1].pieces or not self._growing)
+        )
 
     @property
     def is_awaited(self) -> bool:
@@ -284,7 +289,7 @@ class ReplyReader:
         target.reported += was_shown
         if target.is_closed and piece:
             target.has_late_pieces = True
-            if self._audience and _is_shown(target):
+            if self._audience and _is_shown(target, self._audience):
                 self._growing.append(target)
 
     def _join_late_pieces(self, target: StreamedBlock) -> None:
@@ -323,7 +328,7 @@ class ReplyReader:
 
     def _introduce(self, opened: StreamedBlock, audience: ReplyListener) -> None:
         block = opened.block
-        if _is_shown(opened):
+        if _is_shown(opened, audience):
             self._growing.append(opened)
         if "tool_use_id" in block:
             self._report_deltas()
@@ -363,9 +368,10 @@ class ReplyReader:
             self._listener.on_call(calls.popleft().block)
 
 
-def _is_shown(streamed: StreamedBlock) -> bool:
+def _is_shown(streamed: StreamedBlock, audience: ReplyListener) -> bool:
     """Whether listeners hear of a block's pieces."""
-    return streamed.field != INPUT or streamed.block["type"] == "tool_use"
+    has_deltas = streamed.field != INPUT or streamed.block["type"] == "tool_use"
+    return has_deltas and audience.follows(streamed.block)
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

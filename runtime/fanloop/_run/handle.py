@@ -69,6 +69,7 @@ class Run(Generic[Out]):
         self._is_streamed = is_streamed
         self._only_compacts = only_compacts
         self._task: RunTask | None = None
+        self._wants: Callable[[Event], bool] | None = None
 
     @property
     def result(self) -> Result[Out]:
@@ -160,6 +161,7 @@ class Run(Generic[Out]):
             self._outbox = Outbox(loop, limits.event_buffer, limits.consumer_timeout)
         else:  # the loop keeps in step with `on_event`, as if it awaited each call
             self._outbox = Outbox(loop, size=0, patience=math.inf)
+        self._outbox.wants = self._wants
         task = RunTask(
             config=self._amend(config) if self._amend else config,
             client=config.client,
@@ -232,3 +234,12 @@ class Run(Generic[Out]):
             self._on_event = None
             self.cancel()
             raise
+
+
+def spare_deltas(run: Run[Any], wants: Callable[[Event], bool]) -> None:
+    """Before a run is entered, say which deltas its consumer has a use for.
+
+    `wants` gets an empty delta as each block begins. If no listener wants it, the block's deltas
+    are never made.
+    """
+    run._wants = wants  # noqa: SLF001

@@ -1,7 +1,7 @@
 """A run that lives as long as its response."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from time import time
 from typing import Any
@@ -10,6 +10,7 @@ from .. import Agent, Conversation, Decision, Event, InvalidOutput, Refused, Run
 from .._journal.entries import Entry
 from .._journal.journal import Journal, Step
 from .._journal.media import prompt_blocks
+from .._run.handle import spare_deltas
 from .._turn import commands
 from ..lowlevel import held_questions, log
 from ._errors import unprocessable
@@ -28,16 +29,24 @@ class OwnedRun:
 
     Args:
         takes_answers: Another request can reach the run, and answer a tool that waits inside it.
+        shows: Whether the client would see an event.
     """
 
     _conversation: Conversation
     _run_id: str
 
     def __init__(
-        self, agent: Agent[Any, Any], source: ConversationSource, deps: Any, *, takes_answers: bool
+        self,
+        agent: Agent[Any, Any],
+        source: ConversationSource,
+        deps: Any,
+        *,
+        takes_answers: bool,
+        shows: Callable[[Event], bool],
     ) -> None:
         self.is_spent = False
         self._takes_answers = takes_answers
+        self._shows = shows
         self._agent = agent
         self._source = source
         self._deps = deps
@@ -67,6 +76,7 @@ class OwnedRun:
             run = await self._record(submission)
         except (TypeError, ValueError) as error:
             raise unprocessable(str(error)) from error
+        spare_deltas(run, self._shows)
         try:
             self._run = await stack.enter_async_context(run)
         except ValueError as error:

@@ -6,7 +6,7 @@ Beside them, sse-starlette sends the headers and pings, and listens for a discon
 """
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypedDict, TypeVar
@@ -75,7 +75,9 @@ class RunResponse(EventSourceResponse):
         if not isinstance(by, str | None):
             raise TypeError(f"by takes the signed-in user's name, not a {type(by).__name__}.")
         self._by = by
-        self._feed = _feed_for(agent, conversation, deps, takes_answers=takes_answers)
+        self._feed = _feed_for(
+            agent, conversation, deps, takes_answers=takes_answers, shows=self._shows
+        )
         self._owns_run = isinstance(agent, Agent)
         self._show = show or Show()
         self._patience = math.inf if send_timeout is None else send_timeout
@@ -118,6 +120,9 @@ class RunResponse(EventSourceResponse):
     def _has_no_content(self) -> bool:
         """Whether the answer is a 204 instead of a stream."""
         return False
+
+    def _shows(self, event: Event) -> bool:
+        return self._show.view(event) is not None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve the request. Cancellation cancels an agent's run, and only detaches from `Runs`."""
@@ -205,7 +210,12 @@ class RunResponse(EventSourceResponse):
 
 
 def _feed_for(
-    agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any, *, takes_answers: bool
+    agent: Agent[Any, Any] | RunsLike,
+    conversation: object,
+    deps: Any,
+    *,
+    takes_answers: bool,
+    shows: Callable[[Event], bool],
 ) -> Feed:
     """These are the application's mistakes, so they raise here and do not become a 422."""
     given = type(conversation).__name__
@@ -213,7 +223,7 @@ def _feed_for(
         if not isinstance(conversation, Conversation | AbstractAsyncContextManager):
             raise TypeError(f"conversation takes a Conversation or store.open(id), not a {given}.")
         agent.check_deps(deps)
-        return OwnedRun(agent, conversation, deps, takes_answers=takes_answers)
+        return OwnedRun(agent, conversation, deps, takes_answers=takes_answers, shows=shows)
     if not hasattr(agent, "watch"):
         raise TypeError(f"A response takes an Agent or a Runs, not a {type(agent).__name__}.")
     if not isinstance(conversation, str):
