@@ -357,7 +357,7 @@ async def test_a_thread_of_long_texts_loads_whole():
     is_whole = outline(state) == [
         ("user", long),
         ("reasoning", long),
-        ("assistant", "", f'look{{"at":"{long}"}}'),
+        ("assistant", "", f'look{{"at":{json.dumps(long)}}}'),
         ("tool", long[:-1000]),
         ("assistant", long),
         ("user", "Short"),
