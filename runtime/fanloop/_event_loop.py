@@ -52,6 +52,8 @@ class _FutureFlag:
 
     def wait(self) -> Awaitable[object]:
         waiter = self._loop.create_future()
+        if self._waiters:  # a wait that has timed out must not be kept for ever
+            self._waiters = tuple(each for each in self._waiters if not each.done())
         self._waiters += (waiter,)
         if self._is_set:
             waiter.set_result(None)

@@ -7,6 +7,7 @@ import pytest
 from ag_ui.core import RunAgentInput
 from agui_support import body, user
 from sse_starlette.sse import AppStatus
+from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from support import on_a_virtual_clock, scripted
 from web_support import problems, text_of
@@ -190,3 +191,34 @@ async def test_input_that_nobody_would_see_makes_no_event(arguments, shown):
     assert input_of(e["text"] for e in client.events if e["type"] == "tool_input_delta") == shown
     assert [each["seq"] for each in client.events] == list(range(len(client.events)))
     assert text_of(client.events) == "Wait.Sunny."
+
+
+@pytest.mark.parametrize("method", ["POST", "HEAD"])
+async def test_a_response_has_a_streams_headers_and_runs_its_background_task(method):
+    agent, _ = scripted("Hello.")
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    response = SSEResponse(agent, "go")
+    response.headers["x-mine"] = "1"
+    response.background = BackgroundTask(send, "background")
+    await response({"type": "http", "method": method, "headers": []}, anyio.sleep_forever, send)
+    start, *parts, last = sent
+    assert dict(start["headers"]) == {
+        b"cache-control": b"no-store",
+        b"connection": b"keep-alive",
+        b"content-type": b"text/event-stream; charset=utf-8",
+        b"x-accel-buffering": b"no",
+        b"x-mine": b"1",
+    }
+    assert (last, parts[-1].get("more_body", False)) == ("background", False)
+    assert any(b"Hello" in part["body"] for part in parts) == (method == "POST")
+
+
+@on_a_virtual_clock
+async def test_a_ping_of_zero_sends_none():
+    client = Client()
+    await client.get(watching(Recital("a", 100, "b"), ping=0))
+    assert (text_of(client.events), b": ping" in client.body) == ("ab", False)

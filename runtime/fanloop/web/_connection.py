@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 from starlette.types import Message, Scope, Send
 
 from .._event_loop import Cancellable, EventLoop
@@ -53,13 +54,22 @@ class Connection:
         try:
             await self._send(message)
         except OSError:  # this is how some servers tell that the client has gone
-            self._sending.cancel()
+            self.close()
+            await checkpoint_if_cancelled()
         finally:
             self._waiting_since.remove(began)
 
     def write(self, chunk: bytes) -> Awaitable[None]:
         """Send more of the body."""
         return self.send({"type": "http.response.body", "body": chunk, "more_body": True})
+
+    def end(self) -> Awaitable[None]:
+        """End the body. As a send of its own, this waits for a client that is behind."""
+        return self.send({"type": "http.response.body", "body": b"", "more_body": False})
+
+    def close(self) -> None:
+        """The client has gone, so leave the block of `sending`."""
+        self._sending.cancel()
 
     def hurry(self) -> None:
         """The server is shutting down, so a client that is not reading gets little more time."""
@@ -84,7 +94,7 @@ class Connection:
         if time_left > 0:
             self._timer = self._loop.call_later(time_left, self._drop_if_stuck)
             return
-        self._sending.cancel()
+        self.close()
         if transport := _find_transport(self._scope):
             transport.abort()
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from .. import Conversation, Decision, Event
 from .._journal.calls import split_pending_id
 from ..runs import TurnSnapshot
+from ._show import Show
 
 FeedItem: TypeAlias = tuple[str | None, Event | TurnSnapshot]  # with its cursor, if it has one
 Write: TypeAlias = Callable[[Sequence[FeedItem]], Awaitable[None]]
@@ -22,6 +23,7 @@ class Submission:
         steering: What the model is told along with the decisions.
         tools: The client's own, which the turn gets. `None` leaves it those that it has.
         after: The cursor of the last event that the client has.
+        show: What the client may see. A feed may leave out the rest.
     """
 
     prompt: Any = None
@@ -31,6 +33,7 @@ class Submission:
     steering: Sequence[dict[str, Any]] = ()
     tools: list[dict[str, Any]] | None = None
     after: str | None = None
+    show: Show = field(default_factory=Show)
 
     @property
     def answers_a_question(self) -> bool:

@@ -1,7 +1,7 @@
 """A run that lives as long as its response."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from time import time
 from typing import Any
@@ -29,24 +29,16 @@ class OwnedRun:
 
     Args:
         takes_answers: Another request can reach the run, and answer a tool that waits inside it.
-        shows: Whether the client would see an event.
     """
 
     _conversation: Conversation
     _run_id: str
 
     def __init__(
-        self,
-        agent: Agent[Any, Any],
-        source: ConversationSource,
-        deps: Any,
-        *,
-        takes_answers: bool,
-        shows: Callable[[Event], bool],
+        self, agent: Agent[Any, Any], source: ConversationSource, deps: Any, *, takes_answers: bool
     ) -> None:
         self.is_spent = False
         self._takes_answers = takes_answers
-        self._shows = shows
         self._agent = agent
         self._source = source
         self._deps = deps
@@ -76,7 +68,7 @@ class OwnedRun:
             run = await self._record(submission)
         except (TypeError, ValueError) as error:
             raise unprocessable(str(error)) from error
-        spare_deltas(run, self._shows)
+        spare_deltas(run, lambda delta: submission.show.view(delta) is not None)
         try:
             self._run = await stack.enter_async_context(run)
         except ValueError as error:

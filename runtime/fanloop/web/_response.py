@@ -1,26 +1,25 @@
 """A turn that is a response: open the conversation, refuse or start, relay events, stop, release.
 
 All of it happens when the response is sent, not when it is made, so a response that is dropped
-holds nothing. The request's task holds the feed, and one more takes its events to the client.
-Beside them, sse-starlette sends the headers and pings, and listens for a disconnect or a shutdown.
+holds nothing. It takes three tasks. The request's own holds the feed and listens for a disconnect,
+one takes the events to the client, and one sends all else: the headers, the pings and the end.
 """
 
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypedDict, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
-from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from .. import Agent, Conversation, Event
-from .._event_loop import EventLoop
+from .._event_loop import Cancellable, EventLoop
 from .._settings import require_at_least
 from ..lowlevel import lone_exception
 from ..runs import RunsLike, TurnSnapshot
@@ -29,12 +28,16 @@ from ._errors import store_errors, unprocessable
 from ._feed import Feed, FeedItem, Submission
 from ._owned import ConversationSource, OwnedRun
 from ._show import Show
+from ._shutdown import SHUTDOWN
 from ._watched import WatchedTurn
 
 Deps = TypeVar("Deps")
 
 _WRITE_BYTES = 2**16
+_PING_INTERVAL = 15  # seconds
 _HEADER_DELAY = 1  # seconds for which the status code waits for a first event, an end or an error
+_HEADERS = {"cache-control": "no-store", "connection": "keep-alive", "x-accel-buffering": "no"}
+_PING = b": ping\n\n"
 
 
 class Options(TypedDict, Generic[Deps], total=False):
@@ -48,12 +51,14 @@ class Options(TypedDict, Generic[Deps], total=False):
     shutdown_grace: float
 
 
-class RunResponse(EventSourceResponse):
+class RunResponse(Response):
     """Owns a feed of events, and the connection that it goes to, while the response is being sent.
 
     A subclass is a protocol: it says what its request submits, and how an event looks on the wire.
     """
 
+    media_type = "text/event-stream"
+    _loop: EventLoop
     _connection: Connection
     _relaying: anyio.CancelScope
     _has_events: bool
@@ -67,36 +72,28 @@ class RunResponse(EventSourceResponse):
         deps: Any = None,
         show: Show | None = None,
         by: str | None = None,
-        ping: float = 15,
+        ping: float = _PING_INTERVAL,
         send_timeout: float = 60,
         shutdown_grace: float = 5,
     ) -> None:
         require_at_least(0.001, send_timeout=send_timeout)
+        require_at_least(0, ping=ping, shutdown_grace=shutdown_grace)
         if not isinstance(by, str | None):
             raise TypeError(f"by takes the signed-in user's name, not a {type(by).__name__}.")
         self._by = by
-        self._feed = _feed_for(
-            agent, conversation, deps, takes_answers=takes_answers, shows=self._shows
-        )
+        self._feed = _feed_for(agent, conversation, deps, takes_answers=takes_answers)
         self._owns_run = isinstance(agent, Agent)
         self._show = show or Show()
         self._patience = math.inf if send_timeout is None else send_timeout
         # A watcher has nothing to finish, and would only delay its turn's hand-over.
         self._shutdown_grace = shutdown_grace if self._owns_run else 0
-        self._shutting_down = anyio.Event()
-        self._has_status = anyio.Event()
-        self._opened = anyio.Event()
-        self._released = anyio.Event()
-        self._is_open = False
+        self._grace_timer: Cancellable | None = None
+        self._ping = _PING_INTERVAL if ping is None else ping or math.inf
         self._last_chunk = b""
-        super().__init__(
-            self._body(),
-            ping=ping,
-            sep="\n",
-            data_sender_callable=self._stop_at_shutdown,
-            shutdown_event=self._shutting_down,
-            shutdown_grace_period=math.inf,  # the stream ends by itself, with the feed's last event
-        )
+        # As in starlette's own streams, since `Response.__init__` would state a length.
+        self.status_code = 200
+        self.background = None
+        self.init_headers(_HEADERS)
 
     async def _submission(self, request: Request) -> Submission | None:
         """Read the request, and change nothing. `None` means that it needs no events.
@@ -121,20 +118,25 @@ class RunResponse(EventSourceResponse):
         """Whether the answer is a 204 instead of a stream."""
         return False
 
-    def _shows(self, event: Event) -> bool:
-        return self._show.view(event) is not None
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve the request. Cancellation cancels an agent's run, and only detaches from `Runs`."""
         if scope.get("method") == "HEAD":
-            return await super().__call__(scope, receive, send)
-        self._connection = Connection(scope, send, self._patience, await EventLoop.current())
-        self._relaying = anyio.CancelScope()
-        # The application's exception handlers do not look inside a group.
-        with lone_exception():
-            async with anyio.create_task_group() as tasks:
-                await self._serve(tasks, scope, receive)
-        await self._connection.drain()
+            await send(self._start_message())
+            await send({"type": "http.response.body", "body": b""})
+        else:
+            self._loop = await EventLoop.current()
+            self._connection = Connection(scope, send, self._patience, self._loop)
+            self._relaying = anyio.CancelScope()
+            self._has_status = self._loop.flag()
+            self._opened = self._loop.flag()
+            self._released = self._loop.flag()
+            # The application's exception handlers do not look inside a group.
+            with lone_exception():
+                async with anyio.create_task_group() as tasks:
+                    await self._serve(tasks, scope, receive)
+            await self._connection.drain()
+        if self.background:
+            await self.background()
 
     async def _serve(self, tasks: TaskGroup, scope: Scope, receive: Receive) -> None:
         async with AsyncExitStack() as stack:
@@ -145,15 +147,23 @@ class RunResponse(EventSourceResponse):
                 if submission:
                     _check(submission)
                     signed = [replace(each, by=self._by) for each in submission.decisions]
-                    submission = replace(submission, decisions=signed)
+                    submission = replace(submission, decisions=signed, show=self._show)
                     await self._feed.start(submission, stack)
             tasks.start_soon(self._respond, scope, receive)
             # To wake the request's own task for an event would resume each middleware's frame.
             with self._relaying, lone_exception():
                 async with anyio.create_task_group() as relay:
                     relay.start_soon(self._relay)
+                    await self._listen(receive)
             await self._feed.finish()
         self._released.set()
+
+    async def _listen(self, receive: Receive) -> None:
+        """A disconnect waits for the headers, since middleware takes it ill if there are none."""
+        await self._opened.wait()
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._connection.close()
 
     async def _relay(self) -> None:
         try:
@@ -164,15 +174,14 @@ class RunResponse(EventSourceResponse):
         except HTTPException:
             if not self._has_status.is_set():  # after that, the stream can only end
                 raise
+        self._relaying.cancel()
 
     async def _open(self) -> None:
         self._has_status.set()
         await self._opened.wait()
-        self._is_open = True
 
     async def _write(self, batch: Sequence[FeedItem]) -> None:
-        """These sends go past sse-starlette, which would make a cancel scope for each."""
-        if not self._is_open:
+        if not self._opened.is_set():
             await self._open()
         chunk = bytearray()
         for cursor, event in batch:
@@ -188,34 +197,52 @@ class RunResponse(EventSourceResponse):
         with anyio.move_on_after(_HEADER_DELAY):
             await self._has_status.wait()
         self._has_status.set()
-        respond = Response(status_code=204) if self._has_no_content() else super().__call__
         with self._connection.sending():
-            await respond(scope, receive, self._connection.send)
+            if self._has_no_content():
+                await Response(status_code=204)(scope, receive, self._connection.send)
+            else:
+                with self._loop.get(SHUTDOWN).calling(self._on_shutdown):
+                    await self._stream()
         self._feed.stop()
         self._relaying.cancel()
 
-    async def _body(self) -> AsyncIterator[bytes]:
-        """What goes before and after the events that `_write` sends."""
-        if opening := self._opening():
-            yield opening
-        self._opened.set()
-        await self._released.wait()
-        yield self._last_chunk
+    async def _stream(self) -> None:
+        """Send what goes before, between and after the events that `_write` sends."""
+        connection = self._connection
+        try:
+            await connection.send(self._start_message())
+            if opening := self._opening():
+                await connection.write(opening)
+            self._opened.set()
+            while not self._released.is_set():
+                with anyio.move_on_after(self._ping):
+                    await self._released.wait()
+                if not self._released.is_set():
+                    await connection.write(_PING)
+            await connection.write(self._last_chunk)
+            await connection.end()
+        finally:
+            if self._grace_timer:
+                self._grace_timer.cancel()
 
-    async def _stop_at_shutdown(self) -> None:
-        await self._shutting_down.wait()
-        await anyio.sleep(self._shutdown_grace)
+    def _start_message(self) -> Message:
+        return {
+            "type": "http.response.start",
+            "status": self.status_code,
+            "headers": self.raw_headers,
+        }
+
+    def _on_shutdown(self) -> None:
+        self._grace_timer = self._loop.call_later(self._shutdown_grace, self._wind_up)
+
+    def _wind_up(self) -> None:
+        """The stream ends by itself, with the feed's last event."""
         self._feed.stop()
         self._connection.hurry()
 
 
 def _feed_for(
-    agent: Agent[Any, Any] | RunsLike,
-    conversation: object,
-    deps: Any,
-    *,
-    takes_answers: bool,
-    shows: Callable[[Event], bool],
+    agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any, *, takes_answers: bool
 ) -> Feed:
     """These are the application's mistakes, so they raise here and do not become a 422."""
     given = type(conversation).__name__
@@ -223,7 +250,7 @@ def _feed_for(
         if not isinstance(conversation, Conversation | AbstractAsyncContextManager):
             raise TypeError(f"conversation takes a Conversation or store.open(id), not a {given}.")
         agent.check_deps(deps)
-        return OwnedRun(agent, conversation, deps, takes_answers=takes_answers, shows=shows)
+        return OwnedRun(agent, conversation, deps, takes_answers=takes_answers)
     if not hasattr(agent, "watch"):
         raise TypeError(f"A response takes an Agent or a Runs, not a {type(agent).__name__}.")
     if not isinstance(conversation, str):
