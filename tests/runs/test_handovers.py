@@ -91,7 +91,12 @@ async def test_a_reply_that_streams_over_many_commits_is_not_pruned(new_store):
     gates = [Gate() for _ in range(3)]
     parts = [part for gate in gates for part in ("x" * 30, gate)]
     agent, _ = scripted(Reply(*parts, delta_size=1))
-    async with new_store() as store, Runs(store, agent, max_events=8, grace=0) as runs:
+    async with (
+        new_store() as store,
+        new_store() as other,
+        Runs(other, None) as runs,
+        Runs(store, agent, max_events=8, grace=0),
+    ):
         await runs.start("a", "Go.")
         cursor = None
         shown = ""

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Protocol
 
 import anyio
 
@@ -17,11 +18,32 @@ _RECENT_BATCHES = 32  # a watcher that is further behind reads from the store
 _END = attrgetter("end")
 
 
+class LocalEvents(Protocol):
+    """The events of a turn that this process holds.
+
+    Attributes:
+        head: The position of the last one that is stored.
+        shown: The position of the last one that watchers in this process may have.
+        author: As in `Batch`.
+    """
+
+    head: int
+    shown: int
+    author: str
+
+    def shown_after(self, position: int) -> Batch:
+        """The events from a position, which is not before `head`, up to `shown`."""
+
+    def store_soon(self) -> None:
+        """Another process may be waiting for the events that are not stored."""
+
+
 class Channel:
     """Owns the one copy of a conversation's events that its watchers in this process share.
 
     Attributes:
         head: The position of the last event that is known to be stored.
+        local: Has the events that follow, while this process holds the turn.
         stops: How often a poll has found the turn stopped with no new event.
         error: Why no more events will come.
         reading: Held for each large read, so that watchers who come together need one between them.
@@ -31,6 +53,7 @@ class Channel:
     def __init__(self, turns: TurnStore, key: int) -> None:
         self.key = key
         self.head = 0
+        self.local: LocalEvents | None = None
         self.stops = 0
         self.error: Exception | None = None
         self.watchers = 0
@@ -89,6 +112,26 @@ class Channel:
         finally:
             self._waiting.discard(woken)
 
+    def is_local(self, position: int, author: str) -> bool:
+        """Whether the events of `local` are those that follow the one of `author` at `position`."""
+        local = self.local
+        if local is None or self.head < local.head:
+            return False
+        if author == local.author:
+            return local.head <= position <= local.shown
+        return position == local.head == self.head
+
+    def unstored_after(self, position: int) -> Batch | None:
+        """What a watcher may have of the events that follow a position which `is_local`."""
+        assert self.local
+        if position == self.local.shown:
+            return None
+        if self.watchers == 1:  # the only watcher has caught up
+            self._backlog.clear()
+            self._recent.clear()
+            self.snapshot = None
+        return self.local.shown_after(position)
+
     async def batch_after(self, position: int) -> Batch | None:
         """The batch with the event that follows `position`, or `None` if that is not stored."""
         if batch := _find(self._recent, position):
@@ -105,8 +148,8 @@ class Channel:
                 self._backlog = _batches.decode(await self._turns.events(self.key, position))
             return _find(self._backlog, position)
 
-    async def is_replaced(self, position: int, author: str) -> bool:
-        """Whether the store has another author's event at `position`. If so, it has gone back."""
+    async def is_replaced(self, position: int, author: str, *, if_pruned: bool) -> bool:
+        """Whether the store has another author's event at `position`, so that ours was lost."""
         async with self.reading:
             lines = await self._turns.events(self.key, position - 1, limit=1)
         # A batch without events marks a gap, and takes up the position at which it ends.
@@ -115,7 +158,9 @@ class Channel:
             for batch in _batches.decode(lines)
             if batch.start < position or batch.end == position
         ]
-        if not covering or covering[0].author == author:
+        if not covering:
+            return if_pruned
+        if covering[0].author == author:
             return False
         self.go_back_to(self.head)
         return True

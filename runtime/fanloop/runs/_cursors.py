@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})(?:-([0-9a-f]{8})-([0-9]{1,18}))?")
+_CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})(?:-([0-9a-f]{8})-([0-9]{1,18})(s)?)?")
 
 
 class Cursor(NamedTuple):
@@ -12,16 +12,22 @@ class Cursor(NamedTuple):
     Attributes:
         key: Keeps a cursor from fitting a new conversation under a deleted one's id.
         author, stamp: The event's, as in `Batch`. They are empty where they are not known.
+        stops: The turn has stopped with the event's batch, which nobody gets before it is stored.
     """
 
     key: int
     position: int
     author: str = ""
     stamp: int = 0
+    stops: bool = False
 
 
-def format_cursor(key: int, position: int, author: str = "", stamp: int = 0) -> str:
-    return f"{key}-{position}-{author}-{stamp}" if author else f"{key}-{position}"
+def format_cursor(
+    key: int, position: int, author: str = "", stamp: int = 0, stops: bool = False
+) -> str:
+    if not author:
+        return f"{key}-{position}"
+    return f"{key}-{position}-{author}-{stamp}{'s' if stops else ''}"
 
 
 def parse_cursor(text: str) -> Cursor:
@@ -29,5 +35,5 @@ def parse_cursor(text: str) -> Cursor:
     match = _CURSOR.fullmatch(text)
     if match is None:
         raise ValueError(f"after takes a cursor that watch() gave, not {text[:50]!r}.")
-    key, position, author, stamp = match.groups()
-    return Cursor(int(key), int(position), author or "", int(stamp or 0))
+    key, position, author, stamp, stops = match.groups()
+    return Cursor(int(key), int(position), author or "", int(stamp or 0), bool(stops))

@@ -142,7 +142,7 @@ class HeldTurn:
         self._mailbox = Mailbox(turns, lease, row)
         self._queue = queue
         self._keep_events = keep_events
-        self.local = LocalTurn(row.head, self._mailbox.notify)
+        self.local = LocalTurn(events, self._mailbox.notify)
         lease.before_append(events.flush_with)
 
     @property

@@ -1,6 +1,8 @@
 """Gets the events of the turns that a process holds into the store, with one commit for all.
 
-Watchers get an event only once it is stored, so a cursor means the same after a crash.
+Watchers in this process get an event at once, unless it tells of an entry of the journal or follows
+one that does. A crash may lose such an event. Its cursor names its author, so whoever comes back
+with it gets a snapshot, and never the events that another author has put in its place.
 """
 
 import math
@@ -12,7 +14,7 @@ from anyio.lowlevel import checkpoint
 
 from .. import StoreError
 from .._event_loop import Cancellable, Flag
-from ..events import Event
+from ..events import Event, SubagentEvent
 from ..stores._turn_store import Events, JournalAppend, Pruning, TurnStore
 from . import _batches
 from ._batches import Batch
@@ -22,24 +24,47 @@ from ._poller import Poller
 # and must reach a watcher within 50 ms.
 _HOLD_SECONDS = 0.04
 _TEXT_HOLD_SECONDS = 0.005
+_DEFERRED_SECONDS = 1  # for an event that every watcher there can be has got already
 _LOCKED_SECONDS = 0.005  # until another try, if every row was locked
 _FAILED_SECONDS = 0.05  # until another try, if the commit has failed
+
+_NEED_NO_COMMIT = {
+    "run_started",
+    "round_started",
+    "request_started",
+    "text_delta",
+    "thinking_delta",
+    "tool_input_delta",
+    "partial_output",
+    "server_tool_started",
+    "server_tool_finished",
+    "citation",
+    "tool_started",
+    "tool_progress",
+    "round_finished",
+}
+
+
+def _needs_no_commit(event: Event) -> bool:
+    while isinstance(event, SubagentEvent):
+        event = event.event
+    return event.type in _NEED_NO_COMMIT
 
 
 class EventLog:
     """Owns the events of one held turn until they are stored. A failed commit loses none of them.
 
-    Attributes:
-        head: The position of the last event that is stored.
+    It is the turn's `LocalEvents`, and has their attributes.
     """
 
     def __init__(self, turns: TurnStore, key: int, head: int, max_events: int) -> None:
         self.key = key
         self.head = head
+        self.shown = head
+        self.author = os.urandom(4).hex()
         self._turns = turns
         self._publisher = turns.service(Publisher)
         self._poller = turns.service(Poller)
-        self._author = os.urandom(4).hex()
         self._pending: list[Event] = []
         self._stamps: list[int] = []
         self._offered: Batch | None = None  # the first of the pending events, once they were sent
@@ -59,26 +84,38 @@ class EventLog:
         """Have an event stored soon. `stamp` is the journal's position. This never waits."""
         if self._closed_by:
             return
-        if not self._pending:
-            self._publisher.schedule(self)
+        position = self.head + len(self._pending)
+        self._pending.append(_batches.storable(event))
+        self._stamps.append(stamp)
+        is_shown = self.shown == position and _needs_no_commit(event)
+        if is_shown:
+            self.shown += 1
+            self._poller.wake_watchers(self.key)
+        if is_shown and self._poller.is_alone:
+            self._publisher.defer(self)
+        else:
+            self._schedule(event)
+        match event.type:
+            case "text_delta" | "thinking_delta" | "tool_input_delta":
+                self._awaits_first_token = False
+            case "request_started":
+                self._reply_start = position
+                self._awaits_first_token = True
+            case "request_finished":
+                self._reply_start = math.inf
+
+    def _schedule(self, event: Event) -> None:
+        """Have a commit begin in time for the watchers that wait for an event to be stored."""
+        self._publisher.schedule(self)
         match event.type:
             case "text_delta" | "thinking_delta" | "tool_input_delta" if self._awaits_first_token:
-                self._awaits_first_token = False
                 self._publisher.hurry()
             case "text_delta" | "thinking_delta":
                 self._publisher.commit_once_rested()
             case "tool_input_delta" | "partial_output" | "subagent_event":
                 self._publisher.commit_within(_TEXT_HOLD_SECONDS)
-            case "request_started":
-                self._reply_start = self.head + len(self._pending)
-                self._awaits_first_token = True
-            case "request_finished":
-                self._reply_start = math.inf
+            case "request_finished" | "tool_started":
                 self._publisher.hurry()
-            case "tool_started":
-                self._publisher.hurry()
-        self._pending.append(_batches.storable(event))
-        self._stamps.append(stamp)
 
     async def flush(self) -> None:
         """Return once the events so far are stored. After a `StoreError` it may be called again."""
@@ -86,8 +123,9 @@ class EventLog:
         give_up = anyio.current_time() + self._turns.timeout
         while self.head < position and not self._closed_by:
             self._tried = self._tried or self._turns.loop.flag()
-            self._publisher.hurry()
-            await self._tried.wait()
+            self.store_soon()
+            if self._tried:  # the store may have closed
+                await self._tried.wait()
             if self._failure:
                 raise self._failure
             if self.head < position and anyio.current_time() > give_up:
@@ -117,11 +155,11 @@ class EventLog:
     def last_batch(self, events: list[Event], stamp: int) -> Batch:
         """The batch with which the turn stops. The holder stores it with the row, after a flush."""
         end = self.head + len(events)
-        return Batch(self.key, end, True, events, (stamp,) * len(events), self._author)
+        return Batch(self.key, end, True, events, (stamp,) * len(events), self.author)
 
     def gap(self) -> Batch:
         """A batch that skips a position, which has every watcher take a snapshot."""
-        return Batch(self.key, self.head + 1, False, [], (), self._author)
+        return Batch(self.key, self.head + 1, False, [], (), self.author)
 
     def no_row(self) -> Events:
         """What a change of the row carries when it adds no events."""
@@ -130,6 +168,11 @@ class EventLog:
     def confirm(self, batch: Batch) -> None:
         """The batch that follows the head is stored, so watchers may have it."""
         self.head = batch.end
+        self.shown = max(self.shown, self.head)
+        for event in self._pending[self.shown - self.head :]:
+            if not _needs_no_commit(event):
+                break
+            self.shown += 1
         self._poller.announce(batch)
 
     def check_open(self) -> None:
@@ -142,11 +185,27 @@ class EventLog:
         self._closed_by = self._closed_by or StoreError(reason)
         self.end_try(None)
 
+    # For watchers
+
+    def shown_after(self, position: int) -> Batch:
+        part = slice(position - self.head, self.shown - self.head)
+        stamps = tuple(self._stamps[part])
+        return Batch(self.key, self.shown, False, self._pending[part], stamps, self.author)
+
+    def store_soon(self) -> None:
+        if self.has_pending:
+            self._publisher.schedule(self)
+            self._publisher.hurry()
+
     # For the publisher
 
     @property
     def has_pending(self) -> bool:
         return bool(self._pending) and not self._closed_by
+
+    @property
+    def is_all_shown(self) -> bool:
+        return self.shown == self.head + len(self._pending)
 
     def offer(self) -> Events | None:
         """The row of the next batch to store, if there is one.
@@ -158,7 +217,7 @@ class EventLog:
         if self._offered is None:
             events = self._pending.copy()
             end = self.head + len(events)
-            self._offered = Batch(self.key, end, False, events, tuple(self._stamps), self._author)
+            self._offered = Batch(self.key, end, False, events, tuple(self._stamps), self.author)
         try:
             return _batches.encode(self._offered, self.head)
         except Exception as error:
@@ -202,13 +261,16 @@ class EventLog:
 class Publisher:
     """Decides when the event logs of one open store are written. The store owns its task.
 
-    Each commit takes the events of every log. What comes during one commit shares the next.
+    Each commit takes the events of every scheduled log. What comes during one commit shares the
+    next. The deferred logs are scheduled together, once the first of them has waited long enough.
     """
 
     def __init__(self, turns: TurnStore) -> None:
         self._turns = turns
         self._loop = turns.loop
         self._scheduled: set[EventLog] = set()
+        self._deferred: set[EventLog] = set()
+        self._deferral: Cancellable | None = None
         self._is_due = self._loop.flag()
         self._due_at = math.inf
         self._timer: Cancellable | None = None
@@ -222,6 +284,20 @@ class Publisher:
         self._scheduled.add(log)
         if self._has_ended:
             self._close_logs()
+
+    def defer(self, log: EventLog) -> None:
+        """Store a log's events after a while, unless it is scheduled before that."""
+        if self._has_ended:
+            self.schedule(log)
+            return
+        self._deferred.add(log)
+        if self._deferral is None:
+            self._deferral = self._loop.call_later(_DEFERRED_SECONDS, self._end_deferral)
+
+    def _end_deferral(self) -> None:
+        self._deferral = None
+        while self._deferred:
+            self._deferred.pop().store_soon()
 
     def hurry(self) -> None:
         """Begin the next commit as soon as can be."""
@@ -263,13 +339,16 @@ class Publisher:
                 self._rested_at = self._loop.now() + _TEXT_HOLD_SECONDS
                 due = self._scheduled
                 self._scheduled = set()
+                self._deferred -= due
                 await self._commit(due)
                 due.clear()
         finally:
             self._has_ended = True
             self._cancel_timer()
             self._due_at = -math.inf  # so that no further timer is set
-            self._scheduled |= due
+            if self._deferral:
+                self._deferral.cancel()
+            self._scheduled |= due | self._deferred
             self._close_logs()
 
     def _close_logs(self) -> None:
@@ -283,7 +362,7 @@ class Publisher:
         except StoreError as error:
             failure = error
         for log in due:
-            if log.has_pending:
+            if log.has_pending and not (log.is_all_shown and log in self._deferred):
                 self.schedule(log)
             log.end_try(failure)
         if failure:

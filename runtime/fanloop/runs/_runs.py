@@ -1,14 +1,16 @@
 """The engine that needs nothing but a store."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from .. import Agent
+from .. import Agent, StoreError
 from .._settings import require_at_least
 from ..stores import Store
 from ..stores._turn_store import StoredTurn
 from ._caller import FOR_EVER, TEMPORAL_PREFIX, Caller
 from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
+from ._poller import Poller
 from ._sleeps import RETRY_FOR
 from ._worker import Worker
 
@@ -58,6 +60,8 @@ class Runs(Caller):
     async def __aenter__(self) -> Self:
         if self._worker:
             raise RuntimeError("This Runs is already entered. Enter it once, and share it.")
+        with suppress(StoreError):  # a process that only calls may open its store later
+            self.store.turns.service(Poller)  # it tells workers elsewhere that we may watch
         if self._resume:
             self._worker = Worker(
                 store=self.store,

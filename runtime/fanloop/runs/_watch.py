@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeAlias
 
+import anyio
+
 from ..events import Event
 from ..stores import Store
 from ..stores._turn_store import StoredTurn
@@ -22,6 +24,8 @@ from ._snapshot import SharedSnapshot, TurnSnapshot, snapshot_of
 
 Watched: TypeAlias = tuple[str, Event | TurnSnapshot]  # with its cursor
 
+_CATCH_UP_SECONDS = 0.5  # for the store to reach a cursor that the turn's own process has given
+
 
 async def watch(store: Store, id: str, after: str | None) -> AsyncGenerator[Watched]:
     """What `Runs.watch` does."""
@@ -32,7 +36,7 @@ async def watch(store: Store, id: str, after: str | None) -> AsyncGenerator[Watc
 
 
 async def watch_batches(store: Store, id: str, after: str | None) -> AsyncGenerator[list[Watched]]:
-    """What `watch` yields, in a new list for each commit. No list is empty."""
+    """What `watch` yields, in new lists of the events that are ready together. None is empty."""
     row = await require_turn(store.turns, id)
     with store.turns.service(Poller).channel(row.key, row.head) as channel:
         watcher = _Watcher(store, id, channel)
@@ -42,16 +46,17 @@ async def watch_batches(store: Store, id: str, after: str | None) -> AsyncGenera
                 row, place, snapshot = await watcher.take_snapshot()
                 yield [(format_cursor(*place), snapshot)]
                 del snapshot  # it can be large, and a watcher can live long
-            key, position, author, _ = place
+            key, position, author, _, stops = place
             if position == row.head and not row.is_active:
                 return
             earliest_stop = _earliest_stop(row, position)
-            while batch := await watcher.next_batch(position, author):
+            while batch := await watcher.next_batch(position, author, was_stored=stops):
                 author = batch.author
+                stops = batch.stops
                 seen = position - batch.start
                 unseen = zip(batch.stamps[seen:], batch.events[seen:], strict=True)
                 yield [
-                    (format_cursor(key, number, author, stamp), event)
+                    (format_cursor(key, number, author, stamp, stops), event)
                     for number, (stamp, event) in enumerate(unseen, position + 1)
                 ]
                 position = batch.end
@@ -85,39 +90,70 @@ class _Watcher:
             events_tell_all = row.length == row.entries and row.first < row.head
             return Cursor(row.key, row.first) if row.is_active or events_tell_all else None
         cursor = parse_cursor(after)
-        if cursor.key != row.key or cursor.position > row.head:
+        key, position, author, _, stops = cursor
+        channel = self._channel
+        if key != row.key:
             return None
-        # Before the head, `next_batch` makes this check if the author changes.
-        is_last = cursor.position == row.head
-        if is_last and cursor.author and await self._channel.is_replaced(row.head, cursor.author):
+        if position < row.head:
+            return cursor  # `next_batch` checks its author, if that of the next event is another
+        if position > row.head:
+            if not (row.is_active and author):
+                return None
+            if position > channel.head and channel.is_local(position, author):
+                return cursor
+            if not await self._is_reached(position):
+                return None
+        if author and await channel.is_replaced(position, author, if_pruned=not stops):
             return None
         return cursor
 
-    async def next_batch(self, position: int, author: str) -> Batch | None:
-        """Wait for the batch that continues from the event of `author` at `position`."""
+    async def _is_reached(self, position: int) -> bool:
+        """Whether the store soon has an event at `position`, as a live holder elsewhere sees to."""
         channel = self._channel
-        while channel.head <= position:
-            if channel.error:
-                raise channel.error
-            if channel.head < position:
-                return None
-            if channel.stops == self._stops:
+        with anyio.move_on_after(_CATCH_UP_SECONDS):
+            while channel.head < position and not (channel.local or channel.error):
                 await channel.wait()
-            self._stops = channel.stops
-            if channel.head == position and not channel.error:
-                row = await self._read_row()
-                if row.head == position and not row.is_active:
-                    return None  # the database has lost the commit that made the turn active
-        batch = await channel.batch_after(position)
+        return channel.head >= position
+
+    async def next_batch(self, position: int, author: str, *, was_stored: bool) -> Batch | None:
+        """Wait for the batch that continues from the event of `author` at `position`.
+
+        Args:
+            was_stored: That event is known to have been stored, so it is trusted once it is pruned.
+        """
+        channel = self._channel
+        batch = await self._batch_after(position, author)
         if batch is None:
             return None
-        if author and author != batch.author and await channel.is_replaced(position, author):
+        has_new_author = author and author != batch.author
+        if has_new_author and await channel.is_replaced(position, author, if_pruned=not was_stored):
             return None
         if batch.stops:
             await self._poller.wait_if_releasing(channel.key)
             if await self._is_lost(batch):
                 return None
         return batch
+
+    async def _batch_after(self, position: int, author: str) -> Batch | None:
+        channel = self._channel
+        while channel.head <= position:
+            if channel.error:
+                raise channel.error
+            if channel.is_local(position, author):
+                if batch := channel.unstored_after(position):
+                    return batch
+                await channel.wait()
+                continue
+            if channel.head < position:
+                return None
+            if channel.stops == self._stops:
+                await channel.wait()
+            self._stops = channel.stops
+            if channel.head == position and not (channel.error or channel.local):
+                row = await self._read_row()
+                if row.head == position and not row.is_active:
+                    return None  # the database has lost the commit that made the turn active
+        return await channel.batch_after(position)
 
     async def _is_lost(self, batch: Batch) -> bool:
         """Whether a failover has lost a batch that was read before it."""
@@ -129,7 +165,7 @@ class _Watcher:
         if row.head < batch.end:
             self._channel.go_back_to(row.head)
             return True
-        return await self._channel.is_replaced(batch.end, batch.author)
+        return await self._channel.is_replaced(batch.end, batch.author, if_pruned=False)
 
     async def take_snapshot(self) -> tuple[StoredTurn, Cursor, TurnSnapshot]:
         """The row, a snapshot, and the place from which events add to that snapshot."""

@@ -16,6 +16,7 @@ from ._turn_tables import (
     IN_LINE,
     TAKEN,
     WAKE_AT_ONCE,
+    WATCHERS,
     Events,
     Lane,
     Look,
@@ -223,6 +224,10 @@ _NEWS = f"""
                 GROUP BY conversation
             ) AS last
             WHERE (SELECT holder FROM fanloop_journals j WHERE j.key = conversation) = %(holder)s
+        ),
+        NOT EXISTS (
+            SELECT FROM fanloop_workers
+            WHERE queue = '{WATCHERS}' AND name != %(holder)s AND expires > {NOW}
         )
     FROM given LEFT JOIN fanloop_last_turns ON conversation = key AND conversation = {_KEYS}
     WHERE head IS DISTINCT FROM seen OR queued IS NULL
@@ -340,11 +345,12 @@ class PostgresTurns:
 
     def news(self, heads: Mapping[int, int]) -> News:
         values = {"heads": _json(heads), "holder": self._holder}
-        [(moved, lines, posted)] = self._reader.run(_NEWS, values)
+        [(moved, lines, posted, is_alone)] = self._reader.run(_NEWS, values)
         return News(
             heads=msgspec.json.decode(moved or "{}", type=dict[int, int | None]),
             lines=lines or b"",
             posted=msgspec.json.decode(posted or "{}", type=dict[int, int]),
+            is_alone=is_alone,
         )
 
     def look(self, queue: str, after: Lane, lanes: int, depth: int) -> Look:

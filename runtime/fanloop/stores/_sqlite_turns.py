@@ -17,6 +17,7 @@ from ._turn_tables import (
     IN_LINE,
     TAKEN,
     WAKE_AT_ONCE,
+    WATCHERS,
     Events,
     Lane,
     Look,
@@ -113,7 +114,7 @@ _EVENTS = """
         SELECT lines FROM events WHERE conversation = ? AND position > ? ORDER BY position LIMIT ?
     )
 """
-_NEWS = """
+_NEWS = f"""
     SELECT
         json_group_object(seen.key, coalesce(
             head, (SELECT 0 FROM journals j WHERE j.key = CAST(seen.key AS INTEGER))
@@ -127,7 +128,8 @@ _NEWS = """
                 SELECT conversation, max(position) AS position FROM slots_of_commands
                 CROSS JOIN journals j ON j.key = conversation WHERE holder = ? GROUP BY conversation
             )
-        )
+        ),
+        NOT EXISTS (SELECT 1 FROM workers WHERE queue = '{WATCHERS}' AND name != ? AND expires > ?)
     FROM json_each(?) seen LEFT JOIN last_turns t ON t.conversation = CAST(seen.key AS INTEGER)
     WHERE head IS NOT seen.value OR queued IS NULL
 """
@@ -242,11 +244,13 @@ class SQLiteTurns:
         return self._file.stamp()
 
     def news(self, heads: Mapping[int, int]) -> News:
-        [(moved, lines, posted)] = self._file.query(_NEWS, self._holder, _json(heads))
+        values = (self._holder, self._holder, time.time(), _json(heads))
+        [(moved, lines, posted, is_alone)] = self._file.query(_NEWS, *values)
         return News(
             heads=msgspec.json.decode(moved, type=dict[int, int | None]),
             lines=lines or b"",
             posted=msgspec.json.decode(posted, type=dict[int, int]),
+            is_alone=bool(is_alone),
         )
 
     def look(self, queue: str, after: Lane, lanes: int, depth: int) -> Look:

@@ -16,6 +16,7 @@ from ._database import JournalAppend, WriteOutcome
 from ._open_store import BeforeAppend, Lease, LeaseState, OpenStore, is_damage
 from ._turn_tables import (
     BEFORE_ALL_LANES,
+    WATCHERS,
     DueTurn,
     Events,
     Lane,
@@ -32,6 +33,7 @@ from ._turn_tables import (
 
 __all__ = [
     "BEFORE_ALL_LANES",
+    "WATCHERS",
     "DueTurn",
     "Events",
     "JournalAppend",
@@ -173,7 +175,7 @@ class TurnStore:
         return await self._store.read("find other workers", partial(self._tables.peers, queue))
 
     def attend(self, presence: Presence) -> None:
-        """Let other workers know of ours. If that fails, turns are only shared less evenly."""
+        """Let other stores know of ours. A failure only makes shares uneven, or events late."""
         self._store.write_soon(self._tables.attend, presence)
 
     async def expired(self, limit: int) -> list[Pruning]:

@@ -17,6 +17,7 @@ from ._database import WriteOutcome
 IN_LINE = "ready IS NOT NULL AND tries = 0"
 TAKEN = "tries > 0"
 
+WATCHERS = ""  # in place of a queue, for the presence of a store that may watch turns
 WAKE_AT_ONCE = 500  # turns in one commit; few, since other writes wait for that commit
 
 
@@ -164,7 +165,7 @@ class Look(NamedTuple):
 
 
 class Presence(NamedTuple):
-    """This store has a worker on `queue` for `seconds` from now."""
+    """This store has a worker on `queue`, or is one of the `WATCHERS`, for `seconds` from now."""
 
     queue: str
     max_turns: int
@@ -201,11 +202,13 @@ class News(NamedTuple):
             that was deleted.
         lines: The events that have moved them, in any order.
         posted: The number of the last command, for each of our own turns that has any.
+        is_alone: No other store is present among the `WATCHERS`.
     """
 
     heads: dict[int, int | None]
     lines: bytes
     posted: dict[int, int]
+    is_alone: bool
 
 
 class TurnTables(Protocol):
