@@ -5,6 +5,7 @@ from contextlib import aclosing
 import anyio
 
 from fanloop import tool
+from fanloop.runs._poller import Poller
 
 
 class Gate:
@@ -48,6 +49,13 @@ async def watched(runs, id, after=None, *, until=None):
     return events, after
 
 
+async def until_alone(store):
+    """Wait until a store that holds a turn has found that no other could watch it."""
+    with anyio.fail_after(20):
+        while not store.turns.service(Poller).is_alone:
+            await anyio.sleep(0.002)
+
+
 def shown_text(events):
     """What a screen shows of the replies, once it has withdrawn what it was told to."""
     rounds = {}
@@ -57,6 +65,17 @@ def shown_text(events):
         elif event.type == "reply_discarded":
             rounds.pop((event.run_id, event.round), None)
     return "".join(text for texts in rounds.values() for text in texts)
+
+
+def on_screen(events):
+    """The text of the replies, where a snapshot takes the place of all before it."""
+    text = ""
+    start = 0
+    for number, event in enumerate(events):
+        if event.type == "turn_snapshot":
+            text = "".join(item.text for item in event.items if item.type == "reply")
+            start = number + 1
+    return text + shown_text(events[start:])
 
 
 def outcomes(events):

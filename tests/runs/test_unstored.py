@@ -4,7 +4,15 @@ from contextlib import aclosing
 
 import anyio
 import pytest
-from runs_support import Gate, assert_each_once_in_order, payer, shown_text, watched
+from runs_support import (
+    Gate,
+    assert_each_once_in_order,
+    on_screen,
+    payer,
+    shown_text,
+    until_alone,
+    watched,
+)
 from services import sql
 from support import scripted
 
@@ -37,17 +45,6 @@ async def seen_until(runs, text, after=None):
                 if shown_text(event for _, event in seen) == text:
                     return seen
     raise AssertionError(f"The turn has ended without {text!r}.")
-
-
-def on_screen(events):
-    """The text of the replies, where a snapshot takes the place of all before it."""
-    text = ""
-    start = 0
-    for number, event in enumerate(events):
-        if event.type == "turn_snapshot":
-            text = "".join(item.text for item in event.items if item.type == "reply")
-            start = number + 1
-    return text + shown_text(events[start:])
 
 
 async def stored_events(new_store):
@@ -94,12 +91,6 @@ async def test_another_process_goes_on_from_an_unstored_event(new_store, monkeyp
     events = [event for _, event in seen]
     assert_each_once_in_order(events)
     assert shown_text(events) == "abcdef"
-
-
-async def until_alone(store):
-    with anyio.fail_after(20):
-        while not store.turns.service(Poller).is_alone:
-            await anyio.sleep(0.002)
 
 
 @pytest.mark.parametrize("moment", ["before", "during", "after", "pruned"])
@@ -157,18 +148,22 @@ async def test_a_watcher_that_stays_is_told_when_its_events_are_lost(new_store, 
     gate = Gate()
     agent, _ = scripted(Reply("lost", gate))
     again, _ = scripted("new")
-    async with new_store() as store, new_store() as other:
-        async with Runs(store, agent) as runs, aclosing(runs.watch("a")) as stream:
-            await runs.start("a", "Go.")
-            events = []
-            while shown_text(events) != "lost":
-                events.append((await anext(stream))[1])
-            await sql(new_store, "UPDATE @journals SET holder = NULL")
-            async with Runs(other, again) as successor:
-                await successor.wait("a")
-            with anyio.fail_after(20):
-                events += [event async for _, event in stream]
-            gate.open()
+    async with (
+        new_store() as store,
+        new_store() as other,
+        Runs(store, agent) as runs,
+        aclosing(runs.watch("a")) as stream,
+    ):
+        await runs.start("a", "Go.")
+        events = []
+        while shown_text(events) != "lost":
+            events.append((await anext(stream))[1])
+        await sql(new_store, "UPDATE @journals SET holder = NULL")
+        async with Runs(other, again) as successor:
+            await successor.wait("a")
+        with anyio.fail_after(20):
+            events += [event async for _, event in stream]
+        gate.open()
     assert on_screen(events) == "new"
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import anyio
 import pytest
-from runs_support import Gate, outcomes, payer, shown_text, watched, words
+from runs_support import Gate, on_screen, outcomes, payer, shown_text, watched, words
 from services import empty_schema, sql
 from structlog.testing import capture_logs
 from support import scripted
@@ -158,7 +158,7 @@ async def test_a_worker_that_has_lost_its_lease_adds_nothing(new_store):
     async with new_store(lease=600) as first, new_store() as second:
         async with Runs(first, stale, max_turns=1) as runs:
             await runs.start("a", "Go.")
-            await watched(runs, "a", until="text_delta")
+            await watched(Runs(second, None), "a", until="text_delta")
             await sql(new_store, "UPDATE @leases SET expires = 0")
             async with Runs(second, scripted("Fresh.")[0]):
                 await runs.wait("a")
@@ -185,7 +185,7 @@ async def test_a_turn_and_its_watcher_sit_out_a_failing_store(new_store):
                 await anyio.sleep(0.005)
         await sql(new_store, "ALTER TABLE gone RENAME TO @journals")
         events += [event async for _, event in stream]
-    assert shown_text(events) == "Found."
+    assert on_screen(events) == "Found."
 
 
 async def test_a_damaged_conversation_ends_its_watchers_and_holds_up_no_other(new_store):

@@ -185,10 +185,10 @@ class Caller:
             lane = Lane(prompt.priority, prompt.tenant)
             await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
 
-        is_active = await self._act(id, when_active, when_stopped)
+        needs_a_worker = await self._act(id, when_active, when_stopped)
         if interrupted:
             await self._wait_until_stopped(id, command, first=interrupted.first)
-        if is_active:
+        if needs_a_worker:
             await self._wake(id)
 
     def watch(
@@ -359,6 +359,10 @@ class Caller:
     async def _wake(self, id: str) -> None:
         """The turn is active, so see to it that a worker has it or takes it."""
 
+    def _hand_over(self, id: str, turn: HeldTurn, holding: AsyncExitStack) -> bool:
+        """Offer a queued turn and its lease to a worker here, and say whether that has taken it."""
+        return False
+
     def _queue_of(self, turn: StoredTurn) -> str:
         """The queue in which a turn goes on after steering or a decision."""
         return self._queue
@@ -372,7 +376,7 @@ class Caller:
         when_active: Callable[[StoredTurn], Awaitable[bool]],
         when_stopped: Callable[[HeldTurn], Awaitable[None]],
     ) -> bool:
-        """Call the function that fits the turn's state, and say whether the turn is then active.
+        """Call the function that fits the turn's state, and say whether the turn needs `_wake`.
 
         `when_active` gets the row without its commands, and returns `False` if that is out of date.
         """
@@ -395,7 +399,7 @@ class Caller:
                     continue
                 if not held.stored.is_active:
                     await when_stopped(held)
-                    return held.stored.is_active
+                    return held.stored.is_active and not self._hand_over(id, held, stack)
 
     async def _wait_until_stopped(
         self, id: str, command: Command, *, first: int | None = None

@@ -188,7 +188,8 @@ class HeldTurn:
             status = self.conversation.status
             goes_on = status == "unfinished" or (status == "paused" and wakes_a_pause)
             if goes_on or self._turn.journal.next_prompt:
-                await self._write(row._replace(is_active=True, queue=queue, tries=0), row.entries)
+                queued = row._replace(is_active=True, queue=queue, tries=0, wake=None)
+                await self._write(queued, row.entries)
                 self._advance(Step.ENQUEUE)
             elif self._turn.journal.queued and not row.queue:
                 await self._write(row._replace(queue=queue), row.entries)  # a timer needs a row

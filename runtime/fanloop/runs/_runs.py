@@ -1,7 +1,6 @@
 """The engine that needs nothing but a store."""
 
-from contextlib import suppress
-from functools import partial
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, Self
 
 from .. import Agent, StoreError
@@ -9,7 +8,7 @@ from .._settings import require_at_least
 from ..stores import Store
 from ..stores._turn_store import StoredTurn
 from ._caller import FOR_EVER, TEMPORAL_PREFIX, Caller
-from ._held import KEEP_EVENTS, MAX_EVENTS, Resume, hold
+from ._held import KEEP_EVENTS, MAX_EVENTS, HeldTurn, Resume, hold
 from ._poller import Poller
 from ._sleeps import RETRY_FOR
 from ._worker import Worker
@@ -66,15 +65,7 @@ class Runs(Caller):
             self._worker = Worker(
                 store=self.store,
                 queue=self._queue,
-                hold=partial(
-                    hold,
-                    self.store,
-                    queue=self._queue,
-                    grace=self._grace,
-                    keep_events=self._keep_events,
-                    max_events=self._max_events,
-                    retry_for=self._retry_for,
-                ),
+                hold=self._hold,
                 resume=self._resume,
                 grace=self._grace,
                 max_turns=self._max_turns,
@@ -93,6 +84,20 @@ class Runs(Caller):
     async def _wake(self, id: str) -> None:
         if self._worker:
             self._worker.wake()
+
+    def _hold(self, id: str) -> AbstractAsyncContextManager[HeldTurn]:
+        return hold(
+            self.store,
+            id,
+            queue=self._queue,
+            grace=self._grace,
+            keep_events=self._keep_events,
+            max_events=self._max_events,
+            retry_for=self._retry_for,
+        )
+
+    def _hand_over(self, id: str, turn: HeldTurn, holding: AsyncExitStack) -> bool:
+        return self._worker is not None and self._worker.take_over(id, turn, holding)
 
     def _queue_of(self, turn: StoredTurn) -> str:
         """The queue that the turn began in, unless that is Temporal's and so has no worker here."""

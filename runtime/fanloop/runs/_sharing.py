@@ -38,8 +38,12 @@ class TenantShares:
                 del lanes[lane]
         return chosen
 
+    def add(self, tenant: str) -> None:
+        """A turn has come to the worker without waiting in line."""
+        self._turns[tenant] += 1
+
     def give_back(self, tenant: str) -> None:
-        """A turn that was chosen has left the worker."""
+        """A turn has left the worker."""
         self._turns[tenant] -= 1
         if not self._turns[tenant]:
             del self._turns[tenant]

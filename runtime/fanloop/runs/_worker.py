@@ -1,7 +1,8 @@
 """Takes the turns that are due, as many at a time as it may, and hands them on when it stops."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+import contextvars
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from logging import ERROR, WARNING
 
 import anyio
@@ -13,6 +14,7 @@ from .._log import log
 from ..stores import Store
 from ..stores._turn_store import DueTurn, Presence
 from ._held import HeldTurn, Resume
+from ._poller import Poller
 from ._pruning import prune
 from ._sharing import TenantShares, WorkerShares
 
@@ -22,6 +24,14 @@ _AT_ONCE = 32  # turns that one look takes, so that workers which start together
 _HURRY = 8  # looks are this much more frequent while turns wait, and there is room for them
 _PRESENCE_SECONDS = 15  # after which other workers leave no turns to one that has fallen silent
 _GIVEN_UP = "WorkerLost"
+
+Holding = AbstractAsyncContextManager[HeldTurn]
+
+
+@asynccontextmanager
+async def _held_already(turn: HeldTurn, holding: AsyncExitStack) -> AsyncIterator[HeldTurn]:
+    async with holding:
+        yield turn
 
 
 class Worker:
@@ -36,7 +46,7 @@ class Worker:
         *,
         store: Store,
         queue: str,
-        hold: Callable[[str], AbstractAsyncContextManager[HeldTurn]],
+        hold: Callable[[str], Holding],
         resume: Resume,
         grace: float,
         max_turns: int,
@@ -58,6 +68,7 @@ class Worker:
         self._tenants = TenantShares()
         self._workers = WorkerShares()
         self._has_backlog = False
+        self._is_line_empty = False  # as the last look has left it
         self._look_again = anyio.Event()
         self._searching = anyio.CancelScope()
         self._stopping = anyio.Event()
@@ -70,6 +81,27 @@ class Worker:
         """A turn is due."""
         self._look_again.set()
 
+    def take_over(self, id: str, turn: HeldTurn, holding: AsyncExitStack) -> bool:
+        """Work on a turn that a caller has just queued, under the lease that is on `holding`.
+
+        That saves two commits and a load. It is refused where the turn might pass others in the
+        line, or be another worker's share.
+        """
+        is_wanted = (
+            self._is_line_empty
+            and self._turn_store.service(Poller).is_alone
+            and len(self._turns) < self._max_turns
+            and turn.stored.queue == self._queue
+            and not (id in self._turns or id in self._resting or self._stopping.is_set())
+        )
+        if is_wanted:
+            tenant = turn.stored.tenant
+            self._tenants.add(tenant)
+            self._turns[id] = turn
+            # The turn must not inherit the context variables of its caller.
+            self._context.run(self._start, id, tenant, _held_already(turn, holding.pop_all()))
+        return is_wanted
+
     async def stop(self) -> None:
         """Hand all turns on. Cancellation waits for that."""
         self._stopping.set()
@@ -80,6 +112,7 @@ class Worker:
         await wait_through_cancellation(self._stopped)
 
     async def _main(self) -> None:
+        self._context = contextvars.copy_context()
         try:
             async with anyio.create_task_group() as self._tasks:
                 with self._searching:
@@ -124,6 +157,7 @@ class Worker:
         claiming = sum(turn is None for turn in self._turns.values())
         room = int(min(self._max_turns - len(self._turns), _AT_ONCE - claiming))
         if room <= 0:
+            self._is_line_empty = False
             return claiming > 0
         # The line still shows the turns that are being claimed, and those that rest.
         depth = _AT_ONCE * (2 + len(self._resting) // _AT_ONCE)
@@ -131,16 +165,19 @@ class Worker:
         look = await self._turn_store.look(self._queue, lanes=_AT_ONCE, depth=depth, after=after)
         if look.has_turns_to_wake:
             await self._turn_store.wake(self._queue)
+        peers = await self._turn_store.peers(self._queue) if look.turns else []
         due = self._worth_taking(look.turns)
+        room = int(min(room, self._max_turns - len(self._turns)))  # callers may have handed us some
         self._has_backlog = len(due) > room
-        peers = await self._turn_store.peers(self._queue) if due else []
         share = self._workers.ours(due, len(self._turns), peers, anyio.current_time())
         for turn in self._tenants.choose(due, min(room, share)):
             if self._is_last_try(turn):
                 self._suspect = turn.id
             self._turns[turn.id] = None
-            self._tasks.start_soon(self._take, turn.id, turn.tenant, name="fanloop turn")
-        return look.has_turns_to_wake or len(due) > min(room, share) or len(due) >= _AT_ONCE
+            self._start(turn.id, turn.tenant, self._hold(turn.id))
+        has_more = look.has_turns_to_wake or len(due) > min(room, share) or len(due) >= _AT_ONCE
+        self._is_line_empty = not has_more
+        return has_more
 
     def _worth_taking(self, found: list[DueTurn]) -> list[DueTurn]:
         """Leave out the turns that this worker has, or that must wait.
@@ -155,11 +192,14 @@ class Worker:
     def _is_last_try(self, turn: DueTurn) -> bool:
         return 0 < turn.tries == self._attempts - 1
 
-    async def _take(self, id: str, tenant: str) -> None:
+    def _start(self, id: str, tenant: str, holding: Holding) -> None:
+        self._tasks.start_soon(self._take, id, tenant, holding, name="fanloop turn")
+
+    async def _take(self, id: str, tenant: str, holding: Holding) -> None:
         has_failed = False
         is_in_line = False
         try:
-            async with self._hold(id) as turn:
+            async with holding as turn:
                 self._turns[id] = turn
                 await self._work(id, turn)
                 is_in_line = turn.stored.is_active and turn.wake_in is None

@@ -93,8 +93,11 @@ class Database(Protocol):
     def connect(self) -> None:
         """Make the tables, or migrate older ones. Refuse a newer format, without writing."""
 
-    def one_commit(self) -> AbstractContextManager[None]:
-        """The writes of the block share a commit if they can. Otherwise they commit in order."""
+    def one_commit(self, *, has_entries: bool) -> AbstractContextManager[None]:
+        """The writes of the block share a commit if they can. Otherwise they commit in order.
+
+        A commit without entries of a journal need only outlast the processes that can see it.
+        """
 
     def claim(self, ids: list[bytes]) -> Sequence[Head | TakenLease | None]:
         """Renew, and take each lease that no living holder has. `None` says to ask again."""

@@ -101,8 +101,11 @@ class _Postgres:
         if version < FORMAT_VERSION:
             self._writer.run(schema.MIGRATE)
 
-    def one_commit(self) -> AbstractContextManager[None]:
-        """Each statement commits by itself, so that no client that stalls can keep a row locked."""
+    def one_commit(self, *, has_entries: bool) -> AbstractContextManager[None]:
+        """Each statement commits by itself, so that no client that stalls can keep a row locked.
+
+        Each is durable too, since a holder outlives the server's restart, and would miss events.
+        """
         return nullcontext()
 
     def claim(self, ids: list[bytes]) -> list[Head | TakenLease | None]:

@@ -97,8 +97,8 @@ class _SQLite:
     def connect(self) -> None:
         self._file.open()
 
-    def one_commit(self) -> AbstractContextManager[None]:
-        return self._file.transaction()
+    def one_commit(self, *, has_entries: bool) -> AbstractContextManager[None]:
+        return self._file.transaction(syncs=has_entries)
 
     def claim(self, ids: list[bytes]) -> list[Head | TakenLease]:
         with self._file.transaction():

@@ -35,6 +35,7 @@ class SQLiteFile:
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
         self._connections = ExitStack()
         self._commits = 0
+        self._syncs = True
         self._has_transaction = False
         self._writing = threading.RLock()
         self._reading = self._writing if path == _MEMORY else threading.RLock()
@@ -68,12 +69,18 @@ class SQLiteFile:
         self._connections.close()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Commit what the block runs, or roll it back if the block raises. Blocks may nest."""
+    def transaction(self, *, syncs: bool = True) -> Iterator[None]:
+        """Commit what the block runs, or roll it back if the block raises. Blocks may nest.
+
+        Without `syncs` in the outermost, a power cut may lose the commit until a later one syncs.
+        """
         with self._writing:
             if self._has_transaction:
                 yield
                 return
+            if syncs != self._syncs:
+                self.run(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+                self._syncs = syncs
             self._has_transaction = True
             try:
                 with self._writer:

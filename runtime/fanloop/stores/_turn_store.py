@@ -195,7 +195,8 @@ class TurnStore:
         self, requests: list[tuple[list[Events], dict[int, JournalAppend]]]
     ) -> list[Publication]:
         """On the writer's thread."""
-        with self._store.database.one_commit():
+        has_entries = any(appends for _, appends in requests)
+        with self._store.database.one_commit(has_entries=has_entries):
             return [self._publish(rows, appends) for rows, appends in requests]
 
     def _publish(self, rows: list[Events], appends: dict[int, JournalAppend]) -> Publication:
