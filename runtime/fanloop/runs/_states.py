@@ -2,7 +2,8 @@
 
 A turn has a row in the store, which says whether it is *active*: queued or running. Whoever has the
 conversation's lease *holds* the turn. That is a worker for as long as the turn runs, or a caller
-for one change. Only the holder changes the row, the journal or the events. Others post commands.
+for one change, after which it may pass the lease to its own worker. Only the holder changes the
+row, the journal or the events. Others post commands.
 
 The row, the journal and the events are written in several commits, in an order that makes a crash
 between any two harmless:
@@ -10,7 +11,7 @@ between any two harmless:
 - The row becomes active before the journal gets the entries that make work. So no stored prompt or
   decision is left without a worker, and the worst case is a worker that finds nothing to do.
 - Events are stored no later than the entries that they lead to. So the next holder can tell which
-  text watchers have seen in vain, and withdraw it.
+  of the stored text is in vain, and withdraw it. A watcher that had more gets a snapshot.
 - The row stops after the last entry, in one commit with the last events and the end of the lease.
   So a watcher that has seen the end can start the next turn.
 - The store refuses that commit while a command is unhandled. So no command is lost.
