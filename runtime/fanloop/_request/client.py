@@ -27,7 +27,6 @@ _SDK_VARIABLES = (
     "ANTHROPIC_LOG",
     "ANTHROPIC_PROFILE",
 )
-_RAW_SDK_VARIABLES = tuple(map(os.fsencode, _SDK_VARIABLES))
 VARIABLES = ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", *_SDK_VARIABLES)
 
 Headers = tuple[tuple[str, str], ...]
@@ -90,7 +89,7 @@ class ClientSettings:
                 return _endpoint(base_url, self.headers, None)
             except ValueError as error:
                 raise RequestRejected(f"ANTHROPIC_BASE_URL cannot be used: {error}") from None
-        if _has_sdk_variables():
+        if any(map(os.environ.get, _SDK_VARIABLES)):
             return None
         try:
             return _endpoint(base_url, self.headers, os.environ.get("ANTHROPIC_API_KEY", ""))
@@ -120,14 +119,6 @@ class Endpoint:
             names = [headers.get("anthropic-beta"), *betas]
             headers["anthropic-beta"] = ",".join(filter(None, names))
         return headers
-
-
-def _has_sdk_variables() -> bool:
-    # `os.environ` raises twice for each variable that it lacks, so first ask the dict behind it.
-    raw = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
-    if raw is not None and raw.keys().isdisjoint(_RAW_SDK_VARIABLES):
-        return False
-    return any(map(os.environ.get, _SDK_VARIABLES))
 
 
 @lru_cache(maxsize=1024)
