@@ -24,6 +24,7 @@ class Client:
     def __init__(self, delay=0):
         self.delay = delay
         self.status = None
+        self.headers = []
         self.body = b""
         self.is_complete = False
 
@@ -39,6 +40,7 @@ class Client:
     async def send(self, message):
         if message["type"] == "http.response.start":
             self.status = message["status"]
+            self.headers = message["headers"]
             return
         await anyio.sleep(self.delay)
         self.body += message["body"]
@@ -132,6 +134,50 @@ async def test_the_status_waits_a_second_for_the_watch(caplog):
         await client.get(watching(Recital(*steps)))
         assert (client.status, client.is_complete) == (status, True)
     assert not problems(caplog)
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_refusal_as_the_status_falls_due_is_an_error_or_a_stream_but_not_both(turns):
+    class Refuses:
+        async def watch(self, id, after=None):
+            await anyio.sleep_until(began + 1)
+            for _ in range(turns):
+                await anyio.lowlevel.checkpoint()
+            raise KeyError(id)
+            yield
+
+    client = Client()
+    began = anyio.current_time()
+    try:
+        await client.get(watching(Refuses()))
+    except HTTPException:
+        assert client.status is None
+    else:
+        assert (client.status, client.is_complete) == (200, True)
+
+
+@on_a_virtual_clock
+async def test_a_response_with_no_content_keeps_the_applications_headers():
+    response = watching(Recital())
+    response.set_cookie("a", "1")
+    response.set_cookie("b", "2")
+    client = Client()
+    await client.get(response)
+    assert client.status == 204
+    assert [value[:3] for name, value in client.headers if name == b"set-cookie"] == [
+        b"a=1",
+        b"b=2",
+    ]
+
+
+@on_a_virtual_clock
+async def test_a_shutdown_grace_of_none_lets_the_run_finish(monkeypatch):
+    monkeypatch.setattr(AppStatus, "should_exit", True)
+    agent, _ = scripted(Reply("abc", delta_delay=10, delta_size=1))
+    client = Client()
+    await client.get(SSEResponse(agent, "go", shutdown_grace=None))
+    assert (text_of(client.events), client.is_complete) == ("abc", True)
 
 
 async def test_a_watch_that_fails_ends_its_stream(caplog):

@@ -18,7 +18,8 @@ from ._feed import FeedItem, Submission, Write
 
 ConversationSource = Conversation | AbstractAsyncContextManager[Conversation]
 
-_BATCH_EVENTS = 64  # a run takes its consumer for stuck if no event is read for long
+# No event is read while a batch is written, so a long one could pass the run's `consumer_timeout`.
+_BATCH_EVENTS = 64
 _REMEDY = "Make the tool idempotent, or give the response a Runs."
 
 

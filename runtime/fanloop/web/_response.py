@@ -85,10 +85,12 @@ class RunResponse(Response):
         self._owns_run = isinstance(agent, Agent)
         self._show = show or Show()
         self._patience = math.inf if send_timeout is None else send_timeout
+        grace = math.inf if shutdown_grace is None else shutdown_grace
         # A watcher has nothing to finish, and would only delay its turn's hand-over.
-        self._shutdown_grace = shutdown_grace if self._owns_run else 0
+        self._shutdown_grace = grace if self._owns_run else 0
         self._grace_timer: Cancellable | None = None
         self._ping = _PING_INTERVAL if ping is None else ping or math.inf
+        self._refusal: HTTPException | None = None
         self._last_chunk = b""
         # As in starlette's own streams, since `Response.__init__` would state a length.
         self.status_code = 200
@@ -150,7 +152,7 @@ class RunResponse(Response):
                     submission = replace(submission, decisions=signed, show=self._show)
                     await self._feed.start(submission, stack)
             tasks.start_soon(self._respond, scope, receive)
-            # To wake the request's own task for an event would resume each middleware's frame.
+            # Events get a task of their own, as this one wakes through every middleware's frame.
             with self._relaying, lone_exception():
                 async with anyio.create_task_group() as relay:
                     relay.start_soon(self._relay)
@@ -159,7 +161,7 @@ class RunResponse(Response):
         self._released.set()
 
     async def _listen(self, receive: Receive) -> None:
-        """A disconnect waits for the headers, since middleware takes it ill if there are none."""
+        """Heed a disconnect only after the headers: `BaseHTTPMiddleware` raises without them."""
         await self._opened.wait()
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -171,12 +173,13 @@ class RunResponse(Response):
             await self._open()
             frames = [await self._encode(event, cursor) for cursor, event in last]
             self._last_chunk = b"".join(frames) + await self._closing()
-        except HTTPException:
-            if not self._has_status.is_set():  # after that, the stream can only end
-                raise
+        except HTTPException as refusal:
+            self._refusal = refusal  # once the status is sent, the stream can only end
+            self._has_status.set()
         self._relaying.cancel()
 
     async def _open(self) -> None:
+        """Let `_respond` choose the status, and wait until it has opened the stream."""
         self._has_status.set()
         await self._opened.wait()
 
@@ -196,10 +199,12 @@ class RunResponse(Response):
         """Send all but the events, and stop those when the client has gone."""
         with anyio.move_on_after(_HEADER_DELAY):
             await self._has_status.wait()
-        self._has_status.set()
+        if self._refusal:
+            raise self._refusal
         with self._connection.sending():
             if self._has_no_content():
-                await Response(status_code=204)(scope, receive, self._connection.send)
+                no_content = Response(status_code=204, headers=self.headers)
+                await no_content(scope, receive, self._connection.send)
             else:
                 with self._loop.get(SHUTDOWN).calling(self._on_shutdown):
                     await self._stream()
@@ -236,7 +241,7 @@ class RunResponse(Response):
         self._grace_timer = self._loop.call_later(self._shutdown_grace, self._wind_up)
 
     def _wind_up(self) -> None:
-        """The stream ends by itself, with the feed's last event."""
+        """The grace is over. Stop the feed, whose last event then ends the stream."""
         self._feed.stop()
         self._connection.hurry()
 

@@ -48,9 +48,10 @@ SHUTDOWN = Resource(ShutdownWatch)
 
 
 def _is_shutting_down() -> bool:
-    """sse-starlette's hook into uvicorn is too late for an application that uvicorn imports.
+    """Whether uvicorn has been told to exit.
 
-    Then the server is found as the owner of the signal's handler.
+    sse-starlette patches uvicorn's signal handler to set `AppStatus`. With `uvicorn module:app` the
+    handler may be installed before that patch, so the server that owns it is asked too.
     """
     if AppStatus.should_exit:
         return True
