@@ -117,3 +117,17 @@ def test_bytes_after_the_last_event_are_ignored():
 def test_a_stream_past_its_limit_is_refused():
     with pytest.raises(LimitReached, match="over 100 bytes"):
         read(BODY, limits=Limits(reply_bytes=100))
+
+
+def test_an_empty_delta_is_not_the_first_piece_that_a_listener_waits_for():
+    """The API begins each call's input with one."""
+    reader = ReplyReader(Limits(), Listener())
+
+    def feed(**event):
+        reader.feed(b"data: %b\n\n" % json.dumps(event | {"index": 0}).encode())
+
+    feed(type="content_block_start", content_block=use("a", {}))
+    feed(type="content_block_delta", delta={"type": "input_json_delta", "partial_json": ""})
+    assert not reader.is_in_mid_block
+    feed(type="content_block_delta", delta={"type": "input_json_delta", "partial_json": "{"})
+    assert reader.is_in_mid_block

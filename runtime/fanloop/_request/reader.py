@@ -99,10 +99,11 @@ class ReplyReader:
     @property
     def is_in_mid_block(self) -> bool:
         """Whether the latest block has not ended, and nobody waits for its first piece."""
-        blocks = self._blocks
-        return bool(
-            blocks and not blocks[-1].is_closed and (blocks[-1].pieces or not self._growing)
-        )
+        if not self._blocks:
+            return False
+        latest = self._blocks[-1]
+        # The API begins a call's input with an empty piece, which no listener hears of.
+        return not latest.is_closed and (any(latest.pieces) or not self._growing)
 
     @property
     def is_awaited(self) -> bool:
