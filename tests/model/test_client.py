@@ -136,3 +136,14 @@ async def test_the_connections_keep_no_context_variable_of_a_request():
         await anyio.wait_all_tasks_blocked()
         gc.collect()
         assert not secrets
+
+
+def test_a_request_needs_no_epoll(monkeypatch, anyio_backend):
+    """gevent's patches take it out of `select`, even on Linux."""
+
+    async def converse():
+        async with ScriptedModel("one").serve() as url:
+            monkeypatch.delattr("select.epoll", raising=False)
+            return await Agent(MODEL, client=Client("dummy", url)).run("go")
+
+    assert anyio.run(converse, backend=anyio_backend).text == "one"

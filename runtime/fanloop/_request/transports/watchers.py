@@ -2,7 +2,6 @@
 
 import asyncio
 import select
-import sys
 from asyncio.proactor_events import BaseProactorEventLoop
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -37,7 +36,7 @@ class Watcher(Protocol):
 
 def make_watcher(loop: EventLoop, on_ready: OnReady) -> Watcher:
     """The cheapest watcher that `loop` supports."""
-    if sys.platform == "linux":
+    if hasattr(select, "epoll"):  # only Linux has it, and gevent's patches remove it
         with suppress(OSError):  # no descriptor is free
             return _EpollWatcher(loop, on_ready)
     return _direct_watcher(loop, on_ready)
@@ -60,7 +59,8 @@ class _EpollWatcher:
         self._epoll = select.epoll()
         self._outer = _direct_watcher(loop, self._poll)
         self._on_ready = on_ready
-        self._may_idle = loop.is_asyncio  # on trio a watch is a task, and none may outlive its run
+        # On trio the outer watch is a task, which must end when no socket is left to watch.
+        self._may_idle = loop.is_asyncio
         self._is_watched = False
         self._fds: set[int] = set()
 
