@@ -135,14 +135,17 @@ def test_in_a_pipe_a_question_that_can_wait_pauses_the_command(serve):
 def test_a_call_that_is_approved_in_advance_does_not_wait_for_an_earlier_question(serve):
     serve([call("seats", question="How many?"), call("delete", path="a")], "Done.")
 
-    async def waiting():
+    async def until_only_the_question_waits():
+        """The question may be put before the approval has reached the store."""
         async with SQLiteStore("chats.db") as store:
-            return [each.name for each in (await store.read("one")).pending]
+            with anyio.fail_after(30):
+                while [each.name for each in (await store.read("one")).pending] != ["seats"]:
+                    await anyio.sleep(0.01)
 
     tools = "--tools", "waits", "--tools", "kit"
     with Terminal("run", *tools, *STORE, "--approve", "delete", "go") as terminal:
         terminal.expect("refuse):")
-        assert anyio.run(waiting) == ["seats"]
+        anyio.run(until_only_the_question_waits)
 
 
 def test_a_decision_is_recorded_under_the_login(serve, monkeypatch):
