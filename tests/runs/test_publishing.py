@@ -2,10 +2,10 @@
 
 import anyio
 import pytest
-from runs_support import Gate, payer, shown_text, watched
+from runs_support import Gate, outcomes, payer, shown_text, watched
 from support import scripted
 
-from fanloop import tool
+from fanloop import Context, StoreError, tool
 from fanloop.runs import Runs
 from fanloop.testing import Reply, call
 
@@ -72,3 +72,29 @@ async def test_another_store_finds_a_call_and_the_text_before_it_once_it_runs(
         await runs.start("a", "Go.")
         assert (await runs.wait("a")).status == "answered"
     assert seen == [("Paying.", ["pay"])]
+
+
+async def test_a_write_does_not_fail_with_a_commit_that_began_before_it(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._publisher._DEFERRED_SECONDS", 0.002)
+    in_commit = anyio.Event()
+
+    @tool(read_only=True)
+    async def work(context: Context) -> str:
+        context.progress("doomed")
+        await in_commit.wait()
+        return "worked"
+
+    async def fail_once(rows, appends):
+        if in_commit.is_set() or b"doomed" not in rows[0].line:
+            return await publish(rows, appends)
+        in_commit.set()
+        await anyio.wait_all_tasks_blocked()  # by then the call's result waits to be stored
+        raise StoreError("The connection was lost.")
+
+    agent, _ = scripted(call("work"), "Done.", tools=[work])
+    async with new_store() as store, Runs(store, agent) as runs:
+        publish = store.turns.publish
+        monkeypatch.setattr(store.turns, "publish", fail_once)
+        await runs.start("a", "Go.")
+        events, _ = await watched(runs, "a")
+    assert outcomes(events) == ["answered"]

@@ -70,6 +70,7 @@ class EventLog:
         self._offered: Batch | None = None  # the first of the pending events, once they were sent
         self._append: JournalAppend | None = None  # to go with the next batch that is made
         self._has_appended = False
+        self._is_in_commit = False
         self._tried: Flag | None = None  # exists while a flush waits for the next commit
         self._failure: StoreError | None = None  # of the last commit
         self._closed_by: StoreError | None = None
@@ -122,11 +123,12 @@ class EventLog:
         position = self.head + len(self._pending)
         give_up = anyio.current_time() + self._turns.timeout
         while self.head < position and not self._closed_by:
-            self._tried = self._tried or self._turns.loop.flag()
+            # The store may be back since a commit in progress began, so its failure says nothing.
+            is_new_try = not self._is_in_commit
+            tried = self._tried = self._tried or self._turns.loop.flag()
             self.store_soon()
-            if self._tried:  # the store may have closed
-                await self._tried.wait()
-            if self._failure:
+            await tried.wait()
+            if self._failure and (is_new_try or anyio.current_time() > give_up):
                 raise self._failure
             if self.head < position and anyio.current_time() > give_up:
                 raise StoreError("A turn's events could not be stored: its row is locked.")
@@ -214,6 +216,7 @@ class EventLog:
         """
         if not self.has_pending:
             return None
+        self._is_in_commit = True
         if self._offered is None:
             events = self._pending.copy()
             end = self.head + len(events)
@@ -244,6 +247,7 @@ class EventLog:
 
     def end_try(self, failure: StoreError | None) -> None:
         """Wake the flushes that wait. They raise `failure`, if there is one."""
+        self._is_in_commit = False
         self._failure = failure
         if self._tried:
             self._tried.set()
