@@ -8,6 +8,7 @@ from runs_support import (
     Gate,
     assert_each_once_in_order,
     on_screen,
+    outcomes,
     payer,
     shown_text,
     until_alone,
@@ -51,7 +52,9 @@ async def stored_events(new_store):
     return b"".join(lines for (lines,) in await sql(new_store, "SELECT lines FROM @events"))
 
 
-async def test_unstored_events_resume_here_and_keep_their_cursors(new_store, no_commit_for_text):
+async def test_unstored_events_resume_here_and_are_stored_as_they_were_shown(
+    new_store, no_commit_for_text
+):
     gate = Gate()
     agent, _ = scripted(Reply("abc", gate, "def", delta_size=1))
     async with new_store() as store, Runs(store, agent) as runs:
@@ -64,12 +67,14 @@ async def test_unstored_events_resume_here_and_keep_their_cursors(new_store, no_
         gate.open()
         seen += [item async for item in runs.watch("a", seen[-1][0])]
         async with new_store() as other:
-            assert [item async for item in Runs(other, None).watch("a")] == seen
+            stored, _ = await watched(Runs(other, None), "a")
+            assert stored == [event for _, event in seen]
+            for number, (cursor, _) in enumerate(seen, 1):
+                assert (await watched(Runs(other, None), "a", cursor))[0] == stored[number:]
     assert on_screen([event for _, event in seen]) == "abcdef"
 
 
-async def test_another_process_goes_on_from_an_unstored_event(new_store, monkeypatch):
-    monkeypatch.setattr("fanloop.runs._watch._CATCH_UP_SECONDS", 20)
+async def test_another_process_goes_on_from_an_unstored_event(new_store):
     gates = [Gate(), Gate()]
     agent, _ = scripted(Reply(gates[0], "abc", gates[1], "def", delta_size=1))
     async with new_store() as store, Runs(store, agent) as runs:
@@ -95,11 +100,10 @@ async def test_another_process_goes_on_from_an_unstored_event(new_store, monkeyp
 
 @pytest.mark.parametrize("moment", ["before", "during", "after", "pruned"])
 @pytest.mark.parametrize("process", ["same", "other"])
-async def test_a_cursor_of_a_lost_event_leads_to_the_transcript(
-    new_store, no_commit_for_text, monkeypatch, process, moment
+async def test_a_cursor_of_a_lost_event_leads_to_the_right_text(
+    new_store, no_commit_for_text, process, moment
 ):
     """The lost events outnumber those of the next try, so each of its positions was given twice."""
-    monkeypatch.setattr("fanloop.runs._watch._CATCH_UP_SECONDS", 0.01)
     lost, kept = Gate(), Gate()
     parts = [part for _ in range(12) for part in ("x", call("pay", amount=1))]
     pay, _ = payer(Gate())
@@ -110,7 +114,12 @@ async def test_a_cursor_of_a_lost_event_leads_to_the_transcript(
     async def resume(runs, number):
         with anyio.fail_after(20):
             events, _ = await watched(runs, "a", seen[number][0])
-        screens.append(on_screen([event for _, event in seen[: number + 1]] + events))
+        events = [event for _, event in seen[: number + 1]] + events
+        if moment == "pruned":
+            screens.append(on_screen(events))
+        else:  # a watcher that knows no snapshots is served too
+            screens.append(shown_text(events))
+            assert outcomes(events) == ["suspended", "answered"]
 
     async with new_store() as store, new_store() as other:
         async with Runs(store, first, grace=0) as runs:
@@ -145,8 +154,11 @@ def table_of_events(store):
 
 
 async def test_a_watcher_that_stays_is_told_when_its_events_are_lost(new_store, no_commit_for_text):
+    """The successor's events end before the place of the watcher, whose worker is still waiting."""
     gate = Gate()
-    agent, _ = scripted(Reply("lost", gate))
+    pay, _ = payer()
+    parts = [part for _ in range(12) for part in ("x", call("pay", amount=1))]
+    agent, _ = scripted(Reply(*parts, "!", gate), tools=[pay])
     again, _ = scripted("new")
     async with (
         new_store() as store,
@@ -156,7 +168,7 @@ async def test_a_watcher_that_stays_is_told_when_its_events_are_lost(new_store, 
     ):
         await runs.start("a", "Go.")
         events = []
-        while shown_text(events) != "lost":
+        while shown_text(events) != "x" * 12 + "!":
             events.append((await anext(stream))[1])
         await sql(new_store, "UPDATE @journals SET holder = NULL")
         async with Runs(other, again) as successor:
@@ -164,7 +176,26 @@ async def test_a_watcher_that_stays_is_told_when_its_events_are_lost(new_store, 
         with anyio.fail_after(20):
             events += [event async for _, event in stream]
         gate.open()
-    assert on_screen(events) == "new"
+    assert shown_text(events) == "new"
+
+
+@pytest.mark.parametrize("last", ["round_started", "text_delta"])
+async def test_only_the_lost_reply_is_withdrawn(new_store, no_commit_for_text, last):
+    gate = Gate()
+    pay, _ = payer()
+    first, _ = scripted(["kept ", call("pay", amount=1)], Reply("lost", gate), tools=[pay])
+    second, _ = scripted("new", tools=[pay])
+    async with new_store() as store:
+        async with Runs(store, first, grace=0) as runs:
+            await runs.start("a", "Go.")
+            events, cursor = await watched(runs, "a", until="tool_finished")
+            more, cursor = await watched(runs, "a", cursor, until=last)
+            await sql(new_store, "UPDATE @journals SET holder = NULL")
+        async with Runs(store, second) as runs:
+            await runs.wait("a")
+            rest, _ = await watched(runs, "a", cursor)
+    assert shown_text(events + more + rest) == "kept new"
+    assert outcomes(rest) == ["suspended", "answered"]
 
 
 async def test_the_end_of_a_reply_or_a_call_is_stored_before_it_is_shown(

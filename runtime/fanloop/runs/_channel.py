@@ -22,11 +22,13 @@ class LocalEvents(Protocol):
     """The events of a turn that this process holds.
 
     Attributes:
+        start: The position before the first one.
         head: The position of the last one that is stored.
         shown: The position of the last one that watchers in this process may have.
         author: As in `Batch`.
     """
 
+    start: int
     head: int
     shown: int
     author: str
@@ -66,6 +68,10 @@ class Channel:
 
     def add(self, batch: Batch) -> None:
         """Take a batch that is stored, unless it is known already."""
+        local = self.local
+        if local and batch.author != local.author and batch.end > local.head:
+            self.local = None  # its lease is lost, though its holder may not know yet
+            self.wake()
         if batch.end > self.head:
             self._recent.append(batch)
             self.move_to(batch.end)

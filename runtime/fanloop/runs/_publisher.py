@@ -1,8 +1,8 @@
 """Gets the events of the turns that a process holds into the store, with one commit for all.
 
-Watchers in this process get an event at once, unless it tells of an entry of the journal or follows
-one that does. A crash may lose such an event. Its cursor names its author, so whoever comes back
-with it gets a snapshot, and never the events that another author has put in its place.
+Watchers in this process get an event at once, unless it tells of an entry of the journal, is a
+sub-agent's, or follows such an event. A crash may lose what they have got, so its cursor says what
+must then be withdrawn. A cursor has room for one reply, which is why sub-agents are left out.
 """
 
 import math
@@ -14,7 +14,7 @@ from anyio.lowlevel import checkpoint
 
 from .. import StoreError
 from .._event_loop import Cancellable, Flag
-from ..events import Event, SubagentEvent
+from ..events import Event
 from ..stores._turn_store import Events, JournalAppend, Pruning, TurnStore
 from . import _batches
 from ._batches import Batch
@@ -45,12 +45,6 @@ _NEED_NO_COMMIT = {
 }
 
 
-def _needs_no_commit(event: Event) -> bool:
-    while isinstance(event, SubagentEvent):
-        event = event.event
-    return event.type in _NEED_NO_COMMIT
-
-
 class EventLog:
     """Owns the events of one held turn until they are stored. A failed commit loses none of them.
 
@@ -59,6 +53,7 @@ class EventLog:
 
     def __init__(self, turns: TurnStore, key: int, head: int, max_events: int) -> None:
         self.key = key
+        self.start = head
         self.head = head
         self.shown = head
         self.author = os.urandom(4).hex()
@@ -88,7 +83,7 @@ class EventLog:
         position = self.head + len(self._pending)
         self._pending.append(_batches.storable(event))
         self._stamps.append(stamp)
-        is_shown = self.shown == position and _needs_no_commit(event)
+        is_shown = self.shown == position and event.type in _NEED_NO_COMMIT
         if is_shown:
             self.shown += 1
             self._poller.wake_watchers(self.key)
@@ -172,7 +167,7 @@ class EventLog:
         self.head = batch.end
         self.shown = max(self.shown, self.head)
         for event in self._pending[self.shown - self.head :]:
-            if not _needs_no_commit(event):
+            if event.type not in _NEED_NO_COMMIT:
                 break
             self.shown += 1
         self._poller.announce(batch)

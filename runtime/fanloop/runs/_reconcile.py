@@ -16,10 +16,11 @@ from .. import Usage
 from .._journal.entries import CallResult, Entry, Reply, unnest
 from ..events import Event, ReplyDiscarded, RunFinished, SubagentEvent
 from ._batches import Batch
-from ._cursors import Cursor
+from ._cursors import Cursor, Unstored
 
 _Path = tuple[str, ...]  # the ids of the calls that lead to a sub-agent
-_PARTS_OF_A_REPLY = {
+_WORKER_LOST = "its worker was lost"
+PARTS_OF_A_REPLY = {
     "text_delta",
     "thinking_delta",
     "tool_input_delta",
@@ -82,7 +83,7 @@ def closing_events(batches: Sequence[Batch], entries: Sequence[Entry]) -> list[E
         for outer, stamp in zip(batch.events, batch.stamps, strict=True):
             path, event = _unwrap(outer)
             latest[path] = event
-            if event.type in _PARTS_OF_A_REPLY and stamp > replies.get(path, -1):
+            if event.type in PARTS_OF_A_REPLY and stamp > replies.get(path, -1):
                 lost[event.run_id, event.round] = path, event
             elif event.type == "reply_discarded":
                 lost.pop((event.run_id, event.round), None)
@@ -92,13 +93,25 @@ def closing_events(batches: Sequence[Batch], entries: Sequence[Entry]) -> list[E
     closing: list[Event] = []
     for path, part in lost.values():
         seq = latest[path].seq + 1
-        reason = "its worker was lost"
-        discarded = ReplyDiscarded(part.run_id, seq, part.round, time(), reason, retry_in=None)
+        discarded = ReplyDiscarded(part.run_id, seq, part.round, time(), _WORKER_LOST, None)
         closing.append(_wrap(discarded, path, latest))
     last = batches[-1].events[-1]
     if last.type != "run_finished":
         closing.append(replace(finish_without_a_run(), run_id=last.run_id, round=last.round))
     return [replace(event, seq=last.seq + n) for n, event in enumerate(closing, 1)]
+
+
+def withdrawing_events(lost: Unstored, following: Batch) -> list[Event]:
+    """As `closing_events`, for one watcher's events that died unstored.
+
+    `following` has taken their place, and closes their run if the store knew of that run.
+    """
+    events: list[Event] = []
+    if lost.has_reply:
+        events.append(ReplyDiscarded(lost.run_id, 0, lost.round, time(), _WORKER_LOST, None))
+    if following.events[0].run_id != lost.run_id:
+        events.append(replace(finish_without_a_run(), run_id=lost.run_id, round=lost.round))
+    return events
 
 
 def has_progress(entries: Iterable[Entry]) -> bool:

@@ -11,7 +11,7 @@ between any two harmless:
 - The row becomes active before the journal gets the entries that make work. So no stored prompt or
   decision is left without a worker, and the worst case is a worker that finds nothing to do.
 - Events are stored no later than the entries that they lead to. So the next holder can tell which
-  of the stored text is in vain, and withdraw it. A watcher that had more gets a snapshot.
+  of the stored text is in vain, and withdraw it. A watcher that had more withdraws that itself.
 - The row stops after the last entry, in one commit with the last events and the end of the lease.
   So a watcher that has seen the end can start the next turn.
 - The store refuses that commit while a command is unhandled. So no command is lost.

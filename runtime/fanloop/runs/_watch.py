@@ -1,14 +1,13 @@
 """One watcher: where it is among a turn's events, and how it catches up.
 
 A watcher holds no buffer and no lease, so a slow one costs its turn nothing. Wherever the stored
-events do not continue what it has seen, a snapshot bridges the gap.
+events do not continue what it has seen, a snapshot bridges the gap. Events that it has had ahead of
+the store, and that die with their worker, are withdrawn instead.
 """
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeAlias
-
-import anyio
 
 from ..events import Event
 from ..stores import Store
@@ -16,15 +15,13 @@ from ..stores._turn_store import StoredTurn
 from . import _batches
 from ._batches import Batch
 from ._channel import Channel
-from ._cursors import Cursor, format_cursor, parse_cursor
+from ._cursors import Cursor, Unstored, format_cursor, parse_cursor
 from ._poller import Poller
 from ._reading import read_conversation, require_turn
-from ._reconcile import last_recorded, last_replies
+from ._reconcile import PARTS_OF_A_REPLY, last_recorded, last_replies, withdrawing_events
 from ._snapshot import SharedSnapshot, TurnSnapshot, snapshot_of
 
 Watched: TypeAlias = tuple[str, Event | TurnSnapshot]  # with its cursor
-
-_CATCH_UP_SECONDS = 0.5  # for the store to reach a cursor that the turn's own process has given
 
 
 async def watch(store: Store, id: str, after: str | None) -> AsyncGenerator[Watched]:
@@ -40,27 +37,25 @@ async def watch_batches(store: Store, id: str, after: str | None) -> AsyncGenera
     row = await require_turn(store.turns, id)
     with store.turns.service(Poller).channel(row.key, row.head) as channel:
         watcher = _Watcher(store, id, channel)
-        place = await watcher.first_place(row, after)
+        cursor = None if after is None else parse_cursor(after)
+        place = await watcher.first_place(row, cursor)
         while True:
+            if place is None and cursor and cursor.key == row.key:
+                place, withdrawals = await watcher.rejoin_the_store(cursor)
+                if withdrawals:
+                    yield withdrawals
             if place is None:
                 row, place, snapshot = await watcher.take_snapshot()
                 yield [(format_cursor(*place), snapshot)]
                 del snapshot  # it can be large, and a watcher can live long
-            key, position, author, _, stops = place
-            if position == row.head and not row.is_active:
+            cursor = place
+            if cursor.position == row.head and not row.is_active:
                 return
-            earliest_stop = _earliest_stop(row, position)
-            while batch := await watcher.next_batch(position, author, was_stored=stops):
-                author = batch.author
-                stops = batch.stops
-                seen = position - batch.start
-                unseen = zip(batch.stamps[seen:], batch.events[seen:], strict=True)
-                yield [
-                    (format_cursor(key, number, author, stamp, stops), event)
-                    for number, (stamp, event) in enumerate(unseen, position + 1)
-                ]
-                position = batch.end
-                if batch.stops and position >= earliest_stop:
+            earliest_stop = _earliest_stop(row, cursor.position)
+            while batch := await watcher.next_batch(cursor):
+                cursor, unseen = watcher.go_through(batch, cursor)
+                yield unseen
+                if batch.stops and cursor.position >= earliest_stop:
                     return
             place = None
 
@@ -84,49 +79,77 @@ class _Watcher:
         self._stops = channel.stops
         self._reconnections = store.turns.reconnections
 
-    async def first_place(self, row: StoredTurn, after: str | None) -> Cursor | None:
-        if after is None:
+    async def first_place(self, row: StoredTurn, cursor: Cursor | None) -> Cursor | None:
+        if cursor is None:
             # A conversation can also be changed through `store.open`, which leaves no events.
             events_tell_all = row.length == row.entries and row.first < row.head
             return Cursor(row.key, row.first) if row.is_active or events_tell_all else None
-        cursor = parse_cursor(after)
-        key, position, author, _, stops = cursor
+        key, position, author, _, stops, _ = cursor
         channel = self._channel
         if key != row.key:
             return None
         if position < row.head:
             return cursor  # `next_batch` checks its author, if that of the next event is another
         if position > row.head:
-            if not (row.is_active and author):
-                return None
-            if position > channel.head and channel.is_local(position, author):
-                return cursor
-            if not await self._is_reached(position):
-                return None
+            is_local = position > channel.head and channel.is_local(position, author)
+            return cursor if is_local else None
         if author and await channel.is_replaced(position, author, if_pruned=not stops):
             return None
         return cursor
 
-    async def _is_reached(self, position: int) -> bool:
-        """Whether the store soon has an event at `position`, as a live holder elsewhere sees to."""
-        channel = self._channel
-        with anyio.move_on_after(_CATCH_UP_SECONDS):
-            while channel.head < position and not (channel.local or channel.error):
-                await channel.wait()
-        return channel.head >= position
+    async def rejoin_the_store(self, cursor: Cursor) -> tuple[Cursor | None, list[Watched]]:
+        """Wait until the store has the events that were had ahead of it, or others in their place.
 
-    async def next_batch(self, position: int, author: str, *, was_stored: bool) -> Batch | None:
-        """Wait for the batch that continues from the event of `author` at `position`.
-
-        Args:
-            was_stored: That event is known to have been stored, so it is trusted once it is pruned.
+        Returns the place from which to go on, and the events that withdraw what was lost.
         """
+        unstored = cursor.unstored
+        if unstored is None:
+            return None, []
+        place = Cursor(cursor.key, unstored.head, cursor.author if unstored.is_head_own else "")
+        while batch := await self.next_batch(place):
+            if batch.author != cursor.author:
+                events = withdrawing_events(unstored, batch)
+                # Only the last has the new place, so a watcher that is cut off misses none.
+                places = [cursor] * (len(events) - 1) + [place]
+                cursors = (format_cursor(*each) for each in places)
+                return place, list(zip(cursors, events, strict=False))
+            if batch.end >= cursor.position:
+                is_stored = batch.end <= self._channel.head
+                return cursor._replace(unstored=None) if is_stored else cursor, []
+            place = Cursor(cursor.key, batch.end, batch.author, batch.stamps[-1])
+        return None, []
+
+    def go_through(self, batch: Batch, cursor: Cursor) -> tuple[Cursor, list[Watched]]:
+        """The place after a batch that `next_batch` has just given, and its unseen events."""
+        key, position, _, stamp, _, unstored = cursor
+        local = self._channel.local
+        head = self._channel.head
+        is_head_own = local is None or head > local.start
+        unseen: list[Watched] = []
+        for index in range(position - batch.start, len(batch.events)):
+            event = batch.events[index]
+            stamp = batch.stamps[index]
+            position += 1
+            if position <= head:
+                unstored = None
+            else:
+                # Nobody gets a reply's end before it is stored, so `has_reply` ends with its reply.
+                has_reply = event.type in PARTS_OF_A_REPLY or bool(unstored and unstored.has_reply)
+                unstored = Unstored(head, is_head_own, event.run_id, event.round, has_reply)
+            text = format_cursor(key, position, batch.author, stamp, batch.stops, unstored)
+            unseen.append((text, event))
+        return Cursor(key, position, batch.author, stamp, batch.stops, unstored), unseen
+
+    async def next_batch(self, cursor: Cursor) -> Batch | None:
+        """Wait for the batch that continues from a cursor."""
         channel = self._channel
+        _, position, author, _, stops, _ = cursor
         batch = await self._batch_after(position, author)
         if batch is None:
             return None
+        # An event that stops a turn is known to have been stored, so it is trusted once pruned.
         has_new_author = author and author != batch.author
-        if has_new_author and await channel.is_replaced(position, author, if_pruned=not was_stored):
+        if has_new_author and await channel.is_replaced(position, author, if_pruned=not stops):
             return None
         if batch.stops:
             await self._poller.wait_if_releasing(channel.key)
