@@ -75,12 +75,15 @@ async def test_unstored_events_resume_here_and_are_stored_as_they_were_shown(
 
 
 async def test_another_process_goes_on_from_an_unstored_event(new_store):
-    gates = [Gate(), Gate()]
-    agent, _ = scripted(Reply(gates[0], "abc", gates[1], "def", delta_size=1))
-    async with new_store() as store, Runs(store, agent) as runs:
+    gate = Gate()
+    agent, _ = scripted(Reply("abc", gate, "def", delta_size=1))
+
+    async def run(id, conversation):
+        await until_alone(store)  # a commit for an earlier event could take the text along
+        await agent.run(conversation=conversation)
+
+    async with new_store() as store, Runs(store, run) as runs:
         await runs.start("a", "Go.")
-        await until_alone(store)
-        gates[0].open()
         seen = await seen_until(runs, "abc")
         assert b"text_delta" not in await stored_events(new_store)
         async with new_store() as other, anyio.create_task_group() as tasks:
@@ -92,7 +95,7 @@ async def test_another_process_goes_on_from_an_unstored_event(new_store):
             with anyio.fail_after(20):  # the watcher's coming is what has the text stored
                 while b"text_delta" not in await stored_events(new_store):
                     await anyio.sleep(0.005)
-            gates[1].open()
+            gate.open()
     events = [event for _, event in seen]
     assert_each_once_in_order(events)
     assert shown_text(events) == "abcdef"
@@ -208,3 +211,17 @@ async def test_the_end_of_a_reply_or_a_call_is_stored_before_it_is_shown(
         for kind in ("request_finished", "tool_finished"):
             await watched(runs, "a", until=kind)
             assert kind.encode() in await stored_events(new_store)
+
+
+async def test_a_sub_agents_text_is_stored_before_it_is_shown(new_store, no_commit_for_text):
+    helper, _ = scripted(Reply("inner", Gate()))
+    ask = helper.as_tool(name="ask", description="Asks a helper.")
+    agent, _ = scripted(call("ask", task="Help."), tools=[ask])
+    async with new_store() as store, Runs(store, agent, grace=0) as runs:
+        await runs.start("a", "Go.")
+        with anyio.fail_after(20):
+            async with aclosing(runs.watch("a")) as stream:
+                async for _, event in stream:
+                    if event.type == "subagent_event" and event.event.type == "text_delta":
+                        break
+        assert b"inner" in await stored_events(new_store)
