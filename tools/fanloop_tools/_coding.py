@@ -51,6 +51,9 @@ def coding_agent(
     It has the file tools, a sandboxed `shell`, a to-do list, and the project's instructions and
     skills. Those are read here, so this blocks.
 
+    The file tools write nothing that the sandbox keeps read-only. Of the hidden names, they can use
+    only `.gitignore` and those that the sandbox allows.
+
     Args:
         sandbox: As for `shell_tool`. With `False`, each command needs approval.
         tools: Are added to its own, as are `system` and `tool_middleware`.

@@ -45,6 +45,15 @@ def project_instructions(root: str | os.PathLike[str]) -> str:
     It holds the files of `root` and of the folders above it, up to the repository's top. Files
     further down are named, for the model to read with the file tools. A folder with no `AGENTS.md`
     may have a `CLAUDE.md` instead. The same files always give the same text. This blocks.
+
+    In `root` and above, `.claude/CLAUDE.md` stands in too. Files are UTF-8, and the nearest gets
+    its room first. A link may lead to a visible file in its own folder or below. Elsewhere in the
+    repository, it may lead only to an `AGENTS.md`, `CLAUDE.md`, `copilot-instructions.md` or
+    `.cursorrules`.
+
+    The search below `root` looks at 100,000 names. It skips folders of over 10,000, hidden ones,
+    `node_modules`, virtual environments and folders with a `CACHEDIR.TAG`. Past a bound, the model
+    is told to look for itself.
     """
     folder = existing_folder(root)
     sections = _quoted_files(folder)

@@ -25,6 +25,12 @@ def keep_long_results(
 
     The file tools and the shell can read the whole text at that path.
 
+    Images stay in the result. JSON is saved with a line for each value, and a line of over 50,000
+    characters is broken up. If the file cannot be written, the model still gets both ends.
+
+    The files lie in a private temporary folder, and end with their process. Those of a killed
+    process are removed by the next one that keeps a file, once they are a day old.
+
     Args:
         max_chars: Characters that the model gets, half from each end.
         skip: The names of tools whose results are left alone, such as one that reads in pages.

@@ -43,11 +43,28 @@ def file_tools(
 
     One set can serve many conversations at once.
 
+    The readers overlap, and a read that follows a write in the same reply sees it. Searches and
+    globs follow no links, and enter `__pycache__` and `node_modules` only when given one as the
+    path. The same goes for `.git`, `.hg` and `.venv`, if they are allowed. A search runs in a child
+    process of `sys.executable`. A name matches as it looks, whatever its kind of accent or space,
+    but an exact name wins.
+
+    A conversation remembers the latest 1,000 files that it has read or written, in this process
+    only. After a reload, the model reads a file again before it replaces it. With `approval`,
+    results name the file's version, and the model passes that to `write_file`, so that a write that
+    waits outlasts a reload. Called with no `ctx`, `write_file` replaces any file.
+
+    A write puts a new file in the old one's place. It keeps the mode, the extended attributes on
+    Linux and, where allowed, the owner and the group. Other hard links keep the old content. Byte
+    order marks and carriage returns are kept, though the model does not see them. Binary and UTF-16
+    files are refused, and so is a write to a read-only file. In an encoding such as Latin-1, only
+    ASCII may be put in.
+
     Args:
         root: The folder that the model may use.
         read_only: Leave out the two that write.
         allow_hidden: Names such as `.github` that the model may use, at any depth. Every other
-            name that begins with a dot is kept from it.
+            name that begins with a dot is kept from it, also inside these or through a link.
         approval: For the two that write, as for `tool`.
         search_timeout: Seconds after which a search is ended.
         prefix: Put before each name, so that one agent can have several roots.

@@ -33,6 +33,10 @@ def shell_tool(
     Without a sandbox, a command can do all that this process can. When a call ends, times out or is
     cancelled, the command's whole process group is killed. Its output is reported as progress.
 
+    There are at most ten reports a second, each with the latest 4,000 characters as its `data`. An
+    exit code other than 0 makes an error result, and after a timeout the model gets the output so
+    far.
+
     Args:
         cwd: Where each command starts.
         sandbox: `True` confines commands to `cwd` with bubblewrap, and a `Sandbox` allows them

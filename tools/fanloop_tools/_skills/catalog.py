@@ -32,6 +32,13 @@ class Skills:
     They are looked for once, when this is made, which blocks. So `prompt` and `tools` never change,
     and one object can serve many conversations at once.
 
+    Skills are found down to four levels, among 2,000 folders. Front matter that is not valid YAML
+    is read field by field. A name may have 128 characters, and the folder's stands in for a missing
+    one. A description is cut at 2,048. A skill is left out if its link leads to the whole project,
+    into a hidden folder with no `skills` in its path, or out of the repository to a place that
+    `extra_folders` does not reach. `read_skill` reads nothing hidden, and nothing outside the
+    skill.
+
     Args:
         root: The project. Its skills are in `.agents/skills` and `.claude/skills`, here and in the
             folders above, up to the repository's top.

@@ -32,6 +32,11 @@ class Undo(anyio.AsyncContextManagerMixin):
     It owns a private folder of copies, and never changes a repository of the user's. Entering
     raises `UndoError` if git is missing, or if `root` is the home folder or one above that.
 
+    The files of nested repositories and submodules are covered, but not what a `.git` folder or a
+    bare repository holds. No link is followed. Files over 1 MB may fill only half of the room for
+    copies. The next `Undo` removes the copies that a killed process has left, except that those of
+    a `name` stay until it is next closed or expires.
+
     Args:
         name: Keeps the recorded turns for a later `Undo` with the same root and name. Without one,
             all copies but the backups are removed on leaving.

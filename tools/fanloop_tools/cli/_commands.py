@@ -161,7 +161,11 @@ def run(words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     git diff | fanloop run "Review this:" -
 
     On a terminal, text and calls are shown live and you are asked for approvals. Piped, only the
-    answer is printed.
+    answer is printed, and the question of a tool that keeps its run is declined. A failed run
+    prints nothing there, except for the last answer that a budget may ask for.
+
+    Your modules are looked for in the current folder first. The budget and max_rounds count across
+    pauses, so --approve cannot keep a turn going for ever. Decisions are recorded under your login.
     """
     run_command(words, Options(**options), as_json=as_json)
 
@@ -176,7 +180,7 @@ def chat(**options: Any) -> None:
 
     Type while it works to steer it. Ctrl-C stops the turn, and Ctrl-D leaves. /undo takes a turn
     back, and /help lists the other commands. With --store and --conversation you can come back to
-    the chat.
+    the chat. A line that begins with a space or a path is a prompt, never a command.
     """
     from ._chat import chat_command  # here, as the line editor is slow to import
 

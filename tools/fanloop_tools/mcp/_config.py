@@ -67,10 +67,14 @@ def load_config(
 
     An entry that cannot be honoured is logged, and named in the result's `left_out`.
 
+    `~/.claude.json` gives the user's servers and those of the workspace's project, without the ones
+    in `disabledMcpServers`. In an entry, `env` wins over `envFile`, which is UTF-8.
+
     Args:
         workspace: The value of `${workspaceFolder}`, and where relative paths start. By default it
-            is the project that the file belongs to, or else the working folder.
-        inputs: The value of each `${input:name}`.
+            is the project's folder for `.mcp.json`, `.vscode/mcp.json` and a project's
+            `.cursor/mcp.json`, and the working folder for any other file.
+        inputs: The value of each `${input:name}`, in place of the `default` in the file.
         options: Passed to each `Server`.
 
     Raises:

@@ -49,21 +49,39 @@ class Server:
     `Agent(tools=[server])` follows the changes to its tools. The methods for resources and prompts
     raise `ServerError` if the server refuses, fails, or outlasts `timeout` (by default 120 s).
 
+    Progress arrives as `tool_progress` events. A call that times out is cancelled on the server
+    too, and followed by a ping. The server counts as hung if it does not answer in half of
+    `timeout`, but at least 0.5 and at most 5 seconds. If it has forgotten an HTTP session, a call
+    that draws a 404 is sent in a new one, and one that draws a 400 fails. If a changed list of
+    tools cannot be read, the tools stay, `mcp_tools_not_refreshed` is logged, and it is tried
+    again.
+
+    While a question waits, its call's timeout stands still. The server hears `decline` after
+    `deny`, and `cancel` at the deadline or when the call is cancelled. A page to visit is never
+    opened, and only `http` and `https` URLs are passed on.
+
     Args:
-        name: Its tools are named `name__tool`.
+        name: Its tools are named `name__tool`. If that has over 64 characters, or one that the API
+            refuses, it is mended and ends in a hash that is the same in every process.
         env: Added to the few harmless variables, such as PATH, that the command inherits.
         stderr: An open file for the command's error output, instead of this process's own.
-        sse: The `url` speaks the older SSE transport, so streamable HTTP is not tried first.
-        only: The server's names of the tools to offer, instead of all.
+        auth: An `httpx2.Auth` for the `url`, such as an OAuth provider of the `mcp` package.
+        sse: The `url` speaks the older SSE transport. Otherwise that is tried when streamable HTTP
+            draws a 400, 404 or 405.
+        only: The server's names of the tools to offer, instead of all. A name that cannot be
+            offered raises.
         trusted: Believe the server when it marks a tool read-only or idempotent.
         overlap: Let all its calls overlap. Otherwise they keep the model's order, and only those
-            that the server marks read-only overlap each other.
+            that the server marks read-only overlap each other. The writes of a run's sub-agents
+            take turns too, and a call in the background keeps its place in the order.
         approval: As for `tool`. "writes" asks for all but the read-only tools of a trusted server.
         timeout: As for `tool`, like `background_after`, `limit` and `params`. Each holds for every
             tool by itself.
         connect_timeout: Seconds to start the server and list its tools.
         resources: Add two tools with which the model lists and reads resources, if there are any.
+            Both count as marked read-only.
         elicitation: Let the server ask a person during a call, which then waits for the answer.
+            A pause would end that call, so no tool then counts as `read_only` or `idempotent`.
         question_timeout: Seconds after which a question is cancelled, or `None` for never.
     """
 
@@ -220,7 +238,10 @@ class Server:
             raise
 
     async def aclose(self) -> None:
-        """Fail the calls under way, and end the connection and its process, even if cancelled."""
+        """Fail the calls under way, and end the connection and its process, even if cancelled.
+
+        A process that has not ended after two seconds is terminated, and after two more killed.
+        """
         await self._link.aclose()
 
     async def __aenter__(self) -> Self:
