@@ -71,7 +71,8 @@ class Caller:
         Args:
             prompt: `None` resumes the last turn, also one that has failed or was cancelled, and
                 wakes one that sleeps.
-            prompt_id: A prompt whose id the conversation has already is ignored.
+            prompt_id: Any printable text. A prompt whose id the conversation has already is
+                ignored.
             rewind: The index of a prompt to go back to before. `prompt` takes its place, and
                 without one it is asked again.
             if_entries: Go ahead only if `len(conversation.entries)` is still this, so that a
@@ -79,9 +80,12 @@ class Caller:
             priority: A turn with a higher one gets a worker first, and so do its requests where
                 they must wait. A new turn has 0 by default, and a resumed one keeps what it had.
             tenant: Tenants of one priority share the workers evenly, and the rate limits too.
+                Turns without one count as one tenant. At a rate limit, `priority` and `tenant`
+                replace those of the agent, unless they are 0 and `None`.
             if_busy: What a prompt does while the last turn is queued, running, asleep or paused.
                 With `reject` it raises, with `queue` it follows that turn, and with `interrupt` it
-                cancels that turn. By default it ends a pause, and otherwise raises.
+                cancels that turn. By default it ends a pause, and otherwise raises. A prompt that
+                does not queue goes ahead of those that do.
             client_tools: Dicts of a `name`, a `description` and an `input_schema`. They join the
                 agent's tools for this turn as `external` ones, unless it has one of that name.
 
@@ -199,6 +203,14 @@ class Caller:
         It goes on across a change of worker, and ends when the turn is answered, paused, cancelled
         or failed. A `TurnSnapshot` stands in for events that are no longer stored. Leaving or
         cancelling it does nothing to the turn.
+
+        A call that a shutdown cuts short, and that can be resumed, has a `tool_finished` with the
+        outcome `interrupted`, and starts again in the next run. A turn that ends while no run has
+        it gives a `run_finished` by itself, whose error is `StoreError` if the journal is damaged.
+        The events that withdraw a run which was never stored can have the `seq` 0.
+
+        A cursor is safe as the id of a server-sent event. Two watchers may get different cursors
+        for one event.
 
         Args:
             after: The cursor of the last event that you have.

@@ -20,6 +20,13 @@ class Runs(Caller):
     Inside `async with`, this process is a worker: it takes turns that are queued, or whose worker
     has died. Leaving the block hands its turns on, and waits for that even when cancelled.
 
+    A function given as `run` sees the context variables of the task that entered the block, and not
+    those of a request. What it does after the answer is not tried again if its worker is lost, and
+    an error there is only logged.
+
+    A worker has only one turn on its last attempt at a time, so that a turn which kills its process
+    does not have others given up too.
+
     Args:
         run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.
@@ -27,9 +34,12 @@ class Runs(Caller):
         max_turns: How many turns this process works on at once. Further ones wait.
         attempts: How many workers in a row a turn may lose before it is given up.
         retry_for: Seconds for which a turn whose model cannot be reached sleeps and is tried again.
+            They count from its first sleep, and end in a last try. With 0 it fails at once.
         keep_events: Seconds for which the events of a turn that has stopped are kept.
-        max_events: About how many events of one conversation are kept.
-        queue: Workers take only the turns that were started under the same name.
+        max_events: About how many events of one conversation are kept. Those of a reply that still
+            streams always are.
+        queue: Workers take only the turns that were started under the same name. Steering and
+            decisions leave a turn in its queue, whoever sends them.
     """
 
     def __init__(

@@ -16,6 +16,9 @@ from ..transcript import Item
 class TurnSnapshot:
     """Stands in for events that are no longer stored. Show it in place of all that you have.
 
+    It also comes when the conversation was changed without `Runs`, or a failover has lost events.
+    The events after it repeat none of its text, but may tell again of a call that it shows.
+
     Attributes:
         status: As `Conversation.status`, and `error` and `pending` likewise.
         items: The transcript of the whole conversation.

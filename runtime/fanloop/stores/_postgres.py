@@ -34,6 +34,11 @@ class PostgresStore(Store):
 
     Its tables are made if need be. If `dsn` names several hosts, the store follows the primary.
 
+    A connection that falls silent is replaced after 5 seconds or a third of `timeout`, whichever is
+    less. Renewals wait at most a quarter of `lease`, so leases survive that. If another program
+    locks a conversation's row, only that conversation waits. Behind a pooler, the store prepares no
+    statements.
+
     Args:
         lease: Seconds after a holder's death until its conversations can be opened.
         timeout: Seconds that one operation may take.

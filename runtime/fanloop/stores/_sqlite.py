@@ -67,6 +67,9 @@ _DIALECT = Dialect(prefix="", blob="x'{}'", joined="group_concat", now=None)
 class SQLiteStore(Store):
     """A store in the file at `path`, which is made if need be, for its owner's eyes only.
 
+    The folder must exist. A commit ends in an `fsync`, unless it holds only events. The file does
+    not shrink after a deletion, and later conversations use the room again.
+
     Args:
         lease: Seconds after a holder's death until its conversations can be opened.
         timeout: Seconds that one operation may take, waiting for other processes included.

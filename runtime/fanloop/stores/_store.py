@@ -28,6 +28,10 @@ class Store:
     Enter it once, with `async with`, and use it from any task of that event loop. Every failure of
     the database is a `StoreError`. A read can be cancelled at once. A write that has begun is not
     cancelled. Both are repeated through an outage, and take at most `timeout` seconds.
+
+    A journal's size is limited only by memory. One write can hold at most 900 MB, and a larger one
+    raises `StoreError` and stores nothing. For a write of hundreds of megabytes, give a longer
+    `timeout`.
     """
 
     def __init__(
@@ -93,6 +97,12 @@ class Store:
 
         Raises `ConversationBusy` if a living holder has it. If its holder has died, waits for the
         lease to expire. A cancellation leaves no lease behind.
+
+        A holder in another store is known to live once it renews, which takes about a tenth of
+        `lease`. Leases are renewed also while the event loop is blocked, and living holders keep
+        them if the database stalls or its clock jumps.
+
+        The agent that resumes a conversation may have another system prompt and other tools.
         """
         lease = Lease(id)
         store = self._open_store
@@ -155,7 +165,7 @@ class Store:
 
         Args:
             status: Only those with this status, or one of these.
-            before: Only those that last changed before this time.
+            before: Only those that last changed before this time. Times need a time zone.
             after: Only those that last changed at this time or later.
         """
         require_at_least(0, limit=limit, offset=offset)

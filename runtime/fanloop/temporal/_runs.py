@@ -34,6 +34,13 @@ class Runs(Caller):
     Inside `async with`, this process is a worker. Leaving the block hands its turns on, and waits
     for that even when cancelled.
 
+    A cancel or an interrupt resets an activity that waits for its next attempt, so the next turn
+    starts at once. On a server too old for `temporal activity reset`, that wait runs out first. A
+    deadline that was set through `store.open` is noticed within about a minute of its time.
+
+    `LimitReached`, `ModelUnavailable` after `retry_for` and an exception from model middleware are
+    not tried again, even inside an exception of yours.
+
     Args:
         run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.

@@ -62,6 +62,11 @@ class Show:
     The first six take `True` for every tool, or the names of some, the server's tools included.
     The id of a call may stand among the names.
 
+    `cache_refreshed` and `cache_missed` are sent only with `usage` or `cost`. `errors=True` adds a
+    failed request's `request_id`, the causes in a `timeline`, and the `message` of a `RunError` in
+    a transcript or in a run that the response owns. Of a prompt, a transcript has the text and the
+    inline `images`, and a sub-agent's prompt is left out.
+
     Attributes:
         arguments: The input of calls, also as it streams and while they are pending.
         edits: The arguments may be replaced in an approval. `arguments` must show them.

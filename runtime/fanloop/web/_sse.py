@@ -27,6 +27,16 @@ class SSEResponse(RunResponse):
     `Last-Event-ID` gets what came after that and starts nothing. With an `Agent` it owns the run,
     which a disconnect cancels.
 
+    At a shutdown, the stream of a `Runs` ends at once, so that the browser moves to another worker.
+    An agent's run is held back by a slow client, and its conversation is released before the last
+    event is sent. If one of its tools keeps the run to ask a question, and the conversation is in
+    memory, a second request can bring the answer. That request gets a 204, and the first stream
+    goes on.
+
+    Headers and cookies that you set on the response are sent with its stream, or with its 204. To
+    name it as a FastAPI route's `response_class`, give the route `status_code=200` too, or FastAPI
+    cannot build its OpenAPI schema.
+
     Args:
         agent: An `Agent`, or either kind of `Runs`.
         prompt: With `None`, a `Runs` is only watched, and an agent resumes the conversation.
@@ -36,15 +46,18 @@ class SSEResponse(RunResponse):
             leaves. `False` also declines a question.
         edits: The arguments that approved calls get in place of the model's, by call id.
             `Show.edits` must allow that.
-        answers: Answers to the questions that tools ask, by their ids in `pending`.
+        answers: Answers to the questions that tools ask, by their ids in `pending`. A
+            decision of any kind that comes together with a prompt is a 422.
 
     Keyword Args:
         show: What the browser may see. The default is `Show()`.
         by: Who the request's decisions are recorded for. Take it from your own sign-in.
-        ping: Seconds between keep-alive comments, by default 15.
+        ping: Seconds between keep-alive comments, by default 15. With 0, none is sent.
         send_timeout: Seconds after which a client that reads nothing is dropped, by default 60.
+            Under uvicorn with HTTP/1 its socket is closed, and elsewhere that is up to the server.
         deps: What an agent's run is given.
         shutdown_grace: Seconds that an agent's run may go on at a shutdown, by default 5.
+            After that, a send waits at most a second for the client.
     """
 
     def __init__(

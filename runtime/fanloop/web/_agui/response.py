@@ -37,6 +37,19 @@ class AGUIResponse(RunResponse):
     With a `Runs` a disconnect only detaches, and a request with nothing new attaches again. With an
     `Agent` the response owns the run, which a disconnect cancels.
 
+    A side effect, which keeps a list of messages from rewinding its turn, is any call that has
+    started and is not `read_only`, a sub-agent's and the API's own included, or any `external`
+    call. A message whose `metadata.fanloop.replaces` names another rewinds even so, and the model
+    is told of the side effects that remain. A retry of that request does not repeat them. If the
+    old message is already gone, the new one is only added.
+
+    Catching up leaves a failed or cancelled turn as it is. Only a response that owns its run
+    resumes the last turn, unless the list is empty or repeats an earlier request.
+
+    Context and state that have changed reach the model with a new message or a decision, and are
+    otherwise ignored, as system and developer messages always are. The client sees the arguments of
+    a call to its own tool once the call waits for it, and never those of another call of that name.
+
     Args:
         agent: An `Agent`, or either kind of `Runs`.
         request: The body of the HTTP request.
@@ -47,6 +60,7 @@ class AGUIResponse(RunResponse):
         accept: Which of the client's `tools`, `context` and `state` reach the model.
         remove_omitted: A list that leaves out later turns takes them back, unless they have had
             side effects. That suits a front end which has each thread open in one place only.
+            It removes no turn that did not come by AG-UI, and none if no message is known.
         options: `show`, `by` and the other keywords of `SSEResponse`.
     """
 
