@@ -54,7 +54,7 @@ class Limits:
 
     Attributes:
         result_chars: A longer tool result is cut in the middle.
-        round_chars: The same, for a round's results together.
+        round_chars: The same, for a round's results together. The last to finish are cut most.
         tool_input_chars: A call with a longer input gets an error result, and does not run.
         tool_input_depth: The same, for an input that is nested more deeply.
         stream_event_bytes: A larger event in the model's stream raises `LimitReached`.
@@ -69,7 +69,9 @@ class Limits:
         repairs: How often the model is asked again after an invalid or cut-off reply.
         compactions: How many summaries in a row may precede `ContextOverflow`.
         compact_at: Summarise before a request of more tokens than this. By default, a summary
-            comes only when the API says that a request is too large.
+            comes only when the API says that a request is too large. The size is the API's last
+            count, plus an estimate for what has come since. A summary that is cut off is asked for
+            again. If it still fails, the run logs `summary_failed` and sends the whole history.
     """
 
     result_chars: int = 200_000
@@ -98,16 +100,24 @@ class Limits:
 class Retry:
     """How a failed model request is tried again. It replaces the SDK client's own retries.
 
+    The API's `error_code` decides what a failure means, and its wording counts only where there is
+    no code. An error inside a 200 response counts as the status that its code or type stands for.
+
+    After ten failures in a row on one key and model, retries go one at a time. A new run still
+    tries for itself, and a waiting one gives up at about the time that it would alone.
+
     Attributes:
         attempts: For each request and model, the first included. The default rides out about two
-            minutes of outage. Of the default number, only eight may be costly: a billed reply that
-            broke off, a timeout, or a `retry-after` of over twice `max_delay`. Waiting at a rate
-            limit uses up none.
+            minutes of outage. Of the default number, only eight may be costly: a reply that broke
+            off with 1,000 tokens or more billed, a timeout, or a `retry-after` of over twice
+            `max_delay`. Only three may meet an error of no known kind, or a body that is no reply,
+            such as a web page. Waiting at a rate limit uses up none, and nor does replacing a
+            pooled connection that has gone stale.
         first_delay: Seconds before the first retry. Each later delay is twice the last, and jitter
             takes off up to half.
         max_delay: The delay grows no further than this.
-        max_retry_after: The cap on a server's `retry-after`. One of an hour or more that is also
-            over this cap ends the attempts on that model at once.
+        max_retry_after: The cap on a server's `retry-after`, which can only lengthen the delay. One
+            of an hour or more that is also over this cap ends that model's attempts at once.
         fallback_models: The next takes over for the rest of the run, after three overloads in a row
             or the last attempt.
     """
@@ -130,12 +140,17 @@ class Budget:
 
     It holds across pauses and crashes. A resume after `LimitReached` gets a fresh allowance.
 
+    After a fallback on the server, each model is priced at its own rates. A refusal before any
+    output is free, unless the API bills its category.
+
     Attributes:
         tokens: Input, output and cache tokens together. Checked before every attempt.
         seconds: The time for which runs work on it. It interrupts whatever is running.
         usd: Dollars at list prices, which need the `prices` extra. Checked before every attempt.
+            Every model must have a known price, fallbacks and those of sub-agents too.
         last_answer: On reaching a budget or `max_rounds`, ask once more, without tools, before
-            raising. That request is outside the budget.
+            raising. That request is outside the budget. Its reply is the `text` of the error's
+            `result`, and its `output` if it is valid.
     """
 
     tokens: int | None = None

@@ -38,11 +38,18 @@ class Client:
     It holds only settings, so it is cheap to make one for each tenant or request. It needs no
     closing, and works on any event loop. All clients on a loop share their connections.
 
+    It asks for no compression, which costs CPU and memory for each stream, but still decodes a
+    gzipped one. It stops reading while a run's consumer is behind, unless other requests wait for
+    a connection. Then it reads the reply to its end, and the events are buffered.
+
     Args:
         api_key: With a key, or with an `authorization` or `x-api-key` header, no credential or
             header is taken from the environment. With neither, they are, as the SDK takes them.
-        base_url: By default `ANTHROPIC_BASE_URL`, or else the Claude API.
-        headers: Sent with each request, and never to another host that a redirect names.
+            The key is sent as `authorization: Bearer`.
+        base_url: By default `ANTHROPIC_BASE_URL`, or else the Claude API. It may have a path, but
+            no user, password or query.
+        headers: Sent with each request, and never to another host that a redirect names. Values
+            are printable ASCII on one line. `anthropic-beta` joins the agent's `betas`.
 
     Raises:
         TypeError: A setting has the wrong type.

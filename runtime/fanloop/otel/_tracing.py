@@ -66,6 +66,16 @@ class Tracing:
 
     It holds a run's open spans from `run_started` to `run_finished`, and nothing afterwards.
 
+    A `chat` span begins when its request is sent, and may overlap the calls that it asked for. A
+    background call has one span, from its `round` to its `last_round`. A call whose sub-agent waits
+    for approval ends with the outcome `paused`, and gets a new span in the run that resumes it. A
+    call that the API runs has the `tool.type` `extension`, and lasts from when its input has
+    streamed until its result has. A cancelled run or a pause is no failure. An attempt that did
+    not wait counts as 0 in `fanloop.request.queued`.
+
+    The names are those of version 1.41.0 of the GenAI conventions, as the schema URL declares.
+    Later versions rename some, so the SDK's own spans say `cache_write` for `cache_creation`.
+
     Args:
         agent_name: Names the top run. A sub-agent is named after its tool.
         provider_name: Who serves the model: `anthropic`, `aws.bedrock` or `gcp.vertex_ai`.

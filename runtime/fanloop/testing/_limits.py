@@ -20,12 +20,20 @@ _ROUNDING_ERROR = 1e-6
 class RateLimits:
     """What a `ScriptedModel` allows each model in a minute. `None` sets no limit.
 
+    Each limit is a bucket that holds a minute's worth, starts full, and refills evenly. A request
+    takes its uncached input when it arrives. Its output is taken evenly from the first token to the
+    last, and can overdraw the bucket, which then admits nothing until it has refilled. A request
+    that does not fit gets a 429, with `retry-after` in whole seconds.
+
+    The `anthropic-ratelimit-*` headers show the buckets just after the request arrived, with tokens
+    rounded to thousands. Read each `reset` against the `date` header, which is the model's clock.
+
     Attributes:
         requests: Requests a minute.
         input_tokens: Input tokens a minute. Those read from the cache do not count.
         output_tokens: Output tokens a minute, counted as they are produced.
         ramp: The ramp limit's step, as a share of each token limit. A minute may use one step more
-            than the busiest of the ten before it.
+            than the busiest of the ten before it. Further requests get `ramp_limit_exceeded`.
         headers: False sends no rate-limit headers and no `retry-after`, as on Bedrock.
         reserve_max_tokens: A request holds `max_tokens` of the output limit until its response
             ends, as on Bedrock.

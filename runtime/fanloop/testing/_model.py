@@ -46,6 +46,36 @@ class ScriptedModel:
     the rate limits, the prompt cache, message threads, and which files are gone. Any number of
     clients and agents can share one.
 
+    It also answers `count_tokens`, and requests that do not stream. If a step's function raises, a
+    400 names the exception.
+
+    The prompt cache follows these rules:
+
+    - An entry is written where a marker stands, and a top-level `cache_control` marks the last
+      block. A marker finds an entry at its own position or at one of the 19 before it. Each block
+      is a position, but a run of calls or of results is only one, except on Bedrock and Vertex.
+    - A prefix needs 512 tokens to be cached, or up to 4,096 on older models.
+    - An entry can be read from its response's first token on. It lasts for its TTL from the start
+      of the last request that wrote it or read through it.
+    - Another model or a change to `tools` voids everything. A tool change in a message voids
+      nothing, unless it is the first definition and `tools` has no loaded tool.
+    - Another `speed` or output format, or a change to web search, web fetch or citations, voids the
+      system prompt and the messages.
+    - Another `tool_choice`, `thinking`, effort, task budget, `context_management` or set of betas,
+      or a first image, voids the messages.
+
+    A message thread lasts five minutes. `respond` sees its whole history, while `requests` has only
+    what was sent. A request on a thread can get these errors:
+
+    - 404 `thread_not_found`, if the reply is unknown, expired or incomplete, or was a refusal, a
+      fallback or a cut call, or if the request brings the first image.
+    - 400 `thread_already_continued` or `thread_continue_in_flight`, if another request has
+      continued the reply or is doing so. One that failed does not count.
+    - 400 `thread_fingerprint_mismatch`, if a field such as `model` or `tool_choice` has changed.
+    - 400 `thread_unsupported_request`, if the request edits its context.
+    - 400 with no code, if a request that continues has `system` or `tools`, if the beta is missing,
+      or if the request uses compaction, Bedrock or Vertex.
+
     Args:
         steps: One for each request, in order: a string, a block, a list of them, a `Reply`, a
             `Failure`, a `Fault`, a recorded body as bytes or a list of bytes, or a function from

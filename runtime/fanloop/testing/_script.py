@@ -96,7 +96,7 @@ class Reply:
         stop_reason: By default `tool_use` if there is a call, and otherwise `end_turn`.
         stop_details: Sent beside the stop reason.
         usage: Fields that replace the estimate of four bytes a token, or add to it, such as
-            `iterations` or `speed`.
+            `iterations` or `speed`. With a count of input, none is put down to the cache.
         model: The model that the reply names, if it is not the one that was asked.
         container: The reply's container, or only its id.
         first_token: Seconds from the request to the first byte of the response.

@@ -200,6 +200,11 @@ def timeline(events: IO[str], summary: bool, svg: Path | None) -> None:
 
     EVENTS is a file from `fanloop run --json`, or - for stdin. Each round names the call that held
     it up, and a table gives p50 and p99 by tool.
+
+    That call is the one that ran longest after the reply had ended or, if that explains less than
+    half of the wait, the last to end. Percentiles are running times by nearest rank. They include
+    failed calls, but not those of a discarded reply. A last line that was cut short is left out
+    with a warning, and any other bad line is an error.
     """
     rounds = _timeline.read_rounds(events)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -237,6 +242,9 @@ def bench(**options: Any) -> None:
 
     It gives p50 and p99 of the parts of a round and of each tool, and says which tools held rounds
     up. Live runs use the agent's own client, and so cost real tokens.
+
+    The rounds of sub-agents count too. Without a cassette, an agent that has tools which
+    --run-tools leaves out may run only once. The figures in --json are seconds.
 
     fanloop bench app:agent "Oslo or Lima?" --cassette oslo.json --record --conversations 200
     """

@@ -36,6 +36,9 @@ class Cassette:
     block for one that did not come. Each block replays from the start, so one cassette can serve
     many tasks at once. A recording is saved only if its block ends with no exception.
 
+    Cache markers are not compared, and no run in the block refreshes the prompt cache. An error
+    that a retry mended is not recorded. A block that makes no request is an error.
+
     Args:
         path: The file. It holds requests, replies and results, but no header or key. In a
             decorator, a relative path starts at the folder of the function's file.
@@ -43,7 +46,7 @@ class Cassette:
             such file.
         paced: Replay each reply, and each call that is not run, in the time that it took.
         run_tools: Which calls a replay really runs: "all", only the "read_only" ones, or "none".
-            The others get their recorded results.
+            The others get their recorded results, and skip tool middleware.
     """
 
     def __init__(

@@ -34,6 +34,49 @@ def check_request(
 ) -> None:
     """Raise `ValueError`, naming the place and the rule, if the API would refuse this request.
 
+    It refuses these:
+
+    - Calls: a call without a result, a result without a call, a wrong order and a repeated id. An
+      error result, and the result of a call from code execution, may hold only text.
+    - Messages: an empty message, empty text, and blank text in a message that has no other text. A
+      system message may not be out of place, or go to a model before Opus 4.8.
+    - The last message: an assistant's that ends in thinking, and a prefill that ends in white
+      space.
+    - Fallbacks: thinking, `connector_text`, calls and unfinished server calls before a `fallback`
+      block.
+    - Thinking: what is unsigned, and the scripted model's own after a change to the system prompt,
+      the tools or an earlier message.
+    - Tools: a bad name for a tool or an argument. A schema must be an object, be valid as draft
+      2020-12, and have no `anyOf`, `oneOf` or `allOf` at the top level.
+    - Output and strict schemas: open objects, bounds, `oneOf`, untyped parts, and `$defs` or a type
+      beside `anyOf`. Opus, Sonnet and Haiku up to 5.5 also refuse recursion, and too many strict
+      tools, optional parameters or unions.
+    - Settings: sampling parameters, a forced tool beside a thinking budget, more than four cache
+      markers, and a longer TTL after a shorter one. `max_tokens: 0` may not go with a stream, a
+      thinking budget, an output format, a forced tool or `compaction`.
+    - Sizes: an image of over 10 MB as base64, or 5 MB on Bedrock and Vertex, and a body of over
+      128 MB, or 20 MB on Bedrock and 30 MB on Vertex.
+    - Background calls: a running result without the `wait` tool, or for anything but a direct call
+      to a custom tool that the request defines. So too `status` beside `is_error`, two results for
+      one call in a turn, and a result after the final one.
+    - Tool changes: a `tool_addition` or `tool_removal` without its beta, directly after a paused
+      reply, or for a model before Opus 4.8, Sonnet 5.5 or Haiku 5.5. So too the beta for
+      definitions on Bedrock and Vertex, a definition of the computer tool, an unknown name, a name
+      of another type of tool, and over 4 MB of definitions.
+    - Toolsets: a result that does not repeat `toolset_name`, a screenshot with no image, and a
+      misplaced `browser_state`.
+
+    Models refuse the following from these versions on. A name of no known family does not.
+
+    ================================  ====  ======  =====  ================
+    Refused                           Opus  Sonnet  Haiku  Fable and Mythos
+    ================================  ====  ======  =====  ================
+    A prefill                         4.6   4.6     5      all
+    `tool_choice` of `any` or `tool`  5.5   5.5     none   5.1
+    `thinking` that is `disabled`     5.5   5.5     none   all
+    `thinking` that is `enabled`      4.7   5       none   5
+    ================================  ====  ======  =====  ================
+
     Args:
         body: The request's JSON, in the direct API's form.
         platform: `"bedrock"` and `"vertex"` have lower limits for images and whole requests.
