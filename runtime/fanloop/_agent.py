@@ -47,8 +47,12 @@ class Agent(Generic[Deps, Out]):
         client: A `fanloop.Client`, or an async client of the SDK. The default is `Client()`, which
             reads the `ANTHROPIC_*` variables.
         output: The type of the answer, such as a pydantic model, a dataclass, a list or a union.
+            A union that is recursive or very large is asked for as `{"final_answer": ...}`, which
+            shows in the result's `text`, but not in its `output`.
         validate: Checks an answer. It is sync or async, gets the output and, if it has a second
             parameter, the deps, and raises `ValueError(reason)` to have the model mend the answer.
+            A sync one runs in a thread. An answer whose check has failed or was cut short is never
+            recorded as final, so a resume asks for it again.
         max_tokens: The most tokens in one reply.
         max_rounds: The most replies in one turn.
         tool_timeout: Seconds for one call, for tools that set none. `None` means no limit.
@@ -56,8 +60,11 @@ class Agent(Generic[Deps, Out]):
         budget: What one turn may spend.
         limits: Bounds on a run's memory and time.
         retry: How a failed request is tried again.
-        model_middleware: Async functions around each request. The first is outermost.
-        tool_middleware: Async functions around each call. The first is outermost.
+        model_middleware: Async functions around each request. The first is outermost. After an
+            exception from one, a resume tries the same request again. A new prompt instead takes
+            the place of what was blocked, which then never reaches the model.
+        tool_middleware: Async functions around each call. The first is outermost. Their `next`
+            validates the input, and returns the tool's own value, uncut.
         observers: Plain functions that get each event of each run, and of its sub-agents.
         thread: Let the API keep the history for a few minutes, so that each request holds only what
             is new. Such a thread is not eligible for zero data retention.
@@ -262,6 +269,15 @@ class Agent(Generic[Deps, Out]):
 
         Each call is a new conversation, which nests in the parent's and has the parent's deps. It
         has no timeout unless `options` give one.
+
+        `read_only=True` is refused unless all of this agent's tools are read-only, those that the
+        server runs included. `retries` no longer apply once it has started a side effect. If it
+        uses its parent's client for a cloud, its model must have that cloud's name.
+
+        Its own budget or `max_rounds` gives the parent an error result. A limit from above does
+        not: that is the budget of an agent above it, a `LimitReached` that middleware raises under
+        a name of its own, or under `Runs` an outage of the API. The call then stays open for a
+        resume, the round's other calls finish, and the top run raises that error.
         """
         if options.get("read_only"):
             self._config.check_read_only(name)

@@ -107,7 +107,11 @@ class Conversation:
         return messages
 
     def transcript(self) -> list[Item]:
-        """The user's words, the replies and the calls, those that a summary has replaced too."""
+        """The user's words, the replies and the calls, those that a summary has replaced too.
+
+        It has each call's true state, such as `denied` or `unknown`, its times, and the work of
+        sub-agents. It leaves out the notes that fanloop writes to the model.
+        """
         return read_transcript(self._journal.entries)
 
     @property
@@ -145,7 +149,12 @@ class Conversation:
     async def approve(
         self, call_id: str, *, by: str | None = None, input: dict[str, Any] | None = None
     ) -> None:
-        """Let a pending call run at the next resume, with exactly the input shown or `input`."""
+        """Let a pending call run at the next resume, with exactly the input shown or `input`.
+
+        `input` replaces all the arguments, and must fit the pending call's `schema`. The result
+        begins with a line that tells the model of the edit. A call from the server's code execution
+        cannot be edited, since code reads its result.
+        """
         await self.decide(Decision(call_id, "approve", by=by, input=input))
 
     async def deny(self, call_id: str, reason: str = "", *, by: str | None = None) -> None:
@@ -153,11 +162,16 @@ class Conversation:
         await self.decide(Decision(call_id, "deny", reason, by))
 
     async def answer(self, call_id: str, value: Any, *, by: str | None = None) -> None:
-        """Answer a question, or give an external call any result that a tool could return."""
+        """Answer a question, or give an external call any result that a tool could return.
+
+        A result is cut at the default of `Limits.result_chars`, whatever the agent's limits are.
+        """
         await self.decide(Decision(call_id, "answer", value, by))
 
     async def decide(self, *decisions: Decision) -> None:
         """Record several decisions in one write, all or none. A run in progress acts on them.
+
+        If only some of the pending calls are decided, those run, and the turn pauses again.
 
         Raises `ValueError` if one names a call that does not wait or has expired, is of the wrong
         kind for its call, or gives a value that does not fit.
@@ -231,7 +245,12 @@ class Conversation:
 
     @classmethod
     def from_messages(cls, messages: Iterable[Any]) -> Self:
-        """Take over a Messages API history, of dicts or SDK objects, and make it sendable."""
+        """Take over a Messages API history, of dicts or SDK objects, and make it sendable.
+
+        What the API accepts is kept, including `system` messages and cache markers. A call without
+        a result gets an error result, and a result without a call becomes labelled text. A history
+        that does not end in the model's text is `unfinished`, and can be resumed.
+        """
         self = cls()
         self.turn.append(import_history(list(messages)))
         return self

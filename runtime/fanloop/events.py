@@ -7,6 +7,14 @@ these fields besides its own:
 - `run_id`, and `seq`, its place among that run's events, from 0;
 - `round`, from 1, or 0 before the first;
 - `time`, in Unix seconds.
+
+A run, round, request or call that starts also finishes, for as long as you listen. A `read_only`
+call may start before `request_finished`, and a call that never starts has no events. After a crash,
+a call whose outcome is unknown has a `tool_finished` alone, with the outcome `interrupted`.
+
+One event may hold several of the API's deltas. A block's first delta, the first after a silence, a
+call's start and a reply's end never wait to be joined. A slow listener never counts against a
+tool's timeout or the stream's.
 """
 
 from dataclasses import dataclass
@@ -204,10 +212,13 @@ class Citation(_Event, frozen=True):
 class PartialOutput(_Event, frozen=True):
     """A typed answer as far as it has come. It is not final until the run has answered.
 
+    It comes each time that the answer has grown by about 3%, and less often if that is long and
+    arrives in a burst.
+
     Attributes:
         data: As JSON data.
-        value: As the output type, once enough has come for that, and otherwise `None`. It is not
-            serialised.
+        value: As the output type, once all required fields have begun, and otherwise `None`. It is
+            not serialised.
     """
 
     data: Any
@@ -246,7 +257,11 @@ class ToolProgress(_Event, frozen=True):
 
 
 class ToolBackgrounded(_Event, frozen=True):
-    """The round goes on without this call. Its `tool_finished` comes in a later one."""
+    """The round goes on without this call. Its `tool_finished` comes in a later one.
+
+    If a summary replaces the call meanwhile, or another agent takes the conversation over, the
+    model gets the result as labelled text.
+    """
 
     call_id: str
     name: str
@@ -347,8 +362,9 @@ class SubagentEvent(_Event, frozen=True):
 class CallsPending(_Event, frozen=True):
     """Calls wait for somebody while others still run, so the run has not paused.
 
-    Only an agent with background tools emits it. Decide with `run.decide`, or leave them for the
-    pause that comes once nothing runs.
+    That happens beside a call in the background, and when a tool that is not `idempotent` asks a
+    question. Decide with `run.decide`. The run pauses only once nothing runs, so never while such a
+    question is open.
     """
 
     pending: tuple[PendingCall, ...]

@@ -16,6 +16,10 @@ _REPAIRED_LATER = {"id": "", "input": {}}  # so a call may have anything in thes
 class ModelReply(msgspec.Struct, frozen=True):
     """A reply before it enters the conversation.
 
+    One that middleware gets elsewhere, as from another provider, is charged for its `usage` at the
+    prices of its `model`. What `next` has used is never counted twice. To serve a reply from a
+    cache for free, give it `usage=Usage()`.
+
     Attributes:
         content: The API's blocks. A call whose input was unusable has, as its `input`, a string
             that says why.

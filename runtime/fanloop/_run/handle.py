@@ -97,6 +97,9 @@ class Run(Generic[Out]):
     def send(self, text: Prompt, *, id: str | None = None) -> None:
         """Steer: the model reads `text` in its next request. Storing it begins at once.
 
+        If the run pauses, fails or is cancelled first, the text waits in the conversation. It also
+        waits while a call that the API runs is unfinished, as the API then takes only results.
+
         Text whose `id` the conversation has already is ignored, so a delivery can be repeated.
         Raises `RuntimeError` once the run has ended.
         """
@@ -116,7 +119,11 @@ class Run(Generic[Out]):
         Each is one of the agent's tools that is hidden or was removed, or its name, and that lasts.
         Or it is a new function, which is lost when the conversation is loaded again.
 
-        Raises `ValueError`, and adds none, if a name is unknown, or is that of another tool.
+        A rewind takes the change back. A call that has not started is refused once its tool is
+        redefined, though an approval outlasts a deploy that redefines one of the agent's own.
+
+        Raises `ValueError`, and adds none, if a name is unknown, or is that of another tool, or if
+        a `read_only` sub-agent would get a tool with side effects.
         """
         with self._entered().changing_tools() as present:
             present.add(tools)
@@ -124,7 +131,8 @@ class Run(Generic[Out]):
     def remove_tools(self, *tools: Any) -> None:
         """Take tools away from this conversation, for good. Give the tools, or their names.
 
-        Their calls that have not started are refused, and those that are running go on.
+        Their calls that have not started are refused, and those that are running go on. One that
+        waits for an external result still takes it.
         """
         with self._entered().changing_tools() as present:
             present.remove(tools)

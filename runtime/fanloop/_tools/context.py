@@ -21,7 +21,8 @@ class ToolSelector(Protocol):
 class Context(Generic[Deps_co]):
     """A tool gets this through a parameter of this type, which the model does not see.
 
-    To call a tool directly, as in a unit test, pass `Context(deps)`.
+    To call a tool directly, as in a unit test, pass `Context(deps)`. Put the parameter first, and
+    mypy checks its type against the run's `deps`.
 
     Attributes:
         deps: What was passed to `run` or `stream`.
@@ -67,7 +68,11 @@ class Context(Generic[Deps_co]):
 
         An `idempotent` or `read_only` tool ends here and its run pauses. It is run again once the
         answer has come, and gets that when it asks in the same words. Any other tool keeps its run
-        waiting, and that time does not count towards its timeout.
+        waiting, and that time does not count towards its timeout. The timeout of a call above it
+        and `Budget(seconds=...)` run on. If a shutdown outlasts its grace, the outcome is unknown.
+
+        An answer that fits the schema but that pydantic refuses, such as a date that does not
+        exist, has the question asked again.
 
         Raises `ToolError` if the question is denied, or has no answer after `expires_after` s.
         In the second case, its `__cause__` is a `TimeoutError`.
@@ -89,7 +94,7 @@ class Context(Generic[Deps_co]):
     def progress(self, data: Any) -> None:
         """Emit `tool_progress`.
 
-        It never blocks, works from any thread, and keeps the latest when the consumer lags.
+        It never blocks, works from any thread, and keeps the latest 32 when the consumer lags.
         """
         if self._report:
             self._report(data)

@@ -12,6 +12,12 @@ class Deferred:
 
     The call is pending, with the kind `external`, and the tool does not run again.
 
+    An answer that comes before the tool has returned is kept, even through a crash, unless the tool
+    goes on to return a result of its own or to raise. Give it to `Runs.answer`, or to the
+    conversation object that the run has.
+
+    With `expires_after` and a `default`, and no job, this is a sleep that outlives its process.
+
     Args:
         info: JSON data for whoever looks at the pending call, such as the id of a job. The model
             does not see it.

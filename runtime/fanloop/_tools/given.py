@@ -20,7 +20,13 @@ _CLIENT_FIELDS = {"name", "description", "input_schema"}
 class ToolSource(Protocol):
     """An object whose tools may change, such as an MCP server. Put it among an agent's `tools`.
 
-    If it has an async method `catch_up`, a run awaits that before each request.
+    If it has an async method `catch_up`, a run awaits that before each request. An exception
+    from a source ends the run.
+
+    A name belongs to the first of these that has it, even with a hidden tool: an added function,
+    the agent, each source in order, and a client. The others are left out, and `tool_left_out` is
+    logged. So is a tool that takes deps in a run that has none, and one with side effects in a
+    `read_only` sub-agent.
     """
 
     @property

@@ -72,29 +72,51 @@ class Tool(Generic[Deps, Function]):
     A tool holds no state of a run, so agents and runs can share it. A definition that the API
     would refuse raises `TypeError` or `ValueError` here, and never reaches a request.
 
+    The model sees the docstring's opening text and the descriptions of the parameters, but no other
+    section, nor what a partial has bound. An argument's name is 1 to 64 of `a-z`, `A-Z`, `0-9`,
+    `_`, `.` and `-`. A sync function runs with the run's context variables, in a thread that is
+    counted apart from the application's own pool.
+
+    The `close` of an SDK tool is never called. Runs that share a toolset take turns, one reply at a
+    time, and other tools overlap its actions.
+
     Args:
         function: A function, method, partial or callable object, or an SDK tool or toolset.
         name: Instead of the function's name.
         description: Instead of the docstring's prose.
         schema: A JSON schema instead of the signature. The function gets the arguments as
-            keywords, unchecked unless the tool is strict. Older drafts are converted.
-        timeout: Seconds for one attempt, instead of the agent's `tool_timeout`.
+            keywords, unchecked unless the tool is strict. It is converted to draft 2020-12. The API
+            allows no `anyOf`, `oneOf` or `allOf` at the top level, so their properties are listed
+            together, and the rule moves into the description.
+        timeout: Seconds for one attempt, instead of the agent's `tool_timeout`. Time in a queue does
+            not count, nor does a wait for somebody.
         background_after: Seconds for which a round waits for a call. The model then goes on, and
             gets the result later.
         overlap_in_background: A call in the background holds back no call of a later reply, even
             if one of the two is exclusive. It cannot be combined with `group`.
-        read_only: It has no side effects, so it may start while the reply still streams.
+        read_only: It has no side effects, so it may start while the reply still streams. It does not
+            if it has `approval` or `external`, if an earlier call of the reply could not, or if
+            model middleware judges replies. Should the reply break off, the call is cancelled, and
+            may run again for the next attempt. It implies `idempotent`.
         idempotent: Running it twice does no harm, so it may be retried, and run again on resume.
-        exclusive: It overlaps no other call of its group.
-        group: The calls among which `exclusive` holds. By default, that is all of them.
-        limit: The most calls at once, across all runs of an event loop.
-        retries: Further attempts after an exception or a timeout.
+            A call runs again only if its tool made this promise when it began, and still does.
+        exclusive: It overlaps no other call of its group. It also waits for an earlier call that
+            is pending, and holds back later calls while it is pending itself.
+        group: The calls among which `exclusive` holds. By default, that is all of them. It is any
+            hashable value. A group's exclusive calls also take turns across a run's sub-agents.
+        limit: The most calls at once, across all runs of an event loop. A call lends its slot to
+            calls of the same tool beneath it, so that sub-agents cannot deadlock.
+        retries: Further attempts after a timeout, or an exception other than `ToolError`.
         approval: Whether a call waits for a person, or a function that decides for each call.
-            That runs in a thread.
+            That runs in a thread, once the reply has ended. Nobody is asked about a call whose
+            arguments are invalid.
         external: The run pauses, and the result is supplied from outside.
         expires_after: Seconds for which a call waits for its approval, or for its external result.
+            A tool with both gets the full time for each.
         hidden: The model gets it only once `add_tools` has added it to the conversation.
-        params: Further fields of the definition, such as `{"strict": True}`.
+        params: Further fields of the definition, such as `{"strict": True}`. For the API, a
+            strict schema's objects are closed and its bounds become descriptions. The arguments are
+            still checked here against the whole schema.
 
     Attributes:
         definition: The tool's entry in a request's `tools`.
@@ -405,5 +427,18 @@ def tool(function: Any = None, /, **options: Any) -> Any:
 
     Use it as `@tool`, `@tool(timeout=5)` or `tool(function, name="...")`. `Tool` describes the
     options. A tool that declares nothing is taken to have side effects.
+
+    What the function returns reaches the model as follows:
+
+    - A `str` is text. A blank one is quoted, as the API refuses blank text.
+    - `None`, numbers, lists, dicts, models and dataclasses become JSON.
+    - An iterator, a query such as Django's `QuerySet`, an array or a data frame gives all its data,
+      as a list, or as CSV for a table. An iterator or a query may have a million items, and is read
+      on a sync tool's own thread. Reading counts towards the timeout.
+    - `bytes` are an image if they are one, text if they are UTF-8, and otherwise base64.
+    - The content blocks `text`, `image`, `document`, `search_result` and `tool_reference` pass,
+      alone or in a list with strings. One that the API would refuse becomes an explanation.
+    - Any other object gives its `str`. If that would be only a display form, such as
+      `<Response [200]>`, the result is an error that says what to return.
     """
     return partial(Tool, **options) if function is None else Tool(function, **options)
