@@ -88,13 +88,13 @@ class Tool(Generic[Deps, Function]):
             keywords, unchecked unless the tool is strict. It is converted to draft 2020-12. The API
             allows no `anyOf`, `oneOf` or `allOf` at the top level, so their properties are listed
             together, and the rule moves into the description.
-        timeout: Seconds for one attempt, instead of the agent's `tool_timeout`. Time in a queue does
-            not count, nor does a wait for somebody.
+        timeout: Seconds for one attempt, instead of the agent's `tool_timeout`. Time in a queue
+            does not count, nor does a wait for somebody.
         background_after: Seconds for which a round waits for a call. The model then goes on, and
             gets the result later.
         overlap_in_background: A call in the background holds back no call of a later reply, even
             if one of the two is exclusive. It cannot be combined with `group`.
-        read_only: It has no side effects, so it may start while the reply still streams. It does not
+        read_only: It has no side effects, so it may start while the reply still streams. It waits
             if it has `approval` or `external`, if an earlier call of the reply could not, or if
             model middleware judges replies. Should the reply break off, the call is cancelled, and
             may run again for the next attempt. It implies `idempotent`.
