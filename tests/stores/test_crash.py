@@ -115,7 +115,9 @@ def test_random_stops_and_racing_approvals():
         "--postgres-bin",
         address("FANLOOP_TEST_POSTGRES_BIN"),
     ]
-    table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+    table = done.stdout
+    assert done.returncode == 0, table
     assert "| SQLite | 4 | 2 | 2 |" in table and "| PostgreSQL | 4 | 2 | 2 |" in table
 
 

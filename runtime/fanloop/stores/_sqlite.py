@@ -171,7 +171,8 @@ class _SQLite:
     def close(self) -> None:
         try:
             if self._has_lease:
-                self._file.run("DELETE FROM leases WHERE name = ?", self._holder)
+                with self._file.transaction():
+                    self._file.run("DELETE FROM leases WHERE name = ?", self._holder)
         finally:
             self._file.close()
 

@@ -16,7 +16,9 @@ _IDENTIFY = """
     SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version
 """
 _LONGEST_TIMEOUT = 86400  # SQLite counts milliseconds in 32 bits
-_CHECKPOINT_WAIT_MS = 20  # short, since a waiting checkpoint blocks every writer
+# How long SQLite itself waits for the writer's lock. In a longer wait it looks ever more rarely, so
+# busy processes could starve a renewal, and a checkpoint that waits blocks every writer.
+_BUSY_TIMEOUT_MS = 20
 
 _creating_a_file = threading.Lock()
 
@@ -60,7 +62,8 @@ class SQLiteFile:
             with self.transaction():
                 # The version is read again, since another process may have been first.
                 schema.migrate(self._writer, self._version())
-        self._turn_on_wal()
+        self._run_when_free("PRAGMA journal_mode = WAL")  # this can ignore the busy timeout
+        self.run(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
         # A second connection to memory would find another, empty database.
         self._reader = self._writer if self._path == _MEMORY else self._new_connection()
 
@@ -79,12 +82,12 @@ class SQLiteFile:
                 yield
                 return
             if syncs != self._syncs:
-                self.run(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+                self._run_when_free(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
                 self._syncs = syncs
             self._has_transaction = True
             try:
                 with self._writer:
-                    self.run("BEGIN IMMEDIATE")
+                    self._run_when_free("BEGIN IMMEDIATE")
                     yield
             finally:
                 self._has_transaction = False
@@ -109,11 +112,7 @@ class SQLiteFile:
         Says whether it worked. It cannot while another connection reads from an older snapshot.
         """
         with self._writing:
-            self.run(f"PRAGMA busy_timeout = {_CHECKPOINT_WAIT_MS}")
-            try:
-                busy, _, _ = self.run("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-            finally:
-                self.run(f"PRAGMA busy_timeout = {int(self._timeout * 1000)}")
+            busy, _, _ = self.run("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         return not busy
 
     def _new_connection(self) -> sqlite3.Connection:
@@ -132,14 +131,15 @@ class SQLiteFile:
         check_version(version)
         return int(version)
 
-    def _turn_on_wal(self) -> None:
-        """Retry while the file is busy, since this statement can ignore SQLite's busy timeout."""
+    def _run_when_free(self, statement: str) -> None:
+        """Try a statement again while the file is busy, for up to the store's timeout."""
         give_up = time.monotonic() + self._timeout
         while True:
             try:
-                self.run("PRAGMA journal_mode = WAL")
+                self.run(statement)
                 return
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                is_busy = error.sqlite_errorname.startswith("SQLITE_BUSY")
+                if not is_busy or time.monotonic() > give_up:
                     raise
                 time.sleep(0.005)
