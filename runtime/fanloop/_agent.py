@@ -45,7 +45,8 @@ class Agent(Generic[Deps, Out]):
             tools, such as an MCP server.
         system: The system prompt, as text or as text blocks.
         client: A `fanloop.Client`, or an async client of the SDK. The default is `Client()`, which
-            reads the `ANTHROPIC_*` variables.
+            reads the `ANTHROPIC_*` variables for each request. Every client sends the same bytes,
+            apart from the fields that Bedrock and Vertex add or move into the URL.
         output: The type of the answer, such as a pydantic model, a dataclass, a list or a union.
             A union that is recursive or very large is asked for as `{"final_answer": ...}`, which
             shows in the result's `text`, but not in its `output`.
@@ -201,10 +202,12 @@ class Agent(Generic[Deps, Out]):
 
         Args:
             prompt: Text, or a list of text and content blocks. `None` resumes `conversation`.
+                If its turn is answered already, you get that result with no request.
             conversation: Updated in place. By default a new one.
             deps: What tools get as `Context.deps`.
             on_event: Sync or async. It gets each event in order, and the run keeps in step with
-                it. An exception from it ends the run, and is raised as it is.
+                it, so no side effect starts ahead of it. An exception from it ends the run, and is
+                raised as it is.
 
         Raises:
             RunError: The run ended in any other way.

@@ -101,7 +101,11 @@ class Conversation:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """A copy of the history, as Messages API dicts. For a screen, use `transcript`."""
+        """A copy of the history, as Messages API dicts. For a screen, use `transcript`.
+
+        After a cancel, it shows the open calls as a new prompt would close them, so that the API
+        accepts it.
+        """
         sendable = closing.sendable_messages(self._journal)
         messages: list[dict[str, Any]] = msgspec.to_builtins(sendable)
         return messages

@@ -23,7 +23,7 @@ class RunError(Exception):
 
 
 class LimitReached(RunError):
-    """A budget or a limit ran out.
+    """A budget or a limit ran out. The conversation keeps all finished rounds.
 
     Attributes:
         limit: The name of the setting, such as `max_rounds` or `tokens`.
@@ -35,19 +35,33 @@ class LimitReached(RunError):
 
 
 class Refused(RunError):
-    """The model declined. The refused reply is not kept in the conversation."""
+    """The model declined. The refused reply is not kept in the conversation.
+
+    A new prompt withholds the whole turn from the model, which hears only which calls were not
+    undone.
+    """
 
 
 class ReplyCutOff(RunError):
-    """The reply stopped at `max_tokens` or at the server's time limit."""
+    """The reply stopped at `max_tokens` or at the server's time limit.
+
+    The conversation keeps the cut reply, whose calls are answered as not run.
+    """
 
 
 class ContextOverflow(RunError):
-    """The request is too large for the model, and summarising could not make it fit."""
+    """The request is too large for the model, and summarising could not make it fit.
+
+    The conversation keeps its history, but no reply to this request. A new prompt takes the place
+    of what did not fit.
+    """
 
 
 class ModelUnavailable(RunError):
     """No attempt got a reply: the server was overloaded, failing or out of reach.
+
+    The conversation keeps the request, so a resume sends it again. An address that has never
+    answered fails at once, or after a few seconds if it takes the connection and hangs up.
 
     Attributes:
         status: The HTTP status of the last attempt, if it had one.
@@ -69,6 +83,8 @@ class ModelUnavailable(RunError):
 
 class RequestRejected(RunError):
     """The request cannot succeed as it is, so it was not tried again.
+
+    The conversation keeps the request, so you can mend the cause and resume.
 
     Attributes:
         status: The HTTP status, or `None` if the request was never sent.
@@ -95,15 +111,24 @@ class RequestRejected(RunError):
 
 
 class InvalidOutput(RunError):
-    """The model's answer did not fit the output type, even when it was asked again."""
+    """The model's answer did not fit the output type, even when it was asked again.
+
+    That includes the check of `validate`. The conversation keeps the invalid answers.
+    """
 
 
 class UnexpectedStop(RunError):
-    """The reply ended with a stop reason that this version does not know."""
+    """The reply ended with a stop reason that this version does not know.
+
+    The conversation keeps the reply, whose calls are answered as not run.
+    """
 
 
 class StoreError(RunError):
-    """A conversation could not be read or saved. It has a `result` only when a run raised it."""
+    """A conversation could not be read or saved. It has a `result` only when a run raised it.
+
+    Such a run stops before its next side effect, and the store keeps what it had saved.
+    """
 
 
 class ConversationBusy(RuntimeError):

@@ -104,7 +104,8 @@ class Retry:
     no code. An error inside a 200 response counts as the status that its code or type stands for.
 
     After ten failures in a row on one key and model, retries go one at a time. A new run still
-    tries for itself, and a waiting one gives up at about the time that it would alone.
+    tries for itself, and a waiting one gives up at about the time that it would alone. One that
+    has a fallback then takes it after one overload of its own.
 
     Attributes:
         attempts: For each request and model, the first included. The default rides out about two

@@ -319,7 +319,8 @@ class RoundFinished(_Event, frozen=True):
 class CacheRefreshed(_Event, frozen=True):
     """A request with no reply has kept the history in the prompt cache, during a long call.
 
-    Its fields are those of `RequestFinished`.
+    It is no round, and has no request events. At a rate limit it waits its turn, and is dropped if
+    that comes too late. Its fields are those of `RequestFinished`.
     """
 
     model: str
@@ -331,6 +332,8 @@ class CacheRefreshed(_Event, frozen=True):
 
 class CacheMissed(_Event, frozen=True):
     """A request has paid again for `tokens` that the last one had left in the prompt cache.
+
+    A miss after a summary, a rewind, or a pause that outlasted the cache is not reported.
 
     Attributes:
         cause: The likely one. `messages_changed` means that model middleware may have edited them.

@@ -42,6 +42,12 @@ class Client:
     gzipped one. It stops reading while a run's consumer is behind, unless other requests wait for
     a connection. Then it reads the reply to its end, and the events are buffered.
 
+    Clients with equal settings share one queue for their retries. A wait for a connection uses up
+    no attempt. A request that finds no free file descriptor is retried.
+
+    A gateway's token count that is no number is left out of the usage. A piece that comes after its
+    block's stop is still used, so a `read_only` call that has started without it runs again.
+
     Args:
         api_key: With a key, or with an `authorization` or `x-api-key` header, no credential or
             header is taken from the environment. With neither, they are, as the SDK takes them.

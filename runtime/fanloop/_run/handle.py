@@ -118,6 +118,7 @@ class Run(Generic[Out]):
 
         Each is one of the agent's tools that is hidden or was removed, or its name, and that lasts.
         Or it is a new function, which is lost when the conversation is loaded again.
+        `tool_left_out` is then logged, and its calls are refused until it is added again.
 
         A rewind takes the change back. A call that has not started is refused once its tool is
         redefined, though an approval outlasts a deploy that redefines one of the agent's own.

@@ -82,7 +82,10 @@ class Context(Generic[Deps_co]):
         return await self._ask(question, type, expires_after)
 
     def add_tools(self, *tools: Any) -> None:
-        """Give the model more tools, as `Run.add_tools` does. It works from any thread."""
+        """Give the model more tools, as `Run.add_tools` does. It works from any thread.
+
+        In a sub-agent, it changes that sub-agent's conversation.
+        """
         if self._tools:
             self._tools.add(tools)
 
@@ -104,7 +107,8 @@ class Call(msgspec.Struct, frozen=True):
     """One call of a tool.
 
     Attributes:
-        input: A copy of the model's arguments.
+        input: A copy of the model's arguments. An approval predicate gets them as the tool would,
+            with enums, models and defaults.
         toolset: The family of the SDK's toolset, such as `browser`, if `name` is a member of one.
     """
 

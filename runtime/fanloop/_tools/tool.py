@@ -91,7 +91,8 @@ class Tool(Generic[Deps, Function]):
         timeout: Seconds for one attempt, instead of the agent's `tool_timeout`. Time in a queue
             does not count, nor does a wait for somebody.
         background_after: Seconds for which a round waits for a call. The model then goes on, and
-            gets the result later.
+            gets the result later. A reply that ends the turn before then is not the answer: the run
+            waits for the result, and asks again.
         overlap_in_background: A call in the background holds back no call of a later reply, even
             if one of the two is exclusive. It cannot be combined with `group`.
         read_only: It has no side effects, so it may start while the reply still streams. It waits
@@ -112,7 +113,8 @@ class Tool(Generic[Deps, Function]):
             arguments are invalid.
         external: The run pauses, and the result is supplied from outside.
         expires_after: Seconds for which a call waits for its approval, or for its external result.
-            A tool with both gets the full time for each.
+            A tool with both gets the full time for each. A run of `Runs` that is still working ends
+            any wait half a second late, so that a decision on its way still counts.
         hidden: The model gets it only once `add_tools` has added it to the conversation.
         params: Further fields of the definition, such as `{"strict": True}`. For the API, a
             strict schema's objects are closed and its bounds become descriptions. The arguments are

@@ -36,7 +36,7 @@ class RateLimits:
             than the busiest of the ten before it. Further requests get `ramp_limit_exceeded`.
         headers: False sends no rate-limit headers and no `retry-after`, as on Bedrock.
         reserve_max_tokens: A request holds `max_tokens` of the output limit until its response
-            ends, as on Bedrock.
+            ends. Bedrock does so, though with one quota for input and output.
         count_rejections: A 429 uses up a request.
         overdraw: A request need not fit. It is admitted while its buckets are not empty.
         estimate_cached: Cached input counts too, until the response begins.

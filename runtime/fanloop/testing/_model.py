@@ -155,7 +155,8 @@ class ScriptedModel:
         """An SDK client with a dummy key, which ignores `ANTHROPIC_*` and proxy settings.
 
         Without `url` it reaches this model in process, and needs no closing. With the `url` from
-        `serve()` it opens connections, so use it in `async with`.
+        `serve()` it opens connections, so use it in `async with`. `sdk_options` go to
+        `AsyncAnthropic`.
         """
         from ._client import make_client  # The SDK is slow to import, and `serve` needs none of it.
 

@@ -30,7 +30,8 @@ class Cassette:
     """Records the runs in a block to a file, and from then on replays them, offline and strictly.
 
     Use it as the decorator of a test, or with `with` or `async with`. It covers every run that
-    begins in the block, in whichever task, and with whatever client, sub-agents included.
+    begins in the block, in whichever task, and with whatever client, sub-agents included. On an
+    `async def`, pytest still needs a mark such as `@pytest.mark.anyio`.
 
     A replay raises `CassetteMismatch` for a request that was not recorded, and at the end of the
     block for one that did not come. Each block replays from the start, so one cassette can serve
