@@ -40,7 +40,7 @@ class Span:
         kind: The turn waited while its conversation was `busy`, in the `queue` for a worker, or for
             `admission` at a rate limit. It made an attempt at a `request`, or a `refresh` of the
             prompt cache. It waited for a `retry`, or took a `sleep` through an outage. A `failure`
-            is the moment when it failed.
+            is the moment when it failed, and stays when the turn is resumed.
         duration: For a sleep that has not ended, how long it is to last.
         error: Why an attempt or the turn failed, or why the turn slept. `message` has the words.
         usd: What a request cost, or `None` if its price is not known.

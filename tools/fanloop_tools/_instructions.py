@@ -49,7 +49,8 @@ def project_instructions(root: str | os.PathLike[str]) -> str:
     In `root` and above, `.claude/CLAUDE.md` stands in too. Files are UTF-8, and the nearest gets
     its room first. A link may lead to a visible file in its own folder or below. Elsewhere in the
     repository, it may lead only to an `AGENTS.md`, `CLAUDE.md`, `copilot-instructions.md` or
-    `.cursorrules`.
+    `.cursorrules`. Below `root`, a file is named only if the file tools can read it. A file in
+    UTF-16 is left out.
 
     The search below `root` looks at 100,000 names. It skips folders of over 10,000, hidden ones,
     `node_modules`, virtual environments and folders with a `CACHEDIR.TAG`. Past a bound, the model

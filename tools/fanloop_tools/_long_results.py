@@ -27,6 +27,8 @@ def keep_long_results(
 
     Images stay in the result. JSON is saved with a line for each value, and a line of over 50,000
     characters is broken up. If the file cannot be written, the model still gets both ends.
+    The path comes first, so it is still there if `Limits` cuts the result further. A result that
+    only `Limits` cuts is not kept.
 
     The files lie in a private temporary folder, and end with their process. Those of a killed
     process are removed by the next one that keeps a file, once they are a day old.

@@ -85,7 +85,8 @@ class Caller:
             if_busy: What a prompt does while the last turn is queued, running, asleep or paused.
                 With `reject` it raises, with `queue` it follows that turn, and with `interrupt` it
                 cancels that turn. By default it ends a pause, and otherwise raises. A prompt that
-                does not queue goes ahead of those that do.
+                does not queue goes ahead of those that do. With `interrupt`, this returns once the
+                cancelled turn has stopped.
             client_tools: Dicts of a `name`, a `description` and an `input_schema`. They join the
                 agent's tools for this turn as `external` ones, unless it has one of that name.
 
@@ -202,7 +203,7 @@ class Caller:
 
         It goes on across a change of worker, and ends when the turn is answered, paused, cancelled
         or failed. A `TurnSnapshot` stands in for events that are no longer stored. Leaving or
-        cancelling it does nothing to the turn.
+        cancelling it does nothing to the turn. Once it has ended, the next prompt can be started.
 
         A call that a shutdown cuts short, and that can be resumed, has a `tool_finished` with the
         outcome `interrupted`, and starts again in the next run. A turn that ends while no run has
@@ -224,8 +225,8 @@ class Caller:
     async def send(self, id: str, text: Prompt, *, prompt_id: str | None = None) -> None:
         """Steer the last turn. The text is stored when this returns.
 
-        A turn that has just been answered goes on. One that is paused, cancelled or failed keeps
-        the text for when it is resumed.
+        A turn that has just been answered goes on. One that is paused, asleep, cancelled or failed
+        keeps the text for when it is resumed.
 
         Args:
             prompt_id: A text whose id the conversation has already is ignored.
@@ -266,7 +267,7 @@ class Caller:
         """Store decisions, all or none, and have the turn go on.
 
         Raises `ValueError` if one names a call that does not wait. So of two decisions on one call,
-        from whatever processes, exactly one succeeds.
+        from whatever processes, exactly one succeeds. A decision after a `cancel` raises too.
 
         Args:
             client_tools: They take the place of those that the turn has, as given to `start`.

@@ -27,6 +27,13 @@ class Runs(Caller):
     A worker has only one turn on its last attempt at a time, so that a turn which kills its process
     does not have others given up too.
 
+    After a write has failed for good, running side effects get `grace` seconds, except for a tool
+    that waits at a question. If the store is back by then, their results are stored, and the turn
+    is handed on without using up an attempt.
+
+    Each sleep has a random length, so turns that fell asleep together wake apart. A worker that has
+    a few more turns than another leaves the next turn to that one, for at most a second.
+
     Args:
         run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.

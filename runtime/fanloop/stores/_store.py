@@ -127,7 +127,7 @@ class Store:
         return conversation
 
     async def add(self, id: str, conversation: Conversation) -> None:
-        """Store a copy of `conversation` under a new id.
+        """Store a copy of `conversation` under a new id, which is also how to fork one.
 
         Raises `ValueError` if the id is taken. After a cancellation, all or none of it is stored.
         """

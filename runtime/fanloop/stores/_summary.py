@@ -27,7 +27,7 @@ class Summary:
         updated: When its journal last changed.
         entries: How many entries its journal has.
         status: As `Conversation.status`, but `queued`, `running` or `sleeping` if somebody is to
-            carry the turn on.
+            carry the turn on. It is `paused` while a call waits, though others may still run.
         usd: What all its requests have cost, or `None` if one of them has no known price.
         error: As `Conversation.error`.
         waits_for: What its pending calls wait for, those of sub-agents too, unless it is queued.

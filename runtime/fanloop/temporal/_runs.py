@@ -41,6 +41,9 @@ class Runs(Caller):
     `LimitReached`, `ModelUnavailable` after `retry_for` and an exception from model middleware are
     not tried again, even inside an exception of yours.
 
+    Temporal's fairness key is a hash of the turn's `tenant`. After an `RPCError`, you can call
+    `start(id)` to have the stored turn begin before a worker finds it.
+
     Args:
         run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.
@@ -48,7 +51,8 @@ class Runs(Caller):
         max_turns: How many turns this process works on at once. Further ones wait.
         attempts: How often in a row a run may fail or lose its worker before its turn is given up.
         retry_for: Seconds for which a turn whose model cannot be reached sleeps and is tried again.
-        heartbeat_timeout: Seconds of a worker's silence until another takes over.
+        heartbeat_timeout: Seconds of a worker's silence until another takes over. The store's lease
+            must have expired too.
         keep_events: Seconds for which the events of a turn that has stopped are kept.
         max_events: About how many events of one conversation are kept.
     """
@@ -105,7 +109,12 @@ class Runs(Caller):
             await working.stop()
 
     def handle(self, id: str) -> WorkflowHandle[Any, None]:
-        """Temporal's handle on the latest workflow of a conversation."""
+        """Temporal's handle on the latest workflow of a conversation.
+
+        Each run of the turn is one heartbeating activity. The workflow stays open while the turn is
+        paused or asleep, and continues as new when its history grows long. After `cancel` it
+        completes normally, and if the last attempt loses its worker it fails with a timeout.
+        """
         return self._dispatcher.handle(id)
 
     async def wait(self, id: str) -> Conversation:

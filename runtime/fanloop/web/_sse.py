@@ -27,6 +27,9 @@ class SSEResponse(RunResponse):
     `Last-Event-ID` gets what came after that and starts nothing. With an `Agent` it owns the run,
     which a disconnect cancels.
 
+    A tool that keeps its run asks its question by `calls_pending`, and the stream stays open. A
+    request that is refused raises an `HTTPException`, so the application's own handlers answer it.
+
     At a shutdown, the stream of a `Runs` ends at once, so that the browser moves to another worker.
     An agent's run is held back by a slow client, and its conversation is released before the last
     event is sent. If one of its tools keeps the run to ask a question, and the conversation is in
@@ -57,7 +60,8 @@ class SSEResponse(RunResponse):
             Under uvicorn with HTTP/1 its socket is closed, and elsewhere that is up to the server.
         deps: What an agent's run is given.
         shutdown_grace: Seconds that an agent's run may go on at a shutdown, by default 5.
-            After that, a send waits at most a second for the client.
+            It is then cancelled, its stream ends with `run_finished`, and a send waits at most a
+            second for the client.
     """
 
     def __init__(

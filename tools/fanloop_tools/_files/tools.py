@@ -60,8 +60,11 @@ def file_tools(
     files are refused, and so is a write to a read-only file. In an encoding such as Latin-1, only
     ASCII may be put in.
 
+    After somebody else has changed a file, the model must read it to the end before it replaces it.
+    No new name may begin with `-`, since a command on `*` would take that for an option.
+
     Args:
-        root: The folder that the model may use.
+        root: The folder that the model may use. It may itself be hidden, or lie in a hidden folder.
         read_only: Leave out the two that write.
         allow_hidden: Names such as `.github` that the model may use, at any depth. Every other
             name that begins with a dot is kept from it, also inside these or through a link.

@@ -12,7 +12,8 @@ class Sandbox:
     By default, a command may read `/usr`, the harmless parts of `/etc`, the folders on `PATH` with
     the libraries beside them, and the Python of the project's virtual environments. It has a
     loopback of its own. Its `/tmp` and home folder belong to its conversation, and last until that
-    is rewound or leaves memory.
+    is rewound or leaves memory. It sees only its own processes, and all of them, daemons too, end
+    with the call or with this program. It may read a file of long output whose path it was told.
 
     Git's hooks, the folder that `core.hooksPath` names, the files that git's settings include, what
     a hidden link leads to, and bare repositories are read-only under any name. A folder that holds

@@ -46,7 +46,8 @@ def shell_tool(
         max_output: Bytes of output that the model gets, half from each end. Longer output is also
             kept in a file, whose path the model is told.
         background_after: Seconds after which the model goes on without a command. From its next
-            reply on, it can then read, edit and run other commands beside that one.
+            reply on, it can then read, edit and run other commands beside that one. The calls of
+            one reply still keep their order, so a command that follows a slow build waits for it.
         approval: As for `tool`, like `exclusive` and `name`. By default a command needs approval
             unless there is a sandbox.
 

@@ -37,7 +37,8 @@ class Skills:
     one. A description is cut at 2,048. A skill is left out if its link leads to the whole project,
     into a hidden folder with no `skills` in its path, or out of the repository to a place that
     `extra_folders` does not reach. `read_skill` reads nothing hidden, and nothing outside the
-    skill.
+    skill. Commands and variables in a skill's text stay text. A skill that is linked or copied to
+    several places counts once, and one in UTF-16 is left out.
 
     Args:
         root: The project. Its skills are in `.agents/skills` and `.claude/skills`, here and in the

@@ -37,6 +37,10 @@ class Undo(anyio.AsyncContextManagerMixin):
     copies. The next `Undo` removes the copies that a killed process has left, except that those of
     a `name` stay until it is next closed or expires.
 
+    A file that has no copy is never removed, even if it is new. A later change is in conflict with
+    the turn's if it touches the same or adjacent lines, changes a binary file or deletes the file.
+    Git gets none of the user's settings or variables, so no attribute, filter or hook applies.
+
     Args:
         name: Keeps the recorded turns for a later `Undo` with the same root and name. Without one,
             all copies but the backups are removed on leaving.

@@ -164,8 +164,11 @@ def run(words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     answer is printed, and the question of a tool that keeps its run is declined. A failed run
     prints nothing there, except for the last answer that a budget may ask for.
 
-    Your modules are looked for in the current folder first. The budget and max_rounds count across
-    pauses, so --approve cannot keep a turn going for ever. Decisions are recorded under your login.
+    Your modules are looked for in the current folder first. That folder then comes last on the
+    path, so a file that the model writes there cannot take the place of an installed library.
+
+    The budget and max_rounds count across pauses, so --approve cannot keep a turn going for ever.
+    Decisions are recorded under your login. Keys pressed before a question do not answer it.
     """
     run_command(words, Options(**options), as_json=as_json)
 
@@ -180,7 +183,9 @@ def chat(**options: Any) -> None:
 
     Type while it works to steer it. Ctrl-C stops the turn, and Ctrl-D leaves. /undo takes a turn
     back, and /help lists the other commands. With --store and --conversation you can come back to
-    the chat. A line that begins with a space or a path is a prompt, never a command.
+    the chat, and in the same folder /undo still reaches its earlier turns. A line that begins with
+    a space or a path is a prompt, never a command. A failed run ends the chat only if the store has
+    failed.
     """
     from ._chat import chat_command  # here, as the line editor is slow to import
 

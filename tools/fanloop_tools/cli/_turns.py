@@ -37,7 +37,8 @@ def _parse_json(text: str, name: str) -> Any:
 def turns() -> None:
     """List, show, decide, retry and expire the turns in a store.
 
-    None of this needs your agent's code. Workers carry on what you decide or retry.
+    None of this needs your agent's code. Workers carry on what you decide or retry. A turn that has
+    never been in a queue goes on when its program resumes it.
     """
 
 

@@ -68,7 +68,8 @@ def load_config(
     An entry that cannot be honoured is logged, and named in the result's `left_out`.
 
     `~/.claude.json` gives the user's servers and those of the workspace's project, without the ones
-    in `disabledMcpServers`. In an entry, `env` wins over `envFile`, which is UTF-8.
+    in `disabledMcpServers`. In an entry, `env` wins over `envFile`, which is UTF-8. The file may
+    have comments and trailing commas.
 
     Args:
         workspace: The value of `${workspaceFolder}`, and where relative paths start. By default it

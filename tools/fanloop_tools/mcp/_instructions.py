@@ -18,6 +18,9 @@ _OWN_TAG = re.compile(r"<(?=[\s/]*mcp_server)", re.IGNORECASE)
 def server_instructions(servers: Iterable[Server], *, max_chars: int = 4000) -> str:
     """The instructions of open servers, for a system prompt. It is empty if they have none.
 
+    The text tells the model that these are the servers' words and not yours, and gives each server
+    a section that it cannot close.
+
     Args:
         max_chars: How much of each server's text is kept.
     """

@@ -58,7 +58,15 @@ class Server:
 
     While a question waits, its call's timeout stands still. The server hears `decline` after
     `deny`, and `cancel` at the deadline or when the call is cancelled. A page to visit is never
-    opened, and only `http` and `https` URLs are passed on.
+    opened, and only `http` and `https` URLs are passed on. If a server refuses a call until a page
+    has been visited, the person is asked, and the model is then told to call again. If an answer to
+    a form has only a wrong format, as of a date, the question is asked again.
+
+    A tool is left out if its entry is malformed, its schema cannot be made valid, or it runs only
+    as an MCP task. Names of arguments that the API would refuse are mended, and changed back for
+    the server. In a result, links and embedded text files become text, and structured content is
+    added as JSON unless the content already holds it. A line of over 48 MB on stdio drops the
+    connection, as if the server had died.
 
     Args:
         name: Its tools are named `name__tool`. If that has over 64 characters, or one that the API
@@ -73,13 +81,14 @@ class Server:
         trusted: Believe the server when it marks a tool read-only or idempotent.
         overlap: Let all its calls overlap. Otherwise they keep the model's order, and only those
             that the server marks read-only overlap each other. The writes of a run's sub-agents
-            take turns too, and a call in the background keeps its place in the order.
+            take turns too, and a call in the background keeps its place in the order. That is the
+            default because many servers lose an edit when two arrive at once.
         approval: As for `tool`. "writes" asks for all but the read-only tools of a trusted server.
         timeout: As for `tool`, like `background_after`, `limit` and `params`. Each holds for every
             tool by itself.
         connect_timeout: Seconds to start the server and list its tools.
         resources: Add two tools with which the model lists and reads resources, if there are any.
-            Both count as marked read-only.
+            Both count as marked read-only. The list comes 100 entries at a time.
         elicitation: Let the server ask a person during a call, which then waits for the answer.
             A pause would end that call, so no tool then counts as `read_only` or `idempotent`.
         question_timeout: Seconds after which a question is cancelled, or `None` for never.
@@ -178,7 +187,7 @@ class Server:
 
     @property
     def tools(self) -> list[Tool]:
-        """A new list of the tools as they are now."""
+        """A new list of the tools as they are now. One that has not changed is the same object."""
         self._require_opened()
         return list(self._catalog.tools)
 

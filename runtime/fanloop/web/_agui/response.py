@@ -49,6 +49,11 @@ class AGUIResponse(RunResponse):
     Context and state that have changed reach the model with a new message or a decision, and are
     otherwise ignored, as system and developer messages always are. The client sees the arguments of
     a call to its own tool once the call waits for it, and never those of another call of that name.
+    The client's tools are stored with the turn, and may change with each message or answer.
+
+    An approval's `editedArgs` replaces all the arguments. A stream that is cut, or that a shutdown
+    ends, has no last event. What `fanloop.omitted` reports is the end of a tool result, a `CUSTOM`
+    event, or a state with one string of about 10 MiB. The conversation itself keeps everything.
 
     Args:
         agent: An `Agent`, or either kind of `Runs`.
