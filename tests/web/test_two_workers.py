@@ -149,6 +149,11 @@ def shown_text(events):
     return "".join(replies)
 
 
+def without_cursors(events):
+    """The cursor of an event depends on whether the watcher got it ahead of the store."""
+    return [{key: value for key, value in event.items() if key != "cursor"} for event in events]
+
+
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 async def test_a_turn_ends_whole_after_cuts_a_sigterm_and_two_sigkills(kind, tmp_path):
@@ -188,7 +193,22 @@ async def test_a_turn_ends_whole_after_cuts_a_sigterm_and_two_sigkills(kind, tmp
         whole = await read_events(await http.get("/"))
 
     assert shown_text(events) == "Paying stopped. Paying killed. Paying last. " + ANSWER
-    assert events == whole and len({event["cursor"] for event in events}) == len(events)
+    assert shown_text(whole) == shown_text(events)
+    assert len({event["cursor"] for event in events}) == len(events)
+    live = without_cursors(events)
+    stored = without_cursors(whole)
+    assert [event for event in live if event in stored] == stored
+    # A worker's own watchers get these before the store does, so a SIGKILL can lose them,
+    # and such a watcher is then told to discard them.
+    unstored = {event["type"] for event in live if event not in stored}
+    assert unstored <= {
+        "round_started",
+        "request_started",
+        "text_delta",
+        "tool_started",
+        "round_finished",
+        "reply_discarded",
+    }
     outcomes = [event["outcome"] for event in only(events, "run_finished")]
     assert outcomes == ["suspended"] * 3 + ["answered"], json.dumps(events)
     assert (tmp_path / "payments").read_text().split() == ["stopped", "killed", "last"]
