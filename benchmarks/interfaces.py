@@ -31,6 +31,7 @@ from fanloop.web import AGUIResponse, Show, SSEResponse
 from fanloop_tools import cli
 
 from . import scenarios
+from .report import listed, table
 from .rig import Rig
 
 SHOW = Show(arguments=True, results=True, progress=True, subagent_text=True, edits=True)
@@ -216,25 +217,47 @@ def started(title, names, sizes, pace):
         fork.join()
 
 
-def next_cell(title, pipe):
+def next_figures(title, pipe):
     try:
-        return " / ".join(f"{figure:,.0f}" for figure in pipe.recv())
+        return pipe.recv()
     except EOFError:
         sys.exit(f"{title} has failed; its error is above")
 
 
-def print_table(heading, titles, sizes, pace):
-    """`titles` has those of the scenarios, by name."""
-    heading = f"CPU in ms for {' / '.join(f'{size:,}' for size in sizes)} {heading}"
-    print(f"| {heading} | {' | '.join(INTERFACES)} |\n|---|{'--:|' * len(INTERFACES)}", flush=True)
+def measure_all(titles, sizes, pace):
+    """The figures by scenario and interface. `titles` has those of the scenarios, by name."""
+    results = {}
     with ExitStack() as forks:
         pipes = {
             title: forks.enter_context(started(title, titles, sizes, pace)) for title in INTERFACES
         }
         for scenario in titles.values():
-            cells = " | ".join(next_cell(title, pipe) for title, pipe in pipes.items())
-            print(f"| {scenario} | {cells} |", flush=True)
-    print(flush=True)
+            results[scenario] = {title: next_figures(title, pipe) for title, pipe in pipes.items()}
+            cells = [" / ".join(f"{ms:,.0f}" for ms in each) for each in results[scenario].values()]
+            print(scenario, *cells, sep=" | ", file=sys.stderr)
+    return results
+
+
+def section(unit, sizes, results):
+    """The largest size, the first scenario at the smallest too, and what outgrew its size."""
+
+    def row(label, figures, index):
+        return [label, *(f"{each[index]:,.0f}" if each else "-" for each in figures.values())]
+
+    rows = [row(scenario, figures, -1) for scenario, figures in results.items()]
+    first = next(iter(results.values()))
+    header = [f"CPU in ms for {sizes[-1]:,} {unit}", *first]
+    if len(sizes) == 1:
+        return table(header, rows)
+    rows.insert(1, row(f"The same for {sizes[0]:,}", first, 0))
+    steep = [
+        f'"{scenario}" through {title} ({each[-1] / each[0]:.0f}x)'
+        for scenario, figures in results.items()
+        for title, each in figures.items()
+        if each and each[-1] / each[0] > sizes[-1] / sizes[0]
+    ]
+    growth = f"From {sizes[0]:,} to {sizes[-1]:,}, the CPU grew faster than the size for"
+    return f"{table(header, rows)}\n\n{growth} {listed(steep) or 'none of these'}."
 
 
 def main():
@@ -257,9 +280,10 @@ def main():
     with Rig(strict=False) as rig:
         os.environ.clear()
         os.environ.update(rig.env)
-        for heading, titles, sizes, delay in tables:
+        for unit, titles, usual_sizes, delay in tables:
             if titles := {name: title for name, title in titles.items() if name in chosen}:
-                print_table(heading, titles, given_sizes or sizes, delay)
+                sizes = sorted(given_sizes or usual_sizes)
+                print(section(unit, sizes, measure_all(titles, sizes, delay)), end="\n\n")
 
 
 if __name__ == "__main__":

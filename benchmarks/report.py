@@ -50,6 +50,11 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
+def listed(items, word="and"):
+    *others, last = [*items] or [""]
+    return f"{', '.join(others)} {word} {last}" if others else last
+
+
 def targets(data):
     rows = [
         [name, target, measured, verdict(holds)]
