@@ -165,3 +165,18 @@ async def test_a_wide_round_stays_on_its_thread_when_there_is_no_cache_to_lose()
     agent, model, _ = threaded([call("look")] * 12, "Done.", params={"cache_control": None})
     await agent.run("Go")
     assert kinds(model) == ["create", "continue"]
+
+
+async def test_a_summary_reads_what_the_thread_has_cached_and_writes_nothing():
+    agent, model, _ = threaded(*["word " * 500] * 3, "A summary.")
+    conversation = (await agent.run("One")).conversation
+    for prompt in ("Two", "Three"):
+        await agent.run(prompt, conversation=conversation)
+    written = model.totals["cache_creation_input_tokens"]
+    events = []
+    assert await agent.compact(conversation, on_event=events.append) == "A summary."
+
+    [request] = of_type(events, "request_finished")
+    assert request.usage.cache_read_input_tokens == written > 0
+    assert request.usage.cache_creation_input_tokens == 0
+    assert kinds(model) == ["create", "continue", "continue", None]

@@ -21,7 +21,7 @@ from .backoff import Backoff
 from .billing import Billing
 from .carryover import carryover_of
 from .client import Client
-from .encode import EncodedHistory
+from .encode import EncodedHistory, EncodedSettings
 from .failures import Transient
 from .keeper import CacheKeeper
 from .middleware import ModelMiddleware, ask_through
@@ -83,6 +83,10 @@ class Model:
         if answered and request.purpose == "reply":
             self.cache.after(*answered[-1])
         return reply
+
+    def as_cached(self, settings: EncodedSettings) -> EncodedSettings:
+        """`settings` for a request that is no reply, but is to read what the replies cached."""
+        return self._thread.with_beta(settings) if self._thread else settings
 
     async def _ask_and_note(
         self, answered: list[tuple[Request, Answer]], request: Request

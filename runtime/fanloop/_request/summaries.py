@@ -38,8 +38,9 @@ class Summariser:
         asking.add_input([text_block(compaction.IN_PLACE)])
         encoded = EncodedHistory(asking.messages, asking.edition)
         encoded.leave_end_unmarked()
+        settings = self._model.as_cached(self._request.settings)
         try:
-            reply = await self._ask(self._request.replace(history=encoded))
+            reply = await self._ask(self._request.replace(settings=settings, history=encoded))
         except (ContextOverflow, RequestRejected):
             return None
         self._parts.turn.extend(replies.tell_of_lost_calls(reply.content))

@@ -81,6 +81,12 @@ class Thread:
             return request
         return request.replace(settings=_threaded(request.settings, None))
 
+    def with_beta(self, settings: EncodedSettings) -> EncodedSettings:
+        """For a request with markers of its own. Other betas would miss the thread's cache."""
+        if self._is_given_up:
+            return settings
+        return settings.with_params(betas=[*settings.betas, _BETA])
+
     async def _continue(
         self, ask: Ask, copy: _ServerCopy, request: Request, messages: list[Message]
     ) -> Answer | None:
