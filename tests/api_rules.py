@@ -4,6 +4,7 @@ tests/testing/test_rules.py holds the scripted model to these, and tests/live.py
 """
 
 import base64
+import json
 import struct
 import zlib
 
@@ -386,12 +387,12 @@ CITABLE = {
 LONG = "Be exact and brief. " * 500
 
 
-def cached(first_word="Note"):
+def cached():
     """A request whose tools, system prompt and messages are of one size, each with a marker."""
     return request(
         user(text(LONG) | MARKER),
         system=[text(LONG) | MARKER],
-        tools=[definition(description=f"{first_word}: {LONG}", **MARKER)],
+        tools=[definition(description=LONG, **MARKER)],
     )
 
 
@@ -413,3 +414,23 @@ CACHE_CHANGES = [
     ({"tools": [definition("g", description=LONG, **MARKER)]}, 0),
     ({"model": OLDER}, 0),
 ]
+
+CUT = {
+    "stop_reason": "max_tokens",
+    "stop_details": {"type": "max_tokens", "resumption": {"type": "available", "token": "t"}},
+}
+
+
+def streamed(index, block, *deltas, **ending):
+    """A block's events, with the fields of a resumption, which a script has no words for."""
+    events = [
+        {"type": "content_block_start", "content_block": block},
+        *({"type": "content_block_delta", **delta} for delta in deltas),
+        {"type": "content_block_stop", **ending},
+    ]
+    frames = [f"event: {e['type']}\ndata: {json.dumps(e | {'index': index})}\n\n" for e in events]
+    return "".join(frames).encode()
+
+
+def text_delta(text, **fields):
+    return {"delta": {"type": "text_delta", "text": text}, **fields}

@@ -1,38 +1,17 @@
 """The SDK's middleware that resumes a reply which was cut off."""
 
-import json
-
 import pytest
 from anthropic import BetaAutoResumeMiddleware
+from api_rules import CUT, streamed, text_delta
 from support import MODEL, QUICK, contents, of_type
 
 from fanloop import Agent, Limits, ReplyCutOff, tool
 from fanloop.testing import Failure, Fault, Reply, ScriptedModel, call, thinking
 
-CUT = {
-    "stop_reason": "max_tokens",
-    "stop_details": {"type": "max_tokens", "resumption": {"type": "available", "token": "t"}},
-}
-
 
 @tool(read_only=True)
 async def echo(word: str) -> str:
     return word
-
-
-def streamed(index, block, *deltas, **ending):
-    """A block's events, with the fields of a resumption, which a script has no words for."""
-    events = [
-        {"type": "content_block_start", "content_block": block},
-        *({"type": "content_block_delta", **delta} for delta in deltas),
-        {"type": "content_block_stop", **ending},
-    ]
-    frames = [f"event: {e['type']}\ndata: {json.dumps(e | {'index': index})}\n\n" for e in events]
-    return "".join(frames).encode()
-
-
-def text_delta(text, **fields):
-    return {"delta": {"type": "text_delta", "text": text}, **fields}
 
 
 def input_delta(text, **fields):
