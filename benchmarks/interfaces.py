@@ -256,8 +256,8 @@ def section(unit, sizes, results):
         for title, each in figures.items()
         if each and each[-1] / each[0] > sizes[-1] / sizes[0]
     ]
-    growth = f"From {sizes[0]:,} to {sizes[-1]:,}, the CPU grew faster than the size for"
-    return f"{table(header, rows)}\n\n{growth} {listed(steep) or 'none of these'}."
+    growth = f"From {sizes[0]:,} to {sizes[-1]:,}, {listed(steep) or 'none'} outgrew the size."
+    return f"{table(header, rows)}\n\n{growth}"
 
 
 def main():

@@ -10,6 +10,7 @@ turns, and the listed status has the oldest 2,500.
 import argparse
 import os
 import sqlite3
+import sys
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -20,6 +21,7 @@ import anyio
 from fanloop.stores import SQLiteStore
 
 from .databases import databases, empty_database
+from .report import table
 
 PAGE = 50
 FILL = [
@@ -80,15 +82,22 @@ async def measure(new_store, count):
         "answered, of a tenant with 1%": {"status": "answered", "prefix": "tenant-7/"},
         "answered, of tenants with 11%": {"status": "answered", "prefix": "tenant-7"},
     }
-    figures = {}
+    pages = {}
     async with new_store() as store, new_store() as other:
         for name, filter in filters.items():
-            figures[f"a page: {name}"] = await typical(store.list, **filter, limit=PAGE)
-        figures["the depth of the queues"] = await typical(store.queues)
+            pages[name] = await typical(store.list, **filter, limit=PAGE)
+        depth = await typical(store.queues)
         for status, side in ("sleeping", ">"), ("queued", "<"):
             await anyio.to_thread.run_sync(fill, new_store, count, [SPLIT.format(side=side)])
-            name = f"a page: {status}, behind seven times as many others"
-            figures[name] = await typical(store.list, status=status, limit=PAGE)
+            name = f"{status}, behind seven times as many others"
+            pages[name] = await typical(store.list, status=status, limit=PAGE)
+        for name, milliseconds in pages.items():
+            print(f"{milliseconds:5.1f} ms for a page: {name}", file=sys.stderr)
+        figures = {
+            f"a page, the median of {len(pages)} filters": median(pages.values()),
+            "a page, the slowest of them": max(pages.values()),
+            "the depth of the queues": depth,
+        }
         return figures | await expire_beside_a_writer(store, other, middle)
 
 
@@ -143,10 +152,10 @@ def main():
     for name, dsn in databases(options.postgres).items():
         with empty_database(dsn) as new_store:
             columns[name] = anyio.run(measure, new_store, count)
-    print(f"| {count:,} conversations, ms | {' | '.join(columns)} |")
-    print(f"|---|{'--:|' * len(columns)}")
-    for row in columns["SQLite"]:
-        print(f"| {row} | {' | '.join(f'{figures[row]:.1f}' for figures in columns.values())} |")
+    rows = [
+        [row, *(f"{figures[row]:.1f}" for figures in columns.values())] for row in columns["SQLite"]
+    ]
+    print(table([f"{count:,} conversations, ms", *columns], rows))
 
 
 if __name__ == "__main__":

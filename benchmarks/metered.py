@@ -19,7 +19,7 @@ from trio.testing import MockClock
 from fanloop import Agent, RunError
 from fanloop.testing import RateLimits, Reply, ScriptedModel, call
 
-from .report import table, verdict
+from .report import listed, table
 
 MODEL = "claude-sonnet-5-6"
 DOLLARS_A_MILLION = {
@@ -296,15 +296,30 @@ def figures_of(simulation, seconds):
 
 def row(name, figures, targets):
     def cell(key, form):
-        if key not in figures:
-            return ""
         target = f" ({targets[key]:{form}})" if key in targets else ""
-        return f"{figures[key]:{form}}{target}"
+        return f"{figures[key]:{form}}{target}" if key in figures else ""
 
-    is_met = figures["answered"] == 1 and all(figures[key] <= most for key, most in targets.items())
-    shares = [cell(key, ".1%") for key in ("answered", "rejected")]
     ratios = [cell(key, ".3f") for key in ("cost", "time", "p90")]
-    return [f"`{name}`", *shares, *ratios, verdict(is_met) if targets else ""]
+    return [f"`{name}`", cell("rejected", ".1%"), *ratios]
+
+
+def section(results):
+    """`results` has the figures and the targets of each workload, by name."""
+    unanswered, missed = [], []
+    for name, (figures, targets) in results.items():
+        if figures["answered"] < 1:
+            unanswered.append(f"{figures['answered']:.1%} in `{name}`")
+        if any(figures["answered"] < 1 or figures[key] > most for key, most in targets.items()):
+            missed.append(f"`{name}`")
+    verdicts = [
+        f"**The turns answered were {listed(unanswered)}.**"
+        if unanswered
+        else "Every turn was answered.",
+        f"**Targets were missed in {listed(missed)}.**" if missed else "No target was missed.",
+    ]
+    rows = [row(name, *result) for name, result in results.items()]
+    header = ["Workload", "Rejected", "Cost", "Time", "Watched p90"]
+    return f"{' '.join(verdicts)}\n\n{table(header, rows)}"
 
 
 def parse_options():
@@ -330,16 +345,16 @@ def main():
     options = parse_options()
     logging.disable()
     readings = {reading: getattr(options, reading) for reading in READINGS}
-    rows = []
+    results = {}
     for name in options.names:
         began = time.process_time()
         random.seed(options.seed)
         workload = workloads(options.size)[name]
         figures = measure(replace(workload, limits=replace(workload.limits, **readings)))
-        rows.append(row(name, figures, workload.targets))
-        print(*rows[-1], f"in {time.process_time() - began:.1f} s of CPU", file=sys.stderr)
-    header = ["Workload", "Answered", "Rejected (target)", "Cost (target)", "Time (target)"]
-    print(table([*header, "Watched p90 (target)", "Met"], rows))
+        results[name] = figures, workload.targets
+        took = f"in {time.process_time() - began:.1f} s of CPU"
+        print(*row(name, *results[name]), took, file=sys.stderr)
+    print(section(results))
 
 
 if __name__ == "__main__":

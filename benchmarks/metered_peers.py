@@ -164,13 +164,24 @@ def measure(workload, build, care):
     return metered.figures_of(simulation, seconds)
 
 
-def row(name, contender, figures):
-    shares = [f"{figures[key]:.0%}" for key in ("answered", "rejected")]
-    time = f"{figures['time']:.2f}" if figures["answered"] == 1 else ""
-    cost = f"{figures['cost']:.2f}" if figures["answered"] else ""
-    cells = [f"`{name}`", contender, *shares, cost, time]
-    print(*cells, file=sys.stderr)
-    return cells
+def cell(key, figures):
+    """A cost needs an answered turn, and a time needs all of them."""
+    if key in ("answered", "rejected"):
+        return f"{figures[key]:.0%}"
+    is_known = figures["answered"] == 1 if key == "time" else figures["answered"] > 0
+    return f"{figures[key]:.2f}" if is_known else "-"
+
+
+def section(results):
+    """`results` has, by workload and runtime, the figures of each way in which it ran."""
+    ideals = {"answered": "100%", "rejected": "0%", "cost": "1.00", "time": "1.00"}
+    rows = []
+    for name, runtimes in results.items():
+        for key, ideal in ideals.items():
+            cells = [[cell(key, figures) for figures in ways] for ways in runtimes.values()]
+            if any(each != ideal for ways in cells for each in ways):
+                rows.append([f"`{name}`, {key}", *map(" / ".join, cells)])
+    return table(["As it comes / at its best", *runtimes], rows)
 
 
 def main():
@@ -185,16 +196,16 @@ def main():
     if not options.tiny:  # that environment has our versions of all that the two share
         site.addsitedir(str(next(Path(peers_python()).parents[1].glob("lib/*/site-packages"))))
 
-    rows = []
+    results = {}
     for name, best in BEST.items():
         random.seed(0)
         size = 0.01 if options.tiny else 0.2 if name == "flood" else 1
         workload = metered.workloads(size)[name]
-        rows.append(row(name, "fanloop", metered.measure(workload)))
+        results[name] = {"fanloop": [metered.measure(workload)]}
         for peer, build in peers.items():
-            rows.append(row(name, f"{peer}, as it comes", measure(workload, build, Care())))
-            rows.append(row(name, f"{peer}, at its best", measure(workload, build, best)))
-    print(table(["Workload", "Runtime", "Answered", "Rejected", "Cost", "Time"], rows))
+            results[name][peer] = [measure(workload, build, care) for care in (Care(), best)]
+            print(f"{name} on {peer} is done", file=sys.stderr)
+    print(section(results))
 
 
 if __name__ == "__main__":

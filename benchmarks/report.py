@@ -1,4 +1,4 @@
-"""Figures as Markdown tables. Only the table of targets, which is not published, gives verdicts."""
+"""Figures as Markdown: the tables of the suite, and what all benchmarks format theirs with."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from .workloads import TENFOLD, Shape
 CPU_TARGETS = {"small": 5, "round": 7, "wide": 5, "long": 2.5, "bigarg": 10}
 LATENCY_TARGETS = {"paced": ("mean", 0.01), "swarm": ("p99", 0.05)}
 MEMORY_TARGETS = {"live": 200, "live-gzip": 200, "swarm": 100}
+CLOSE = 0.1  # of the median
 
 
 def median(runs, key):
@@ -25,14 +26,16 @@ def number(value):
 
 
 def cell(runs, key):
-    """The median, and the range if there were several runs."""
+    """The median, and the range unless all runs lie close to it."""
     if not runs:
         return "-"
     if key not in runs[-1]:
         return f"not done in {runs[-1]['over']} s" if "over" in runs[-1] else "failed"
+    middle = median(runs, key)
     values = [run[key] for run in runs]
-    spread = f" ({number(min(values))} to {number(max(values))})" if len(runs) > 1 else ""
-    return number(median(runs, key)) + spread
+    if all(abs(value - middle) <= CLOSE * middle for value in values):
+        return number(middle)
+    return f"{number(middle)} ({number(min(values))} to {number(max(values))})"
 
 
 def times(ratio):
@@ -43,16 +46,31 @@ def verdict(holds):
     return "yes" if holds else "**no**"
 
 
-def table(header, rows):
-    rows = [header, *rows]
-    widths = [max(3, *(len(row[i]) for row in rows)) for i in range(len(header))]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+def table(header, rows, labels=1):
+    """The first `labels` columns are set to the left, and the figures to the right."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * (width - 1) + ("-" if i < labels else ":") for i, width in enumerate(widths)]
+    lines = [" | ".join(map(str.ljust, row, widths)) for row in [header, rule, *rows]]
+    return "\n".join(f"| {line} |" for line in lines)
 
 
 def listed(items, word="and"):
     *others, last = [*items] or [""]
     return f"{', '.join(others)} {word} {last}" if others else last
+
+
+def counted(counts):
+    return listed(f"{count:,} {name}" for name, count in counts.items())
+
+
+def faults(counts):
+    """Sentences that give each count that is not zero, and name the rest."""
+    sentences = []
+    if found := {name: count for name, count in counts.items() if count}:
+        sentences.append(f"**There were {counted(found)}.**")
+    if absent := [name for name in counts if name not in found]:
+        sentences.append(f"There were no {listed(absent, 'or')}.")
+    return " ".join(sentences)
 
 
 def targets(data):
@@ -73,7 +91,7 @@ def targets(data):
         rows.append(["round", target, times(gain), verdict(gain >= 4)])
     order = list(data["workloads"])
     rows.sort(key=lambda row: order.index(row[0]) if row[0] in order else len(order))
-    return table(["Workload", "Target", "Measured", "Holds"], rows)
+    return table(["Workload", "Target", "Measured", "Holds"], rows, labels=2)
 
 
 def _ratio(runs, key, above, below):
@@ -115,102 +133,96 @@ def _workload_targets(name, figures):
         yield "whole time within 5% of the critical path", f"{over:+.1%}", over <= 0.05
 
 
-def _straggler(name, figures):
-    path = Shape(**figures["shape"]).critical_path()
-    rows = [
-        [CONTENDERS[each].label, cell(runs, "total_s"), times(median(runs, "total_s") / path)]
-        for each, runs in figures["runs"].items()
-    ]
-    rows.append(["critical path", number(path), ""])
-    return table([name, "Whole time, s", "Over the critical path"], rows)
-
-
 def shapes(data):
-    """What each workload does."""
-    rows = []
+    """What each workload does. Those that do the same share a row."""
+    names = {}
     for name, figures in data.items():
         shape = Shape(**figures["shape"])
-        times = (shape.first_token, shape.delta_delay, shape.tool_time)
         counts = (shape.conversations, shape.rounds, shape.calls, shape.text_deltas)
-        sizes = (shape.input_bytes, shape.result_bytes)
-        cells = [f"{value:,.0f}" for value in (*counts, *sizes, *(1e3 * each for each in times))]
-        rows.append([name, *cells, shape.wire])
-    header = [
-        "Workload",
-        "Conversations",
-        "Rounds",
-        "Calls",
-        "Text deltas",
-        "Input, B",
-        "Result, B",
-    ]
-    return table([*header, "First token, ms", "A delta, ms", "Median call, ms", "Wire"], rows)
+        delays = (1e3 * each for each in (shape.first_token, shape.delta_delay, shape.tool_time))
+        cells = tuple(f"{value:,.0f}" for value in (*counts, *delays))
+        names.setdefault(cells, []).append(name)
+    rows = [[", ".join(alike), *cells] for cells, alike in names.items()]
+    header = ["Workload", "Conversations", "Rounds", "Calls", "Text deltas"]
+    return table([*header, "First token, ms", "A delta, ms", "Median call, ms"], rows)
 
 
 def workloads(data):
-    sections = [shapes(data)]
-    for name, figures in data.items():
-        shape, ours = Shape(**figures["shape"]), median(figures["runs"].get("fanloop"), "cpu_ms")
+    """A table for each kind of figure, with the contenders side by side."""
+    names = list(dict.fromkeys(name for figures in data.values() for name in figures["runs"]))
+    labels = [CONTENDERS[name].label for name in names]
+    cpu, latency, memory = [], [], []
+    for workload, figures in data.items():
+        shape = Shape(**figures["shape"])
+        runs = [figures["runs"].get(name) for name in names]
         if shape.straggler:
-            sections.append(_straggler(name, figures))
+            seconds = [cell(each, "total_s") for each in runs]
+            latency.append([f"{workload}, whole, s", *seconds, number(shape.critical_path())])
             continue
-        header = [
-            name,
-            "CPU a round, ms",
-            "Over fanloop",
-            "p50, ms",
-            "p99, ms",
-            "Peak MB",
-            "Server load",
+        cpu.append([workload, *(cell(each, "cpu_ms") for each in runs), _lead(figures["runs"])])
+        # With no delays, the median round takes little more than its CPU.
+        for kind in ["p99"] if shape.instant else ["p50", "p99"]:
+            ideal = "" if shape.instant else number(figures["ideal"][f"{kind}_ms"])
+            cells = [cell(each, f"{kind}_ms") for each in runs]
+            latency.append([f"{workload}, {kind}", *cells, ideal])
+        if shape.conversations > 1:
+            memory.append([workload, *(cell(each, "conversation_kb") for each in runs)])
+    peaks = [_span(_each_median(data.values(), name, "peak_mb")) for name in names]
+    memory.append(["peak MB, in all workloads", *peaks])
+    return "\n\n".join(
+        [
+            shapes(data),
+            table(["CPU a round, ms", *labels, "Best peer over fanloop"], cpu),
+            table(["Latency, ms", *labels, "Ideal"], latency),
+            table(["kB a conversation", *labels], memory),
+            _server_load(data, names),
         ]
-        header += ["kB a conversation"] * (shape.conversations > 1)
-        rows = []
-        for contender, runs in figures["runs"].items():
-            load = median(runs, "server_load")
-            row = [
-                CONTENDERS[contender].label,
-                cell(runs, "cpu_ms"),
-                times(median(runs, "cpu_ms") / ours),
-            ]
-            row += [cell(runs, key) if key in runs[-1] else "-" for key in ("p50_ms", "p99_ms")]
-            row += [number(median(runs, "peak_mb")), "-" if math.isnan(load) else f"{load:.0%}"]
-            rows.append([*row, number(median(runs, "conversation_kb"))][: len(header)])
-        if not shape.instant:
-            ideal = [
-                "ideal",
-                "",
-                "",
-                number(figures["ideal"]["p50_ms"]),
-                number(figures["ideal"]["p99_ms"]),
-            ]
-            rows.append(ideal + [""] * (len(header) - len(ideal)))
-        sections.append(table(header, rows))
-    return "\n\n".join(sections)
+    )
+
+
+def _each_median(workloads, name, key):
+    """A contender's figure in each of the workloads that it finished."""
+    values = [median(figures["runs"].get(name), key) for figures in workloads]
+    return [value for value in values if not math.isnan(value)]
+
+
+def _span(values):
+    return f"{number(min(values))} to {number(max(values))}" if values else "-"
+
+
+def _lead(runs):
+    ratios = [_ratio(runs, "cpu_ms", peer, "fanloop") for peer in PEERS]
+    return times(min((ratio for ratio in ratios if not math.isnan(ratio)), default=math.nan))
+
+
+def _server_load(data, names):
+    phrases = []
+    for instant, words in (False, "with delays"), (True, "without delays"):
+        chosen = [each for each in data.values() if Shape(**each["shape"]).instant == instant]
+        if loads := [load for name in names for load in _each_median(chosen, name, "server_load")]:
+            phrases.append(f"{max(loads):.0%} {words}")
+    return f"The server's load was at most {listed(phrases)}." if phrases else "No run finished."
 
 
 def threads(data):
+    keys = {"total_s": "Whole time, s", "cpu_ms": "CPU a round, ms", "sent_mb": "MB sent"}
     rows = [
         [
-            str(figures["shape"]["calls"]),
-            CONTENDERS[name].label,
-            "on" if figures["thread"] else "off",
-            *(cell(runs, key) for key in ("p50_ms", "total_s", "cpu_ms")),
-            number(median(runs, "sent_mb")),
+            f"{figures['shape']['calls']} calls, threads {'on' if figures['thread'] else 'off'}",
+            *(" / ".join(cell(runs, key) for runs in figures["runs"].values()) for key in keys),
         ]
         for figures in data
-        for name, runs in figures["runs"].items()
     ]
-    header = ["Calls a round", "Contender", "Threads", "p50, ms", "Whole time, s"]
-    return table([*header, "CPU a round, ms", "MB sent"], rows)
+    contenders = " / ".join(CONTENDERS[name].label for name in data[0]["runs"])
+    return table([contenders, *keys.values()], rows)
 
 
 def width(data):
-    rows = []
-    for label, figures in data.items():
-        ours, theirs = (figures["runs"].get(name) for name in ("fanloop", "sdk-fastest"))
-        gain = median(theirs, "cpu_ms") / median(ours, "cpu_ms")
-        rows.append([label, cell(ours, "cpu_ms"), cell(theirs, "cpu_ms"), times(gain)])
-    return table(["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest", "Ratio"], rows)
+    rows = [
+        [label, *(cell(figures["runs"].get(name), "cpu_ms") for name in ("fanloop", "sdk-fastest"))]
+        for label, figures in data.items()
+    ]
+    return table(["CPU a round of `round`, ms", "fanloop", "SDK runner, fastest"], rows)
 
 
 def growth(data):
@@ -220,22 +232,20 @@ def growth(data):
             median(figures["runs"].get(name), "cpu_ms") * (shape.rounds + 1) * shape.conversations
         )
 
-    rows = []
-    for name, both in data.items():
-        runs = both["tenfold"]["runs"]
-        ours, theirs = (
-            cpu(both["tenfold"], each) / cpu(both["base"], each)
-            for each in ("fanloop", "sdk-fastest")
-        )
-        row = [
-            name,
-            TENFOLD[name].replace("_", " "),
-            cell(runs.get("fanloop"), "cpu_ms"),
-            times(ours),
+    def grew(both, name):
+        ratio = cpu(both["tenfold"], name) / cpu(both["base"], name)
+        runs = both["tenfold"]["runs"].get(name)
+        return times(ratio) if runs and "cpu_ms" in runs[-1] else cell(runs, "cpu_ms")
+
+    rows = [
+        [
+            f"{TENFOLD[name].replace('_', ' ')} of `{name}`",
+            grew(both, "fanloop"),
+            grew(both, "sdk-fastest"),
         ]
-        rows.append([*row, cell(runs.get("sdk-fastest"), "cpu_ms"), times(theirs)])
-    header = ["Workload", "Ten times the", "fanloop, ms a round", "Total CPU grew"]
-    return table([*header, "SDK runner, ms a round", "Total CPU grew"], rows)
+        for name, both in data.items()
+    ]
+    return table(["Total CPU with ten times the", "fanloop", "SDK runner, fastest"], rows)
 
 
 def startup(data):
@@ -254,17 +264,21 @@ def startup(data):
 
 
 def profile(data):
-    return "\n\n".join(_shares(name, figures, "parts") for name, figures in data.items())
+    shares = [figures.get("parts", {}) for figures in data.values()]
+    parts = dict.fromkeys(part for each in shares for part in each)
+    rows = [[part, *(f"{each[part]:.1%}" if each else "-" for each in shares)] for part in parts]
+    titles = [f"`{name}`, {figures.get('samples', 0):,} samples" for name, figures in data.items()]
+    return table(["Share of the CPU", *titles], rows)
 
 
 def functions(data):
-    return "\n\n".join(_shares(name, figures, "functions") for name, figures in data.items())
+    return "\n\n".join(_functions(name, figures) for name, figures in data.items())
 
 
-def _shares(name, figures, key):
+def _functions(name, figures):
     rows = [
-        [part, f"{share:.1%}", number(share * figures["cpu_ms"])]
-        for part, share in figures.get(key, {}).items()
+        [function, f"{share:.1%}", number(share * figures["cpu_ms"])]
+        for function, share in figures.get("functions", {}).items()
     ]
     return table([f"{name}, {figures.get('samples', 0):,} samples", "Share", "ms a round"], rows)
 

@@ -16,6 +16,7 @@ import urllib.request
 import uuid
 from dataclasses import asdict
 
+from .report import table
 from .rig import Rig
 from .workloads import MODEL, WORKLOADS, Shape, filler
 
@@ -115,10 +116,10 @@ def measure(url, variant, shape, laps):
 
 
 def cell(turns, variant):
-    cost = statistics.median(turn[variant] for turn in turns)
-    return (
-        f"{cost:.2f} ms ({statistics.median(turn[variant] / turn['run'] for turn in turns):.2f}x)"
-    )
+    """The plain route's cost, or another variant's over it within a turn."""
+    if variant == "run":
+        return f"{statistics.median(turn['run'] for turn in turns):.2f} ms"
+    return f"{statistics.median(turn[variant] / turn['run'] for turn in turns):.2f}x"
 
 
 def main():
@@ -149,13 +150,10 @@ def main():
             ]
             taken = [{each: measure(url, each, shape, laps) for each in order} for order in orders]
             columns.append(taken[1:])  # the first turn warms up
-    print(
-        "| CPU per round |",
-        " | ".join(arguments.workloads),
-        "|\n|---" + "|---:" * len(columns) + "|",
-    )
-    for variant, title in VARIANTS.items():
-        print(f"| {title} |", " | ".join(cell(turns, variant) for turns in columns), "|")
+    rows = [
+        [title, *(cell(turns, variant) for turns in columns)] for variant, title in VARIANTS.items()
+    ]
+    print(table(["CPU a round", *arguments.workloads], rows))
 
 
 if __name__ == "__main__":

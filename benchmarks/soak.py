@@ -21,6 +21,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 import anyio
 
@@ -35,6 +36,8 @@ from fanloop.testing import (
     thinking,
     within,
 )
+
+from .report import counted, faults
 
 FAULT_RATE = 0.2
 CANCEL_RATE = 0.05
@@ -194,9 +197,9 @@ async def converse(number, counts):
                         cancel_at = None
                         run.cancel()
         except RunError as error:
-            counts[f"ended in {type(error).__name__}"] += 1
+            counts[f"endings in {type(error).__name__}"] += 1
         counts["unpaired events"] += any(edges.values())
-        counts["cancelled"] += run.result.outcome == "cancelled"
+        counts["cancellations"] += run.result.outcome == "cancelled"
         if run.result.outcome == "answered":
             break
     else:
@@ -204,6 +207,15 @@ async def converse(number, counts):
     counts["side effects"] += len(effects)
     counts["repeated side effects"] += len(effects) - len(set(effects))
     counts["side effects of discarded replies"] += sum(doomed for _, doomed in effects)
+
+
+class Sample(NamedTuple):
+    """What the process holds after a wave."""
+
+    peak_mib: int
+    blocks: int
+    tasks: int
+    descriptors: int
 
 
 async def wave(numbers, counts):
@@ -219,7 +231,7 @@ async def wave(numbers, counts):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (
         2**20 if sys.platform == "darwin" else 2**10
     )
-    return (
+    return Sample(
         peak,
         sys.getallocatedblocks(),
         len(anyio.get_running_tasks()),
@@ -227,15 +239,23 @@ async def wave(numbers, counts):
     )
 
 
+def section(runs, seconds, counts, checks, samples):
+    first, last = samples[0], samples[-1]
+    return (
+        f"{runs:,} runs took {seconds:.0f} s, with {counted(dict(sorted(counts.items())))}. "
+        f"From the first wave to the last, peak memory went from {first.peak_mib} to {last.peak_mib} MiB, "
+        f"and live heap blocks from {first.blocks:,} to {last.blocks:,}. "
+        f"At most {max(sample.descriptors for sample in samples)} descriptors stayed open."
+        f"\n\n{faults(checks)}"
+    )
+
+
 async def soak(runs, waves):
     counts, samples, began = Counter(), [], time.perf_counter()
     tasks, descriptors = len(anyio.get_running_tasks()), len(os.listdir("/dev/fd"))
-    print(
-        "| Runs | Peak memory (MiB) | Live heap blocks | Tasks | Descriptors |\n|---:|---:|---:|---:|---:|"
-    )
     for start, end in itertools.pairwise(runs * number // waves for number in range(waves + 1)):
         samples.append(await wave(iter(range(start, end)), counts))
-        print(f"| {end:,} |", " | ".join(f"{value:,}" for value in samples[-1]), "|", flush=True)
+        print(f"After {end:,} runs: {counted(samples[-1]._asdict())}", file=sys.stderr)
     counts.update(json.loads((await Agent(AGENT.model).run("report")).text))
 
     # The first half fills caches and pools. A pooled connection or an idle thread may be there or not.
@@ -251,16 +271,14 @@ async def soak(runs, waves):
             "unpaired events",
         )
     }
-    checks["waves that left a task"] = sum(sample[2] > tasks for sample in samples)
+    checks["waves that left a task"] = sum(sample.tasks > tasks for sample in samples)
     checks["waves that left more descriptors than the pool"] = sum(
-        s[3] > descriptors + AT_ONCE + 10 for s in samples
+        sample.descriptors > descriptors + AT_ONCE + 10 for sample in samples
     )
-    checks["memory grew in the second half"] = int(
+    checks["rises of memory in the second half"] = int(
         blocks > 1.05 * early_blocks or peak > 1.1 * early_peak
     )
-    print(f"\n| {runs:,} runs in {time.perf_counter() - began:.0f} s | Count |\n|---|---:|")
-    for name, count in [*sorted(counts.items()), *checks.items()]:
-        print(f"| {name} | {count:,} |")
+    print(section(runs, time.perf_counter() - began, counts, checks, samples))
     return any(checks.values())
 
 

@@ -4,7 +4,7 @@
 
 Durability is the same: SQLite in WAL mode with synchronous=FULL, and each step on disk before the next begins, which
 LangGraph calls durability="sync". Tools have side effects. The files are in the temporary folder, so set TMPDIR to a
-real disk. A round's time is taken by the server, from one request to the next. Shares are of LangGraph's cost.
+real disk. A round's time is taken by the server, from one request to the next.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from types import SimpleNamespace
 import anyio
 
 from . import trial
+from .report import table
 from .rig import Rig, peers_python
 from .workloads import MAX_TOKENS, MODEL, WORKLOADS, Setup, Shape, filler
 
@@ -134,25 +135,24 @@ def compare(databases, options):
             print(json.dumps(job), file=worker.stdin)
             return json.loads(rig.read(worker))
 
-        def added(pairs, figure):
-            return median(stored[figure] - bare[figure] for bare, stored in pairs)
-
-        print(
-            "| workload | store | round in memory, ms | the store adds, ms | its CPU in the process, ms |"
-        )
-        print("|---|---|--:|--:|--:|")
+        lines = []
         for title, shape in shapes.items():
             pairs = {name: [] for name in rows}
             for _ in range(1 if options.tiny else options.repeats):
                 for name, row in rows.items():
                     pairs[name].append((measure(*row, shape, False), measure(*row, shape, True)))
-            for name in rows:
-                cells = [title, name, f"{median(bare['mean_ms'] for bare, _ in pairs[name]):.2f}"]
-                for figure in ("mean_ms", "cpu_ms"):
-                    cost = added(pairs[name], figure)
-                    share = f" ({cost / added(pairs[PEER], figure):.0%})" if PEER in rows else ""
-                    cells.append(f"{cost:.2f}{share}")
-                print(f"| {' | '.join(cells)} |", flush=True)
+            lines.append([title, *map(cell, pairs.values())])
+        print(table(["ms a round: in memory + the store (its CPU)", *rows], lines))
+
+
+def cell(pairs):
+    """Each pair is a trial in memory and one with the store."""
+
+    def added(figure):
+        return median(stored[figure] - bare[figure] for bare, stored in pairs)
+
+    in_memory = median(bare["mean_ms"] for bare, _ in pairs)
+    return f"{in_memory:.2f} + {added('mean_ms'):.2f} ({added('cpu_ms'):.2f})"
 
 
 def instant_agent(rounds, asked):

@@ -1,8 +1,8 @@
 """Break workers and databases at random moments, and count what goes wrong.
 
 The first table stops workers that use a store directly, and races them for approvals. The second
-disrupts a service on `Runs`, and the third tells of that service's turns that wait. All PostgreSQL
-servers are the benchmark's own. The exit status is 1 if any count of faults is not zero.
+disrupts a service on `Runs`, some of whose turns wait. All PostgreSQL servers are the benchmark's
+own. The exit status is 1 if any count of faults is not zero.
 """
 
 import argparse
@@ -12,15 +12,21 @@ import random
 import sys
 import time
 from collections import Counter
-from itertools import tee
 from pathlib import Path
 
 import anyio
 
+from ..report import counted, faults, table
 from . import stops, trials, waits
 from .agent import build_agent
 from .disruptions import DISRUPTIONS
 from .postgres import new_server
+
+FAULTS = stops.FAULTS | trials.FAULTS | waits.FAULTS
+FORGOTTEN = {
+    "forgotten": "repeated transfers",
+    "waits forgotten": "lost answers or starts in turns that wait",
+}
 
 
 def parse_options():
@@ -68,16 +74,42 @@ def rows_of_trials(options, server, draw):
         yield [disruption.name, disruption.store], tally
 
 
-def print_table(headings, columns, faults, rows):
-    """Print each row as soon as it is measured. Returns the number of faults."""
-    print(f"| {' | '.join([*headings, *columns.values()])} |")
-    print(f"|{'---|' * len(headings)}{'--:|' * len(columns)}", flush=True)
-    found = 0
+def collect(rows):
+    """Tells of each row as soon as it is measured, and of its faults."""
+    done = []
     for labels, tally in rows:
-        print(f"| {' | '.join([*labels, *(str(tally[key]) for key in columns)])} |", flush=True)
-        found += sum(tally[key] for key in faults)
-    print()
-    return found
+        found = {key: tally[key] for key in FAULTS if tally[key]}
+        print(f"{' on '.join(labels)}: {counted(found) or 'no faults'}", file=sys.stderr)
+        done.append((labels, tally))
+    return done
+
+
+def tabulate(headings, columns, rows):
+    cells = [[*labels, *(f"{tally[key]:,}" for key in columns)] for labels, tally in rows]
+    return table([*headings, *columns.values()], cells, labels=len(headings))
+
+
+def totals(names, rows):
+    """The sum of each count in `names`, by its words."""
+    return {words: sum(tally[key] for _, tally in rows) for key, words in names.items()}
+
+
+def section_of_stops(rows):
+    return (
+        f"{tabulate(['store'], stops.COLUMNS, rows)}\n\n"
+        f"These runs had {counted(totals(stops.COUNTS, rows))}. {faults(totals(stops.FAULTS, rows))}"
+    )
+
+
+def section_of_trials(rows):
+    return (
+        f"{tabulate(['disruption', 'store'], trials.COLUMNS | waits.COLUMNS, rows)}\n\n"
+        f"**Failovers caused {counted(totals(FORGOTTEN, rows))}.** "
+        "The counts below leave those out.\n\n"
+        f"{faults(totals(trials.FAULTS, rows))}\n\n"
+        f"The turns that wait had {counted(totals(waits.COUNTS, rows))}. "
+        f"{faults(totals(waits.FAULTS, rows))}"
+    )
 
 
 def main():
@@ -86,16 +118,15 @@ def main():
     anyio.run(build_agent(os.devnull, finish=True).run, "Warm up.")
     draw = random.Random(options.seed)
     began = time.monotonic()
-    found = 0
+    stopped = []
     with new_server(options.postgres_bin) as server:
         if not options.only:
-            rows = rows_of_stops(options, server, draw)
-            found += print_table(["store"], stops.COLUMNS, stops.FAULTS, rows)
-        rows, same_rows = tee(rows_of_trials(options, server, draw))
-        found += print_table(["disruption", "store"], trials.COLUMNS, trials.FAULTS, rows)
-        found += print_table(["disruption", "store"], waits.COLUMNS, waits.FAULTS, same_rows)
+            stopped = collect(rows_of_stops(options, server, draw))
+            print(section_of_stops(stopped), end="\n\n", flush=True)
+        disrupted = collect(rows_of_trials(options, server, draw))
+        print(section_of_trials(disrupted))
     print(f"{time.monotonic() - began:.0f} s", file=sys.stderr)
-    sys.exit(found > 0)
+    sys.exit(any(tally[key] for _, tally in stopped + disrupted for key in FAULTS))
 
 
 if __name__ == "__main__":

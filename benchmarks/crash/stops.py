@@ -243,20 +243,23 @@ COLUMNS = {
     Stop.SUSPEND: "SIGTERMs, suspended",
     Stop.CANCEL: "SIGTERMs, cancelled",
     "effects": "side effects",
-    "inner": "approved in sub-agents",
-    "steered": "steered",
-    "budgets": "budgets reached",
     "unknown": "told unknown",
     "again": "idempotent, run again",
-    "lost": "entries lost",
-    "uncharged": "charges lost",
-    "overspent": "requests past a budget",
-    "repeated": "effects repeated",
-    "wrong": "wrong results",
-    "races": "approval races",
-    "once": "run exactly once",
 }
-FAULTS = ("lost", "uncharged", "overspent", "repeated", "wrong", "not once")
+COUNTS = {
+    "inner": "approvals in sub-agents",
+    "steered": "steering messages",
+    "budgets": "budgets reached",
+    "races": "races for an approval",
+}
+FAULTS = {
+    "lost": "lost entries",
+    "uncharged": "lost charges",
+    "overspent": "requests past a budget",
+    "repeated": "repeated effects",
+    "wrong": "wrong results",
+    "not once": "races whose call did not run exactly once",
+}
 
 
 def try_store(dsn, stop_count, races, draw):

@@ -25,16 +25,16 @@ COLUMNS = {
     "turns": "turns",
     "effects": "side effects",
     "unknown": "told unknown",
-    "forgotten": "repeated, as a failover lost the start",
-    "repeated": "effects repeated",
+}
+FAULTS = {
+    "repeated": "repeated effects",
     "harmed": "healthy calls harmed",
-    "unanswered": "turns not answered",
+    "unanswered": "unanswered turns",
     "wrong text": "watchers with wrong text",
     "wrong calls": "watchers with wrong calls",
     "hung": "calls that hung",
     "raised": "calls that raised",
 }
-FAULTS = ("repeated", "harmed", "unanswered", "wrong text", "wrong calls", "hung", "raised")
 
 
 class Trial:

@@ -11,24 +11,23 @@ from .stops import of_type
 from .waiting_agent import ANSWERED, EXPIRING, FINISHED, OUTAGE, RESTED
 from .waiting_users import all_calls
 
-COLUMNS = {
-    "waiting turns": "turns",
-    "queued": "prompts queued",
-    "slept": "sleeps in an outage",
+COLUMNS = {"waiting turns": "turns that wait", "waits unknown": "told unknown"}
+COUNTS = {
+    "queued": "queued prompts",
+    "slept": "sleeps",
     "answers": "answers",
-    "early": "before the tool returned",
+    "early": "early answers",
     "edits": "edited approvals",
     "expired": "deadlines",
     "nested": "calls in sub-agents",
-    "waits unknown": "told unknown",
-    "waits forgotten": "answers and starts that a failover lost",
-    "answers lost": "answers lost",
-    "waits repeated": "effects repeated",
-    "missed": "deadlines missed",
+}
+FAULTS = {
+    "answers lost": "lost answers",
+    "waits repeated": "repeated effects",
+    "missed": "missed deadlines",
     "wrong results": "wrong results",
     "stuck": "turns stuck or lost",
 }
-FAULTS = ("answers lost", "waits repeated", "missed", "wrong results", "stuck")
 
 LATENESS = 8  # seconds: two stalls in a row, and then a lease
 # A crash leaves the outcome of these unknown, while their function runs.

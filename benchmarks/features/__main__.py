@@ -9,14 +9,17 @@ import argparse
 import gc
 import logging
 import statistics
+import sys
 import time
 
 import anyio
 
+from ..report import number, table
 from ..rig import compile_bytecode
 from . import core, mcp_servers, service, tools
 
 CASES = [*core.CASES, *service.CASES, *mcp_servers.CASES, *tools.CASES]
+HEADER = ["Feature and its sizes", "Small, ms", "Large, ms"]
 ENOUGH = 0.5  # seconds of measuring, after which a case is not repeated
 
 
@@ -33,16 +36,22 @@ async def milliseconds(case, size, repeats):
     return statistics.median(times[1:]) * 1000
 
 
+def row(name, unit, sizes, times):
+    return [f"{name}: {' and '.join(f'{size:,}' for size in sizes)} {unit}", *map(number, times)]
+
+
 async def main(options):
     compile_bytecode()
     logging.getLogger("fanloop").setLevel(logging.ERROR)  # a first burst is meant to meet 429s
-    print("| Feature | Unit | Small | ms | Large | ms |\n|---|---|--:|--:|--:|--:|")
+    rows = []
     for name, unit, small, large, case in CASES:
         if options.only.lower() in name.lower():
             sizes = [min(small, 20)] if options.tiny else [small, large * options.scale]
             repeats = 1 if options.tiny else options.repeats
-            cells = [f"{size:,} | {await milliseconds(case, size, repeats):,.2f}" for size in sizes]
-            print(f"| {name} | {unit} | {' | '.join(cells)} |", flush=True)
+            times = [await milliseconds(case, size, repeats) for size in sizes]
+            rows.append(row(name, unit, sizes, times))
+            print(*rows[-1], sep=" | ", file=sys.stderr)
+    print(table(HEADER[:2] if options.tiny else HEADER, rows))
 
 
 if __name__ == "__main__":

@@ -20,20 +20,17 @@ from . import QUICK, REPEATED, VARIANTS, heat, profile
 from .heat import Entrant
 
 # Each column's title, and its cell from an entrant's figures.
-COSTS = {
+COLUMNS = {
     "CPU a round, ms": "{cpu}",
     "The loop's CPU over it": "{lead}",
     "kB a conversation": "{conversation_kb:.0f}",
-    "Text events a round": "{text_events:.0f}",
-    "Busy": "{busy:.0%}",
-    "Queued": "{queued:.0%}",
-}
-DELAYS = {
-    "A round's p99 over the ideal": "{p99_ratio:.2f}x",
+    "p99 over the ideal": "{p99_ratio:.2f}x",
     "First token, ms": "{first_ms:.1f}",
-    "Text is late: median, ms": "{late_p50_ms:.1f}",
-    "p99, ms": "{late_p99_ms:.1f}",
-    "worst, ms": "{late_worst_ms:.1f}",
+    "Text is late: median, ms": "{late_p50_ms:,.1f}",
+    "p99": "{late_p99_ms:,.1f}",
+    "worst": "{late_worst_ms:,.0f}",
+    "Text events": "{text_events:.0f}",
+    "Busy": "{busy:.0%}",
 }
 
 
@@ -49,13 +46,17 @@ def summary(runs, loop_runs):
     return figures
 
 
-def table(title, columns, results):
-    lines = [f"| {title} | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
-    for entrant, runs in results.items():
-        figures = summary(runs, results.get(Entrant("handwritten"), []))
-        cells = [cell.format(**figures) for cell in columns.values()]
-        lines.append(f"| {entrant.label} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+def section(title, summaries):
+    """`summaries` has the figures of each entrant, by its label."""
+    rows = [
+        [label, *(cell.format(**figures) for cell in COLUMNS.values())]
+        for label, figures in summaries.items()
+    ]
+    queued = max(figures["queued"] for figures in summaries.values())
+    return (
+        f"{report.table([title, *COLUMNS], rows)}\n\n"
+        f"No service waited for a core more than {queued:.0%} of the time."
+    )
 
 
 def plan(options):
@@ -112,8 +113,9 @@ def main():
                 results[entrant].append(figures)
                 rig.progress("served", entrant.key, f"{figures['cpu_ms']:8.2f} ms CPU a round")
             gc.collect()
-    title = f"served, {shape.conversations:,} conversations"
-    print(table(title, COSTS, results), table(title, DELAYS, results), sep="\n\n")
+    loop_runs = results.get(Entrant("handwritten"), [])
+    summaries = {entrant.label: summary(runs, loop_runs) for entrant, runs in results.items()}
+    print(section(f"{shape.conversations:,} conversations", summaries))
 
 
 if __name__ == "__main__":

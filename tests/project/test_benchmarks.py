@@ -124,7 +124,7 @@ async def test_one_part_rewrites_its_own_table_only(tmp_path):
     assert code == 0, output
     text = page.read_text()
     assert text.startswith(others)
-    assert "| `SSEResponse` |" in text and "stale" not in text
+    assert "| `SSEResponse` " in text and "stale" not in text
 
 
 async def test_a_turn_alone_costs_and_takes_what_the_metered_ideal_says():
@@ -144,6 +144,44 @@ async def test_a_part_that_fails_is_not_published(tmp_path):
     assert not (tmp_path / "benchmarks.md").exists()
 
 
+@pytest.mark.parametrize(
+    ("module", "call", "words"),
+    [
+        (
+            "report",
+            "faults({'lost runs': 2, 'stalls': 0, 'leaks': 0})",
+            "**There were 2 lost runs.** There were no stalls or leaks.",
+        ),
+        ("report", "cell([{'ms': 10}, {'ms': 9}, {'ms': 13}], 'ms')", "10.0 (9.00 to 13.0)"),
+        (
+            "metered",
+            "section({'a': (dict(answered=1, cost=1.2), dict(cost=1.1))})",
+            "Every turn was answered. **Targets were missed in `a`.**",
+        ),
+        (
+            "metered",
+            "section({'a': (dict(answered=0.5, cost=1), dict(cost=1.1))})",
+            "**The turns answered were 50.0% in `a`.** **Targets were missed in `a`.**",
+        ),
+        (
+            "interfaces",
+            "section('calls', [2, 20], {'A': {'SSE': [1, 9], 'Runs': [1, 30], 'command': []}})",
+            'From 2 to 20, "A" through Runs (30x) outgrew the size.',
+        ),
+        (
+            "crash.__main__",
+            "section_of_trials([(['kills', 'SQLite'], Counter(harmed=3, stuck=1))])",
+            "**There were 3 healthy calls harmed.**",
+        ),
+    ],
+)
+async def test_a_summary_does_not_hide_a_bad_figure(module, call, words):
+    program = f"from benchmarks.{module} import *; print({call})"
+    code, output = await python("-c", program)
+    assert code == 0, output
+    assert words in output
+
+
 def test_every_table_of_the_page_belongs_to_a_script():
     page = (ROOT / "docs" / "benchmarks.md").read_text()
     section = re.compile(r"<!-- (\w+) -->.*?<!-- /\1 -->", re.DOTALL)
@@ -155,5 +193,5 @@ async def test_a_service_is_measured_beside_the_loop_and_another_checkout():
     variants = ["agui-runs", "handwritten"]
     code, output = await python("-m", "benchmarks.served", *variants, "--tiny", "--against", ROOT)
     assert code == 0, output
-    assert f"| AG-UI, `Runs` on SQLite, in {ROOT.name} |" in output
-    assert re.search(r"\| hand-written loop \| [\d.]+ \| 1.00 \|", output)
+    assert f"| AG-UI, `Runs` on SQLite, in {ROOT.name} " in output
+    assert re.search(r"\| hand-written loop +\| [\d.]+ +\| 1.00 +\|", output)
