@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, cast, overload
 
 from typing_extensions import TypeForm
@@ -16,6 +17,7 @@ from ._request.middleware import ModelMiddleware
 from ._run.handle import OnEvent, Run
 from ._run.result import Out, Result
 from ._settings import Budget, Limits, Retry
+from ._sync.run import SyncRun, run_to_its_end
 from ._tools.context import ToolMiddleware
 from ._tools.given import ToolSource, as_tool, as_tools, name_of
 from ._tools.subagent import subagent_tool
@@ -245,6 +247,76 @@ class Agent(Generic[Deps, Out]):
     ) -> Run[Out]:
         """As `run`, for `async with`. The `Run` yields events, and can be steered and cancelled."""
         return Run(self._config, prompt, conversation, deps, on_event, is_streamed=True)
+
+    @overload
+    def run_sync(
+        self: "Agent[None, Out]",
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        on_event: OnEvent | None = None,
+    ) -> Result[Out]: ...
+    @overload
+    def run_sync(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Deps,
+        on_event: OnEvent | None = None,
+    ) -> Result[Out]: ...
+    def run_sync(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Any = None,
+        on_event: OnEvent | None = None,
+    ) -> Result[Out]:
+        """As `run`, for sync code. The run works on an event loop that all threads share.
+
+        `on_event` is called in this thread, so it may block. An exception in this thread, such as
+        Ctrl-C, cancels the run, and is raised once the tools have cleaned up.
+
+        Inside a sync tool, the run is a sub-agent. Once that tool's call is cancelled or has timed
+        out, this raises `asyncio.CancelledError`. Inside an async tool it raises `RuntimeError`.
+        """
+        if on_event is None:
+            return run_to_its_end(lambda: self.run(prompt, conversation=conversation, deps=deps))
+        make = partial(Run[Out], self._config, prompt, conversation, deps, is_streamed=False)
+        with SyncRun(make, on_event) as run:
+            for _ in run:
+                pass
+        return run.result
+
+    @overload
+    def stream_sync(
+        self: "Agent[None, Out]",
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        on_event: OnEvent | None = None,
+    ) -> SyncRun[Out]: ...
+    @overload
+    def stream_sync(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Deps,
+        on_event: OnEvent | None = None,
+    ) -> SyncRun[Out]: ...
+    def stream_sync(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        conversation: Conversation | None = None,
+        deps: Any = None,
+        on_event: OnEvent | None = None,
+    ) -> SyncRun[Out]:
+        """As `stream`, for `with` and `for`. What `run_sync` says applies here too."""
+        make = partial(Run[Out], self._config, prompt, conversation, deps, is_streamed=True)
+        return SyncRun(make, on_event)
 
     async def compact(
         self, conversation: Conversation, *, deps: Any = None, on_event: OnEvent | None = None

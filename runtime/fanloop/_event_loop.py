@@ -13,6 +13,7 @@ import anyio
 from anyio.lowlevel import RunVar, current_token
 
 from ._async import call_on_asyncio, spawn_detached
+from ._django import as_a_request
 
 T = TypeVar("T")
 
@@ -238,7 +239,9 @@ class EventLoop:
     async def run_in_thread(self, function: Callable[[], T]) -> T:
         """When cancelled, this returns at once, and the thread's value is dropped."""
         limiter = self.get(THREADS)
-        return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
+        return await anyio.to_thread.run_sync(
+            as_a_request, function, abandon_on_cancel=True, limiter=limiter
+        )
 
     def call_from_thread(self, callback: Callable[[], object]) -> None:
         # A stuck thread may outlive the event loop, and then has nobody to tell.

@@ -17,7 +17,13 @@ from msgspec import Struct
 from structlog.contextvars import bind_contextvars
 
 from .._errors import ToolError
-from .._event_loop import Cancellable, NativeScope, Resource, absorb_cancellation
+from .._event_loop import (
+    Cancellable,
+    NativeScope,
+    Resource,
+    absorb_cancellation,
+    wait_through_cancellation,
+)
 from .._journal.content import Block, Content
 from .._journal.entries import Waiting, deadline
 from .._journal.values import (
@@ -34,6 +40,7 @@ from .._tools.tool import Tool
 from .._tools.toolsets import ToolsetMisuse
 from ..events import CallOutcome, ToolStarted
 from .environment import Environment
+from .guests import Guest
 from .progress import Progress
 from .questions import Questions, Unanswered
 from .run_tools import TOOL_IS_GONE
@@ -50,7 +57,8 @@ _CANNOT_PAUSE = (
 
 _NUMBERS = itertools.count()
 _TOOL_SLOTS = Resource(lambda _: WeakKeyDictionary[Tool[Any], Slots]())
-_THREAD_SLOTS = Resource(lambda _: dict[int, Slots]())
+# By their count, and by how many sync tools wait above. To share with those would be a deadlock.
+_THREAD_SLOTS = Resource(lambda _: dict[tuple[int, int], Slots]())
 # By the emitter of the top run, which stands for it and all its sub-agents.
 _GROUP_SLOTS = Resource(lambda _: WeakKeyDictionary[object, dict[Hashable, Slots]]())
 
@@ -129,6 +137,7 @@ class Execution:
         self._time_left = self._timeout  # of the attempt, as of its last question
         self._slots: HeldSlots | None = None
         self._lent: dict[Hashable, Slots] | None = None  # slots that its sub-agents' calls share
+        self._guests: tuple[Guest, ...] = ()  # the runs for which the tool's threads wait
         self._progress: Progress | None = None
         self._holds_up_drain = False
 
@@ -136,6 +145,11 @@ class Execution:
     def is_still_running(self) -> bool:
         """Whether the tool's code runs, even if the call has settled."""
         return self._scope is not None or bool(self._slots and self._slots.threads)
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether its latest attempt was cancelled, or timed out."""
+        return self._stopped_as is not None
 
     def callers(self) -> Iterator["Execution"]:
         """The calls that wait for this one, innermost first."""
@@ -148,6 +162,19 @@ class Execution:
         if self.subagents is None:
             self.subagents = Subagents(self.environment.turn, self.call.id)
         return self.subagents
+
+    def admit(self, guest: Guest) -> None:
+        """Have a task end with this attempt, as if the tool awaited it."""
+        self._guests += (guest,)
+        if self.was_stopped or self._scope is None:
+            guest.cancel()
+
+    def dismiss(self, guest: Guest) -> None:
+        self._guests = tuple(each for each in self._guests if each is not guest)
+
+    def starter_of(self, task: int) -> int:
+        """The id of the thread for which a task works, or else the task's own."""
+        return next((guest.thread for guest in self._guests if guest.task == task), task)
 
     async def run(self) -> None:
         """The body of the call's task. It never raises."""
@@ -165,7 +192,12 @@ class Execution:
             try:
                 with scope:
                     self._scope = scope
-                    outcome = await self._attempt()
+                    try:
+                        outcome = await self._attempt()
+                    finally:
+                        while self._guests:
+                            self._cancel_guests()
+                            await wait_through_cancellation(self._guests[0].ended)
             except Unanswered:
                 pass  # `_settle` finds the question, and a kept traceback would form a cycle
             except KeyboardInterrupt as raised:  # Ctrl-C can land in a tool, and ends the run
@@ -196,6 +228,7 @@ class Execution:
         elif not was_stopping:
             self.environment.timeouts.stop(self)
             self._scope.cancel()
+            self._cancel_guests()
             self._give_grace()
 
     def time_out(self) -> None:
@@ -348,7 +381,9 @@ class Execution:
             needed.append(borrowed or locks.setdefault(tool.group, Slots(1, "turns of its group")))
         if not tool.is_async:
             count = self.environment.limits.threads
-            needed.append(loop.get(_THREAD_SLOTS).setdefault(count, Slots(count, "tool threads")))
+            depth = sum(1 for above in self.callers() if above.tool and not above.tool.is_async)
+            threads = Slots(count, "tool threads")
+            needed.append(loop.get(_THREAD_SLOTS).setdefault((count, depth), threads))
         return needed
 
     def _borrow(self, key: Hashable, holds: Callable[[Tool[Any]], bool]) -> Slots | None:
@@ -399,6 +434,10 @@ class Execution:
         return isinstance(error, Exception) and not isinstance(error, ToolError | UnreadableValue)
 
     # Stopping and settling
+
+    def _cancel_guests(self) -> None:
+        for guest in self._guests:
+            guest.cancel()
 
     def _give_grace(self) -> None:
         grace = self.environment.limits.cleanup_grace

@@ -36,7 +36,7 @@ class Identity(NamedTuple):
         hash: Of all its settings that are the same in another process.
         setup: The hash of its system prompt and its tools' definitions, which replies record.
         objects: What else may differ, but cannot be stored, such as its client and its deps.
-        task: The task that started it. Runs of one task start in the same order each time.
+        task: The task or thread that started it. Runs of one start in the same order each time.
     """
 
     hash: str

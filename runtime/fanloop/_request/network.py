@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 
 _DEFAULT_CLIENT = Client()
 _MOST_SDK_CLIENTS = 64
+_FORKED_CLIENT = (
+    "This SDK client was in use when this process was forked, so its connections are the parent's. "
+    "Make the client after the fork, or use fanloop.Client, which is safe across a fork."
+)
+
+# The process in which each SDK client of a user has connections, on an event loop that still runs.
+_processes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 class _Choice(NamedTuple):
@@ -65,6 +72,8 @@ class Network:
         elif isinstance(client, Transport):
             return client  # a cassette's
         else:
+            if _processes.setdefault(client, os.getpid()) != os.getpid():
+                raise RuntimeError(_FORKED_CLIENT)
             transport = SdkTransport(client, self._users_sdk.setdefault(client, SdkClientState()))
         transport.state.borrowers += 1
         return transport
@@ -76,6 +85,8 @@ class Network:
 
     async def close(self) -> None:
         """Close all connections but those of users' SDK clients. The caller shields this."""
+        for client in self._users_sdk:
+            _processes.pop(client, None)
         if self._limit:
             self._limit.close()
         if self._connections:

@@ -14,7 +14,7 @@ from .._tools.signature import innermost
 
 def enclosing_call(loop: EventLoop) -> Execution | None:
     """The call that the current task works for, which makes a new run its sub-agent."""
-    call = _open_call()
+    call = open_call()
     # A sync tool's thread may run an event loop of its own, and can share no state with the call's.
     return call if call and call.environment.loop.native is loop.native else None
 
@@ -25,7 +25,7 @@ def config_inside_a_call(config: RunConfig, loop: EventLoop) -> RunConfig:
     An agent with no client uses its parent's, so a tenant's text never goes out on another key.
     Likewise for its priority and its tenant.
     """
-    call = _open_call()
+    call = open_call()
     if call is None:
         return config
     if call.tool and call.tool.read_only:
@@ -63,11 +63,12 @@ def identify(config: RunConfig, deps: object, caller: Execution) -> Identity | N
         setup=settings.fingerprint,
         tool_names=tools.keys(),
         objects=(id(config.client), id(deps), check, *functions, *middleware, *sources),
-        task=anyio.get_current_task().id,
+        task=caller.starter_of(anyio.get_current_task().id),
     )
 
 
-def _open_call() -> Execution | None:
+def open_call() -> Execution | None:
+    """The call that the current task or thread works for, on whatever event loop."""
     call = current_execution.get()
     # A task that outlives its call still has that call's context.
     return None if call is None or call.phase is Phase.SETTLED else call

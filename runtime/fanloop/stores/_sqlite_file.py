@@ -21,6 +21,7 @@ _LONGEST_TIMEOUT = 86400  # SQLite counts milliseconds in 32 bits
 _BUSY_TIMEOUT_MS = 20
 
 _creating_a_file = threading.Lock()
+_open_files: dict["SQLiteFile", tuple[str, int]] = {}  # each one's path, and its process
 
 
 class SQLiteFile:
@@ -50,10 +51,12 @@ class SQLiteFile:
             )
         if self._path != _MEMORY:
             self._path = os.path.realpath(self._path)  # so that SQLite cannot take it for a URI
+            self._check_not_inherited()
             # Closing a file drops all the process's locks on it, so no other thread may have
             # connected by then.
             with _creating_a_file, suppress(FileExistsError):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            _open_files[self] = (self._path, os.getpid())
         self._writer = self._new_connection()
         self.run("PRAGMA synchronous = FULL")
         self.run("PRAGMA secure_delete = ON")
@@ -70,6 +73,7 @@ class SQLiteFile:
     def close(self) -> None:
         """Close the connections that were made. No other thread may be using them."""
         self._connections.close()
+        _open_files.pop(self, None)
 
     @contextmanager
     def transaction(self, *, syncs: bool = True) -> Iterator[None]:
@@ -114,6 +118,18 @@ class SQLiteFile:
         with self._writing:
             busy, _, _ = self.run("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         return not busy
+
+    def _check_not_inherited(self) -> None:
+        """After a fork, SQLite believes that it still has the parent's locks, and takes none.
+
+        The parent could then delete the log while the child commits to it.
+        """
+        for path, process in _open_files.copy().values():
+            if path == self._path and process != os.getpid():
+                raise RuntimeError(
+                    "the file was open when this process was forked, so SQLite could lose writes. "
+                    "Close the store before the fork, or first use it afterwards."
+                )
 
     def _new_connection(self) -> sqlite3.Connection:
         connection = sqlite3.connect(

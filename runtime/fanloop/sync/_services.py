@@ -1,0 +1,115 @@
+"""A store and an engine as sync code uses them. Each method is the async one, waited for."""
+
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from .. import Conversation
+from .._sync.calls import call, enter, iterate
+from ..events import Event
+from ..runs import TurnSnapshot
+from ..runs._caller import Caller, watch_in_batches
+from ..stores import Store
+from ._opening import Opening
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _SyncService:
+    """Uses some async services, which it opens in order. The last has its methods."""
+
+    def __init__(self, *services: Any) -> None:
+        self._service = services[-1]
+        self._openings = [Opening.of(each) for each in services]
+
+    def __enter__(self) -> Self:
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close it now, and not when the process exits. The next use opens it again."""
+        with ExitStack() as leaving:
+            for opening in self._openings:
+                leaving.callback(opening.leave, self)
+
+    def _open(self) -> Any:
+        for opening in self._openings:
+            opening.join(self)
+        return self._service
+
+
+def _waited_for(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[_SyncService, P], T]:
+    @wraps(method)
+    def waited_for(self: _SyncService, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        value: T = call(getattr(self._open(), method.__name__), *args, **kwargs)
+        return value
+
+    return waited_for
+
+
+class SyncStore(_SyncService):
+    """A store for sync code. Any thread can use it, and it can be a module's global.
+
+    It opens at its first use in each process, or when it is entered with `with`. It closes when the
+    block is left, at `close`, or when the process exits.
+    """
+
+    def __init__(self, store: Store) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(f"SyncStore takes a SQLiteStore or a PostgresStore, not {store!r}.")
+        super().__init__(store)
+
+    def open(self, id: str) -> AbstractContextManager[Conversation]:
+        """Hold a conversation in a `with` block, as `Store.open` does, to give it to `run_sync`."""
+        return enter(self._open().open(id))
+
+    read = _waited_for(Store.read)
+    add = _waited_for(Store.add)
+    list = _waited_for(Store.list)
+    summary = _waited_for(Store.summary)
+    queues = _waited_for(Store.queues)
+    delete = _waited_for(Store.delete)
+    expire = _waited_for(Store.expire)
+
+
+class SyncRuns(_SyncService):
+    """Either `Runs` for sync code. Any thread can use it, and it can be a module's global.
+
+    It opens and closes as a `SyncStore` does, with its store. While it is open, this process is a
+    worker, unless `runs` only calls.
+    """
+
+    def __init__(self, runs: Caller) -> None:
+        if not isinstance(runs, Caller):
+            raise TypeError(f"SyncRuns takes a Runs, as in Runs(store, agent), not {runs!r}.")
+        super().__init__(runs.store, runs)
+
+    def watch(
+        self, id: str, after: str | None = None
+    ) -> Generator[tuple[str, Event | TurnSnapshot]]:
+        """Each event of the last turn with its cursor, as `Runs.watch` gives them."""
+        with closing(iterate(watch_in_batches(self._open(), id, after))) as batches:
+            for batch in batches:
+                yield from batch
+
+    start = _waited_for(Caller.start)
+    send = _waited_for(Caller.send)
+    approve = _waited_for(Caller.approve)
+    deny = _waited_for(Caller.deny)
+    answer = _waited_for(Caller.answer)
+    decide = _waited_for(Caller.decide)
+    cancel = _waited_for(Caller.cancel)
+    wait = _waited_for(Caller.wait)
+    read = _waited_for(Caller.read)
+    queued_prompts = _waited_for(Caller.queued_prompts)
