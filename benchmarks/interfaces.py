@@ -24,7 +24,7 @@ from pathlib import Path
 import anyio
 from ag_ui.core import RunAgentInput
 
-from fanloop import Conversation, Decision
+from fanloop import Conversation, Decision, sync
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore
 from fanloop.web import AGUIResponse, Show, SSEResponse
@@ -153,6 +153,17 @@ def in_python(converse, scenario, prompt):
     anyio.run(converse, getattr(scenarios, scenario), prompt)
 
 
+def through_stream_sync(scenario, prompt, conversation=None):
+    """Unlike the others, it finds its event loop and its connection ready."""
+    with getattr(scenarios, scenario).stream_sync(prompt, conversation=conversation) as run:
+        list(run)
+    if run.result.pending:
+        sync.call(settle, run.result.pending, run.conversation.decide)
+        through_stream_sync(scenario, None, run.conversation)
+    else:
+        assert run.result.outcome == "answered"
+
+
 def by_command(scenario, prompt, *options):
     """The command has a terminal, whose other end `cat` reads."""
     screen, terminal = pty.openpty()
@@ -174,6 +185,7 @@ def by_command(scenario, prompt, *options):
 INTERFACES = {
     "`run`": partial(in_python, through_run),
     "`stream`": partial(in_python, through_stream),
+    "`stream_sync`": through_stream_sync,
     "stored": partial(in_python, through_store),
     "SSE": partial(in_python, through_sse),
     "AG-UI": partial(in_python, through_agui),

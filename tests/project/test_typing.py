@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import assert_type
 
-from fanloop import Agent, Context, tool
+from fanloop import Agent, Context, Conversation, sync, tool
+from fanloop.runs import Runs
+from fanloop.stores import SQLiteStore, Summary
 from fanloop.web import SSEResponse
 
 @dataclass
@@ -51,6 +53,20 @@ async def main() -> None:
             if event.type == "text_delta":
                 assert_type(event.text, str)
 
+    assert_type(agent.run_sync("Go", deps=Deps("u")).output, Answer)
+    with agent.stream_sync("Go", deps=Deps("u")) as waited_for:
+        waited_for.send("More", id="1")
+        assert_type(waited_for.result.output, Answer)
+    store = SQLiteStore("chats.db")
+    assert_type(sync.SyncStore(store).list(limit=1), list[Summary])
+    runs = sync.SyncRuns(Runs(store, None))
+    assert_type(runs.wait("id"), Conversation)
+    assert_type(sync.call(store.delete, "id"), bool)
+
+    agent.run_sync("Go")  # wrong
+    waited_for.send(3)  # wrong
+    runs.start("id", "Go", if_busy="never")  # wrong
+    sync.call(store.delete, 3)  # wrong
     await agent.run("Go", deps=3)  # wrong
     await agent.run("Go")  # wrong
     agent.stream("Go", deps="u")  # wrong

@@ -130,7 +130,8 @@ class Job(Generic[T]):
             function()
 
         self._check_can_wait()
-        Job(work, call=self._call).finish()
+        # Once the task has ended, so may have the event loop of its call.
+        Job(work, call=None if self._has_ended else self._call).finish()
 
     def _check_can_wait(self) -> None:
         """Raise `RuntimeError` if the task could never get on while this thread waits."""

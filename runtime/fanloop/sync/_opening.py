@@ -36,8 +36,12 @@ class Opening:
             if self._job is None or self._job.has_ended:
                 # The block outlives this call, and so must not keep a request's context variables.
                 job = Job(self._hold, context=contextvars.Context())
-                next(job)
-                self._job = job
+                try:
+                    next(job)
+                    self._job = job
+                except BaseException:  # even one that lands just after the service has opened
+                    job.stop()
+                    raise
             self._users.add(user)
 
     def leave(self, user: object) -> None:
