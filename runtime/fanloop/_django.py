@@ -1,4 +1,4 @@
-"""Gives the database connections of Django's ORM in our threads the care that a request gives."""
+"""Keeps our threads from holding on to connections of Django's ORM."""
 
 import sys
 from collections.abc import Callable
@@ -8,19 +8,15 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def as_a_request(function: Callable[[], T]) -> T:
-    """Call a function, and close the thread's broken or outdated connections before and after.
+def closing_connections(function: Callable[[], T]) -> T:
+    """Call a function, and then close the connections that Django has opened for this thread.
 
-    Django does so only around requests, so a worker thread would keep a dead connection for ever.
+    Django does so only around requests. A busy worker thread would keep a dead connection for ever,
+    and one that has ended would leave its own to the garbage collector.
     """
-    _close_old_connections()
     try:
         return function()
     finally:
-        _close_old_connections()
-
-
-def _close_old_connections() -> None:
-    if database := sys.modules.get("django.db"):
-        with suppress(Exception):  # Django may have no settings, and a tool's result must stand
-            database.close_old_connections()
+        if database := sys.modules.get("django.db"):
+            with suppress(Exception):  # Django may have no settings, and the result must stand
+                database.connections.close_all()

@@ -13,7 +13,7 @@ import anyio
 from anyio.lowlevel import RunVar, current_token
 
 from ._async import call_on_asyncio, spawn_detached
-from ._django import as_a_request
+from ._django import closing_connections
 
 T = TypeVar("T")
 
@@ -240,7 +240,7 @@ class EventLoop:
         """When cancelled, this returns at once, and the thread's value is dropped."""
         limiter = self.get(THREADS)
         return await anyio.to_thread.run_sync(
-            as_a_request, function, abandon_on_cancel=True, limiter=limiter
+            closing_connections, function, abandon_on_cancel=True, limiter=limiter
         )
 
     def call_from_thread(self, callback: Callable[[], object]) -> None:

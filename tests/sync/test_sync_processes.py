@@ -29,8 +29,9 @@ def test_ctrl_c_that_lands_in_the_event_loop_reaches_the_caller(start, gevent):
     assert lines == ["began", "cleaned up", "interrupted", "Next."]
 
 
-def test_a_second_ctrl_c_waits_for_no_tool_and_neither_does_the_exit(start):
-    program = start("interrupted", "twice")
+@pytest.mark.parametrize("way", ["twice", "twice in a stream"])
+def test_a_second_ctrl_c_waits_for_no_tool_and_neither_does_the_exit(start, way):
+    program = start("interrupted", way)
     for _ in range(2):
         assert program.line() == "still here"
         program.send_signal(signal.SIGINT)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -26,7 +27,8 @@ from fanloop import (
     sync,
     tool,
 )
-from fanloop.testing import Failure, ScriptedModel, call, check_request
+from fanloop.testing import Failure, RateLimits, ScriptedModel, call, check_request
+from fanloop_tools.mcp import Server
 
 PATIENCE = 20
 
@@ -269,6 +271,15 @@ def test_fifty_threads_overlap_on_one_event_loop():
     assert len(loops) == 1
 
 
+def test_what_one_call_learns_of_a_rate_limit_holds_the_next_back():
+    model = ScriptedModel(respond=lambda _: "Hi.", rate_limits=RateLimits(requests=1))
+    agent = Agent(MODEL, client=model.client(), budget=Budget(seconds=0.2))
+    agent.replace(budget=None).run_sync("Go")
+    with pytest.raises(LimitReached):
+        agent.run_sync("Go")
+    assert (len(model.requests), model.rejected) == (1, [])
+
+
 async def test_a_thread_that_runs_an_event_loop_can_call(no_blocking_calls):
     no_blocking_calls.deactivate()  # this test blocks its own event loop on purpose
 
@@ -416,6 +427,17 @@ def test_enter_holds_a_server_and_a_client():
     with sync.enter(model.serve()) as url, sync.enter(model.client(url)) as client:
         agent = Agent(MODEL, client=client)
         assert [agent.run_sync("Go").text for _ in range(2)] == ["One.", "Two."]
+
+
+@pytest.mark.slow
+def test_enter_holds_an_mcp_server():
+    server = Server("time", command=sys.executable, args=["-m", "mcp_server_time"])
+    with sync.enter(server):
+        agent, model = scripted(
+            call("time__get_current_time", timezone="UTC"), "Now.", tools=[server]
+        )
+        agent.run_sync("Go")
+    assert "day_of_week" in str(contents(model.requests[1]))
 
 
 @pytest.mark.parametrize(

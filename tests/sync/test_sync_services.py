@@ -3,12 +3,13 @@
 import contextvars
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
 
 import pytest
-from services import store_maker
+from services import address, store_maker
 from support import contents, scripted
 
-from fanloop import Context, ConversationBusy, Run, StoreError, tool
+from fanloop import Context, ConversationBusy, Run, StoreError, sync, tool
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore, Store
 from fanloop.sync import SyncRun, SyncRuns, SyncStore
@@ -121,6 +122,19 @@ def test_globals_open_at_their_first_use_and_share_their_store(new_store):
         _ = shared.turns
     with store:
         assert len(store.list()) == 8
+
+
+@pytest.mark.slow
+def test_temporals_runs_has_the_same_sync_form(new_store):
+    from temporalio.client import Client
+
+    from fanloop import temporal
+
+    client = sync.call(Client.connect, address("FANLOOP_TEST_TEMPORAL"))
+    with SyncRuns(temporal.Runs(client, new_store(), uuid4().hex, scripted("Hi.")[0])) as runs:
+        id = uuid4().hex
+        runs.start(id, "Go")
+        assert list(runs.watch(id))[-1][1].outcome == "answered"
 
 
 def test_a_store_that_could_not_open_is_tried_again(tmp_path):

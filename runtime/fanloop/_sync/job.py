@@ -68,6 +68,7 @@ class Job(Generic[T]):
         self._scope: Cancellable | None = None
         self._has_begun = False
         self._is_cancelled = False
+        self._is_abandoned = False
         self._has_ended = False
         self._error: BaseException | None = None
 
@@ -110,7 +111,7 @@ class Job(Generic[T]):
 
     def stop(self) -> None:
         """Cancel the task, and wait for its end. A second Ctrl-C leaves it to end by itself."""
-        if self.has_ended:
+        if self.has_ended or self._is_abandoned:
             return
         self.loop.call_from_thread(self.cancel)
         if _is_running_here(self.loop):  # the garbage collector has closed an iterator
@@ -119,6 +120,7 @@ class Job(Generic[T]):
             while self._receive():
                 pass
         except BaseException:
+            self._is_abandoned = True
             self.loop.call_from_thread(self._leave_background)
             raise
         self._error = None

@@ -70,8 +70,12 @@ class SyncRun(Generic[Out]):
         if self._job:
             raise RuntimeError("A run can be entered once. Call agent.stream_sync() again.")
         self._job = Job(self._hand_events_over, call=call_to_nest_in())
-        next(self._job)
-        return self
+        try:
+            next(self._job)
+            return self
+        except BaseException:  # even one that lands just after the run has begun
+            self._job.stop()
+            raise
 
     def __iter__(self) -> Self:
         self._entered()
@@ -87,13 +91,16 @@ class SyncRun(Generic[Out]):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         job = self._entered()
-        self._is_leaving = True
-        if job.is_inherited:
-            return
-        if kind is None:
-            job.finish()  # unlike a cancellation, this lets the run raise a `StoreError`
-        else:
+        try:
+            self._is_leaving = True
+            if kind is None and not job.is_inherited:
+                job.finish()  # unlike a cancellation, this lets the run raise a `StoreError`
+        finally:
             job.stop()
+            if not job.is_inherited:
+                self._notify_of_the_rest()
+
+    def _notify_of_the_rest(self) -> None:
         while self._on_event and self._unread:
             self._notify(self._on_event, self._unread.popleft())
 

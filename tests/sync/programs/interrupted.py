@@ -47,6 +47,9 @@ try:
             agent.run_sync("call interrupt", conversation=conversation)
         case "twice":
             agent.run_sync("call stubborn")
+        case "twice in a stream":
+            with agent.stream_sync("call stubborn") as run:
+                list(run)
 except KeyboardInterrupt:
     print("interrupted")
 print(agent.run_sync("Next.", conversation=conversation).text)

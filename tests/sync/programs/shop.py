@@ -13,7 +13,7 @@ from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore
 from fanloop.sync import SyncRuns
 
-database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "shop.db"}
+database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "shop.db", "CONN_MAX_AGE": None}
 settings.configure(DATABASES={"default": database}, ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"])
 django.setup()
 
@@ -26,7 +26,7 @@ class Note(models.Model):
 
 
 def count() -> str:
-    return f"{Note.objects.filter(text='tool_started').count() > 0} {connection.in_atomic_block}"
+    return f"{Note.objects.filter(text='run_started').count() > 0} {connection.in_atomic_block}"
 
 
 def orders():
@@ -61,7 +61,6 @@ urlpatterns = [path(view.__name__, view) for view in (ask, stream, turn)]
 with connection.schema_editor() as editor:
     editor.create_model(Note)
 Note.objects.create(text="order")
-Note.objects.create(text="tool_started")
 made = []
 connection_created.connect(lambda connection, **_: made.append(connection), weak=False)
 for name in ("ask", "stream", "turn"):
