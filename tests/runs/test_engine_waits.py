@@ -230,3 +230,27 @@ async def test_an_interruption_ends_a_question_that_keeps_its_run(engine, runs, 
         assert words(await runs.wait("a"))[-2:] == ["Never mind.", "Done."]
         with pytest.raises(ValueError, match=question.id):
             await runs.answer("a", question.id, "7A")
+
+
+async def test_a_tool_knows_the_conversation_through_which_it_is_answered(engine, runs, calling):
+    jobs = []
+
+    async def render(ctx: Context[None]) -> Deferred:
+        jobs.append((ctx.conversation_id, ctx.call_id))
+        return Deferred()
+
+    agent, _ = calling(render)
+    async with engine.worker(agent):
+        pending = await waiting_call(runs)
+    assert jobs == [("a", pending.id)]
+
+
+async def test_a_conversation_of_no_store_has_no_id(calling):
+    ids = []
+
+    async def look(ctx: Context[None]) -> None:
+        ids.append(ctx.conversation_id)
+
+    agent, _ = calling(look)
+    await agent.run("Go.")
+    assert ids == [None]

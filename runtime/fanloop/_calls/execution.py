@@ -364,6 +364,7 @@ class Execution:
             reply_number=self._reply_number,
             ask=self._ask,
             tools=environment.tools,
+            conversation_id=environment.turn.conversation_id,
         )
 
     def _slots_needed(self, tool: Tool[Any]) -> list[Slots]:

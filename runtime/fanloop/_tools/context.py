@@ -27,13 +27,24 @@ class Context(Generic[Deps_co]):
     Attributes:
         deps: What was passed to `run` or `stream`.
         call_id: The same after a resume, so it serves as an idempotency key.
+        conversation_id: The conversation's id in its store, or `None` without one. In a sub-agent,
+            it is that of the conversation above, through which its calls are answered.
         memory: A dict that all calls of one conversation share, for state under a key of the
             tool's own. It is not stored, so it is empty again when the conversation is loaded.
         reply_number: Equal for the calls of one reply, none of which has seen another's result.
             Like `memory`, it starts afresh when the conversation is loaded.
     """
 
-    __slots__ = ("_ask", "_report", "_tools", "call_id", "deps", "memory", "reply_number")
+    __slots__ = (
+        "_ask",
+        "_report",
+        "_tools",
+        "call_id",
+        "conversation_id",
+        "deps",
+        "memory",
+        "reply_number",
+    )
 
     def __init__(
         self,
@@ -44,9 +55,11 @@ class Context(Generic[Deps_co]):
         reply_number: int | None = None,
         ask: Callable[[str, Any, float | None], Awaitable[Any]] | None = None,
         tools: ToolSelector | None = None,
+        conversation_id: str | None = None,
     ) -> None:
         self.deps = deps
         self.call_id = call_id
+        self.conversation_id = conversation_id
         self.memory = {} if memory is None else memory
         self.reply_number = reply_number
         self._report = report

@@ -51,6 +51,7 @@ class Turn:
         memory: What tools keep from call to call.
         added_tools: The tools behind the keys in the journal's `selection`. They are not stored.
         carryover: What requests keep from run to run. Only `_request/carryover.py` reads it.
+        stored_as: The conversation's id, if a store has loaded it.
         reply_number: Counts the replies that runs have asked for since the conversation was loaded.
     """
 
@@ -61,6 +62,7 @@ class Turn:
         self.memory: dict[Hashable, Any] = {}
         self.added_tools: dict[str, Any] = {}
         self.carryover: object = None
+        self.stored_as: str | None = None
         self.reply_number = 0
         self._journal = WritableJournal()
         self._append: Append | None = None
@@ -103,6 +105,10 @@ class Turn:
     @property
     def has_store(self) -> bool:
         return self._parent.has_store if self._parent else self._append is not None
+
+    @property
+    def conversation_id(self) -> str | None:
+        return self._parent.conversation_id if self._parent else self.stored_as
 
     @property
     def is_supervised(self) -> bool:

@@ -173,6 +173,7 @@ class OpenStore:
             lease.head, turn = await self._loader.load(lease.key, partial(self._extend, lease))
         lease.digest = digest_of(turn.journal)
         lease.turn = weakref.ref(turn)
+        turn.stored_as = lease.id
         conversation = Conversation()
         conversation.turn = turn
         return conversation
