@@ -1,12 +1,16 @@
 """What a prompt does while another turn is in progress."""
 
+from functools import partial
+from itertools import product
+
+import anyio
 import pytest
 from runs_support import Gate, outcomes, payer, shown_text, watched, words
 from support import scripted
 
 from fanloop import ConversationBusy
 from fanloop.runs import Runs
-from fanloop.testing import call
+from fanloop.testing import Failure, call
 
 
 async def test_queued_prompts_follow_in_order_and_each_once(engine, runs):
@@ -165,3 +169,44 @@ async def test_bad_options_are_named_and_change_nothing(runs, options, named):
         await runs.start("a", **{"prompt": "Go.", **options})
     with pytest.raises(KeyError):
         await runs.read("a")
+
+
+async def test_prompts_that_steer_join_a_turn_in_progress_and_each_once(engine, runs):
+    gate = Gate()
+    pay, paid = payer(approval=True)
+    agent, _ = scripted([gate, call("pay", amount=1)], "Paid.", "B.", tools=[pay])
+
+    async def deliver(prompts):
+        for prompt in prompts:
+            await runs.start("a", prompt, prompt_id=prompt, if_busy="steer")
+
+    async with engine.worker(agent):
+        await deliver("1")
+        await gate.reached.wait()
+        await deliver("122")
+        gate.open()
+        [pending] = (await runs.wait("a")).pending
+        await deliver("1233")
+        assert (await runs.wait("a")).pending == [pending]
+        await runs.approve("a", pending.id)
+        await runs.wait("a")
+        await deliver("12344")
+        items = (await runs.wait("a")).transcript()
+    given = [(item.text, item.turn) for item in items if item.type == "user"]
+    assert given == [("1", 0), ("2", 0), ("3", 0), ("4", 1)] and paid == [1]
+
+
+async def test_a_prompt_that_would_steer_begins_a_turn_after_a_failure(engine, runs):
+    async with engine.worker(scripted(Failure(401), "B.")[0]):
+        await runs.start("a", "1", if_busy="steer")
+        assert (await runs.wait("a")).status == "failed"
+        await runs.start("a", "2", if_busy="steer")
+        assert words(await runs.wait("a"))[-2:] == ["2", "B."]
+
+
+async def test_prompts_that_steer_and_come_together_make_one_turn(engine, runs):
+    async with engine.caller() as other, anyio.create_task_group() as tasks:
+        for caller, prompt in product([runs, other], "123"):
+            tasks.start_soon(partial(caller.start, "a", prompt, prompt_id=prompt, if_busy="steer"))
+    given = [item for item in (await runs.read("a")).transcript() if item.type == "user"]
+    assert sorted((item.text, item.turn) for item in given) == [("1", 0), ("2", 0), ("3", 0)]

@@ -83,10 +83,10 @@ class Caller:
                 Turns without one count as one tenant. At a rate limit, `priority` and `tenant`
                 replace those of the agent, unless they are 0 and `None`.
             if_busy: What a prompt does while the last turn is queued, running, asleep or paused.
-                With `reject` it raises, with `queue` it follows that turn, and with `interrupt` it
-                cancels that turn. By default it ends a pause, and otherwise raises. A prompt that
-                does not queue goes ahead of those that do. With `interrupt`, this returns once the
-                cancelled turn has stopped.
+                With `reject` it raises, with `queue` it follows that turn, with `steer` it joins
+                that turn as `send` does, and with `interrupt` it cancels that turn. By default it
+                ends a pause, and otherwise raises. A prompt that does not queue goes ahead of those
+                that do. With `interrupt`, this returns once the cancelled turn has stopped.
             client_tools: Dicts of a `name`, a `description` and an `input_schema`. They join the
                 agent's tools for this turn as `external` ones, unless it has one of that name.
 
@@ -104,8 +104,10 @@ class Caller:
         tools = None if client_tools is None else client_definitions(client_tools)
 
         if if_busy not in (None, *get_args(IfBusy)):
-            raise ValueError(f"if_busy takes 'reject', 'queue' or 'interrupt', not {if_busy!r}.")
-        if if_busy in ("queue", "interrupt"):
+            raise ValueError(
+                f"if_busy takes 'reject', 'queue', 'steer' or 'interrupt', not {if_busy!r}."
+            )
+        if if_busy in ("queue", "steer", "interrupt"):
             if content is None or rewind is not None or if_entries is not None or tools:
                 raise ValueError(
                     f"if_busy={if_busy!r} takes a prompt, and no rewind, if_entries "
@@ -120,7 +122,10 @@ class Caller:
                 interrupts=if_busy == "interrupt",
                 at=time(),
             )
-            await self._enqueue(id, queued)
+            if if_busy == "steer":
+                await self._start_or_steer(id, queued)
+            else:
+                await self._enqueue(id, queued)
             return
 
         def lane_after(turn: StoredTurn) -> Lane:
@@ -130,7 +135,7 @@ class Caller:
         def busy(state: str) -> ConversationBusy:
             return ConversationBusy(
                 f"Conversation {id!r} has a turn {state}. Steer it with send(), "
-                "wait() or cancel() first, or pass if_busy='queue'."
+                "wait() or cancel() first, or pass if_busy='queue' or 'steer'."
             )
 
         async def when_active(turn: StoredTurn) -> bool:
@@ -186,15 +191,37 @@ class Caller:
                 queue = self._queue_of(turn.stored)
                 await turn.submit([prompt], queue=queue, wakes_a_pause=False)
                 return
-            entries = commands.prompt(journal, prompt.content, time(), prompt.id)
-            lane = Lane(prompt.priority, prompt.tenant)
-            await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
+            await self._begin_turn(turn, prompt)
 
         needs_a_worker = await self._act(id, when_active, when_stopped)
         if interrupted:
             await self._wait_until_stopped(id, command, first=interrupted.first)
         if needs_a_worker:
             await self._wake(id)
+
+    async def _start_or_steer(self, id: str, prompt: Queued) -> None:
+        """Have a prompt steer the turn in progress. With none, start its turn."""
+        command = Send(prompt.id, prompt.content)
+
+        async def when_stopped(turn: HeldTurn) -> None:
+            if turn.conversation.turn.journal.has_input(prompt.id):
+                return
+            if turn.can_go_on:
+                await self._steer(turn, command)
+            else:
+                await self._begin_turn(turn, prompt)
+
+        if await self._act(id, lambda turn: self._post(turn, command), when_stopped):
+            await self._wake(id)
+
+    async def _begin_turn(self, turn: HeldTurn, prompt: Queued) -> None:
+        entries = commands.prompt(turn.conversation.turn.journal, prompt.content, time(), prompt.id)
+        lane = Lane(prompt.priority, prompt.tenant)
+        await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
+
+    async def _steer(self, turn: HeldTurn, command: Send) -> None:
+        entries = _commands.entries_of(command, turn.conversation.turn.journal)
+        await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=False)
 
     def watch(
         self, id: str, after: str | None = None
@@ -238,11 +265,9 @@ class Caller:
         command = Send(uuid4().hex if prompt_id is None else prompt_id, prompt_blocks(text))
 
         async def when_stopped(turn: HeldTurn) -> None:
-            journal = turn.conversation.turn.journal
-            if not journal.turns:
+            if not turn.conversation.turn.journal.turns:
                 raise KeyError(id)
-            entries = _commands.entries_of(command, journal)
-            await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=False)
+            await self._steer(turn, command)
 
         if await self._act(id, lambda turn: self._post(turn, command), when_stopped):
             await self._wake(id)

@@ -8,7 +8,7 @@ from .._journal.content import Prompt
 from ..events import Event
 from ._snapshot import TurnSnapshot
 
-IfBusy: TypeAlias = Literal["reject", "queue", "interrupt"]
+IfBusy: TypeAlias = Literal["reject", "queue", "steer", "interrupt"]
 Definitions: TypeAlias = Sequence[Mapping[str, Any]]
 
 
