@@ -14,6 +14,7 @@ from ._errors import (
     RequestRejected,
     RunError,
     StoreError,
+    TooLate,
     ToolError,
     UnexpectedStop,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "Run",
     "RunError",
     "StoreError",
+    "TooLate",
     "Tool",
     "ToolError",
     "ToolNext",

@@ -172,13 +172,18 @@ class Conversation:
         """
         await self.decide(Decision(call_id, "answer", value, by))
 
+    async def time_out(self, call_id: str, *, by: str | None = None) -> None:
+        """End a wait now as its deadline would, so that a test need not wait for that."""
+        await self.decide(Decision(call_id, "time_out", by=by))
+
     async def decide(self, *decisions: Decision) -> None:
         """Record several decisions in one write, all or none. A run in progress acts on them.
 
         If only some of the pending calls are decided, those run, and the turn pauses again.
 
-        Raises `ValueError` if one names a call that does not wait or has expired, is of the wrong
-        kind for its call, or gives a value that does not fit.
+        Raises `TooLate` if one names a call that was decided, has expired or was cancelled. Raises
+        a plain `ValueError` if it names any other that does not wait, is of the wrong kind for its
+        call, or gives a value that does not fit.
         """
         while self.turn.closing:
             await self.turn.closing.wait()

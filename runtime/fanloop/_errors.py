@@ -135,5 +135,12 @@ class ConversationBusy(RuntimeError):
     """Another run, or another holder of the store's lease, has the conversation."""
 
 
+class TooLate(ValueError):
+    """A decision has come for a call that was decided already, has expired or was cancelled.
+
+    Nothing has changed, and a repeat cannot succeed. So a webhook acknowledges it.
+    """
+
+
 class ToolError(Exception):
     """Raise it in a tool to fail the call with text that is meant for the model."""

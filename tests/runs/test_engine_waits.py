@@ -5,7 +5,7 @@ import pytest
 from runs_support import Gate, payer, words
 from support import contents, results, said, scripted, until
 
-from fanloop import Context, ConversationBusy, Deferred, tool
+from fanloop import Context, ConversationBusy, Deferred, TooLate, tool
 from fanloop.testing import call
 
 DAY = 86_400
@@ -80,30 +80,125 @@ async def test_a_sleep_ends_with_its_default_on_another_worker(engine, runs, cal
     assert contents(model.requests[1]) == ["awake"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["approval", "external", "deferred", "question", "held question"])
-async def test_a_wait_expires_and_a_late_decision_is_told_so(engine, runs, calling, kind):
+KINDS = ["approval", "external", "deferred", "question", "held question"]
+
+
+def expiring(kind, seconds):
     options = {
-        "approval": {"approval": True, "expires_after": 0.2},
-        "external": {"external": True, "expires_after": 0.2},
+        "approval": {"approval": True, "expires_after": seconds},
+        "external": {"external": True, "expires_after": seconds},
         "question": {"idempotent": True},
     }
 
     @tool(**options.get(kind, {}))
     async def work(ctx: Context[None]):
         if kind == "deferred":
-            return Deferred(expires_after=0.2)
+            return Deferred(expires_after=seconds)
         if "question" in kind:
-            return await ctx.ask("Which?", expires_after=0.2)
+            return await ctx.ask("Which?", expires_after=seconds)
         return "It has run."
 
-    agent, model = calling(work)
+    return work
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_wait_is_timed_out_before_its_deadline(engine, runs, calling, kind):
+    agent, model = calling(expiring(kind, DAY))
+    async with engine.worker(agent):
+        pending = await waiting_call(runs)
+        await runs.time_out("a", pending.id, by="the test")
+        assert "the test" in (await answered(runs)).to_json()
+        [result] = results(model.requests[1])
+        assert result["is_error"] and "in time" in result["content"]
+        with pytest.raises(TooLate, match="expired"):
+            await runs.deny("a", pending.id)
+
+
+async def test_a_time_out_gives_the_default_and_needs_a_deadline(engine, runs):
+    async def nap() -> Deferred:
+        return Deferred(expires_after=DAY, default="awake")
+
+    async def hang() -> Deferred:
+        return Deferred()
+
+    agent, model = scripted([call("nap"), call("hang")], "Done.", tools=[nap, hang])
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        timed, endless = (await runs.wait("a")).pending
+        with pytest.raises(ValueError, match="no deadline"):
+            await runs.time_out("a", endless.id)
+        await runs.answer("a", endless.id, "woken")
+        await runs.time_out("a", timed.id)
+        assert (await runs.wait("a")).status == "answered"
+    assert contents(model.requests[1]) == ["awake", "woken"]
+
+
+async def test_a_decision_that_is_late_is_told_from_one_that_is_wrong(engine, runs, calling):
+    async def refusal(decide, *arguments):
+        with pytest.raises(ValueError) as raised:
+            await decide(*arguments)
+        return raised.type
+
+    @tool(approval=True)
+    async def render() -> Deferred:
+        return Deferred()
+
+    agent, _ = calling(render)
+    async with engine.worker(agent):
+        id = (await waiting_call(runs)).id
+        await runs.wait("a")
+    assert await refusal(runs.answer, "a", id, "before its approval") is ValueError
+    await runs.approve("a", id)
+    assert await refusal(runs.approve, "a", id) is TooLate
+    assert await refusal(runs.answer, "a", id, "before it has run") is ValueError
+    async with engine.worker(agent):
+        await runs.wait("a")
+        assert await refusal(runs.approve, "a", id) is TooLate
+        assert await refusal(runs.answer, "a", "other", "film.mp4") is ValueError
+        with pytest.raises(ValueError, match="Conversation 'b' is unknown"):
+            await runs.answer("b", id, "film.mp4")
+        await runs.answer("a", id, "film.mp4")
+        assert await refusal(runs.answer, "a", id, "film.mp4") is TooLate
+        await answered(runs)
+        assert await refusal(runs.answer, "a", id, "film.mp4") is TooLate
+
+
+async def test_a_second_early_answer_is_too_late(engine, runs, calling):
+    refused = []
+
+    async def render(ctx: Context[None]) -> Deferred:
+        await runs.answer("a", ctx.call_id, "first")
+        with pytest.raises(TooLate) as raised:
+            await runs.answer("a", ctx.call_id, "second")
+        refused.append(raised.type)
+        return Deferred()
+
+    agent, model = calling(render)
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        await answered(runs)
+    assert contents(model.requests[1]) == ["first"] and refused
+
+
+async def test_an_answer_after_a_cancel_is_too_late(engine, runs, calling):
+    agent, _ = calling(expiring("deferred", DAY))
+    async with engine.worker(agent):
+        pending = await waiting_call(runs)
+        await runs.cancel("a")
+        with pytest.raises(TooLate, match="cancelled"):
+            await runs.answer("a", pending.id, "film.mp4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_wait_expires_and_a_late_decision_is_told_so(engine, runs, calling, kind):
+    agent, model = calling(expiring(kind, 0.2))
     async with engine.worker(agent):
         await runs.start("a", "Go.")
         await answered(runs)
         [result] = results(model.requests[1])
         assert result["is_error"]
-        with pytest.raises(ValueError, match=r"closed.*(expired|in time)"):
+        with pytest.raises(TooLate, match=r"closed.*(expired|in time)"):
             await runs.deny("a", result["tool_use_id"])
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from msgspec import to_builtins
+from msgspec import structs, to_builtins
 
+from .._errors import TooLate
 from .._journal import entries
 from .._journal.calls import CallState, OpenCall, WaitingCall, split_pending_id
 from .._journal.content import Block, calling_code, content_text, cut, encodable
@@ -32,15 +33,15 @@ class Decision:
 
     Attributes:
         call_id: The `id` of the pending call.
-        kind: `approve` a call that needs approval, `answer` an external one or a question, or
-            `deny` any.
+        kind: `approve` a call that needs approval, `answer` an external one or a question, `deny`
+            any, or `time_out` one that has a deadline.
         value: The answer, or the reason for a denial.
         by: Who decided. The journal keeps it, and the model does not see it.
         input: The arguments with which an approved call runs, in place of the model's.
     """
 
     call_id: str
-    kind: Literal["approve", "deny", "answer"]
+    kind: Literal["approve", "deny", "answer", "time_out"]
     value: Any = None
     by: str | None = None
     input: dict[str, Any] | None = None
@@ -96,7 +97,10 @@ def check_decisions(
         if found is None:
             pending = [each.call.pending_id for each in journal.waiting_calls()]
             state = why_not_pending(decision.call_id, journal)
-            raise ValueError(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
+            error = TooLate if _is_too_late(decision, journal) else ValueError
+            raise error(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
+        if decision.kind == "approve" and found.call.was_approved:  # it now waits for a result
+            raise TooLate(f"Call {decision.call_id!r} is already decided: it was approved.")
         if found.call.wait:
             _check_fits(decision, found.call.block, found.call.wait, at)
         yield decision, found
@@ -129,6 +133,17 @@ def _is_early_answer(decision: Decision, call: OpenCall, journal: Journal) -> bo
     return not _waits_for_subagent(call.id, journal)
 
 
+def _is_too_late(decision: Decision, journal: Journal) -> bool:
+    """Whether a decision that no call awaits has missed its time, and is not wrong or early."""
+    call_id, question = split_pending_id(decision.call_id)
+    call = next((call for call, _ in journal.open_calls() if call.id == call_id), None)
+    if call is None:
+        return call_id in journal.call_ids
+    if question:
+        return question <= len(call.answers)
+    return call.early_answer is not None or (decision.kind != "answer" and call.was_approved)
+
+
 def _waits_for_subagent(call_id: str, journal: Journal) -> bool:
     found = journal.find_call(call_id)
     if found is None:
@@ -141,7 +156,11 @@ def _waits_for_subagent(call_id: str, journal: Journal) -> bool:
 def _check_fits(decision: Decision, call: Block, wait: entries.Waiting, at: float) -> None:
     subject = f"Call {decision.call_id!r}"
     if wait.expires_at is not None and wait.expires_at <= at:
-        raise ValueError(f"{subject} was closed: it expired {at - wait.expires_at:.0f} s ago.")
+        raise TooLate(f"{subject} was closed: it expired {at - wait.expires_at:.0f} s ago.")
+    if decision.kind == "time_out":
+        if wait.expires_at is None:
+            raise ValueError(f"{subject} has no deadline. Give it one with expires_after.")
+        return
     allowed = _KINDS_FOR[wait.kind]
     if decision.kind not in allowed:
         methods = " or ".join(f"{kind}()" for kind in allowed)
@@ -222,6 +241,9 @@ def _result_above(call_id: str, journal: Journal) -> entries.Answered | entries.
 def is_recorded(decision: Decision, journal: Journal) -> bool:
     """Whether the journal holds this very decision, whoever made it."""
     decision = as_json(decision)
+    if decision.kind == "time_out":
+        ending = _ending_of(decision.call_id, journal)
+        return ending is not None and ending.expired
     if _is_for_a_question(decision):
         ending = _ending_of(decision.call_id, journal)
         said = (None, _denial(decision)) if decision.kind == "deny" else (decision.value, None)
@@ -250,6 +272,8 @@ def record_decision(decision: Decision, call: OpenCall, at: float) -> list[entri
     by = decision.by
     if decision.kind == "approve":
         return [entries.Verdict(call.id, approved=True, at=at, by=by, input=decision.input)]
+    if decision.kind == "time_out" and call.wait:
+        return [structs.replace(record_expiry(call.wait, at), by=by)]
     if call.waits_for == "question":
         if decision.kind == "deny":
             return [entries.Answered(call.id, refusal=_denial(decision), at=at, by=by)]
@@ -268,7 +292,7 @@ def record_decision(decision: Decision, call: OpenCall, at: float) -> list[entri
     ]
 
 
-def record_expiry(wait: entries.Waiting, at: float) -> entries.Entry:
+def record_expiry(wait: entries.Waiting, at: float) -> entries.Answered | entries.CallResult:
     """The entry for a wait that has reached its deadline."""
     if wait.kind == "question":
         return entries.Answered(wait.id, refusal="No answer came in time.", at=at, expired=True)

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import anyio
 
-from .. import Conversation, ConversationBusy, Decision
+from .. import Conversation, ConversationBusy, Decision, TooLate
 from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
 from .._journal.content import Prompt, content_text
@@ -286,13 +286,18 @@ class Caller:
         """Answer a question, or give the result of an external call, as `decide` does."""
         await self.decide(id, Decision(call_id, "answer", value, by))
 
+    async def time_out(self, id: str, call_id: str, *, by: str | None = None) -> None:
+        """End a wait now as its deadline would, so that a test need not wait for that."""
+        await self.decide(id, Decision(call_id, "time_out", by=by))
+
     async def decide(
         self, id: str, *decisions: Decision, client_tools: Definitions | None = None
     ) -> None:
         """Store decisions, all or none, and have the turn go on.
 
-        Raises `ValueError` if one names a call that does not wait. So of two decisions on one call,
-        from whatever processes, exactly one succeeds. A decision after a `cancel` raises too.
+        Of two decisions on one call, from whatever processes, exactly one succeeds. The other
+        raises `TooLate`, as does one after a deadline or a `cancel`. A wrong id, kind or value
+        raises a plain `ValueError`.
 
         Args:
             client_tools: They take the place of those that the turn has, as given to `start`.
@@ -313,7 +318,7 @@ class Caller:
             journal = conversation.turn.journal
             posted = _commands.decode(turn.commands)
             if _commands.has_cancel(posted, journal):
-                raise ValueError(f"The turn of {id!r} is being cancelled, so no call waits.")
+                raise TooLate(f"The turn of {id!r} is being cancelled, so no call waits.")
             conversation.turn.extend(_commands.missing_entries(posted, journal))
             deadline = deadline or journal.next_deadline
             is_running = _commands.concerns_a_running_call(command, journal)
@@ -321,7 +326,10 @@ class Caller:
             return await self._post(turn, command, posted=turn.posted, length=turn.length)
 
         async def when_stopped(turn: HeldTurn) -> None:
-            entries = _commands.entries_of(command, turn.conversation.turn.journal)
+            journal = turn.conversation.turn.journal
+            if not journal.entries:
+                raise ValueError(f"Conversation {id!r} is unknown, so no call of it waits.")
+            entries = _commands.entries_of(command, journal)
             await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=True)
 
         if await self._act(id, when_active, when_stopped):

@@ -49,6 +49,9 @@ class RunsLike(Protocol):
     async def answer(self, id: str, call_id: str, value: Any, *, by: str | None = None) -> None:
         """Answer a question, or give the result of an external call."""
 
+    async def time_out(self, id: str, call_id: str, *, by: str | None = None) -> None:
+        """End a wait now as its deadline would."""
+
     async def decide(
         self, id: str, *decisions: Decision, client_tools: Definitions | None = None
     ) -> None:
