@@ -4,6 +4,8 @@ import json
 import re
 import socket
 import sys
+import time
+from datetime import datetime
 from pathlib import Path
 from uuid import uuid4
 
@@ -84,6 +86,8 @@ def test_a_listing_has_each_status_cost_error_and_wait(new_store):
     assert [each["id"] for each in listed("--prefix", "ada/", "--offset", "1")] == ["ada/1"]
     assert turns("list", "--older", "1h") == "No conversation matches.\n"
     assert turns("expire", "--older", "1h") == "Deleted 0 conversations.\n"
+    assert turns("expire", "--older", "1h", "--dry-run") == "No conversation matches.\n"
+    assert turns("expire", "--older", "0s", "--dry-run").splitlines()[1:] == [answered, failed]
     assert turns("expire", "--older", "0s") == "Deleted 2 conversations.\n"
     assert turns("cancel", "ada/1") == "ada/1 is cancelled.\n"
 
@@ -113,6 +117,63 @@ def test_decisions_reach_the_turns_own_queue_and_are_drawn_after_its_events_have
     usd = sum(charge.usd or 0 for charge in conversation.charges())
     assert re.search(rf"Time: .*retries .*people and jobs .* Cost: \${usd:.4f}\.", shown)
     assert json.loads(turns("show", "a", "--json"))["usd"] == pytest.approx(usd)
+
+
+def test_waiting_calls_are_listed_by_their_own_age_whatever_has_come_since(new_store, monkeypatch):
+    async def steer():
+        async with new_store() as store:
+            await Runs(store, None).send("old", "Any news?")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fanloop._calls.gate.time", lambda: time.time() - 7200)
+        [old] = work(new_store, "old", "Refund.", call("refund", order=7)).pending
+    job, question = work(new_store, "new", "Go.", [call("lookup", key="k"), call("book")]).pending
+    anyio.run(steer)
+
+    assert turns("waiting", "--older", "3h") == "No waiting call matches.\n"
+    _, first, second, third = turns("waiting").splitlines()
+    assert re.fullmatch(rf'old +{old.id} +approval +2\.0 h +never +refund {{"order": 7}}', first)
+    assert re.fullmatch(rf"new +{job.id} +external .* never +lookup .*", second)
+    assert re.fullmatch(rf'new +{question.id} +question .* min +book .*"How many seats\?"', third)
+    for options, expected in [
+        (["--older", "1h"], [old]),
+        (["--kind", "question"], [question]),
+        (["--prefix", "n"], [job, question]),
+    ]:
+        lines = turns("waiting", "--json", *options).splitlines()
+        assert [json.loads(line)["call"]["id"] for line in lines] == [each.id for each in expected]
+
+
+def test_a_waiting_call_of_a_subagent_is_listed(new_store):
+    inner, _ = scripted(call("refund", order=7), tools=[refund])
+    agent, _ = scripted(call("helper", task="Go."), tools=[inner.as_tool("helper", "Helps.")])
+    conversation = anyio.run(agent.run, "Go.").conversation
+    add(new_store, "a", conversation)
+    [inner_call] = [item for item in conversation.transcript()[-1].subagent if item.type == "call"]
+    waiting = json.loads(turns("waiting", "--json"))
+    assert waiting["call"]["via"] == ["helper"]
+    since = datetime.fromisoformat(waiting["since"]).timestamp()
+    assert since == pytest.approx(inner_call.waits[0].time, abs=1e-5, rel=0)
+
+
+def test_a_cancel_names_the_jobs_that_it_leaves_running(new_store):
+    work(new_store, "a", "Go.", [call("lookup", key="k"), call("refund", order=7)])
+    assert turns("cancel", "a").splitlines() == [
+        "a is cancelled.",
+        'This does not stop the job of lookup {"key": "k"}',
+    ]
+
+
+def test_all_failed_turns_are_retried_though_one_cannot_be(new_store):
+    add(new_store, "a/0", work(new_store, "b/1", "Hello.", Failure(401)))
+    for id in "a/1", "a/2":
+        work(new_store, id, "Hello.", Failure(401))
+    work(new_store, "a/3", "Hello.", "Hi.")
+    code, out, err = fanloop("turns", "retry", "--failed", "--prefix", "a/", "--newer", "1h")
+    assert (code, out) == (15, "a/1 is queued.\na/2 is queued.\n")
+    assert "'a/0' has never been in a queue" in err and "1 of 3" in err
+    assert turns("retry", "--failed", "--queue", "mail") == "b/1 is queued.\na/0 is queued.\n"
+    assert turns("retry", "--failed") == "No failed turn matches.\n"
 
 
 def test_a_user_who_has_no_name_can_decide(new_store, monkeypatch):
@@ -217,7 +278,7 @@ def test_a_conversation_of_no_queue_is_left_to_its_program(new_store):
 def test_text_from_outside_stays_text(new_store):
     steps = [HOSTILE, call("refund", order=1, note=HOSTILE)]
     [pending] = work(new_store, HOSTILE, HOSTILE, steps).pending
-    outputs = [turns("list"), turns("list", "--json")]
+    outputs = [turns("list"), turns("list", "--json"), turns("waiting"), turns("waiting", "--json")]
     for command in ("show", "follow"):
         outputs += [turns(command, HOSTILE), turns(command, HOSTILE, "--json")]
     outputs += [turns("deny", HOSTILE, pending.id, HOSTILE), turns("show", HOSTILE)]
@@ -246,6 +307,9 @@ def test_bad_input_is_named_and_changes_nothing(new_store):
         (["approve", "a", pending.id, "--input", "null"], "--input takes a JSON object"),
         (["answer", "a", pending.id, "yes"], "'approval'"),
         (["retry", "a"], "is paused"),
+        (["retry"], "either an ID or --failed"),
+        (["retry", "a", "--failed"], "either an ID or --failed"),
+        (["retry", "a", "--newer", "1h"], "go with --failed"),
         (["list", "--status", "faild"], "'faild'"),
         (["expire", "--older", "30"], "'30' is no age"),
         (["expire"], "--older"),

@@ -3,24 +3,25 @@
 import json
 import os
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any
 
 import msgspec
 from anyio import to_thread
 
-from fanloop import Decision
+from fanloop import ConversationBusy, Decision
 from fanloop.runs import Runs
 from fanloop.stores import PostgresStore, SQLiteStore, Store, Summary
 
 from . import _summaries
 from ._drive import run_until_stopped
-from ._exits import Exit
+from ._exits import SOME_FAILED, Exit
 from ._journal_view import draw_conversation
 from ._screen import Screen
 from ._text import duration, one_line, safe
+from ._waiting import describe_call, draw_waiting, find_waiting
 
 _TEMPORAL = "temporal:"  # begins the names of Temporal's queues in a store
 
@@ -68,6 +69,22 @@ async def list_conversations(store: Store, screen: Screen, as_json: bool, **filt
     if len(summaries) == filters["limit"]:
         next_page = filters["offset"] + len(summaries)
         await to_thread.run_sync(screen.aside, f"There may be more: --offset {next_page}")
+
+
+async def list_waiting(
+    store: Store,
+    screen: Screen,
+    prefix: str,
+    kinds: Sequence[str],
+    before: datetime | None,
+    as_json: bool,
+) -> None:
+    found = await find_waiting(store, prefix, kinds)
+    waiting = [each for each in found if before is None or each.since < before]
+    if as_json:
+        await _write_json(*(each._asdict() for each in waiting))
+    else:
+        await to_thread.run_sync(draw_waiting, screen.console, waiting)
 
 
 async def list_queues(store: Store, screen: Screen, as_json: bool) -> None:
@@ -129,26 +146,62 @@ async def retry(store: Store, screen: Screen, id: str, queue: str | None) -> Non
         raise Exit(f"{id!r} is {summary.status}, so there is nothing to retry.")
     if summary.status == "sleeping" and queue not in (None, summary.queue):
         raise Exit(f"{id!r} is sleeping in its queue. Cancel it before you move it to another.")
+    await _resume(store, screen, summary, queue)
+
+
+async def retry_failed(store: Store, screen: Screen, queue: str | None, **filters: Any) -> None:
+    """Retry each failed turn, the oldest first. One that is refused does not stop the rest."""
+    failed = await store.list(status="failed", **filters)
+    if not failed:
+        await to_thread.run_sync(screen.say, "No failed turn matches.")
+    refused = 0
+    for summary in reversed(failed):
+        try:
+            with suppress(KeyError):  # it was deleted meanwhile
+                await _resume(store, screen, summary, queue)
+        except (Exit, ConversationBusy) as error:
+            refused += 1
+            await to_thread.run_sync(screen.aside, one_line(str(error)))
+    if refused:
+        raise Exit(f"{refused:,} of {len(failed):,} could not be retried.", SOME_FAILED)
+
+
+async def _resume(store: Store, screen: Screen, summary: Summary, queue: str | None) -> None:
+    """Queue a turn again, unless its conversation has changed since `summary`."""
     queue = summary.queue if queue is None else queue
     if queue is None:
         raise Exit(
-            f"{id!r} has never been in a queue. Resume it from its program, "
+            f"{summary.id!r} has never been in a queue. Resume it from its program, "
             "or name the queue of workers that have its agent with --queue."
         )
-    await Runs(store, None, queue=queue).start(id, if_entries=summary.entries)
-    await _report(store, screen, id)
+    await Runs(store, None, queue=queue).start(summary.id, if_entries=summary.entries)
+    await _report(store, screen, summary.id)
 
 
 async def cancel(store: Store, screen: Screen, id: str) -> None:
     summary = await store.summary(id)
     if summary.status not in (*_summaries.IN_PROGRESS, "paused", "unfinished", "cancelled"):
         raise Exit(f"{id!r} is {summary.status}, so there is nothing to cancel.")
+    pending = (await Runs(store, None).read(id)).pending if summary.waits_for else []
     if summary.queue:
         await Runs(store, None, queue=summary.queue).cancel(id)
     else:
         async with store.open(id) as conversation:
             await conversation.cancel()
     await _report(store, screen, id)
+    for call in pending:
+        if call.kind == "external":
+            line = f"This does not stop the job of {describe_call(call)}"
+            await to_thread.run_sync(screen.say, line, "yellow")
+
+
+async def preview_expiry(store: Store, screen: Screen, before: datetime, prefix: str) -> None:
+    """List what `expire` would delete, if nobody has it open then."""
+    ended = await store.list(
+        prefix, status=["answered", "failed", "cancelled", "empty"], before=before
+    )
+    doomed = [summary for summary in ended if not summary.waits_for]
+    await to_thread.run_sync(_summaries.draw_conversations, screen.console, doomed)
 
 
 async def expire(store: Store, screen: Screen, before: datetime, prefix: str) -> None:

@@ -37,7 +37,7 @@ def draw_conversations(console: Console, summaries: Sequence[Summary]) -> None:
         for each in summaries
     ]
     styles = [_STYLES.get(each.status, "") for each in summaries]
-    _draw_table(console, ("id", "status", "changed", "cost", ""), rows, styles)
+    draw_table(console, ("id", "status", "changed", "cost", "why"), rows, styles)
 
 
 def draw_queues(console: Console, queues: Sequence[QueueSummary]) -> None:
@@ -53,7 +53,7 @@ def draw_queues(console: Console, queues: Sequence[QueueSummary]) -> None:
         for queue in queues
     ]
     heads = ("queue", "queued", "running", "sleeping", "oldest wait")
-    _draw_table(console, heads, rows, [""] * len(rows))
+    draw_table(console, heads, rows, [""] * len(rows))
 
 
 def _detail(summary: Summary) -> str:
@@ -64,7 +64,7 @@ def _detail(summary: Summary) -> str:
     return one_line(", ".join(parts), limit=200)
 
 
-def _draw_table(
+def draw_table(
     console: Console, heads: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence[str]
 ) -> None:
     """One line for each row, however narrow the console is, so that `grep` finds it whole."""

@@ -16,6 +16,7 @@ from ._operator import operate
 from ._pauses import login
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_KINDS = ("approval", "external", "question")
 
 
 def age(text: str) -> datetime:
@@ -79,6 +80,23 @@ def list_(location: str, status: tuple[str, ...], **options: Any) -> None:
     operate(location, operator.list_conversations, status=status or None, **options)
 
 
+@_command("waiting")
+@click.option(
+    "--kind",
+    "kinds",
+    type=click.Choice(_KINDS),
+    multiple=True,
+    default=_KINDS,
+    help="Can be repeated.",
+)
+@_prefix
+@click.option("--older", "before", type=age, help="Only those that have waited so long, as in 2h.")
+@_json
+def waiting(location: str, **options: Any) -> None:
+    """List the calls that wait, the longest to wait first."""
+    operate(location, operator.list_waiting, **options)
+
+
 @_command("queues")
 @_json
 def queues(location: str, as_json: bool) -> None:
@@ -140,11 +158,21 @@ def answer(location: str, id: str, call_id: str, value: str, is_json: bool, by: 
 
 
 @_command("retry")
-@_id
+@click.argument("id", required=False)
+@click.option("--failed", is_flag=True, help="Every failed turn, in place of ID.")
+@_prefix
+@click.option("--newer", "after", type=age, help="Only those changed within this time.")
 @click.option("--queue", metavar="NAME", help="Send it to this queue, in place of its own.")
-def retry(location: str, **options: Any) -> None:
+def retry(location: str, id: str | None, failed: bool, queue: str | None, **filters: Any) -> None:
     """Queue a turn again that has failed, was cancelled or is asleep."""
-    operate(location, operator.retry, **options)
+    if failed == (id is not None):
+        raise click.UsageError("Give either an ID or --failed.")
+    if failed:
+        operate(location, operator.retry_failed, queue=queue, **filters)
+    elif any(filters.values()):
+        raise click.UsageError("--prefix and --newer go with --failed.")
+    else:
+        operate(location, operator.retry, id=id, queue=queue)
 
 
 @_command("cancel")
@@ -157,6 +185,7 @@ def cancel(location: str, id: str) -> None:
 @_command("expire")
 @click.option("--older", "before", type=age, required=True, help="Such as 30d.")
 @_prefix
-def expire(location: str, **options: Any) -> None:
-    """Delete old conversations whose last turn has ended, for good."""
-    operate(location, operator.expire, **options)
+@click.option("--dry-run", is_flag=True, help="List them, and delete nothing.")
+def expire(location: str, dry_run: bool, **options: Any) -> None:
+    """Delete old conversations whose last turn has ended or failed, for good."""
+    operate(location, operator.preview_expiry if dry_run else operator.expire, **options)
