@@ -349,3 +349,22 @@ async def test_a_conversation_of_no_store_has_no_id(calling):
     agent, _ = calling(look)
     await agent.run("Go.")
     assert ids == [None]
+
+
+@pytest.mark.parametrize("idles", ["Started.", call("wait")], ids=["text", "wait"])
+async def test_steering_is_read_while_a_job_waits_in_the_background(engine, runs, idles):
+    @tool(background_after=60)
+    async def render() -> Deferred:
+        return Deferred(expires_after=DAY)
+
+    agent, model = scripted(call("render"), idles, "Noted.", "Done.", tools=[render])
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        [pending] = (await runs.wait("a")).pending
+        assert len(model.requests) == 2
+        for _ in range(2):
+            await runs.send("a", "It is worse.", prompt_id="worse")
+            assert (await runs.wait("a")).pending == [pending]
+            assert len(model.requests) == 3 and "It is worse." in said(model.requests[2])
+        await runs.answer("a", pending.id, "film.mp4")
+        await answered(runs)

@@ -432,7 +432,11 @@ class Scheduler:
         tool = execution.tool
         outcome = execution.outcome
         if outcome.kind == "paused":
+            may_background = execution in self._round_deadlines
             self._park(execution)
+            if may_background and outcome.wait and outcome.wait.kind == "external":
+                # The job goes to the background now, since a pause would hold the round for good.
+                self._round_deadlines[execution] = self._environment.loop.now()
             self._has_new_waits = True
         elif execution in self._plan.running:
             self._plan.finish(execution)

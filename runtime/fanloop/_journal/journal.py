@@ -194,6 +194,12 @@ class Journal:
         return bool(self._inbox.steering)
 
     @property
+    def is_round_held(self) -> bool:
+        """Whether a call that waits for somebody keeps the model from being asked again."""
+        outermost = (path[0].call["id"] if path else call.id for call, path in self.waiting_calls())
+        return not self._calls.awaited.isdisjoint(outermost)
+
+    @property
     def has_held_input(self) -> bool:
         """Whether steering or the result of a background call waits for a `Delivery`."""
         return bool(self._inbox.steering or self._inbox.late_results)

@@ -16,6 +16,9 @@ class Deferred:
     goes on to return a result of its own or to raise. Give it to `Runs.answer`, or to the
     conversation object that the run has.
 
+    If the tool has `background_after`, the model goes on at once, and the turn pauses when the
+    model has nothing left to do. Under `Runs`, steering then wakes it.
+
     With `expires_after` and a `default`, and no job, this is a sleep that outlives its process.
 
     Args:

@@ -220,8 +220,10 @@ class Caller:
         await turn.submit(entries, queue=self._queue, wakes_a_pause=True, lane=lane)
 
     async def _steer(self, turn: HeldTurn, command: Send) -> None:
-        entries = _commands.entries_of(command, turn.conversation.turn.journal)
-        await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=False)
+        journal = turn.conversation.turn.journal
+        can_be_read = not (journal.is_round_held or journal.has_input(command.id))
+        entries = _commands.entries_of(command, journal)
+        await turn.submit(entries, queue=self._queue_of(turn.stored), wakes_a_pause=can_be_read)
 
     def watch(
         self, id: str, after: str | None = None
@@ -252,8 +254,9 @@ class Caller:
     async def send(self, id: str, text: Prompt, *, prompt_id: str | None = None) -> None:
         """Steer the last turn. The text is stored when this returns.
 
-        A turn that has just been answered goes on. One that is paused, asleep, cancelled or failed
-        keeps the text for when it is resumed.
+        A turn that has just been answered goes on, and so does one that waits only for calls in the
+        background. One that is otherwise paused, or asleep, cancelled or failed, keeps the text for
+        when it is resumed.
 
         Args:
             prompt_id: A text whose id the conversation has already is ignored.
