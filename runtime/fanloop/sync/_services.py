@@ -108,6 +108,7 @@ class SyncRuns(_SyncService):
     approve = _waited_for(Caller.approve)
     deny = _waited_for(Caller.deny)
     answer = _waited_for(Caller.answer)
+    time_out = _waited_for(Caller.time_out)
     decide = _waited_for(Caller.decide)
     cancel = _waited_for(Caller.cancel)
     wait = _waited_for(Caller.wait)
