@@ -56,6 +56,38 @@ async def test_a_higher_priority_goes_first(new_store):
         assert await order_of(store, priorities) == ["high", "old", "new", "low"]
 
 
+async def test_background_turns_leave_a_fifth_of_a_worker_to_the_others(new_store):
+    holder = Holder(10)
+    async with new_store() as store, holder.worker(store, max_turns=10) as runs:
+        for number in range(12):
+            await runs.start(f"job{number}", "Go.", priority=-1)
+        while len(holder.taken) < 8:
+            await anyio.sleep(0.001)
+        await runs.start("plain", "Go.")
+        await runs.start("urgent", "Go.", priority=1)
+        with anyio.fail_after(10):
+            await holder.has_all.wait()
+        [queue] = await store.queues()
+    assert {id for _, id in holder.taken[8:]} == {"plain", "urgent"}
+    assert (queue.queued, queue.running) == (4, 10)
+
+
+async def test_background_turns_are_not_left_to_a_worker_that_has_no_place_for_them(
+    new_store, monkeypatch
+):
+    monkeypatch.setattr("fanloop.runs._sharing._PATIENCE", 1e6)
+    small = Holder(4)
+    large = Holder(20)
+    async with new_store() as store, small.worker(store, max_turns=5) as runs:
+        for number in range(24):
+            await runs.start(str(number), "Go.", priority=-1)
+        await small.has_all.wait()
+        async with new_store() as other, large.worker(other):
+            with anyio.fail_after(10):
+                await large.has_all.wait()
+        assert len(small.taken) == 4
+
+
 async def test_tenants_take_turns_even_if_one_look_cannot_see_them_all(new_store, monkeypatch):
     monkeypatch.setattr("fanloop.runs._worker._AT_ONCE", 2)
     ids = [tenant + number for tenant in "abcdé" for number in "12"]

@@ -38,7 +38,8 @@ class Runs(Caller):
         run: An agent, or `async run(id, conversation)`, which must resume the conversation as
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.
         grace: Seconds that running side effects get when the block is left, or a write has failed.
-        max_turns: How many turns this process works on at once. Further ones wait.
+        max_turns: How many turns this process works on at once. Further ones wait. Those with a
+            priority below 0 leave a fifth of the places free.
         attempts: How many workers in a row a turn may lose before it is given up.
         retry_for: Seconds for which a turn whose model cannot be reached sleeps and is tried again.
             They count from its first sleep, and end in a last try. With 0 it fails at once.

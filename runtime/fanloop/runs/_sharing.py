@@ -10,6 +10,21 @@ _HEAD_START = 2  # turns that a worker may have more than its peers, so a lone t
 _PATIENCE = 1  # seconds for which a turn is left to other workers
 
 
+def places_for(priority: int, max_turns: int) -> int:
+    """How many turns a worker may have once it has taken one of this priority.
+
+    Background turns leave a fifth of it free, as they do of a rate limit. They may wait at that
+    limit for hours, and no running turn is stopped to make room.
+    """
+    return max_turns - max_turns // 5 if priority < 0 else max_turns
+
+
+def fitting(due: Sequence[DueTurn], turns: int, max_turns: int) -> int:
+    """How many of the due turns a worker that has `turns` has places for, the highest first."""
+    priorities = sorted((turn.priority for turn in due), reverse=True)
+    return sum(load < places_for(each, max_turns) for load, each in enumerate(priorities, turns))
+
+
 class TenantShares:
     """Owns the count of each tenant's turns in one worker, and which tenant is next.
 
@@ -67,17 +82,18 @@ class WorkerShares:
         loads = [
             (peer.turns, peer.max_turns)
             for peer in peers
-            if peer.turns < peer.max_turns and (peer.name, peer.expires) not in self._absent
+            if (peer.name, peer.expires) not in self._absent
         ]
         heapq.heapify(loads)
         share = 0
-        for _ in due:
+        for priority in sorted((turn.priority for turn in due), reverse=True):
+            while loads and loads[0][0] >= places_for(priority, loads[0][1]):
+                heapq.heappop(loads)
             if not loads or turns + share <= loads[0][0] + _HEAD_START:
                 share += 1
                 continue
-            load, max_turns = heapq.heappop(loads)
-            if load + 1 < max_turns:
-                heapq.heappush(loads, (load + 1, max_turns))
+            load, max_turns = loads[0]
+            heapq.heapreplace(loads, (load + 1, max_turns))
         if share == len(due):
             self._left_since = {}
         return share

@@ -16,7 +16,7 @@ from ..stores._turn_store import DueTurn, Presence
 from ._held import HeldTurn, Resume
 from ._poller import Poller
 from ._pruning import prune
-from ._sharing import TenantShares, WorkerShares
+from ._sharing import TenantShares, WorkerShares, fitting, places_for
 
 _LOOK_SECONDS = 0.2  # for turns that other processes have queued or left
 _LONGEST_PRUNING_INTERVAL = 30
@@ -59,7 +59,7 @@ class Worker:
         self._hold = hold
         self._resume = resume
         self._grace = grace
-        self._max_turns = max_turns
+        self._max_turns = int(min(max_turns, 2**31))
         self._attempts = attempts
         self._pruning_interval = min(max(keep_events / 2, _LOOK_SECONDS), _LONGEST_PRUNING_INTERVAL)
         self._turns: dict[str, HeldTurn | None] = {}  # `None` until its lease is ours
@@ -90,7 +90,7 @@ class Worker:
         is_wanted = (
             self._is_line_empty
             and self._turn_store.service(Poller).is_alone
-            and len(self._turns) < self._max_turns
+            and self._has_place_for(turn.stored.priority)
             and turn.stored.queue == self._queue
             and not (id in self._turns or id in self._resting or self._stopping.is_set())
         )
@@ -136,8 +136,7 @@ class Worker:
             await anyio.sleep(_PRESENCE_SECONDS / 3)
 
     def _attend(self, seconds: float) -> None:
-        max_turns = int(min(self._max_turns, 2**31))
-        self._turn_store.attend(Presence(self._queue, max_turns, seconds))
+        self._turn_store.attend(Presence(self._queue, self._max_turns, seconds))
 
     async def _search(self) -> None:
         while True:
@@ -155,7 +154,7 @@ class Worker:
         """Take our share of the turns that are due. Says whether to look again soon."""
         self._has_backlog = True
         claiming = sum(turn is None for turn in self._turns.values())
-        room = int(min(self._max_turns - len(self._turns), _AT_ONCE - claiming))
+        room = min(self._max_turns - len(self._turns), _AT_ONCE - claiming)
         if room <= 0:
             self._is_line_empty = False
             return claiming > 0
@@ -165,9 +164,11 @@ class Worker:
         look = await self._turn_store.look(self._queue, lanes=_AT_ONCE, depth=depth, after=after)
         if look.has_turns_to_wake:
             await self._turn_store.wake(self._queue)
-        peers = await self._turn_store.peers(self._queue) if look.turns else []
+        is_any_wanted = any(self._has_place_for(turn.priority) for turn in look.turns)
+        peers = await self._turn_store.peers(self._queue) if is_any_wanted else []
         due = self._worth_taking(look.turns)
-        room = int(min(room, self._max_turns - len(self._turns)))  # callers may have handed us some
+        # Callers may have handed us turns since `room` was counted.
+        room = min(room, fitting(due, len(self._turns), self._max_turns))
         self._has_backlog = len(due) > room
         share = self._workers.ours(due, len(self._turns), peers, anyio.current_time())
         for turn in self._tenants.choose(due, min(room, share)):
@@ -177,7 +178,7 @@ class Worker:
             self._start(turn.id, turn.tenant, self._hold(turn.id))
         has_more = look.has_turns_to_wake or len(due) > min(room, share) or len(due) >= _AT_ONCE
         self._is_line_empty = not has_more
-        return has_more
+        return look.has_turns_to_wake or (has_more and (room > 0 or not due))
 
     def _worth_taking(self, found: list[DueTurn]) -> list[DueTurn]:
         """Leave out the turns that this worker has, or that must wait.
@@ -235,4 +236,7 @@ class Worker:
 
     def _has_room(self) -> bool:
         """Whether any turn that is due could begin here now, even one for its last try."""
-        return len(self._turns) < self._max_turns and self._suspect is None
+        return self._has_place_for(priority=-1) and self._suspect is None
+
+    def _has_place_for(self, priority: int) -> bool:
+        return len(self._turns) < places_for(priority, self._max_turns)
