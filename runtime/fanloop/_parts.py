@@ -9,6 +9,7 @@ from ._event_loop import EventLoop
 from ._settings import Limits
 from ._timeouts import Timeouts
 from ._turn.ledger import Ledger
+from ._turn.supervisor import Supervisor
 from ._turn.turn import Turn
 
 
@@ -17,11 +18,13 @@ class Standing(NamedTuple):
 
     Attributes:
         seniority: The lower, the earlier its outermost run began.
+        supervisor: That of the outermost run's turn, by which an engine knows its own requests.
     """
 
     priority: int
     tenant: str | None
     seniority: int
+    supervisor: Supervisor | None = None
 
 
 class RunParts(Struct, frozen=True, kw_only=True):

@@ -48,6 +48,7 @@ async def test_the_gauges_follow_the_queues_and_end_with_the_block(new_store):
                 ("turns", "mail", "queued"): 2,
                 ("turns", "mail", "running"): 1,
                 ("turns", "mail", "sleeping"): 1,
+                ("rate_limited", "mail"): 0,
                 ("oldest_wait", "mail"): pytest.approx(7200, abs=60),
             }
         assert gauges(reader) == {}
@@ -55,6 +56,6 @@ async def test_the_gauges_follow_the_queues_and_end_with_the_block(new_store):
         async with QueueMetrics(store, interval=0.01, meter_provider=provider):
             for id in "abcd":
                 await runs.cancel(id)
-            await until(lambda: [*gauges(reader).values()] == [0] * 4)
+            await until(lambda: [*gauges(reader).values()] == [0] * 5)
             await sql(new_store, "ALTER TABLE @journals RENAME holder TO gone")
             await until(lambda: not gauges(reader))

@@ -7,12 +7,12 @@ import anyio
 import pytest
 from runs_support import payer
 from services import sql
-from support import scripted
+from support import MODEL, scripted
 
-from fanloop import ConversationBusy
+from fanloop import Agent, ConversationBusy
 from fanloop._request.admission.gate import Applicant
 from fanloop.runs import Runs
-from fanloop.testing import call
+from fanloop.testing import RateLimits, ScriptedModel, call
 
 
 async def order_of(store, ids):
@@ -126,11 +126,46 @@ async def test_turns_that_a_dead_worker_was_left_are_taken(new_store, monkeypatc
     monkeypatch.setattr("fanloop.runs._sharing._PATIENCE", 0.01)
     holder = Holder(8)
     async with new_store() as store, holder.worker(store) as runs:
-        await sql(new_store, "INSERT INTO @workers VALUES ('default', 'dead', 500, 1e12)")
+        await sql(new_store, "INSERT INTO @workers VALUES ('default', 'dead', 500, 1e12, 0)")
         for number in range(8):
             await runs.start(str(number), "Go.")
         await holder.has_all.wait()
     assert len({id for _, id in holder.taken}) == 8
+
+
+async def until_counted(store, expected):
+    """Wait until these are each queue's running turns, and those of them at a rate limit."""
+    with anyio.fail_after(10):
+        while expected != {q.name: (q.running, q.rate_limited) for q in await store.queues()}:
+            await anyio.sleep(0.005)
+
+
+async def test_any_process_sees_how_many_turns_wait_at_a_rate_limit(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._worker._REPORT_SECONDS", 0.005)
+    model = ScriptedModel(respond=lambda _: "Done.", rate_limits=RateLimits(requests=1))
+    limited = Agent(MODEL, client=model.client())
+    await limited.run("Use the limit up.")
+    calls = [call("read", task="A"), call("read", task="B")]
+    lead, _ = scripted(calls, tools=[limited.as_tool("read", "Reads.")])
+
+    async def run(id, conversation):
+        if id == "busy":
+            await anyio.sleep_forever()
+        await (lead if id == "lead" else limited).run(conversation=conversation)
+
+    async with (
+        new_store() as operator,
+        new_store() as store,
+        Runs(store, run, grace=0) as runs,
+        Runs(store, run, grace=0, queue="other") as other,
+    ):
+        for id in "lead", "plain", "busy":
+            await runs.start(id, "Go.")
+        await other.start("elsewhere", "Go.")
+        await until_counted(operator, {"default": (3, 2), "other": (1, 1)})
+        await sql(new_store, "INSERT INTO @workers VALUES ('default', 'dead', 500, 1e12, 9)")
+        await runs.cancel("plain")
+        await until_counted(operator, {"default": (2, 1), "other": (1, 1)})
 
 
 async def test_the_standing_of_a_turn_holds_for_its_requests(engine, runs, monkeypatch):

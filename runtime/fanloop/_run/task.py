@@ -103,10 +103,12 @@ class RunTask:
             if caller.tool and caller.tool.is_subagent:
                 drain = caller.environment.drain
         seniority = caller.environment.standing.seniority if caller else next(_RUN_NUMBERS)
-        standing = Standing(config.priority, config.tenant, seniority)
+        supervisor = caller.environment.standing.supervisor if caller else None
+        standing = Standing(config.priority, config.tenant, seniority, supervisor)
         if turn.supervisor:
             priority = turn.supervisor.priority or config.priority
-            standing = Standing(priority, turn.supervisor.tenant or config.tenant, seniority)
+            tenant = turn.supervisor.tenant or config.tenant
+            standing = Standing(priority, tenant, seniority, turn.supervisor)
         self._environment = Environment(
             tools=RunTools(config.toolbox, turn, has_deps=deps is not None, run_id=emitter.run_id),
             client=client,

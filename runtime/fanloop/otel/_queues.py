@@ -54,8 +54,14 @@ class QueueMetrics:
             description="Turns that are queued, running or sleeping",
         )
         meter.create_observable_gauge(
+            "fanloop.queue.rate_limited",
+            [partial(_observe_field, "rate_limited", meter_provider)],
+            unit="{turn}",
+            description="Running turns that wait for a rate limit",
+        )
+        meter.create_observable_gauge(
             "fanloop.queue.oldest_wait",
-            [partial(_observe_waits, meter_provider)],
+            [partial(_observe_field, "oldest_wait", meter_provider)],
             unit="s",
             description="Time for which the oldest queued turn has been due",
         )
@@ -111,8 +117,8 @@ def _observe_turns(
             yield Observation(getattr(queue, status), labels)
 
 
-def _observe_waits(
-    provider: metrics.MeterProvider | None, _: CallbackOptions
+def _observe_field(
+    field: str, provider: metrics.MeterProvider | None, _: CallbackOptions
 ) -> Iterator[Observation]:
     for queue in _queues_for(provider):
-        yield Observation(queue.oldest_wait, {"fanloop.queue": queue.name})
+        yield Observation(getattr(queue, field), {"fanloop.queue": queue.name})

@@ -1,6 +1,6 @@
 """A turn in the hands of whoever has its conversation's lease. `_states.py` gives the rules."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from logging import ERROR, WARNING
@@ -144,6 +144,9 @@ class HeldTurn:
         self._keep_events = keep_events
         self.local = LocalTurn(events, self._mailbox.notify)
         lease.before_append(events.flush_with)
+
+    def is_among(self, supervisors: Container[object]) -> bool:
+        return self._supervisor in supervisors
 
     @property
     def can_go_on(self) -> bool:

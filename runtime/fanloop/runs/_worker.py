@@ -11,6 +11,7 @@ from .. import ConversationBusy, StoreError
 from .._async import spawn_detached
 from .._event_loop import wait_through_cancellation
 from .._log import log
+from .._request.admission.permit import ADMISSION
 from ..stores import Store
 from ..stores._turn_store import DueTurn, Presence
 from ._held import HeldTurn, Resume
@@ -23,6 +24,7 @@ _LONGEST_PRUNING_INTERVAL = 30
 _AT_ONCE = 32  # turns that one look takes, so that workers which start together all get some
 _HURRY = 8  # looks are this much more frequent while turns wait, and there is room for them
 _PRESENCE_SECONDS = 15  # after which other workers leave no turns to one that has fallen silent
+_REPORT_SECONDS = 1  # between counts of the turns that wait at a rate limit
 _GIVEN_UP = "WorkerLost"
 
 Holding = AbstractAsyncContextManager[HeldTurn]
@@ -131,12 +133,21 @@ class Worker:
                 await prune(self._store)
 
     async def _stay_present(self) -> None:
+        """Renew our row before it expires, and whenever its count is out of date."""
         while True:
-            self._attend(_PRESENCE_SECONDS)
-            await anyio.sleep(_PRESENCE_SECONDS / 3)
+            reported = self._count_rate_limited()
+            self._attend(_PRESENCE_SECONDS, reported)
+            with anyio.move_on_after(_PRESENCE_SECONDS / 3):
+                while self._count_rate_limited() == reported:
+                    await anyio.sleep(_REPORT_SECONDS)
 
-    def _attend(self, seconds: float) -> None:
-        self._turn_store.attend(Presence(self._queue, self._max_turns, seconds))
+    def _count_rate_limited(self) -> int:
+        """Our turns of which a request, if only a sub-agent's, waits for a rate limit."""
+        waiting = {each.supervisor for each in self._turn_store.loop.get(ADMISSION).rate_limited()}
+        return sum(turn.is_among(waiting) for turn in self._turns.values() if turn)
+
+    def _attend(self, seconds: float, rate_limited: int = 0) -> None:
+        self._turn_store.attend(Presence(self._queue, self._max_turns, seconds, rate_limited))
 
     async def _search(self) -> None:
         while True:

@@ -85,8 +85,14 @@ _HINTS = {
     ("queued", "unfinished asleep"): "due <= :now",
     ("sleeping", "unfinished asleep"): "due > :now",
 }
+_RATE_LIMITED = """
+    SELECT CAST(coalesce(sum(rate_limited), 0) AS integer) FROM @workers w
+    WHERE w.queue = active.queue AND w.expires > :now
+    AND name IN (SELECT name FROM @leases WHERE expires > :now)
+"""
 _QUEUES = f"""
-    SELECT queue, place, count(*), :now - min(coalesce(ready, wake, queued)) FROM (
+    SELECT queue, place, count(*), :now - min(coalesce(ready, wake, queued)), ({_RATE_LIMITED})
+    FROM (
         SELECT queue, ready, wake, queued, CASE
             WHEN conversation IN (SELECT key FROM @journals WHERE holder IS NOT NULL AND {_IS_HELD})
             THEN 'running' WHEN wake > :now THEN 'sleeping' ELSE 'queued'
@@ -159,8 +165,11 @@ class Catalog:
         page = f"SELECT * FROM ({found}) AS j {_ORDER} LIMIT {search.limit} OFFSET {search.offset}"
         return [Listed(*row) for row in self._run(f"SELECT {_COLUMNS} FROM ({page}) AS j {_ORDER}")]
 
-    def queues(self) -> list[tuple[str, str, int, float]]:
-        """By queue and status, the number of turns and the longest that one has been due."""
+    def queues(self) -> list[tuple[str, str, int, float, int]]:
+        """By queue and status, the number of turns and the longest that one has been due.
+
+        Each row ends with the number of its queue's turns that living workers have at a rate limit.
+        """
         return self._run(_QUEUES)
 
     def undigested(self) -> list[bytes]:

@@ -81,7 +81,7 @@ _QUEUE = f"""
     CREATE INDEX fanloop_turns_to_wake ON fanloop_last_turns (queue, wake) WHERE wake IS NOT NULL;
     CREATE TABLE fanloop_workers (
         queue text, name text, max_turns bigint NOT NULL, expires float8 NOT NULL,
-        PRIMARY KEY (queue, name)
+        rate_limited bigint NOT NULL, PRIMARY KEY (queue, name)
     );
 """
 

@@ -167,9 +167,11 @@ _ATTEND = f"""
             FOR UPDATE SKIP LOCKED
         )
     )
-    INSERT INTO fanloop_workers VALUES (%(queue)s, %(holder)s, %(max_turns)s, {NOW} + %(seconds)s)
+    INSERT INTO fanloop_workers
+    VALUES (%(queue)s, %(holder)s, %(max_turns)s, {NOW} + %(seconds)s, %(rate_limited)s)
     ON CONFLICT (queue, name) DO UPDATE
-    SET max_turns = excluded.max_turns, expires = excluded.expires
+    SET max_turns = excluded.max_turns, expires = excluded.expires,
+        rate_limited = excluded.rate_limited
 """
 _PRUNE = f"""
     WITH given AS (

@@ -189,7 +189,7 @@ _FROM_2_TO_3 = [
     """
     CREATE TABLE workers (
         queue TEXT, name TEXT, max_turns INTEGER NOT NULL, expires REAL NOT NULL,
-        PRIMARY KEY (queue, name)
+        rate_limited INTEGER NOT NULL, PRIMARY KEY (queue, name)
     ) WITHOUT ROWID
     """,
     *_INDEX_FOR_LISTINGS,

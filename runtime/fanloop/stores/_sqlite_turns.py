@@ -225,9 +225,9 @@ class SQLiteTurns:
     def attend(self, presences: list[Presence]) -> list[None]:
         with self._file.transaction():
             now = time.time()
-            for queue, max_turns, seconds in presences:
-                row = (queue, self._holder, max_turns, now + seconds)
-                self._file.run("REPLACE INTO workers VALUES (?, ?, ?, ?)", *row)
+            for queue, max_turns, seconds, rate_limited in presences:
+                row = (queue, self._holder, max_turns, now + seconds, rate_limited)
+                self._file.run("REPLACE INTO workers VALUES (?, ?, ?, ?, ?)", *row)
             self._file.run("DELETE FROM workers WHERE expires <= ?", now)
         return [None] * len(presences)
 

@@ -191,10 +191,12 @@ class Store:
         """Each queue that has a turn which is queued, running or sleeping, by name."""
         queues: dict[str, dict[str, Any]] = defaultdict(dict)
         rows = await self._open_store.query("measure its queues", Catalog.queues)
-        for name, status, count, longest_wait in rows:
+        for name, status, count, longest_wait, rate_limited in rows:
             queues[name][status] = count
             if status == "queued":
                 queues[name]["oldest_wait"] = max(longest_wait, 0)
+            elif status == "running":
+                queues[name]["rate_limited"] = min(rate_limited, count)  # it can be a second old
         return [QueueSummary(name, **figures) for name, figures in queues.items()]
 
     async def delete(self, id: str) -> bool:

@@ -52,6 +52,8 @@ class QueueSummary:
 
     Attributes:
         oldest_wait: The seconds for which the oldest queued turn has been due, or 0 without one.
+        rate_limited: How many of the running turns wait for a rate limit, or have a sub-agent that
+            does. Workers count them every second, except those of Temporal, which report none.
     """
 
     name: str
@@ -59,6 +61,7 @@ class QueueSummary:
     running: int = 0
     sleeping: int = 0
     oldest_wait: float = 0
+    rate_limited: int = 0
 
 
 def summary_of(row: Listed) -> Summary:

@@ -165,11 +165,16 @@ class Look(NamedTuple):
 
 
 class Presence(NamedTuple):
-    """This store has a worker on `queue`, or is one of the `WATCHERS`, for `seconds` from now."""
+    """This store has a worker on `queue`, or is one of the `WATCHERS`, for `seconds` from now.
+
+    Attributes:
+        rate_limited: How many of the worker's turns wait for a rate limit.
+    """
 
     queue: str
     max_turns: int
     seconds: float
+    rate_limited: int = 0
 
 
 class Peer(NamedTuple):

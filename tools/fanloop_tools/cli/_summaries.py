@@ -49,10 +49,11 @@ def draw_queues(console: Console, queues: Sequence[QueueSummary]) -> None:
             one_line(queue.name),
             *(f"{count:,}" for count in (queue.queued, queue.running, queue.sleeping)),
             duration(queue.oldest_wait) if queue.queued else "",
+            f"{queue.rate_limited:,}" if queue.running else "",
         )
         for queue in queues
     ]
-    heads = ("queue", "queued", "running", "sleeping", "oldest wait")
+    heads = ("queue", "queued", "running", "sleeping", "oldest wait", "at a rate limit")
     draw_table(console, heads, rows, [""] * len(rows))
 
 

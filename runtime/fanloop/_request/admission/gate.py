@@ -28,6 +28,7 @@ class Applicant:
         least_tokens: What its rejections have shown it to need, whatever we estimate.
         is_stray: It has failed while others did not, so its first retries need not trickle.
         has_trickled: One of its attempts has waited among the retries.
+        was_rejected: Its last failure was a 429.
     """
 
     def __init__(self, standing: Standing, footprint: Footprint, backoff: Backoff) -> None:
@@ -37,6 +38,7 @@ class Applicant:
         self.least_tokens = 0.0
         self.is_stray = False
         self.has_trickled = False
+        self.was_rejected = False
 
 
 class _Wait:
@@ -65,6 +67,11 @@ class Gate:
         self._next_look_at_patience = -math.inf
         self._streams = 0
         self._fails_in_mid_stream = False
+
+    def rate_limited(self) -> list[Standing]:
+        """The standing of each request that waits for a limit, and not for an outage to end."""
+        rejected = (wait for wait in self._retries if wait.applicant.was_rejected)
+        return [wait.applicant.standing for wait in (*self._line, *rejected)]
 
     # Before an attempt
 
@@ -225,6 +232,7 @@ class Gate:
         backoff = applicant.backoff
         now = self._loop.now()
         is_rejection = failure.status == 429
+        applicant.was_rejected = is_rejection
         is_too_large = is_rejection and draw.tokens > self._buckets.input_limit
         if failure.kind is FailureKind.STALE or is_too_large or backoff.is_hopeless(failure):
             backoff.failed(failure)  # such a failure says nothing about other requests

@@ -6,6 +6,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from ..._event_loop import EventLoop, Resource
+from ..._parts import Standing
 from ..._usage import Usage
 from ..failures import Transient
 from ..transports.protocol import Transport
@@ -35,6 +36,11 @@ class Admission:
         if model not in gates:
             gates[model] = Gate(self._loop)
         return gates[model]
+
+    def rate_limited(self) -> list[Standing]:
+        """The standing of each request that waits for a rate limit, at any gate."""
+        gates = [gate for by_model in self._gates.values() for gate in by_model.values()]
+        return [standing for gate in gates for standing in gate.rate_limited()]
 
 
 class Permit:
