@@ -8,6 +8,7 @@ import pytest
 from ag_ui.core import RunAgentInput
 from agui_support import agui_client, body, decide, outline, replacing, user
 from fastapi import FastAPI
+from httpx2 import ASGITransport, AsyncClient
 from services import address
 from support import contents, scripted
 from web_support import events_of, only, post, problems, read_events, serving, text_of
@@ -320,3 +321,26 @@ async def test_a_message_that_comes_twice_with_an_answer_is_said_once(store):
             events = await served(runs, request, browser_tools=["pick"])
             assert events[-1]["outcome"] == {"type": "success"}
     assert json.dumps(model.requests[-1]).count("And then?") == 1 and len(model.requests) == 2
+
+
+async def test_a_response_gives_the_turn_that_it_starts_a_priority_and_a_tenant(store):
+    agent, _ = scripted("A.", "B.")
+    async with Runs(store, agent) as runs:
+        app = app_for(runs, priority=2, tenant="acme")
+
+        @app.post("/urgent")
+        async def urgent():
+            return SSEResponse(runs, "Hi.", conversation="sse", priority=1, tenant="zeta")
+
+        async with AsyncClient(transport=ASGITransport(app), base_url="http://test") as http:
+            await http.post("/urgent")
+            await http.post("/agui", json=body(user("Hi.")))
+        lanes = {(await store.turns.read(each.id)).lane for each in await store.list()}
+    assert lanes == {(1, "zeta"), (2, "acme")}
+
+
+async def test_a_priority_that_a_response_cannot_use_is_refused(store):
+    with pytest.raises(TypeError, match="whole number"):
+        SSEResponse(Runs(store, None), "Hi.", conversation="c", priority="high")
+    with pytest.raises(TypeError, match=r"agent\.replace"):
+        SSEResponse(scripted()[0], "Hi.", tenant="acme")

@@ -20,7 +20,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from .. import Agent, Conversation, Event
 from .._event_loop import Cancellable, EventLoop
-from .._settings import require_at_least
+from .._settings import check_standing, require_at_least
 from ..lowlevel import lone_exception
 from ..runs import RunsLike, TurnSnapshot
 from ._connection import Connection
@@ -46,6 +46,8 @@ class Options(TypedDict, Generic[Deps], total=False):
     deps: Deps
     show: Show
     by: str | None
+    priority: int | None
+    tenant: str | None
     ping: float
     send_timeout: float
     shutdown_grace: float
@@ -72,6 +74,8 @@ class RunResponse(Response):
         deps: Any = None,
         show: Show | None = None,
         by: str | None = None,
+        priority: int | None = None,
+        tenant: str | None = None,
         ping: float = _PING_INTERVAL,
         send_timeout: float = 60,
         shutdown_grace: float = 5,
@@ -81,7 +85,9 @@ class RunResponse(Response):
         if not isinstance(by, str | None):
             raise TypeError(f"by takes the signed-in user's name, not a {type(by).__name__}.")
         self._by = by
-        self._feed = _feed_for(agent, conversation, deps, takes_answers=takes_answers)
+        self._feed = _feed_for(
+            agent, conversation, deps, priority, tenant, takes_answers=takes_answers
+        )
         self._owns_run = isinstance(agent, Agent)
         self._show = show or Show()
         self._patience = math.inf if send_timeout is None else send_timeout
@@ -247,13 +253,21 @@ class RunResponse(Response):
 
 
 def _feed_for(
-    agent: Agent[Any, Any] | RunsLike, conversation: object, deps: Any, *, takes_answers: bool
+    agent: Agent[Any, Any] | RunsLike,
+    conversation: object,
+    deps: Any,
+    priority: int | None,
+    tenant: str | None,
+    *,
+    takes_answers: bool,
 ) -> Feed:
     """These are the application's mistakes, so they raise here and do not become a 422."""
     given = type(conversation).__name__
     if isinstance(agent, Agent):
         if not isinstance(conversation, Conversation | AbstractAsyncContextManager):
             raise TypeError(f"conversation takes a Conversation or store.open(id), not a {given}.")
+        if priority is not None or tenant is not None:
+            raise TypeError("With an Agent, use agent.replace(priority=..., tenant=...).")
         agent.check_deps(deps)
         return OwnedRun(agent, conversation, deps, takes_answers=takes_answers)
     if not hasattr(agent, "watch"):
@@ -262,7 +276,8 @@ def _feed_for(
         raise TypeError(f"With a Runs, conversation takes the id, not a {given}.")
     if deps is not None:
         raise TypeError("With a Runs, deps are chosen by the function that it runs.")
-    return WatchedTurn(agent, conversation)
+    check_standing(0 if priority is None else priority, tenant)
+    return WatchedTurn(agent, conversation, priority, tenant)
 
 
 def _check(submission: Submission) -> None:

@@ -55,6 +55,7 @@ class SSEResponse(RunResponse):
     Keyword Args:
         show: What the browser may see. The default is `Show()`.
         by: Who the request's decisions are recorded for. Take it from your own sign-in.
+        priority, tenant: Those of a turn that the request starts on a `Runs`, as in `Runs.start`.
         ping: Seconds between keep-alive comments, by default 15. With 0, none is sent.
         send_timeout: Seconds after which a client that reads nothing is dropped, by default 60.
             Under uvicorn with HTTP/1 its socket is closed, and elsewhere that is up to the server.

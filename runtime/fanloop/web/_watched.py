@@ -20,10 +20,12 @@ _REPLAY_PATIENCE = 2  # seconds
 class WatchedTurn:
     """The `Feed` of a `Runs`. It owns a watcher, and nothing that it does ends the turn."""
 
-    def __init__(self, runs: RunsLike, id: str) -> None:
+    def __init__(self, runs: RunsLike, id: str, priority: int | None, tenant: str | None) -> None:
         self.is_spent = False
         self._runs = runs
         self._id = id
+        self._priority = priority
+        self._tenant = tenant
         self._entries_read: int | None = None
         self._held: list[PendingCall] = []  # as of the last `read`
         self._after: str | None = None
@@ -100,6 +102,8 @@ class WatchedTurn:
                 rewind=submission.rewind,
                 # A rewind was judged safe for the conversation as it was read, and for no other.
                 if_entries=None if submission.rewind is None else self._entries_read,
+                priority=self._priority,
+                tenant=self._tenant,
                 client_tools=submission.tools,
             )
             return
