@@ -189,7 +189,7 @@ class Worker:
             self._start(turn.id, turn.tenant, self._hold(turn.id))
         has_more = look.has_turns_to_wake or len(due) > min(room, share) or len(due) >= _AT_ONCE
         self._is_line_empty = not has_more
-        return look.has_turns_to_wake or (has_more and (room > 0 or not due))
+        return look.has_turns_to_wake or (has_more and room > 0)
 
     def _worth_taking(self, found: list[DueTurn]) -> list[DueTurn]:
         """Leave out the turns that this worker has, or that must wait.
