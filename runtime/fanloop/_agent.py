@@ -14,6 +14,7 @@ from ._journal.content import Prompt
 from ._output import Validator
 from ._request.client import Client
 from ._request.middleware import ModelMiddleware
+from ._run.answers import InvalidAnswer, parse_answer
 from ._run.handle import OnEvent, Run
 from ._run.result import Out, Result
 from ._settings import Budget, Limits, Retry
@@ -172,6 +173,26 @@ class Agent(Generic[Deps, Out]):
     def check_deps(self, deps: object) -> None:
         """Raise `TypeError` if a tool needs deps and `deps` is `None`, as starting a run would."""
         self._config.check_deps(deps)
+
+    def output_of(self, conversation: Conversation) -> Out:
+        """A conversation's last answer as this agent's `output` type, as for a turn of `Runs`.
+
+        It makes no request, and does not call `validate` again.
+
+        Raises:
+            RuntimeError: The last turn is not answered.
+            ValueError: The answer does not fit the type.
+        """
+        if not isinstance(conversation, Conversation):
+            given = type(conversation).__name__
+            raise TypeError(f"output_of takes a Conversation, as from runs.wait(id), not {given}.")
+        if conversation.status != "answered":
+            raise RuntimeError(f"No output: the conversation's status is {conversation.status!r}.")
+        try:
+            output: Out = parse_answer(conversation.turn.journal.last_reply, self._config.output)
+        except InvalidAnswer as problem:
+            raise ValueError(str(problem)) from problem.__cause__
+        return output
 
     @overload
     async def run(

@@ -12,6 +12,7 @@ from ._journal.entries import VERSION, Reply, Spent
 from ._journal.importing import import_history
 from ._journal.journal import Journal, Status
 from ._journal.media import prompt_blocks
+from ._journal.spans import total_cost
 from ._journal.transcript import read_transcript
 from ._turn import closing, commands
 from ._turn.decisions import Decision, is_recorded, pending_calls
@@ -127,6 +128,11 @@ class Conversation:
     def usage(self) -> Usage:
         """What all its runs and their sub-agents have used."""
         return self._journal.usage
+
+    @property
+    def usd(self) -> float | None:
+        """What that has cost. `None` without the `prices` extra, or if a price is unknown."""
+        return total_cost(self._journal.entries)
 
     def charges(self, after: int = -1) -> list[Charge]:
         """The cost of each request whose `position` is greater than `after`."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field, RootModel, create_model
-from support import MODEL, scripted
+from support import MODEL, reloaded, scripted
 
 from fanloop import Agent, InvalidOutput
 
@@ -130,3 +130,33 @@ async def test_narration_before_a_server_tool_is_not_part_of_the_output():
     found = {"type": "web_search_tool_result", "tool_use_id": "srv", "content": []}
     agent, _ = scripted(["Let me search.", search, found, '{"stars": ', "3}"], output=Score)
     assert (await agent.run("Go")).output == Score(stars=3)
+
+
+@pytest.mark.parametrize(
+    ("output", "answer", "expected"),
+    [
+        (list[Score], '[{"stars": 4}]', [Score(stars=4)]),
+        (Score | Excuse, '{"why": "No."}', Excuse("No.")),
+        (str, "Four.", "Four."),
+    ],
+)
+async def test_a_stored_answer_is_read_without_a_request(output, answer, expected):
+    agent, model = scripted(answer, output=output)
+    stored = reloaded((await agent.run("Rate it.")).conversation)
+    assert agent.output_of(stored) == expected
+    assert len(model.requests) == 1
+
+
+async def test_only_an_answer_that_fits_is_read():
+    agent, _ = scripted('{"stars": 4}', '{"stars": 2}', output=Score)
+    conversation = (await agent.run("Rate it.")).conversation
+    with pytest.raises(ValueError, match="why"):
+        agent.replace(output=Excuse).output_of(conversation)
+    with pytest.raises(TypeError, match="takes a Conversation"):
+        agent.output_of("job/1")
+    await conversation.add_prompt("Again.")
+    with pytest.raises(RuntimeError, match="unfinished"):
+        agent.output_of(conversation)
+    await agent.run(conversation=conversation)
+    await conversation.rewind()
+    assert agent.output_of(conversation) == Score(stars=4)

@@ -188,3 +188,14 @@ async def test_the_standing_of_a_turn_holds_for_its_requests(engine, runs, monke
         await runs.start("a", "3")
         await runs.wait("a")
     assert seen == [(3, "acme"), (3, "acme"), (-1, "own"), (0, "own")]
+
+
+async def test_a_jobs_conversation_has_its_cost_with_that_of_its_subagents(new_store):
+    reader, _ = scripted("Read.")
+    lead, _ = scripted(call("read", task="A"), "Done.", tools=[reader.as_tool("read", "Reads.")])
+    async with new_store() as store, Runs(store, lead) as runs:
+        await runs.start("a", "Go.")
+        job = await runs.wait("a")
+        costs = [charge.usd for charge in job.charges()]
+        assert len(costs) == 3 and all(costs)
+        assert job.usd == pytest.approx(sum(costs)) == (await store.summary("a")).usd

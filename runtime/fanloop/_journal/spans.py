@@ -1,6 +1,6 @@
 """Reads from a journal's entries where each turn's time and money went, for a transcript."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ..transcript import Span
@@ -16,6 +16,17 @@ def cost_of(spent: entries.Spent) -> float | None:
 
 def add_costs(first: float | None, second: float | None) -> float | None:
     return None if first is None or second is None else first + second
+
+
+def total_cost(recorded: Iterable[entries.Entry]) -> float | None:
+    """What the requests in these entries cost, or `None` if one has no known price."""
+    usd: float | None = 0.0
+    for entry in recorded:
+        if isinstance(entry, entries.Spent):
+            usd = add_costs(usd, cost_of(entry))
+        elif isinstance(entry, entries.Reply) and entry.usage and entry.usage.total_tokens:
+            return None  # format 1 recorded no prices
+    return usd
 
 
 def extend_spans(spans: list[Span], entry: entries.Entry) -> None:

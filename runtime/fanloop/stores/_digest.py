@@ -4,9 +4,8 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from .._journal.entries import Reply, Spent
 from .._journal.journal import Journal
-from .._journal.spans import add_costs, cost_of
+from .._journal.spans import add_costs, total_cost
 
 UNDIGESTED = ""  # the status of a row that a migration has not yet reached
 DAMAGED = "damaged"  # the status of a journal that the migration could not replay
@@ -29,12 +28,7 @@ class Digest(NamedTuple):
 
     def advanced(self, journal: Journal, position: int) -> Self:
         """The digest of `journal`, given that this one describes its first `position` entries."""
-        usd = self.usd
-        for entry in journal.entries[position:]:
-            if isinstance(entry, Spent):
-                usd = add_costs(usd, cost_of(entry))
-            elif isinstance(entry, Reply) and entry.usage and entry.usage.total_tokens:
-                usd = None  # format 1 recorded no prices
+        usd = add_costs(self.usd, total_cost(journal.entries[position:]))
         if journal.next_prompt:  # its turn has yet to begin, and an expiry must not remove it
             return type(self)("unfinished", usd)
         status = journal.status
