@@ -54,7 +54,7 @@ class Background:
         To close a TLS session, or a watch in an epoll, would close it for the parent too.
         """
         atexit.unregister(self._close)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # a global would be freed at exit
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # even a global is freed at exit
         if self._greenlet:
             self._greenlet.freeze()
 
