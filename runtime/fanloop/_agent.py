@@ -188,8 +188,9 @@ class Agent(Generic[Deps, Out]):
             raise TypeError(f"output_of takes a Conversation, as from runs.wait(id), not {given}.")
         if conversation.status != "answered":
             raise RuntimeError(f"No output: the conversation's status is {conversation.status!r}.")
+        answer = conversation.turn.journal.last_reply
         try:
-            output: Out = parse_answer(conversation.turn.journal.last_reply, self._config.output)
+            output: Out = parse_answer(answer, self._config.output, self._config.settings.params)
         except InvalidAnswer as problem:
             raise ValueError(str(problem)) from problem.__cause__
         return output

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, RootModel, create_model
 from support import MODEL, reloaded, scripted
 
 from fanloop import Agent, InvalidOutput
+from fanloop.testing import ScriptedModel
 
 
 class Score(BaseModel):
@@ -160,3 +161,16 @@ async def test_only_an_answer_that_fits_is_read():
     await agent.run(conversation=conversation)
     await conversation.rewind()
     assert agent.output_of(conversation) == Score(stars=4)
+
+
+@pytest.mark.parametrize(
+    ("answer", "needs_schema"),
+    [("Four stars.", True), ('{"rating": 4}', True), ('{"stars": 7}', False)],
+)
+async def test_a_repair_has_the_schema_if_the_server_has_ignored_the_format(answer, needs_schema):
+    model = ScriptedModel(answer, '{"stars": 4}')
+    result = await Agent(MODEL, output=Score, client=model.client()).run("Rate it.")
+    assert result.output == Score(stars=4)
+    [note] = model.requests[1]["messages"][-1]["content"]
+    schema = json.dumps(schema_of(model.requests[0]), separators=(",", ":"))
+    assert (schema in note["text"]) == needs_schema

@@ -1,10 +1,12 @@
 """Decides whether a reply is an acceptable answer, and gives its value."""
 
 import inspect
+from collections.abc import Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import msgspec
 import pydantic
 
 from .._errors import ToolError
@@ -12,6 +14,9 @@ from .._event_loop import EventLoop
 from .._journal.content import Block, reply_text
 from .._output import AnswerCheck, OutputParser
 from .._tools.signature import explain, innermost
+
+# The API rules these out. A server that lets them through has not shown the model the schema.
+_SIGNS_OF_NO_FORMAT = ("json_invalid", "missing")
 
 
 class InvalidAnswer(Exception):
@@ -26,7 +31,10 @@ class InvalidAnswer(Exception):
         self.note = note or f"{message}\nSend your answer again, mended."
 
 
-def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
+def parse_answer(
+    content: list[Block], parser: OutputParser | None, params: Mapping[str, Any]
+) -> Any:
+    """`params` are the request's, with the format that `parser` reads."""
     if parser is None:
         return reply_text(content)
     # Narration may come before a server tool's blocks, so the answer is the text after those.
@@ -35,10 +43,12 @@ def parse_answer(content: list[Block], parser: OutputParser | None) -> Any:
         return parser.validate_json(reply_text(reversed(last_texts)))
     except pydantic.ValidationError as error:
         problems = explain(error)
-        raise InvalidAnswer(
-            f"The answer does not fit the output type:\n{problems}",
-            note=f"Your answer does not fit the schema. Send it again, mended:\n{problems}",
-        ) from error
+        note = f"Your answer does not fit the schema. Send it again, mended:\n{problems}"
+        if any(each["type"] in _SIGNS_OF_NO_FORMAT for each in error.errors()):
+            schema = msgspec.json.encode(params["output_config"]["format"]["schema"]).decode()
+            note += f"\nSend only JSON, with no code fence, that fits this schema:\n{schema}"
+        message = f"The answer does not fit the output type:\n{problems}"
+        raise InvalidAnswer(message, note=note) from error
 
 
 async def validate_answer(output: Any, check: AnswerCheck, deps: Any, loop: EventLoop) -> None:

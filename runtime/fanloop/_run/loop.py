@@ -12,7 +12,7 @@ from .._calls.environment import Environment
 from .._calls.scheduler import Scheduler
 from .._config import RunConfig
 from .._errors import InvalidOutput, LimitReached, RunError
-from .._journal.content import citations_of, has_calls, reply_text
+from .._journal.content import Block, citations_of, has_calls, reply_text
 from .._journal.journal import Step
 from .._journal.stops import OwnStop, Then, stop_for
 from .._request.reply import ModelReply
@@ -238,16 +238,19 @@ class Loop:
         return True
 
     async def _output_of(self, reply: ModelReply) -> Any:
-        output = parse_answer(reply.content, self._config.output)
+        output = self._parse(reply.content)
         if check := self._config.answer_check:
             await validate_answer(output, check, self._environment.deps, self._environment.loop)
         return output
+
+    def _parse(self, content: list[Block]) -> Any:
+        return parse_answer(content, self._config.output, self._config.settings.params)
 
     def _accept_recorded_answer(self) -> bool:
         """An answer from an earlier run may not fit this agent's output type."""
         try:
             if self._output is _NO_OUTPUT:
-                self._output = parse_answer(self._journal.last_reply, self._config.output)
+                self._output = self._parse(self._journal.last_reply)
         except InvalidAnswer as problem:
             self._ask_for_a_repair(problem)
             return False
