@@ -132,6 +132,12 @@ class Agent(Generic[Deps, Out]):
         return self._config.model
 
     @property
+    def client(self) -> "AnyClient | None":
+        """The client that it was given, or `None` if it has the default."""
+        client: AnyClient | None = self._config.client
+        return client
+
+    @property
     def limits(self) -> Limits:
         """Its bounds on a run's memory and time. Use them to change one with `replace`."""
         return self._config.limits

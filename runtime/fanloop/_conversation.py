@@ -37,6 +37,7 @@ class Charge:
         usd: At list prices. `None` without the `prices` extra, or for a model with no known price.
         call_id: The call inside which a sub-agent made the request, if one did.
         time: When the request ended, in Unix seconds.
+        error: Why it failed, in a few words that hold nothing private.
     """
 
     position: int
@@ -46,6 +47,7 @@ class Charge:
     request_id: str | None = None
     call_id: str | None = None
     time: float | None = None
+    error: str | None = None
 
 
 class Conversation:
@@ -148,6 +150,7 @@ class Conversation:
                     request_id=entry.request_id,
                     call_id=entry.call_id,
                     time=entry.at or None,
+                    error=entry.error,
                 )
                 charges.append(charge)
             elif isinstance(entry, Reply) and entry.usage:

@@ -52,6 +52,11 @@ class Thread:
         self._was_just_lost = False  # the last `continue` found no thread
         self._has_been_continued = False  # so the server does keep threads
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether the server has gone on from its own copy, and has not failed to since."""
+        return self._has_been_continued and not self._is_given_up
+
     async def ask(self, ask: Ask, request: Request) -> Answer:
         """Get a reply, with as little of the history as the server can do with."""
         copy = self._copy

@@ -4,7 +4,8 @@
 and `_turn` takes each prompt to its answer, with `_pauses` deciding the calls that wait. A run is
 shown by one of `_views`, or by `_screen` on a terminal. `_timeline` and `_bench` report on
 `_rounds`. `_turns` declares the commands on a store, which `_operator` carries out. A chat's
-commands are in `_slash` and `_chat_undo`. All text from outside passes through `_text`.
+commands are in `_slash` and `_chat_undo`. `_check` tries an endpoint. All text from outside passes
+through `_text`.
 """
 
 import sys

@@ -15,6 +15,7 @@ import click
 from fanloop import Conversation
 
 from . import _timeline
+from ._check import CheckOptions, check_command
 from ._drive import run_until_stopped
 from ._exits import BUG, READER_GONE, SIGNALLED, Exit
 from ._pauses import Decider
@@ -66,6 +67,9 @@ _json_option = click.option(
 _deps_option = click.option(
     "--deps", "deps_name", metavar="MODULE:ATTRIBUTE", help="The deps for the agent's tools."
 )
+_base_url_option = click.option(
+    "--base-url", metavar="URL", help="Where the Messages API is. It is sent your key."
+)
 _DECISION_OPTIONS = [
     click.option(
         "--approve",
@@ -83,9 +87,7 @@ _SHARED_OPTIONS = [
         help="Your Agent, in place of the options from --model to --mcp.",
     ),
     click.option("--model", metavar="NAME", help=f"By default {DEFAULT_MODEL}."),
-    click.option(
-        "--base-url", metavar="URL", help="Where the Messages API is. It is sent your key."
-    ),
+    _base_url_option,
     click.option("--system", metavar="TEXT", help="The system prompt."),
     click.option(
         "--tools",
@@ -256,3 +258,44 @@ def bench(**options: Any) -> None:
     from ._bench import BenchOptions, bench_command  # here, as cassettes are slow to import
 
     bench_command(BenchOptions(**options))
+
+
+@fanloop.command()
+@click.option(
+    "--agent", "agent_name", metavar="MODULE:ATTRIBUTE", help="Use this Agent's client and model."
+)
+@click.option(
+    "--client", "client_name", metavar="MODULE:ATTRIBUTE", help="Use this client, as for a cloud."
+)
+@_base_url_option
+@click.option("--model", metavar="NAME", help=f"By default the agent's, or {DEFAULT_MODEL}.")
+@click.option(
+    "--max-usd",
+    type=float,
+    metavar="DOLLARS",
+    help="The most to spend. By default the price of 30,000 input tokens.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    default=40,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long one reply may take. Raise it for a slow model.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Write the report as JSON instead.")
+def check(**options: Any) -> None:
+    """Find out which of fanloop's features work on your endpoint, for a few cents.
+
+    It says first what it may spend, and sends no request that could go over that. A model with no
+    known price gets a limit in tokens. The prompts and tools are its own: nothing of your agent is
+    sent or run. One short conversation is kept on the server for a few minutes, as a thread.
+
+    Each feature "works", or fanloop "does without" it and carries on, or it has "failed", so that
+    an agent which relies on it would fail or overpay. It is "unsettled" if the model did not do as
+    it was asked, or the money ran out.
+
+    The refresh that keeps the cache warm is sent at once, and not after 270 seconds. The check sees
+    it read the cache, but does not wait to see the entry last longer.
+    """
+    check_command(CheckOptions(**options))

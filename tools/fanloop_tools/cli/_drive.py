@@ -8,20 +8,22 @@ from types import FrameType
 
 import anyio
 
-from ._exits import ERROR_CODES, SIGNALLED, Exit
+from ._exits import ERROR_CODES, SIGNALLED, Exit, code_of
 
 
-def run_until_stopped(work: Callable[[], Awaitable[None]]) -> None:
+def run_until_stopped(
+    work: Callable[[], Awaitable[None]],
+    make_loop: Callable[[], asyncio.AbstractEventLoop] | None = None,
+) -> None:
     """Run `work` on a new event loop, and raise `Exit` for a signal or an error that has a code.
 
     The first Ctrl-C, SIGTERM or hang-up cancels `work`, so that tools clean up and the store is
     written. A second Ctrl-C or SIGTERM kills the process.
     """
     try:
-        stopped_by = anyio.run(_cancel_on_signal, work)
+        stopped_by = anyio.run(_cancel_on_signal, work, backend_options={"loop_factory": make_loop})
     except tuple(ERROR_CODES) as error:
-        code = next(code for kind, code in ERROR_CODES.items() if isinstance(error, kind))
-        raise Exit(str(error), code) from error
+        raise Exit(str(error), code_of(error)) from error
     if stopped_by is not None:
         raise Exit("Stopped.", SIGNALLED + stopped_by)
 

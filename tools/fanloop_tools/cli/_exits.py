@@ -14,6 +14,8 @@ BAD_INPUT = 2
 PAUSED = 3
 MISMATCH = 14
 SOME_FAILED = 15
+CHECK_FAILED = 16
+CHECK_UNSETTLED = 17
 SIGNALLED = 128  # plus the signal's number, as shells report it
 READER_GONE = SIGNALLED + 13  # SIGPIPE, which Windows does not define
 ERROR_CODES: dict[type[Exception], int] = {
@@ -30,6 +32,11 @@ ERROR_CODES: dict[type[Exception], int] = {
 }
 # An error may quote a DSN that was given in the wrong place.
 _PASSWORD = re.compile(r"(?<=://)\S*:\S*(?=@)|(?<=password=)('[^']*'|\S+)")
+
+
+def code_of(error: Exception) -> int:
+    """The exit code for an error. One that has none of its own counts as a bug."""
+    return next((code for kind, code in ERROR_CODES.items() if isinstance(error, kind)), BUG)
 
 
 class Exit(click.ClickException):

@@ -49,10 +49,15 @@ class Options:
 
     def client(self) -> Client:
         """The client for the agent that the options describe."""
-        try:
-            return Client(base_url=self.base_url)
-        except ValueError as error:
-            raise Exit(str(error).replace("base_url", "--base-url")) from error
+        return client_at(self.base_url)
+
+
+def client_at(base_url: str | None) -> Client:
+    """The client for `--base-url`, with the environment's key."""
+    try:
+        return Client(base_url=base_url)
+    except ValueError as error:
+        raise Exit(str(error).replace("base_url", "--base-url")) from error
 
 
 class Setup:

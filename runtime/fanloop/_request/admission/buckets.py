@@ -126,6 +126,16 @@ class Buckets:
     def input_limit(self) -> float:
         return self._input.limit
 
+    @property
+    def known_limits(self) -> dict[str, int]:
+        """The limits that a header has named."""
+        named = {
+            "requests": self._requests,
+            "input_tokens": self._input,
+            "output_tokens": self._output,
+        }
+        return {name: int(each.limit) for name, each in named.items() if each.limit < math.inf}
+
     def seconds_until(self, tokens: float, *, priority: int, now: float) -> float:
         """Until a request with so many uncached tokens fits. Infinite while a reply must end first.
 

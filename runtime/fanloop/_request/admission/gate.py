@@ -73,6 +73,10 @@ class Gate:
         rejected = (wait for wait in self._retries if wait.applicant.was_rejected)
         return [wait.applicant.standing for wait in (*self._line, *rejected)]
 
+    @property
+    def known_limits(self) -> dict[str, int]:
+        return self._buckets.known_limits
+
     # Before an attempt
 
     def enter_now(self, applicant: Applicant) -> Draw | None:
