@@ -88,6 +88,24 @@ async def test_background_turns_are_not_left_to_a_worker_that_has_no_place_for_t
         assert len(small.taken) == 4
 
 
+async def test_background_turns_are_no_reason_to_leave_a_turn_to_another_worker(
+    new_store, monkeypatch
+):
+    monkeypatch.setattr("fanloop.runs._sharing._PATIENCE", 1e6)
+    holder = Holder(7)
+    async with new_store() as store, holder.worker(store) as runs:
+        for number in range(6):
+            await runs.start(f"job{number}", "Go.", priority=-1)
+        while len(holder.taken) < 6:
+            await anyio.sleep(0.001)
+        await sql(new_store, "INSERT INTO @workers VALUES ('default', 'idle', 500, 1e12, 0)")
+        await Runs(store, None).start("job6", "Go.", priority=-1)
+        await Runs(store, None).start("question", "Go.")
+        with anyio.fail_after(10):
+            await holder.has_all.wait()
+    assert [id for _, id in holder.taken[6:]] == ["question"]
+
+
 async def test_tenants_take_turns_even_if_one_look_cannot_see_them_all(new_store, monkeypatch):
     monkeypatch.setattr("fanloop.runs._worker._AT_ONCE", 2)
     ids = [tenant + number for tenant in "abcdé" for number in "12"]

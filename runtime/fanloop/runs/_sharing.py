@@ -74,8 +74,14 @@ class WorkerShares:
         self._left_since: dict[str, float] = {}
         self._absent: set[tuple[str, float]] = set()  # each counts again once it renews its row
 
-    def ours(self, due: Sequence[DueTurn], turns: int, peers: Sequence[Peer], now: float) -> int:
-        """How many of the due turns fall to a worker that has `turns`, if all are to be even."""
+    def ours(
+        self, due: Sequence[DueTurn], turns: int, background: int, peers: Sequence[Peer], now: float
+    ) -> int:
+        """How many of the due turns fall to a worker that has `turns`, if all are to be even.
+
+        The `background` ones among them count only against their like. Otherwise a person's turn
+        would wait for a peer's next look whenever a batch is spread unevenly.
+        """
         self._left_since = {turn.id: self._left_since.get(turn.id, now) for turn in due}
         if now - min(self._left_since.values(), default=now) > _PATIENCE:
             self._absent = {(peer.name, peer.expires) for peer in peers}
@@ -89,7 +95,8 @@ class WorkerShares:
         for priority in sorted((turn.priority for turn in due), reverse=True):
             while loads and loads[0][0] >= places_for(priority, loads[0][1]):
                 heapq.heappop(loads)
-            if not loads or turns + share <= loads[0][0] + _HEAD_START:
+            own = turns if priority < 0 else turns - background
+            if not loads or own + share <= loads[0][0] + _HEAD_START:
                 share += 1
                 continue
             load, max_turns = loads[0]

@@ -13,7 +13,7 @@ from .._event_loop import wait_through_cancellation
 from .._log import log
 from .._request.admission.permit import ADMISSION
 from ..stores import Store
-from ..stores._turn_store import DueTurn, Presence
+from ..stores._turn_store import DueTurn, Lane, Presence
 from ._held import HeldTurn, Resume
 from ._poller import Poller
 from ._pruning import prune
@@ -65,6 +65,7 @@ class Worker:
         self._attempts = attempts
         self._pruning_interval = min(max(keep_events / 2, _LOOK_SECONDS), _LONGEST_PRUNING_INTERVAL)
         self._turns: dict[str, HeldTurn | None] = {}  # `None` until its lease is ours
+        self._background: set[str] = set()  # those of them with a priority below 0
         self._resting: set[str] = set()  # turns that were just interrupted, and wait a while
         self._suspect: str | None = None  # the turn that is having its last try
         self._tenants = TenantShares()
@@ -97,11 +98,11 @@ class Worker:
             and not (id in self._turns or id in self._resting or self._stopping.is_set())
         )
         if is_wanted:
-            tenant = turn.stored.tenant
-            self._tenants.add(tenant)
+            lane = turn.stored.lane
+            self._tenants.add(lane.tenant)
             self._turns[id] = turn
             # The turn must not inherit the context variables of its caller.
-            self._context.run(self._start, id, tenant, _held_already(turn, holding.pop_all()))
+            self._context.run(self._start, id, lane, _held_already(turn, holding.pop_all()))
         return is_wanted
 
     async def stop(self) -> None:
@@ -181,12 +182,13 @@ class Worker:
         # Callers may have handed us turns since `room` was counted.
         room = min(room, fitting(due, len(self._turns), self._max_turns))
         self._has_backlog = len(due) > room
-        share = self._workers.ours(due, len(self._turns), peers, anyio.current_time())
+        now = anyio.current_time()
+        share = self._workers.ours(due, len(self._turns), len(self._background), peers, now)
         for turn in self._tenants.choose(due, min(room, share)):
             if self._is_last_try(turn):
                 self._suspect = turn.id
             self._turns[turn.id] = None
-            self._start(turn.id, turn.tenant, self._hold(turn.id))
+            self._start(turn.id, turn.lane, self._hold(turn.id))
         has_more = look.has_turns_to_wake or len(due) > min(room, share) or len(due) >= _AT_ONCE
         self._is_line_empty = not has_more
         return look.has_turns_to_wake or (has_more and room > 0)
@@ -204,8 +206,10 @@ class Worker:
     def _is_last_try(self, turn: DueTurn) -> bool:
         return 0 < turn.tries == self._attempts - 1
 
-    def _start(self, id: str, tenant: str, holding: Holding) -> None:
-        self._tasks.start_soon(self._take, id, tenant, holding, name="fanloop turn")
+    def _start(self, id: str, lane: Lane, holding: Holding) -> None:
+        if lane.priority < 0:
+            self._background.add(id)
+        self._tasks.start_soon(self._take, id, lane.tenant, holding, name="fanloop turn")
 
     async def _take(self, id: str, tenant: str, holding: Holding) -> None:
         has_failed = False
@@ -223,6 +227,7 @@ class Worker:
             log(ERROR, "turn_interrupted", cause, conversation=id, error=str(error))
         finally:
             del self._turns[id]
+            self._background.discard(id)
             self._tenants.give_back(tenant)
             if self._suspect == id:
                 self._suspect = None
