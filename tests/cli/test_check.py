@@ -487,3 +487,15 @@ def test_no_secret_that_a_server_echoes_is_shown(endpoint, monkeypatch, source, 
     assert_inert(out + err)
     for secret in [*SECRETS, "blue%20", KEY[13:19], KEY[-4:], KEY.encode().hex()[:12], "c2stYW50"]:
         assert secret not in shown
+
+
+@pytest.mark.parametrize(
+    "spelling", ["me:hunter2@{host}/?key=sesame", "{host}/t42sesame", "{host}/?key=hunter2@sesame"]
+)
+def test_of_a_url_only_the_host_is_shown(endpoint, monkeypatch, spelling):
+    endpoint(edit=lambda body: Failure(404, message=f"No route for {spelling.format(host='')}"))
+    host = os.environ["ANTHROPIC_BASE_URL"].removeprefix("http://")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", f"http://{spelling.format(host=host)}")
+    _, out, err = fanloop("check")
+    assert "No route for" in err
+    assert not re.search("hunter2|sesame", out + err)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote
 
 from fanloop import Client
 
@@ -13,8 +13,9 @@ _PIECE = 8  # characters; a server may quote only the start or the end of a key
 _VARIABLE = re.compile(r"(ANTHROPIC|AWS)_.*(KEY|TOKEN|SECRET).*")
 _ATTRIBUTE = re.compile(r"key|token|secret")
 _STANDARD_HEADER = re.compile(
-    r"accept|content-type|user-agent|anthropic-(version|beta)|x-stainless"
+    r"accept|content-type|user-agent|anthropic-(version|beta)|x-stainless-.*"
 )
+_URL = re.compile(r"(?P<scheme>https?://)([^/?#]*@)?(?P<host>[^/?#@]+)[^@]*")
 # What a client makes for each request, such as a signature or a fresh token, can only be told by
 # its shape or its label. So can a key that the server has hashed or encoded.
 _OPAQUE = re.compile(r"(?=[\w+/=~%-]{0,200}\d)[\w+/=~%-]{24,}|[a-zA-Z]{32,}")
@@ -58,13 +59,11 @@ class Secrets:
 
 def address_of(client: Any) -> str:
     """The endpoint's scheme, host and port. The rest of its URL may be secret."""
-    try:
-        url = urlsplit(_base_url(client))
-    except ValueError:
-        url = urlsplit("")
-    if url.scheme not in ("http", "https"):
-        return "ANTHROPIC_BASE_URL" if _base_url(client) else "the Claude API"
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+    url = _base_url(client)
+    if not url:
+        return "the Claude API"
+    parts = _URL.fullmatch(url)
+    return f"{parts['scheme']}{parts['host']}" if parts else "your base URL"
 
 
 def _base_url(client: Any) -> str:
@@ -77,7 +76,7 @@ def _of_environment() -> Iterator[str]:
     yield from (value for name, value in os.environ.items() if _VARIABLE.fullmatch(name))
     for line in os.getenv("ANTHROPIC_CUSTOM_HEADERS", "").splitlines():
         name, _, value = line.partition(":")
-        if not _STANDARD_HEADER.match(name.strip().lower()):
+        if not _STANDARD_HEADER.fullmatch(name.strip().lower()):
             yield value.strip()
 
 
@@ -92,13 +91,14 @@ def _of_client(client: Any) -> Iterator[str]:
             if isinstance(value, str) and _ATTRIBUTE.search(name):
                 yield value
     for name, value in headers.items():
-        if isinstance(value, str) and not _STANDARD_HEADER.match(name.lower()):
+        if isinstance(value, str) and not _STANDARD_HEADER.fullmatch(name.lower()):
             yield value
 
 
 def _of_url(url: str) -> Iterator[str]:
     """Read by pattern, since a URL that cannot be parsed is the likeliest to be quoted."""
-    if user := re.search(r"//([^/]*)@", url):
-        yield from map(unquote, user[1].split(":", 1))
-    for name, value in parse_qsl(url.partition("?")[2], keep_blank_values=True):
-        yield value or name
+    if user := re.search(r"//(.*)@", url):
+        yield from map(unquote, [*user[1].split(":", 1), *re.split(r"[:/?#@]", user[1])])
+    location, _, query = url.partition("?")
+    yield from (part for part in location.split("/")[3:] if len(re.findall(r"\d", part)) > 1)
+    yield from (value or name for name, value in parse_qsl(query, keep_blank_values=True))
