@@ -1,11 +1,14 @@
 """Every kind of wait, on every engine, in the agent itself and in a sub-agent's sub-agent."""
 
+from contextlib import suppress
+
 import anyio
 import pytest
 from runs_support import Gate, payer, words
 from support import contents, results, said, scripted, until
 
-from fanloop import Context, ConversationBusy, Deferred, TooLate, tool
+from fanloop import Context, ConversationBusy, Decision, Deferred, TooLate, tool
+from fanloop.runs import _commands
 from fanloop.testing import call
 
 DAY = 86_400
@@ -368,3 +371,102 @@ async def test_steering_is_read_while_a_job_waits_in_the_background(engine, runs
             assert len(model.requests) == 3 and "It is worse." in said(model.requests[2])
         await runs.answer("a", pending.id, "film.mp4")
         await answered(runs)
+
+
+async def test_a_job_that_is_handed_off_during_a_deploy_goes_to_the_background(engine, runs):
+    gate = Gate()
+
+    @tool(background_after=60)
+    async def render() -> Deferred:
+        await gate()
+        return Deferred()
+
+    agent, model = scripted(call("render"), "Started.", "Done.", tools=[render])
+
+    async def run(id, conversation):
+        async with agent.stream(conversation=conversation) as run:
+            async for event in run:
+                if event.type == "tool_started":
+                    run.suspend()
+                    gate.open()
+
+    async with engine.worker(run):
+        await runs.start("a", "Go.")
+        [pending] = (await runs.wait("a")).pending
+        assert len(model.requests) == 2
+        await runs.answer("a", pending.id, "film.mp4")
+        await answered(runs)
+
+
+@pytest.mark.parametrize("ending", ["answer", "time_out", "deny", "prompt", "cancel"])
+async def test_a_job_in_the_background_ends_in_any_way_with_valid_requests(engine, runs, ending):
+    @tool(background_after=60)
+    async def render() -> Deferred:
+        return Deferred(expires_after=DAY)
+
+    agent, model = scripted(call("render"), "Started.", "Done.", tools=[render])
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        [pending] = (await runs.wait("a")).pending
+        if ending == "cancel":
+            await runs.cancel("a")
+        if ending in ("prompt", "cancel"):
+            await runs.start("a", "Never mind.")
+        else:
+            await runs.decide("a", Decision(pending.id, ending, "film.mp4"))
+        assert words(await answered(runs))[-1] == "Done." and len(model.requests) == 3
+
+
+async def test_approving_a_question_is_wrong_though_its_call_was_approved(engine, runs, calling):
+    @tool(approval=True, idempotent=True)
+    async def book(ctx: Context[None]) -> str:
+        return await ctx.ask("Which?")
+
+    async with engine.worker(calling(book)[0]):
+        await runs.approve("a", (await waiting_call(runs)).id)
+        [question] = (await runs.wait("a")).pending
+        with pytest.raises(ValueError, match=r"use answer\(\)") as raised:
+            await runs.approve("a", question.id)
+        assert raised.type is ValueError
+
+
+@pytest.mark.parametrize("kind", ["deferred", "held question"])
+async def test_of_a_time_out_and_an_answer_exactly_one_counts(engine, runs, calling, kind):
+    agent, model = calling(expiring(kind, DAY))
+    accepted = []
+
+    async def decide(caller, decision):
+        with suppress(TooLate):
+            await caller.decide("a", decision)
+            accepted.append(decision.kind)
+
+    async with engine.worker(agent), engine.caller() as other:
+        id = (await waiting_call(runs)).id
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(decide, runs, Decision(id, "time_out"))
+            tasks.start_soon(decide, other, Decision(id, "answer", "7A"))
+        await answered(runs)
+    assert accepted == ["answer" if contents(model.requests[1]) == ["7A"] else "time_out"]
+
+
+async def test_a_command_of_a_newer_release_cuts_no_side_effect_short(engine, runs, monkeypatch):
+    gate = Gate()
+    pay, paid = payer(gate)
+    agent, _ = scripted(call("pay", amount=1), "Paid.", tools=[pay])
+    decode = _commands.decode
+
+    def decode_as_an_older_release(lines):
+        if lines:
+            gate.open()
+        return decode(lines.replace(b'"send"', b'"unheard of"'))
+
+    async with engine.worker(agent):
+        await runs.start("a", "Go.")
+        await gate.reached.wait()
+        with monkeypatch.context() as patch:
+            patch.setattr(_commands, "decode", decode_as_an_older_release)
+            await runs.send("a", "More.")
+            await until(runs.store, "a", lambda stored: "paid 1" in stored.to_json())
+    async with engine.worker(agent):
+        conversation = await answered(runs)
+    assert paid == [1] and words(conversation)[-2:] == ["More.", "Paid."]

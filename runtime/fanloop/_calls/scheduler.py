@@ -238,7 +238,7 @@ class Scheduler:
         elif ruling and tool and self._has_its_tool(execution, call):
             self._turn.append(wait_at_gate(self._environment, call.id, tool, ruling))
         if self._must_wait(execution):
-            self._park(execution)
+            self._park(execution, has_job=call.has_started and call.waits_for == "external")
 
     def _must_wait(self, execution: Execution) -> bool:
         """Whether a call waits for somebody. An approved one may still need its answer."""
@@ -280,9 +280,14 @@ class Scheduler:
             self._set_round_deadline(execution)
         self._plan.unpark(execution)
 
-    def _park(self, execution: Execution) -> None:
+    def _park(self, execution: Execution, *, has_job: bool) -> None:
+        """Set a waiting call aside. `has_job` says that its tool has returned `Deferred`."""
         self._plan.park(execution)
-        self._round_deadlines.pop(execution, None)  # `_reconsider` sets a new one
+        if has_job and execution in self._round_deadlines:
+            # The job goes to the background now, since a pause would hold the round for good.
+            self._round_deadlines[execution] = self._environment.loop.now()
+        else:
+            self._round_deadlines.pop(execution, None)  # `_reconsider` sets a new one
 
     def _schedule(self, block: Block, tool: Tool[Any] | None) -> Execution:
         execution = Execution(self._environment, block, tool, self._caller, owner=self)
@@ -432,11 +437,7 @@ class Scheduler:
         tool = execution.tool
         outcome = execution.outcome
         if outcome.kind == "paused":
-            may_background = execution in self._round_deadlines
-            self._park(execution)
-            if may_background and outcome.wait and outcome.wait.kind == "external":
-                # The job goes to the background now, since a pause would hold the round for good.
-                self._round_deadlines[execution] = self._environment.loop.now()
+            self._park(execution, has_job=bool(outcome.wait and outcome.wait.kind == "external"))
             self._has_new_waits = True
         elif execution in self._plan.running:
             self._plan.finish(execution)

@@ -99,7 +99,8 @@ def check_decisions(
             state = why_not_pending(decision.call_id, journal)
             error = TooLate if _is_too_late(decision, journal) else ValueError
             raise error(f"Call {decision.call_id!r} {state}. Pending: {pending}.")
-        if decision.kind == "approve" and found.call.was_approved:  # it now waits for a result
+        has_passed_approval = found.call.was_approved and found.call.waits_for == "external"
+        if decision.kind == "approve" and has_passed_approval:
             raise TooLate(f"Call {decision.call_id!r} is already decided: it was approved.")
         if found.call.wait:
             _check_fits(decision, found.call.block, found.call.wait, at)

@@ -7,6 +7,7 @@ from logging import ERROR, WARNING
 from time import time
 
 import anyio
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from .. import Conversation, LimitReached, RunError, StoreError
@@ -384,8 +385,13 @@ class HeldTurn:
     async def _deliver_commands(self) -> None:
         while True:
             await self._mailbox.wait()
-            with suppress(StoreError):  # the next poll, or a refused stop, fetches them
+            try:
                 self._supervisor.deliver(await self._mailbox.fetch())
+            except StoreError:
+                pass  # the next poll, or a refused stop, fetches them
+            except DecodeError:
+                # A newer release may have posted the command, so the turn is left to its workers.
+                self._supervisor.suspend(self._supervisor.grace)
 
     async def _handle_commands(self) -> bool:
         """Between runs, move the commands into the journal. Says whether that has changed it."""

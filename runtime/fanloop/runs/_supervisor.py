@@ -51,7 +51,7 @@ class TurnSupervisor:
         self.hand_on_by: float | None = None
         self.conversation = conversation
         self._events = events
-        self._grace = grace
+        self.grace = grace
         self._run: Controls | None = None
         self._commands: list[Command] = []
         self._last_events: list[Event] = []
@@ -162,7 +162,7 @@ class TurnSupervisor:
 
     def on_store_failure(self) -> None:
         self.has_lost_a_write = True
-        self.suspend(self._grace)
+        self.suspend(self.grace)
 
     def on_event(self, event: Event) -> None:
         if event.type == "run_paused" or event.type == "run_finished":
