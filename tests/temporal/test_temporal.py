@@ -186,6 +186,19 @@ async def test_the_history_holds_ids_however_large_the_conversation(rig):
     assert contents(model.requests[1]) == [await fetch()]
 
 
+async def test_a_time_out_is_an_update(rig):
+    async def nap() -> Deferred:
+        return Deferred(expires_after=86_400, default="awake")
+
+    agent, model = scripted(call("nap"), "Done.", tools=[nap])
+    async with rig.worker(agent):
+        await rig.runs.start("a", "Go.")
+        [pending] = (await rig.runs.wait("a")).pending
+        await update(rig.runs, "a", call_id=pending.id, kind="time_out")
+        await rig.runs.handle("a").result()
+    assert contents(model.requests[1]) == ["awake"]
+
+
 async def test_approvals_denials_and_answers_are_updates(rig):
     agent, model, paid = gated_agent(
         [call("pay", amount=1), call("pay", amount=2), call("ask")], "Done."
@@ -206,7 +219,8 @@ async def test_approvals_denials_and_answers_are_updates(rig):
         assert await runs.handle("a").execute_update("settled") is True
         assert "is unknown" in await refusal(call_id="other", kind="approve")
         assert "use answer()" in await refusal(call_id=question, kind="approve")
-        assert "approve, deny or answer" in await refusal(call_id=one, kind="allow")
+        assert "approve, deny, answer or time_out" in await refusal(call_id=one, kind="allow")
+        assert "has no deadline" in await refusal(call_id=one, kind="time_out")
         rivals = [refusal(call_id=one, kind="approve") for _ in range(2)]
         accepted, refused = sorted(await asyncio.gather(*rivals))
         assert not accepted and "already decided" in refused

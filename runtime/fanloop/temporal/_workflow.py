@@ -156,9 +156,10 @@ class AgentWorkflow:
     def _validate(self, decision: SentDecision) -> None:
         # An update that its validator refuses leaves nothing in the history. The activity checks
         # the rest, since only the journal can say why a call no longer waits.
-        if decision.kind not in ("approve", "deny", "answer"):
+        if decision.kind not in ("approve", "deny", "answer", "time_out"):
             raise ApplicationError(
-                f"kind is approve, deny or answer, not {decision.kind!r}.", type=BAD_DECISION
+                f"kind is approve, deny, answer or time_out, not {decision.kind!r}.",
+                type=BAD_DECISION,
             )
 
     async def _decide_locally(self, decision: SentDecision) -> None:
