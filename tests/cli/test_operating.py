@@ -17,6 +17,7 @@ from support import scripted
 
 from fanloop import Context, Conversation, Retry, tool
 from fanloop.runs import Runs
+from fanloop.sync import SyncStore
 from fanloop.testing import Failure, call
 
 
@@ -79,7 +80,7 @@ def test_a_listing_has_each_status_cost_error_and_wait(new_store):
     work(new_store, "ada/2", "Hello.", Failure(401))
     work(new_store, "bob/1", "Hello.", "Hi.")
     _, answered, failed, paused = turns("list").splitlines()
-    assert re.fullmatch(r"bob/1 +answered +[-\d]+ [:\d]+ +\$0\.\d{4}", answered)
+    assert re.fullmatch(r"bob/1 +answered +[-\d]+ [:\d]+[+-]\d\d:\d\d +\$0\.\d{4}", answered)
     assert re.fullmatch(r"ada/2 +failed .* RequestRejected", failed)
     assert re.fullmatch(r"ada/1 +paused .* approval: refund", paused)
     assert [each["id"] for each in listed("--status", "failed", "--newer", "1h")] == ["ada/2"]
@@ -144,6 +145,33 @@ def test_waiting_calls_are_listed_by_their_own_age_whatever_has_come_since(new_s
         assert [json.loads(line)["call"]["id"] for line in lines] == [each.id for each in expected]
 
 
+def test_a_call_is_listed_while_its_turn_is_queued(new_store):
+    calls = [call("refund", order=7), call("refund", order=8)]
+    first, second = work(new_store, "a", "Refund.", calls).pending
+    assert turns("approve", "a", first.id).startswith("a is queued")
+    assert json.loads(turns("waiting", "--json"))["call"]["id"] == second.id
+
+
+def test_a_damaged_conversation_stops_neither_a_listing_nor_a_retry(new_store):
+    for id in "a", "b":
+        work(new_store, f"{id}/failed", "Hello.", Failure(401))
+        work(new_store, f"{id}/paused", "Refund.", call("refund", order=7))
+        if id == "a":
+            anyio.run(sql, new_store, "UPDATE @journals SET checksum = 1")
+    code, out, err = fanloop("turns", "waiting", "--json")
+    assert (code, json.loads(out)["id"]) == (12, "b/paused") and "'a/paused'" in err
+    code, out, err = fanloop("turns", "retry", "--failed")
+    assert (code, out) == (15, "b/failed is queued.\n") and "'a/failed'" in err
+
+
+def test_a_preview_of_an_expiry_leaves_out_what_is_open(new_store):
+    for id in "open", "closed":
+        work(new_store, id, "Hello.", "Hi.")
+    with SyncStore(new_store()) as store, store.open("open"):
+        lines = turns("expire", "--older", "0s", "--dry-run").splitlines()
+    assert [line.split()[0] for line in lines] == ["id", "closed"]
+
+
 def test_a_waiting_call_of_a_subagent_is_listed(new_store):
     inner, _ = scripted(call("refund", order=7), tools=[refund])
     agent, _ = scripted(call("helper", task="Go."), tools=[inner.as_tool("helper", "Helps.")])
@@ -157,7 +185,8 @@ def test_a_waiting_call_of_a_subagent_is_listed(new_store):
 
 
 def test_a_cancel_names_the_jobs_that_it_leaves_running(new_store):
-    work(new_store, "a", "Go.", [call("lookup", key="k"), call("refund", order=7)])
+    calls = [call("lookup", key="k"), call("refund", order=7), call("refund", order=8)]
+    turns("deny", "a", work(new_store, "a", "Go.", calls).pending[-1].id)  # so it is queued
     assert turns("cancel", "a").splitlines() == [
         "a is cancelled.",
         'This does not stop the job of lookup {"key": "k"}',

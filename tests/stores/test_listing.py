@@ -184,7 +184,12 @@ async def test_an_expiry_removes_only_what_has_ended(store, new_store):
     ended = b'{"type":"ended","outcome":"failed","error":"OSError"}'
     await store.add("failed, and waits", Conversation.from_entries([*waiting.entries, ended]))
     async with new_store() as other, other.open("open elsewhere"), store.open("open here"):
+        before = await store.list()
+        expirable = await store.expirable(TOMORROW)
+        assert await store.expirable(TOMORROW, "open") == []
         assert await store.expire(TOMORROW) == 2
+        left = await ids(store)
+        assert expirable == [summary for summary in before if summary.id not in left]
     kept = ["failed, and waits", "open elsewhere", "open here", "paused", "queued", "unfinished"]
     assert sorted(await ids(store)) == kept
     assert await sql(new_store, "SELECT count(*) FROM @last_turns") == [(1,)]

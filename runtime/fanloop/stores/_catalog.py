@@ -184,6 +184,14 @@ class Catalog:
             f"AND {self.may_expire(before)} ORDER BY id LIMIT 1000"
         )
 
+    def select_expirable(self, low: bytes, high: bytes, before: float) -> list[Listed]:
+        """All the conversations in a range that may expire, with the last to change first."""
+        rows = self._run(
+            f"SELECT {_COLUMNS} FROM @journals AS j WHERE {self._in_range(low, high)} "
+            f"AND {self.may_expire(before)} {_ORDER}"
+        )
+        return [Listed(*row) for row in rows]
+
     def may_expire(self, before: float) -> str:
         """The condition on a journal's row.
 

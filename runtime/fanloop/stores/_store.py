@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from datetime import datetime
-from functools import partial
 from typing import Any, Self
 
 from .. import Conversation, StoreError
 from .._event_loop import EventLoop
 from .._settings import require_at_least
-from ._catalog import STATUSES, Catalog, Search, TurnStatus
+from ._catalog import STATUSES, Catalog, Listed, Search, TurnStatus
 from ._database import Database
 from ._digest import digest_of
 from ._open_store import Lease, OpenStore
@@ -177,12 +176,13 @@ class Store:
             after=None if after is None else _timestamp(after, "after"),
             before=None if before is None else _timestamp(before, "before"),
         )
-        return await self._select(search)
+        return await self._select(lambda catalog: catalog.select(search))
 
     async def summary(self, id: str) -> Summary:
         """What `list` says of one conversation. Raises `KeyError` if there is none."""
         key = Lease(id).key
-        found = await self._select(Search(key, key + b"\0", STATUSES, limit=1))
+        search = Search(key, key + b"\0", STATUSES, limit=1)
+        found = await self._select(lambda catalog: catalog.select(search))
         if not found:
             raise KeyError(id)
         return found[0]
@@ -219,8 +219,15 @@ class Store:
         """
         return await self._open_store.expire(*_range_of(prefix), _timestamp(before, "before"))
 
-    async def _select(self, search: Search) -> builtins.list[Summary]:
-        select = partial(Catalog.select, search=search)
+    async def expirable(self, before: datetime, prefix: str = "") -> builtins.list[Summary]:
+        """The conversations that `expire` would delete now, as `list` gives them."""
+        low, high = _range_of(prefix)
+        time = _timestamp(before, "before")
+        return await self._select(lambda catalog: catalog.select_expirable(low, high, time))
+
+    async def _select(
+        self, select: Callable[[Catalog], builtins.list[Listed]]
+    ) -> builtins.list[Summary]:
         return list(map(summary_of, await self._open_store.query("list its conversations", select)))
 
 

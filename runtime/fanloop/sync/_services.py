@@ -81,6 +81,7 @@ class SyncStore(_SyncService):
     queues = _waited_for(Store.queues)
     delete = _waited_for(Store.delete)
     expire = _waited_for(Store.expire)
+    expirable = _waited_for(Store.expirable)
 
 
 class SyncRuns(_SyncService):

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from anyio import to_thread
 
-from fanloop import ConversationBusy, Decision
+from fanloop import ConversationBusy, Decision, StoreError
 from fanloop.runs import Runs
 from fanloop.stores import PostgresStore, SQLiteStore, Store, Summary
 
@@ -79,12 +79,14 @@ async def list_waiting(
     before: datetime | None,
     as_json: bool,
 ) -> None:
-    found = await find_waiting(store, prefix, kinds)
+    found, damage = await find_waiting(store, prefix, kinds)
     waiting = [each for each in found if before is None or each.since < before]
     if as_json:
         await _write_json(*(each._asdict() for each in waiting))
     else:
         await to_thread.run_sync(draw_waiting, screen.console, waiting)
+    if damage:
+        raise StoreError(" ".join(map(str, damage)))
 
 
 async def list_queues(store: Store, screen: Screen, as_json: bool) -> None:
@@ -159,7 +161,9 @@ async def retry_failed(store: Store, screen: Screen, queue: str | None, **filter
         try:
             with suppress(KeyError):  # it was deleted meanwhile
                 await _resume(store, screen, summary, queue)
-        except (Exit, ConversationBusy) as error:
+        except (Exit, ConversationBusy, StoreError) as error:
+            if isinstance(error, StoreError):
+                await store.list(limit=1)  # it raises if the whole store has failed
             refused += 1
             await to_thread.run_sync(screen.aside, one_line(str(error)))
     if refused:
@@ -182,7 +186,9 @@ async def cancel(store: Store, screen: Screen, id: str) -> None:
     summary = await store.summary(id)
     if summary.status not in (*_summaries.IN_PROGRESS, "paused", "unfinished", "cancelled"):
         raise Exit(f"{id!r} is {summary.status}, so there is nothing to cancel.")
-    pending = (await Runs(store, None).read(id)).pending if summary.waits_for else []
+    pending = []
+    with suppress(StoreError):  # a damaged turn must still be stopped
+        pending = (await Runs(store, None).read(id)).pending
     if summary.queue:
         await Runs(store, None, queue=summary.queue).cancel(id)
     else:
@@ -196,12 +202,8 @@ async def cancel(store: Store, screen: Screen, id: str) -> None:
 
 
 async def preview_expiry(store: Store, screen: Screen, before: datetime, prefix: str) -> None:
-    """List what `expire` would delete, if nobody has it open then."""
-    ended = await store.list(
-        prefix, status=["answered", "failed", "cancelled", "empty"], before=before
-    )
-    doomed = [summary for summary in ended if not summary.waits_for]
-    await to_thread.run_sync(_summaries.draw_conversations, screen.console, doomed)
+    summaries = await store.expirable(before, prefix)
+    await to_thread.run_sync(_summaries.draw_conversations, screen.console, summaries)
 
 
 async def expire(store: Store, screen: Screen, before: datetime, prefix: str) -> None:

@@ -19,7 +19,8 @@ def cost(usd: float | None) -> str:
 
 
 def local_time(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+    """Such as `2027-01-03 15:24:46+01:00`."""
+    return time.astimezone().isoformat(" ", "seconds")
 
 
 def describe(summary: Summary) -> str:

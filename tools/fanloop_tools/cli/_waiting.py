@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from fanloop import PendingCall
+from fanloop import PendingCall, StoreError
 from fanloop.runs import Runs
-from fanloop.stores import Store
+from fanloop.stores import Store, Summary
 from fanloop.transcript import CallItem, Item
 
 from ._pauses import full_name
@@ -26,22 +26,37 @@ class Waiting(NamedTuple):
     call: PendingCall
 
 
-async def find_waiting(store: Store, prefix: str, kinds: Sequence[str]) -> list[Waiting]:
-    """The calls of these kinds, the longest to wait first. Only their journals are read."""
-    runs = Runs(store, None)
+async def find_waiting(
+    store: Store, prefix: str, kinds: Sequence[str]
+) -> tuple[list[Waiting], list[StoreError]]:
+    """The calls of these kinds, the longest to wait first, and an error for each damaged journal.
+
+    Only the journals that may have such calls are read.
+    """
     found = []
-    for summary in await store.list(prefix, status=["paused", "failed", "cancelled"]):
-        if not any(wait.kind in kinds for wait in summary.waits_for):
+    damage = []
+    for summary in await store.list(prefix, status=["paused", "queued", "failed", "cancelled"]):
+        is_known = summary.status != "queued"  # the summary of a queued turn names no waits
+        if is_known and not any(wait.kind in kinds for wait in summary.waits_for):
             continue
-        with suppress(KeyError):  # it was deleted meanwhile
-            conversation = await runs.read(summary.id)
-            calls = _calls(conversation.transcript())
-            began = {call.id: call.waits[-1].time for call in calls if call.waits}
-            for call in conversation.pending:
-                # Old formats have no times.
-                since = began.get(call.call_id) or summary.updated.timestamp()
-                found.append(Waiting(summary.id, datetime.fromtimestamp(since, UTC), call))
-    return sorted((each for each in found if each.call.kind in kinds), key=lambda each: each.since)
+        try:
+            with suppress(KeyError):  # it was deleted meanwhile
+                found += [each for each in await _read(store, summary) if each.call.kind in kinds]
+        except StoreError as error:
+            await store.list(limit=1)  # it raises if the whole store has failed
+            damage.append(error)
+    return sorted(found, key=lambda each: each.since), damage
+
+
+async def _read(store: Store, summary: Summary) -> list[Waiting]:
+    conversation = await Runs(store, None).read(summary.id)
+    calls = _calls(conversation.transcript())
+    began = {call.id: call.waits[-1].time for call in calls if call.waits}
+    found = []
+    for call in conversation.pending:
+        since = began.get(call.call_id) or summary.updated.timestamp()  # old formats have no times
+        found.append(Waiting(summary.id, datetime.fromtimestamp(since, UTC), call))
+    return found
 
 
 def draw_waiting(console: Console, waiting: Sequence[Waiting]) -> None:
