@@ -17,6 +17,7 @@ from .._tools.signature import explain, innermost
 
 # The API rules these out. A server that lets them through has not shown the model the schema.
 _SIGNS_OF_NO_FORMAT = ("json_invalid", "missing")
+_ONLY_JSON = "Do not repeat the schema. Send only your answer's values as JSON, with no code fence."
 
 
 class InvalidAnswer(Exception):
@@ -46,7 +47,7 @@ def parse_answer(
         note = f"Your answer does not fit the schema. Send it again, mended:\n{problems}"
         if any(each["type"] in _SIGNS_OF_NO_FORMAT for each in error.errors()):
             schema = msgspec.json.encode(params["output_config"]["format"]["schema"]).decode()
-            note += f"\nSend only JSON, with no code fence, that fits this schema:\n{schema}"
+            note += f"\nThe schema is: {schema}\n{_ONLY_JSON}"
         message = f"The answer does not fit the output type:\n{problems}"
         raise InvalidAnswer(message, note=note) from error
 
