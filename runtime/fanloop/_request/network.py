@@ -72,7 +72,9 @@ class Network:
         elif isinstance(client, Transport):
             return client  # a cassette's
         else:
-            if _processes.setdefault(client, os.getpid()) != os.getpid():
+            is_inherited = _processes.setdefault(client, os.getpid()) != os.getpid()
+            # No connection leads to such a host, which is the scripted model's in process.
+            if is_inherited and not client.base_url.host.endswith(".invalid"):
                 raise RuntimeError(_FORKED_CLIENT)
             transport = SdkTransport(client, self._users_sdk.setdefault(client, SdkClientState()))
         transport.state.borrowers += 1

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 from . import _sqlite_schema as schema
 from ._format import FORMAT_VERSION, check_version
@@ -20,23 +21,25 @@ _LONGEST_TIMEOUT = 86400  # SQLite counts milliseconds in 32 bits
 # busy processes could starve a renewal, and a checkpoint that waits blocks every writer.
 _BUSY_TIMEOUT_MS = 20
 
-_creating_a_file = threading.Lock()
-_open_files: dict["SQLiteFile", tuple[str, int]] = {}  # each one's path, and its process
+_open_files: WeakSet["SQLiteFile"] = WeakSet()
+_adding_a_file = threading.Lock()
+_forking = threading.local()  # its `locks` are those that this thread holds across its fork
 
 
 class SQLiteFile:
     """Owns one connection that writes and one that reads, each behind a lock.
 
     A file has one writer at a time, so renewals would gain nothing from a connection of their own.
+    Each connection is made at its first use, and again after a fork.
     """
-
-    _writer: sqlite3.Connection
-    _reader: sqlite3.Connection
 
     def __init__(self, path: str, timeout: float) -> None:
         self._path = path
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
         self._connections = ExitStack()
+        self._writer: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None
+        self._is_closed = False
         self._commits = 0
         self._syncs = True
         self._has_transaction = False
@@ -51,29 +54,38 @@ class SQLiteFile:
             )
         if self._path != _MEMORY:
             self._path = os.path.realpath(self._path)  # so that SQLite cannot take it for a URI
-            self._check_not_inherited()
             # Closing a file drops all the process's locks on it, so no other thread may have
             # connected by then.
-            with _creating_a_file, suppress(FileExistsError):
+            with _adding_a_file, suppress(FileExistsError):
+                _open_files.add(self)
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-            _open_files[self] = (self._path, os.getpid())
-        self._writer = self._new_connection()
-        self.run("PRAGMA synchronous = FULL")
-        self.run("PRAGMA secure_delete = ON")
-        self.run("PRAGMA temp_store = MEMORY")  # so that no statement leaves a copy elsewhere
-        if self._version() != FORMAT_VERSION:
-            with self.transaction():
-                # The version is read again, since another process may have been first.
-                schema.migrate(self._writer, self._version())
-        self._run_when_free("PRAGMA journal_mode = WAL")  # this can ignore the busy timeout
-        self.run(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
-        # A second connection to memory would find another, empty database.
-        self._reader = self._writer if self._path == _MEMORY else self._new_connection()
+        with self._writing:
+            writer = self._connect_writer()
+            self.run(f"PRAGMA busy_timeout = {int(self._timeout * 1000)}")
+            if self._version() != FORMAT_VERSION:
+                with self.transaction():
+                    # The version is read again, since another process may have been first.
+                    schema.migrate(writer, self._version())
+            self._run_when_free("PRAGMA journal_mode = WAL")  # this can ignore the busy timeout
+            self.run(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
+            if self._path == _MEMORY:  # a second connection would find another, empty database
+                self._reader = writer
 
     def close(self) -> None:
-        """Close the connections that were made. No other thread may be using them."""
-        self._connections.close()
-        _open_files.pop(self, None)
+        """Close the connections that were made, for good."""
+        self._is_closed = True
+        with self.disconnected():
+            pass
+
+    @contextmanager
+    def disconnected(self) -> Iterator[None]:
+        """Wait for the statements in progress, and have no connection until the block ends."""
+        with self._writing, self._reading:
+            self._writer = None
+            self._reader = None
+            self._commits += 1  # a new connection counts `data_version` afresh
+            self._connections.close()
+            yield
 
     @contextmanager
     def transaction(self, *, syncs: bool = True) -> Iterator[None]:
@@ -85,12 +97,13 @@ class SQLiteFile:
             if self._has_transaction:
                 yield
                 return
+            writer = self._writer or self._connect_writer()
             if syncs != self._syncs:
                 self._run_when_free(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
                 self._syncs = syncs
             self._has_transaction = True
             try:
-                with self._writer:
+                with writer:
                     self._run_when_free("BEGIN IMMEDIATE")
                     yield
             finally:
@@ -99,16 +112,18 @@ class SQLiteFile:
 
     def run(self, statement: str, *values: Any) -> sqlite3.Cursor:
         """Run a statement of the transaction that is in progress."""
-        return self._writer.execute(statement, values)
+        return (self._writer or self._connect_writer()).execute(statement, values)
 
     def query(self, statement: str, *values: Any) -> list[Any]:
         """Read what has been committed."""
         with self._reading:
+            self._reader = self._reader or self._new_connection()
             return self._reader.execute(statement, values).fetchall()
 
     def stamp(self) -> object:
         """Changes with each commit. In memory, `data_version` alone would miss our own."""
-        return self._commits, self.query("PRAGMA data_version")
+        with self._reading:
+            return self._commits, self.query("PRAGMA data_version")
 
     def empty_log(self) -> bool:
         """Copy the pages that a deletion has zeroed from the log to the file, and empty the log.
@@ -119,19 +134,19 @@ class SQLiteFile:
             busy, _, _ = self.run("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         return not busy
 
-    def _check_not_inherited(self) -> None:
-        """After a fork, SQLite believes that it still has the parent's locks, and takes none.
-
-        The parent could then delete the log while the child commits to it.
-        """
-        for path, process in _open_files.copy().values():
-            if path == self._path and process != os.getpid():
-                raise RuntimeError(
-                    "the file was open when this process was forked, so SQLite could lose writes. "
-                    "Close the store before the fork, or first use it afterwards."
-                )
+    def _connect_writer(self) -> sqlite3.Connection:
+        writer = self._new_connection()
+        writer.execute("PRAGMA synchronous = FULL")
+        writer.execute("PRAGMA secure_delete = ON")
+        writer.execute("PRAGMA temp_store = MEMORY")  # so that no statement leaves a copy elsewhere
+        writer.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_MS}")
+        self._syncs = True
+        self._writer = writer
+        return writer
 
     def _new_connection(self) -> sqlite3.Connection:
+        if self._is_closed:
+            raise sqlite3.ProgrammingError("Cannot operate on a closed database.")
         connection = sqlite3.connect(
             self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False
         )
@@ -159,3 +174,24 @@ class SQLiteFile:
                 if not is_busy or time.monotonic() > give_up:
                     raise
                 time.sleep(0.005)
+
+
+def _disconnect_for_fork() -> None:
+    """A child that inherits a connection believes that it has the file's locks, and takes none.
+
+    Its own connections would share that belief, and the parent could delete the log under them.
+    """
+    _forking.locks = ExitStack()
+    _forking.locks.enter_context(_adding_a_file)
+    for file in list(_open_files):
+        _forking.locks.enter_context(file.disconnected())
+
+
+def _end_fork() -> None:
+    _forking.locks.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_disconnect_for_fork, after_in_parent=_end_fork, after_in_child=_end_fork
+    )

@@ -8,7 +8,7 @@ import time
 
 import anthropic
 
-from fanloop import Agent, StoreError, sync
+from fanloop import Agent, sync
 from fanloop.runs import Runs
 from fanloop.stores import PostgresStore, SQLiteStore
 
@@ -51,7 +51,7 @@ def use_everything():
     for attempt in (lambda: list(run), lambda: with_sdk.run_sync("Go"), lambda: turn("child")):
         try:
             attempt()
-        except (RuntimeError, StoreError) as error:
+        except RuntimeError as error:
             print(error)
 
 
