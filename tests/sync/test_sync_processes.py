@@ -46,6 +46,10 @@ def test_the_exit_cancels_runs_and_hands_turns_on(start, tmp_path, gevent):
         assert "paid while unfinished" in conversation.to_json()
 
 
+def test_an_exit_handler_can_join_daemon_threads_that_were_calling(start):
+    assert start("joining").finish() == ["joined"]
+
+
 def test_one_connection_serves_call_after_call(front, environment, monkeypatch):
     for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "SSL_CERT_FILE"):
         monkeypatch.setenv(name, environment[name])
@@ -65,13 +69,12 @@ def database(request):
 
 @with_and_without_gevent
 def test_a_child_starts_afresh_and_leaves_its_parent_unharmed(start, front, database, gevent):
-    is_sqlite = database == "store.db"
     expected = [
         "Turn of the parent.",
         "Child.",
         "goes on only in the parent process",
         "Make the client after the fork",
-        "Close the store before the fork" if is_sqlite else "Turn of the child.",
+        "Turn of the child.",
         "held",
         "released",
         "Parent.",
@@ -87,6 +90,10 @@ def test_a_child_starts_afresh_and_leaves_its_parent_unharmed(start, front, data
     assert len(front.connections) == 5  # one for each of the parent's clients, and three children
 
 
+def test_no_write_is_lost_when_a_busy_process_forks_and_then_closes_its_file(start):
+    assert start("forking_busily").finish() == ["children kept 8", "parent lost 0"]
+
+
 def test_greenlets_overlap_and_can_be_killed(start):
     assert start("greenlets", gevent=True).finish() == [
         *["{'met'}"] * 2,
@@ -95,6 +102,10 @@ def test_greenlets_overlap_and_can_be_killed(start):
         *["cleaned up", "GreenletExit"],
         "Next.",
     ]
+
+
+def test_another_event_loop_in_a_greenlet_disturbs_no_run(start):
+    assert start("other_loop", gevent=True).finish() == ["no running event loop", "Still held."]
 
 
 def test_patching_too_late_is_refused(start):

@@ -312,6 +312,16 @@ def test_system_exit_does_not_end_the_shared_event_loop():
     assert scripted("Hi.")[0].run_sync("Go").text == "Hi."
 
 
+def test_neither_a_stop_nor_cancelling_all_tasks_ends_the_shared_event_loop():
+    def cancel_the_loops_own_task():
+        [task] = [each for each in asyncio.all_tasks() if "Background" in repr(each.get_coro())]
+        task.cancel()
+
+    sync.call(lambda: asyncio.get_running_loop().stop())
+    sync.call(cancel_the_loops_own_task)
+    assert scripted("Hi.")[0].run_sync("Go").text == "Hi."
+
+
 # Inside a tool
 
 

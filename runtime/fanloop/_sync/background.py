@@ -6,10 +6,11 @@ All callers share it, so connections and what is known of rate limits last from 
 import asyncio
 import atexit
 import contextvars
-import ctypes
 import os
 import threading
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 
 from .._calls.execution import current_execution
 from .._calls.guests import Guest
@@ -31,6 +32,9 @@ class Background:
     """
 
     def __init__(self) -> None:
+        import ctypes  # async programs need none, and a forked child should import nothing
+
+        self._keep_for_ever = partial(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
         self.guests: dict[Guest, None] = {}
         self.is_closing = False
         self._is_greenlet = are_threads_greenlets()
@@ -42,24 +46,30 @@ class Background:
             target=contextvars.Context().run, args=[self._run], name="fanloop", daemon=True
         )
         self._thread.start()
-        atexit.register(self._close)
+        atexit.register(self.close)
 
     @property
     def loop(self) -> EventLoop:
         return self._loop.result()
+
+    @property
+    def has_closed(self) -> bool:
+        return self._native.is_closed()
 
     def leave_to_parent(self) -> None:
         """In a forked child, keep all that the loop holds from being used, closed or collected.
 
         To close a TLS session, or a watch in an epoll, would close it for the parent too.
         """
-        atexit.unregister(self._close)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # even a global is freed at exit
+        atexit.unregister(self.close)
+        self._keep_for_ever()  # even a global is freed at exit
         if self._greenlet:
             self._greenlet.freeze()
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Cancel all work, and wait for the event loop's end."""
         global _current
+        atexit.unregister(self.close)
         self.is_closing = True
         self._native.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
@@ -75,11 +85,16 @@ class Background:
             except (KeyboardInterrupt, SystemExit) as error:  # other callers still need the loop
                 if self._greenlet:
                     self._greenlet.pass_on(error)
+            except RuntimeError:  # a tool has stopped the loop
+                if self._main.done():
+                    raise
         self._native.close()
 
     async def _serve(self) -> None:
         self._loop.set_result(await EventLoop.current())
-        await self._stopping.wait()
+        while not self._stopping.is_set():
+            with suppress(asyncio.CancelledError):  # a tool may cancel all tasks
+                await self._stopping.wait()
         while self.guests:
             guest, _ = self.guests.popitem()  # the newest, so that a worker stops before its store
             guest.cancel()

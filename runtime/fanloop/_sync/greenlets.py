@@ -9,9 +9,11 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import sniffio
+
+_Side = Literal["loop", "family", "others"]
 
 
 def are_threads_greenlets() -> bool:
@@ -31,8 +33,9 @@ def are_threads_greenlets() -> bool:
 class LoopGreenlet:
     """Owns what sets the current greenlet, and those that it spawns, apart from all others.
 
-    asyncio keeps the running loop for each OS thread, so it is swapped at each switch. Otherwise
-    every greenlet would seem to be async code, in which Django refuses to query.
+    asyncio keeps the running loop and the hooks of async generators for each OS thread, so they are
+    swapped at each switch. Otherwise every greenlet would seem to be async code, in which Django
+    refuses to query, and another event loop, such as gunicorn's, would close our generators.
     """
 
     def __init__(self) -> None:
@@ -42,8 +45,9 @@ class LoopGreenlet:
         self._greenlet.spawn_tree_locals = self._family
         self._is_frozen = False
         self._parked: list[Any] = []
-        self._hidden_loop: asyncio.AbstractEventLoop | None = None
-        self._swap_running_loop()
+        self._side: _Side = "others"
+        self._hidden: dict[_Side, tuple[asyncio.AbstractEventLoop | None, Any]] = {}
+        self._change_to("loop")
         self._next_tracer = sys.modules["greenlet"].settrace(self._on_switch)
         self._is_passing_on = False
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -75,8 +79,10 @@ class LoopGreenlet:
             if self._is_in_family(target):
                 self._parked.append(target)  # the garbage collector would unwind it
                 sys.call_tracing(self._park, ())  # or debuggers would stay switched off
-        elif self._greenlet in greenlets:
-            self._swap_running_loop()
+        elif target is self._greenlet:
+            self._change_to("loop")
+        else:
+            self._change_to("family" if self._is_in_family(target) else "others")
         if self._next_tracer:
             self._next_tracer(event, greenlets)
 
@@ -87,7 +93,12 @@ class LoopGreenlet:
         while True:
             self._gevent.get_hub().switch()
 
-    def _swap_running_loop(self) -> None:
+    def _change_to(self, side: _Side) -> None:
+        if side == self._side:
+            return
         running = asyncio._get_running_loop()  # noqa: SLF001
-        asyncio._set_running_loop(self._hidden_loop)  # noqa: SLF001
-        self._hidden_loop = running
+        self._hidden[self._side] = running, sys.get_asyncgen_hooks()
+        self._side = side
+        running, hooks = self._hidden.get(side, (None, (None, None)))
+        asyncio._set_running_loop(running)  # noqa: SLF001
+        sys.set_asyncgen_hooks(*hooks)

@@ -22,6 +22,7 @@ from .._calls.execution import Execution, current_execution
 from .._event_loop import Cancellable, EventLoop, Flag
 from .._run.nesting import open_call
 from .background import background
+from .greenlets import are_threads_greenlets
 
 T = TypeVar("T")
 Give: TypeAlias = Callable[[T], Awaitable[None]]
@@ -145,6 +146,10 @@ class Job(Generic[T]):
         while not self._has_ended:
             with suppress(queue.Empty):
                 return self._messages.get(timeout=_WAKE_SECONDS)
+            if self._background and self._background.has_closed and not self._has_ended:
+                self._error = asyncio.CancelledError()  # it came too late for the exit to cancel
+                self._is_cancelled = True
+                self._has_ended = True
         return None
 
     def _take_error(self) -> BaseException | None:
@@ -154,7 +159,9 @@ class Job(Generic[T]):
         if error and is_exiting and self._is_cancelled:
             if threading.current_thread() is threading.main_thread():
                 return None
-            threading.Event().wait()  # a daemon thread stands still at exit, with no traceback
+            if are_threads_greenlets():  # gevent would hand a `SystemExit` to the main one
+                threading.Event().wait()
+            return SystemExit()  # it ends a daemon thread with no traceback
         return error
 
     # On the event loop
