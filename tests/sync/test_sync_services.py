@@ -2,14 +2,16 @@
 
 import contextvars
 import inspect
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
+import anyio
 import pytest
 from services import address, store_maker
 from support import contents, scripted
 
-from fanloop import Context, ConversationBusy, Run, StoreError, sync, tool
+from fanloop import Agent, Context, ConversationBusy, Run, StoreError, sync, tool
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore, Store
 from fanloop.sync import SyncRun, SyncRuns, SyncStore
@@ -32,6 +34,12 @@ def test_each_method_has_its_sync_form(face, original, left_out):
         if callable(method):
             theirs = inspect.signature(getattr(original, name)).parameters
             assert inspect.signature(method).parameters == theirs
+
+
+@pytest.mark.parametrize("name", ["run", "stream"])
+def test_an_agents_sync_methods_take_the_same_arguments(name):
+    ours = inspect.signature(getattr(Agent, f"{name}_sync")).parameters
+    assert ours == inspect.signature(getattr(Agent, name)).parameters
 
 
 def test_a_stored_conversation_is_run_listed_and_read(new_store):
@@ -122,6 +130,67 @@ def test_globals_open_at_their_first_use_and_share_their_store(new_store):
         _ = shared.turns
     with store:
         assert len(store.list()) == 8
+
+
+def test_a_tool_can_call_the_worker_that_waits_for_it_to_close(new_store):
+    began = threading.Semaphore(0)
+    is_closing = threading.Event()
+
+    @tool(read_only=True)
+    async def look() -> None:
+        began.release()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            is_closing.set()
+
+    def pay() -> str:
+        began.release()
+        is_closing.wait(20)
+        return f"paid while {runs.read('pay').status}"
+
+    def respond(request):
+        return call(request["messages"][0]["content"][0]["text"])
+
+    shared = new_store()
+    runs = SyncRuns(Runs(shared, scripted(respond=respond, tools=[look, pay])[0], grace=5))
+    for name in ("look", "pay"):
+        runs.start(name, name)
+        assert began.acquire(timeout=20)
+    runs.close()
+    with pytest.raises(StoreError, match="not open"):
+        _ = shared.turns
+    with SyncStore(shared) as store:
+        assert "paid while unfinished" in store.read("pay").to_json()
+
+
+def test_the_last_of_overlapping_blocks_closes_the_store(new_store):
+    shared = new_store()
+    store = SyncStore(shared)
+    with store, store.open("chat") as conversation:
+        with store:
+            store.list()
+        assert scripted("Hi.")[0].run_sync("Go", conversation=conversation).text == "Hi."
+    with pytest.raises(StoreError, match="not open"):
+        _ = shared.turns
+
+
+def test_a_subagent_has_a_stored_conversation_only_on_the_shared_event_loop(new_store):
+    def ask() -> str:
+        with store.open("inner") as conversation:
+            try:
+                return scripted("Hi.")[0].run_sync("Go", conversation=conversation).text
+            except StoreError as error:
+                return str(error)
+
+    agent, model = scripted(*[call("ask"), "Done."] * 2, tools=[ask])
+    with SyncStore(new_store()) as store:
+        anyio.run(agent.run, "Go")
+        assert "a sub-agent is on its parent's" in contents(model.requests[-1])[0]
+        assert store.list() == []
+        agent.run_sync("Go")
+        assert contents(model.requests[-1]) == ["Hi."]
+        assert len(store.read("inner").messages) == 2
 
 
 @pytest.mark.slow

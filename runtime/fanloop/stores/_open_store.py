@@ -400,7 +400,8 @@ class OpenStore:
         if current_token().native_token is not self.loop.native:
             raise StoreError(
                 f"The store {self._name} was opened on another event loop. "
-                "Open one store for each loop."
+                "Open one store for each loop. A SyncStore is on the loop that sync calls share, "
+                "and a sub-agent is on its parent's."
             )
 
     @contextmanager

@@ -16,44 +16,73 @@ _openings: WeakValueDictionary[Service, "Opening"] = WeakValueDictionary()
 
 
 class Opening:
-    """Owns the `async with` block of one service, which lasts for as long as it has users."""
+    """Owns the `async with` block of one service, which lasts for as long as it has users.
 
-    def __init__(self, service: Service) -> None:
+    Args:
+        base: That of a service which must be open for as long as this one is.
+    """
+
+    def __init__(self, service: Service, base: "Opening | None") -> None:
         self._service = service
+        self._base = base
         self._lock = threading.Lock()
         self._users: set[object] = set()
         self._job: Job[object] | None = None
         self._closed_state: dict[str, Any] = {}  # the service's attributes, while it is entered
 
     @classmethod
-    def of(cls, service: Service) -> "Opening":
-        return _openings.setdefault(service, cls(service))
+    def of(cls, service: Service, base: "Opening | None" = None) -> "Opening":
+        return _openings.setdefault(service, cls(service, base))
+
+    def use(self, user: object) -> None:
+        """As `join`, but a service that is closing will do: it may wait for the tool that calls."""
+        if self._is_open():
+            self._users.add(user)
+        else:
+            self.join(user)
 
     def join(self, user: object) -> None:
         """Open the service if need be. After a failure, the next call tries again."""
         check_can_wait_for(background().loop)  # the event loop must not wait for the lock either
         with self._lock:
-            if self._job is None or self._job.has_ended:
-                # The block outlives this call, and so must not keep a request's context variables.
-                job = Job(self._hold, context=contextvars.Context())
-                try:
-                    next(job)
-                    self._job = job
-                except BaseException:  # even one that lands just after the service has opened
-                    job.stop()
-                    raise
+            if not self._is_open():
+                self._open()
             self._users.add(user)
 
-    def leave(self, user: object) -> None:
-        """Close the service if this was its last user, and wait for that."""
+    def leave(self, *users: object) -> None:
+        """Close the service if these were its last users, and wait for that."""
         if job := self._job:
             check_can_wait_for(job.loop)
         with self._lock:
-            self._users.discard(user)
-            job = self._job
-            if job and not self._users:
-                self._job = None
-                job.finish()
+            self._users.difference_update(users)
+            if self._job and not self._users:
+                try:
+                    self._job.finish()
+                finally:
+                    self._forget()
+
+    def _is_open(self) -> bool:
+        job = self._job
+        return job is not None and not job.has_ended
+
+    def _open(self) -> None:
+        # The block outlives this call, and so must not keep a request's context variables.
+        job = Job(self._hold, context=contextvars.Context())
+        try:
+            if self._base:
+                self._base.join(self)
+            next(job)
+            self._job = job
+        except BaseException:  # even one that lands just after the service has opened
+            job.stop()
+            self._forget()
+            raise
+
+    def _forget(self) -> None:
+        self._job = None
+        self._users = set()
+        if self._base:
+            self._base.leave(self)
 
     def start_afresh(self) -> None:
         """In a forked child, put the service back as it was before the parent entered it."""

@@ -1,7 +1,7 @@
 """A store and an engine as sync code uses them. Each method is the async one, waited for."""
 
 from collections.abc import Awaitable, Callable, Generator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, closing
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -18,32 +18,28 @@ T = TypeVar("T")
 
 
 class _SyncService:
-    """Uses some async services, which it opens in order. The last has its methods."""
+    """Uses an async service. Its `with` blocks may overlap, and the last to end closes it."""
 
-    def __init__(self, *services: Any) -> None:
-        self._service = services[-1]
-        self._openings = [Opening.of(each) for each in services]
+    def __init__(self, service: Any, base: Opening | None = None) -> None:
+        self._service = service
+        self._opening = Opening.of(service, base)
+        self._blocks: list[object] = []  # a user of the opening for each `with` block
 
     def __enter__(self) -> Self:
-        try:
-            self._open()
-        except BaseException:
-            self.close()
-            raise
+        block = object()
+        self._opening.join(block)
+        self._blocks.append(block)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._opening.leave(self, self._blocks.pop())
 
     def close(self) -> None:
         """Close it now, and not when the process exits. The next use opens it again."""
-        with ExitStack() as leaving:
-            for opening in self._openings:
-                leaving.callback(opening.leave, self)
+        self._opening.leave(self, *self._blocks)
 
     def _open(self) -> Any:
-        for opening in self._openings:
-            opening.join(self)
+        self._opening.use(self)
         return self._service
 
 
@@ -94,7 +90,7 @@ class SyncRuns(_SyncService):
     def __init__(self, runs: Caller) -> None:
         if not isinstance(runs, Caller):
             raise TypeError(f"SyncRuns takes a Runs, as in Runs(store, agent), not {runs!r}.")
-        super().__init__(runs.store, runs)
+        super().__init__(runs, Opening.of(runs.store))
 
     def watch(
         self, id: str, after: str | None = None
