@@ -25,6 +25,7 @@ import anyio
 from ag_ui.core import RunAgentInput
 
 from fanloop import Conversation, Decision, sync
+from fanloop._sync.background import background
 from fanloop.runs import Runs
 from fanloop.stores import SQLiteStore
 from fanloop.web import AGUIResponse, Show, SSEResponse
@@ -154,7 +155,6 @@ def in_python(converse, scenario, prompt):
 
 
 def through_stream_sync(scenario, prompt, conversation=None):
-    """Unlike the others, it finds its event loop and its connection ready."""
     with getattr(scenarios, scenario).stream_sync(prompt, conversation=conversation) as run:
         list(run)
     if run.result.pending:
@@ -162,6 +162,12 @@ def through_stream_sync(scenario, prompt, conversation=None):
         through_stream_sync(scenario, None, run.conversation)
     else:
         assert run.result.outcome == "answered"
+
+
+def in_sync_python(scenario, prompt):
+    """Like the others, each turn pays for an event loop and a connection of its own."""
+    through_stream_sync(scenario, prompt)
+    background().close()
 
 
 def by_command(scenario, prompt, *options):
@@ -185,7 +191,7 @@ def by_command(scenario, prompt, *options):
 INTERFACES = {
     "`run`": partial(in_python, through_run),
     "`stream`": partial(in_python, through_stream),
-    "`stream_sync`": through_stream_sync,
+    "`stream_sync`": in_sync_python,
     "stored": partial(in_python, through_store),
     "SSE": partial(in_python, through_sse),
     "AG-UI": partial(in_python, through_agui),
