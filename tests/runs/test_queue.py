@@ -56,20 +56,38 @@ async def test_a_higher_priority_goes_first(new_store):
         assert await order_of(store, priorities) == ["high", "old", "new", "low"]
 
 
-async def test_background_turns_leave_a_fifth_of_a_worker_to_the_others(new_store):
-    holder = Holder(10)
-    async with new_store() as store, holder.worker(store, max_turns=10) as runs:
+@pytest.mark.parametrize(("max_turns", "jobs"), [(1, 1), (2, 1), (4, 3), (10, 8)])
+async def test_background_turns_leave_a_fifth_of_a_worker_to_the_others(new_store, max_turns, jobs):
+    holder = Holder(max_turns)
+    questions = ["plain", "urgent"][: max_turns - jobs]
+    async with new_store() as store, holder.worker(store, max_turns=max_turns) as runs:
         for number in range(12):
             await runs.start(f"job{number}", "Go.", priority=-1)
-        while len(holder.taken) < 8:
+        while len(holder.taken) < jobs:
             await anyio.sleep(0.001)
-        await runs.start("plain", "Go.")
-        await runs.start("urgent", "Go.", priority=1)
+        for priority, id in enumerate(questions):
+            await runs.start(id, "Go.", priority=priority)
         with anyio.fail_after(10):
             await holder.has_all.wait()
         [queue] = await store.queues()
-    assert {id for _, id in holder.taken[8:]} == {"plain", "urgent"}
-    assert (queue.queued, queue.running) == (4, 10)
+    assert {id for _, id in holder.taken[jobs:]} == set(questions)
+    assert (queue.queued, queue.running) == (12 - jobs, max_turns)
+
+
+async def test_a_last_try_does_not_wait_behind_one_that_has_no_place(new_store):
+    holder = Holder(2)
+    async with new_store() as store, holder.worker(store, max_turns=2, attempts=2) as runs:
+        await runs.start("job", "Go.", priority=-1)
+        while not holder.taken:
+            await anyio.sleep(0.001)
+        elsewhere = Runs(store, None, queue="elsewhere")
+        await elsewhere.start("lost job", "Go.", priority=-1)
+        await elsewhere.start("lost question", "Go.")
+        lose = "SET tries = 1, queue = 'default' WHERE queue = 'elsewhere'"
+        await sql(new_store, f"UPDATE @last_turns {lose}")
+        with anyio.fail_after(10):
+            await holder.has_all.wait()
+    assert holder.taken[1] == ("", "lost question")
 
 
 async def test_background_turns_are_not_left_to_a_worker_that_has_no_place_for_them(

@@ -1,6 +1,7 @@
 """Which of the due turns a worker takes. This has no `await`, clock or database."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -14,9 +15,10 @@ def places_for(priority: int, max_turns: int) -> int:
     """How many turns a worker may have once it has taken one of this priority.
 
     Background turns leave a fifth of it free, as they do of a rate limit. They may wait at that
-    limit for hours, and no running turn is stopped to make room.
+    limit for hours, and no running turn is stopped to make room. The fifth is rounded up, so that
+    a small worker keeps a place too, unless that is its only one.
     """
-    return max_turns - max_turns // 5 if priority < 0 else max_turns
+    return max(max_turns - math.ceil(max_turns / 5), 1) if priority < 0 else max_turns
 
 
 def fitting(due: Sequence[DueTurn], turns: int, max_turns: int) -> int:

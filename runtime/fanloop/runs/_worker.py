@@ -201,6 +201,7 @@ class Worker:
         """
         free = [turn for turn in found if not (turn.id in self._turns or turn.id in self._resting)]
         suspects = [] if self._suspect else list(filter(self._is_last_try, free))
+        suspects.sort(key=lambda turn: -turn.priority)  # a background one may find no place
         return [turn for turn in free if not self._is_last_try(turn)] + suspects[:1]
 
     def _is_last_try(self, turn: DueTurn) -> bool:
