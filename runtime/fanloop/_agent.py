@@ -138,6 +138,11 @@ class Agent(Generic[Deps, Out]):
         return client
 
     @property
+    def priority(self) -> int:
+        """That of its requests, and of a turn under `Runs` that was given none."""
+        return self._config.priority
+
+    @property
     def limits(self) -> Limits:
         """Its bounds on a run's memory and time. Use them to change one with `replace`."""
         return self._config.limits

@@ -5,14 +5,14 @@ from contextlib import AsyncExitStack
 
 import anyio
 import pytest
-from runs_support import payer
+from runs_support import Gate, payer
 from services import sql
 from support import MODEL, scripted
 
 from fanloop import Agent, ConversationBusy
 from fanloop._request.admission.gate import Applicant
 from fanloop.runs import Runs
-from fanloop.testing import RateLimits, ScriptedModel, call
+from fanloop.testing import RateLimits, Reply, ScriptedModel, call
 
 
 async def order_of(store, ids):
@@ -88,6 +88,20 @@ async def test_a_last_try_does_not_wait_behind_one_that_has_no_place(new_store):
         with anyio.fail_after(10):
             await holder.has_all.wait()
     assert holder.taken[1] == ("", "lost question")
+
+
+async def test_the_turns_of_a_background_agent_leave_a_fifth_too(new_store):
+    gate = Gate()
+    agent, model = scripted(*[Reply(gate, "Done.")] * 4, "At once.", priority=-1)
+    async with new_store() as store, Runs(store, agent, max_turns=5, grace=0) as runs:
+        for number in range(6):
+            await Runs(store, None).start(f"job{number}", "Go.")
+        while len(model.requests) < 4:
+            await anyio.sleep(0.001)
+        await runs.start("one more job", "Go.")
+        await runs.start("question", "Go.", priority=1)
+        with anyio.fail_after(10):
+            assert agent.output_of(await runs.wait("question")) == "At once."
 
 
 async def test_background_turns_are_not_left_to_a_worker_that_has_no_place_for_them(

@@ -39,7 +39,8 @@ class Runs(Caller):
             `agent.run(conversation=conversation)` does. With `None`, this process only calls.
         grace: Seconds that running side effects get when the block is left, or a write has failed.
         max_turns: How many turns this process works on at once. Further ones wait. Those with a
-            priority below 0 leave a fifth of the places free.
+            priority below 0 leave a fifth of the places free, rounded up, if there are several.
+            A turn with none counts as having that of `run`, if that is an agent.
         attempts: How many workers in a row a turn may lose before it is given up.
         retry_for: Seconds for which a turn whose model cannot be reached sleeps and is tried again.
             They count from its first sleep, and end in a last try. With 0 it fails at once.
@@ -67,6 +68,7 @@ class Runs(Caller):
         require_at_least(0, grace=grace, retry_for=retry_for)
         require_at_least(1, max_turns=max_turns, attempts=attempts, max_events=max_events)
         self._resume = None if run is None else as_resume(run)
+        self._agent_priority = run.priority if isinstance(run, Agent) else 0
         self._grace = grace
         self._retry_for = min(retry_for, FOR_EVER)
         self._max_turns = max_turns
@@ -87,6 +89,7 @@ class Runs(Caller):
                 resume=self._resume,
                 grace=self._grace,
                 max_turns=self._max_turns,
+                agent_priority=self._agent_priority,
                 attempts=self._attempts,
                 keep_events=self._keep_events,
             )

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..stores._turn_store import BEFORE_ALL_LANES, DueTurn, Lane, Peer
 
@@ -21,10 +21,10 @@ def places_for(priority: int, max_turns: int) -> int:
     return max(max_turns - math.ceil(max_turns / 5), 1) if priority < 0 else max_turns
 
 
-def fitting(due: Sequence[DueTurn], turns: int, max_turns: int) -> int:
+def fitting(priorities: Iterable[int], turns: int, max_turns: int) -> int:
     """How many of the due turns a worker that has `turns` has places for, the highest first."""
-    priorities = sorted((turn.priority for turn in due), reverse=True)
-    return sum(load < places_for(each, max_turns) for load, each in enumerate(priorities, turns))
+    ranked = sorted(priorities, reverse=True)
+    return sum(load < places_for(each, max_turns) for load, each in enumerate(ranked, turns))
 
 
 class TenantShares:
@@ -77,14 +77,17 @@ class WorkerShares:
         self._absent: set[tuple[str, float]] = set()  # each counts again once it renews its row
 
     def ours(
-        self, due: Sequence[DueTurn], turns: int, background: int, peers: Sequence[Peer], now: float
+        self, due: Mapping[str, int], turns: int, background: int, peers: Sequence[Peer], now: float
     ) -> int:
         """How many of the due turns fall to a worker that has `turns`, if all are to be even.
 
         The `background` ones among them count only against their like. Otherwise a person's turn
         would wait for a peer's next look whenever a batch is spread unevenly.
+
+        Args:
+            due: The priority of each turn, by its id.
         """
-        self._left_since = {turn.id: self._left_since.get(turn.id, now) for turn in due}
+        self._left_since = {id: self._left_since.get(id, now) for id in due}
         if now - min(self._left_since.values(), default=now) > _PATIENCE:
             self._absent = {(peer.name, peer.expires) for peer in peers}
         loads = [
@@ -94,7 +97,7 @@ class WorkerShares:
         ]
         heapq.heapify(loads)
         share = 0
-        for priority in sorted((turn.priority for turn in due), reverse=True):
+        for priority in sorted(due.values(), reverse=True):
             while loads and loads[0][0] >= places_for(priority, loads[0][1]):
                 heapq.heappop(loads)
             own = turns if priority < 0 else turns - background

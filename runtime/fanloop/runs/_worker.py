@@ -52,6 +52,7 @@ class Worker:
         resume: Resume,
         grace: float,
         max_turns: int,
+        agent_priority: int,
         attempts: int,
         keep_events: float,
     ) -> None:
@@ -62,6 +63,7 @@ class Worker:
         self._resume = resume
         self._grace = grace
         self._max_turns = int(min(max_turns, 2**31))
+        self._agent_priority = agent_priority
         self._attempts = attempts
         self._pruning_interval = min(max(keep_events / 2, _LOOK_SECONDS), _LONGEST_PRUNING_INTERVAL)
         self._turns: dict[str, HeldTurn | None] = {}  # `None` until its lease is ours
@@ -179,11 +181,12 @@ class Worker:
         is_any_wanted = any(self._has_place_for(turn.priority) for turn in look.turns)
         peers = await self._turn_store.peers(self._queue) if is_any_wanted else []
         due = self._worth_taking(look.turns)
+        priorities = {turn.id: self._in_effect(turn.priority) for turn in due}
         # Callers may have handed us turns since `room` was counted.
-        room = min(room, fitting(due, len(self._turns), self._max_turns))
+        room = min(room, fitting(priorities.values(), len(self._turns), self._max_turns))
         self._has_backlog = len(due) > room
         now = anyio.current_time()
-        share = self._workers.ours(due, len(self._turns), len(self._background), peers, now)
+        share = self._workers.ours(priorities, len(self._turns), len(self._background), peers, now)
         for turn in self._tenants.choose(due, min(room, share)):
             if self._is_last_try(turn):
                 self._suspect = turn.id
@@ -208,7 +211,7 @@ class Worker:
         return 0 < turn.tries == self._attempts - 1
 
     def _start(self, id: str, lane: Lane, holding: Holding) -> None:
-        if lane.priority < 0:
+        if self._in_effect(lane.priority) < 0:
             self._background.add(id)
         self._tasks.start_soon(self._take, id, lane.tenant, holding, name="fanloop turn")
 
@@ -256,4 +259,8 @@ class Worker:
         return self._has_place_for(priority=-1) and self._suspect is None
 
     def _has_place_for(self, priority: int) -> bool:
-        return len(self._turns) < places_for(priority, self._max_turns)
+        return len(self._turns) < places_for(self._in_effect(priority), self._max_turns)
+
+    def _in_effect(self, priority: int) -> int:
+        """The priority with which a turn's requests will wait at a rate limit."""
+        return priority or self._agent_priority
