@@ -13,12 +13,12 @@ import anyio
 import pytest
 from cli_support import DEFUSED, HOSTILE, assert_inert, fanloop
 from services import address, sql, store_maker
-from support import scripted
+from support import MODEL, scripted
 
-from fanloop import Context, Conversation, Retry, tool
+from fanloop import Agent, Context, Conversation, Retry, tool
 from fanloop.runs import Runs
 from fanloop.sync import SyncStore
-from fanloop.testing import Failure, call
+from fanloop.testing import Failure, RateLimits, ScriptedModel, call
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
@@ -314,6 +314,27 @@ def test_text_from_outside_stays_text(new_store):
     for output in outputs:
         assert_inert(output)
         assert DEFUSED in output
+
+
+@pytest.mark.slow
+def test_a_running_turn_is_shown_with_the_count_at_a_rate_limit(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._worker._REPORT_SECONDS", 0.005)
+    model = ScriptedModel(respond=lambda _: "Done.", rate_limits=RateLimits(requests=1))
+    agent = Agent(MODEL, client=model.client())
+
+    async def run():
+        await agent.run("Use the limit up.")
+        async with new_store() as store, Runs(store, agent, grace=0) as runs:
+            await runs.start("a", "Go.")
+            with anyio.fail_after(10):
+                while not any(queue.rate_limited for queue in await store.queues()):
+                    await anyio.sleep(0.005)
+            command = [sys.executable, "-m", "fanloop_tools.cli", "turns", "show", "a"]
+            return (await anyio.run_process(command)).stdout.decode()
+
+    shown = anyio.run(run)
+    assert "a is running.\n  Running turns of its queue at a rate limit: 1 of 1.\n" in shown
+    assert "No time is recorded" not in shown
 
 
 def test_a_history_with_no_times_is_shown(new_store):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from time import time
 
 from fanloop import Conversation, PendingCall
-from fanloop.stores import Summary
+from fanloop.stores import QueueSummary, Summary
 from fanloop.transcript import CallItem, Item, ReplyItem, Span
 
 from ._pauses import full_name
@@ -18,6 +18,8 @@ from ._waterfall import COLOURS, RUNNING, STREAMING, WAITING, Bar, draw_bars
 
 _BRIEF = 200  # characters of a prompt, a reply or an error
 _MAX_SPANS = 12  # in one round; an outage of a day has thousands
+_NO_TIME = "No time is recorded for this turn."
+_NOTHING_YET = "Its first request has not ended yet."
 # For each kind of span, its name in a round, and what its time counts as.
 _SPANS = {
     "busy": ("turn before", "queues"),
@@ -45,6 +47,7 @@ def draw_conversation(
     summary: Summary,
     conversation: Conversation,
     prompts: list[str],
+    queues: Sequence[QueueSummary],
     all_turns: bool,
 ) -> None:
     """Draw the last turn or all, and then how the conversation stands. `prompts` are queued."""
@@ -55,8 +58,13 @@ def draw_conversation(
     for number, items in turns if all_turns else turns[-1:]:
         screen.say(f"Turn {number} of {len(turns)}", "bold underline")
         _draw_items(screen, items, now, suffix="")
-        screen.say(_totals(items, now) + "\n")
+        is_under_way = number == len(turns) and summary.status in IN_PROGRESS
+        screen.say((_totals(items, now) or (_NOTHING_YET if is_under_way else _NO_TIME)) + "\n")
     screen.say(f"{one_line(summary.id)} is {describe(summary)}.", "bold")
+    for each in queues:
+        if each.name == summary.queue and each.rate_limited:
+            counts = f"{each.rate_limited:,} of {each.running:,}"
+            screen.say(f"  Running turns of its queue at a rate limit: {counts}.", "yellow")
     if conversation.error_message:
         screen.say(f"  {one_line(conversation.error_message)}", "red")
     for call in conversation.pending:
@@ -221,7 +229,7 @@ def _cost(spans: Sequence[Span], calls: Sequence[CallItem]) -> float | None:
     return None if None in costs else sum(usd or 0 for usd in costs)
 
 
-def _totals(items: Sequence[Item], now: float) -> str:
+def _totals(items: Sequence[Item], now: float) -> str | None:
     """A turn's time by where it went, and its cost. Calls that overlap count once."""
     calls = [item for item in items if item.type == "call"]
     bars: dict[str | None, list[Bar]] = defaultdict(list)
@@ -234,7 +242,7 @@ def _totals(items: Sequence[Item], now: float) -> str:
             bars["calls" if bar.mark == RUNNING else "people and jobs"].append(bar)
     parts = [f"{part} {duration(_covered(each))}" for part, each in bars.items() if part]
     if not parts:
-        return "No time is recorded for this turn."
+        return None
     return f"Time: {', '.join(parts)}. Cost: {cost(_cost(_spans(items), calls))}."
 
 

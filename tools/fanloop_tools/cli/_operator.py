@@ -111,8 +111,9 @@ async def show(store: Store, screen: Screen, id: str, all_turns: bool, as_json: 
         }
         await _write_json(msgspec.to_builtins(summary) | details)
     else:
+        queues = await store.queues() if summary.status == "running" else []
         await to_thread.run_sync(
-            draw_conversation, screen, summary, conversation, prompts, all_turns
+            draw_conversation, screen, summary, conversation, prompts, queues, all_turns
         )
 
 
