@@ -12,7 +12,7 @@ from support import MODEL, scripted
 from fanloop import Agent, ConversationBusy
 from fanloop._request.admission.gate import Applicant
 from fanloop.runs import Runs
-from fanloop.testing import RateLimits, Reply, ScriptedModel, call
+from fanloop.testing import Failure, RateLimits, Reply, ScriptedModel, call
 
 
 async def order_of(store, ids):
@@ -216,6 +216,17 @@ async def test_any_process_sees_how_many_turns_wait_at_a_rate_limit(new_store, m
         await sql(new_store, "INSERT INTO @workers VALUES ('default', 'dead', 500, 1e12, 9)")
         await runs.cancel("plain")
         await until_counted(operator, {"default": (2, 1), "other": (1, 1)})
+
+
+async def test_a_turn_that_waits_out_a_rejection_counts_as_at_a_rate_limit(new_store, monkeypatch):
+    monkeypatch.setattr("fanloop.runs._worker._REPORT_SECONDS", 0.005)
+    failures = [Failure(status, retry_after=50) for status in (529, 429)]
+    model = ScriptedModel(*failures)
+    agent = Agent(MODEL, client=model.client())
+    async with new_store() as store, Runs(store, agent, grace=0) as runs:
+        for id in "ab":
+            await runs.start(id, "Go.")
+        await until_counted(store, {"default": (2, 1)})
 
 
 async def test_the_standing_of_a_turn_holds_for_its_requests(engine, runs, monkeypatch):

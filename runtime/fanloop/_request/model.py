@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import anyio
 from msgspec.structs import replace
 
 from .._errors import ModelUnavailable, RunError
@@ -145,7 +144,7 @@ class Model:
             # So that a crash loses the spending of the requests in flight, and no more.
             await self._parts.turn.flush()
         if backoff.delay:
-            await anyio.sleep(backoff.delay)
+            await self._admission.rest(applicant)
         request.history.update()
         gate = self._admission.gate(transport, request.model)
         permit = Permit(self._admission, transport, gate, applicant)

@@ -5,6 +5,8 @@ from time import perf_counter
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+import anyio
+
 from ..._event_loop import EventLoop, Resource
 from ..._parts import Standing
 from ..._usage import Usage
@@ -26,6 +28,7 @@ class Admission:
     def __init__(self, loop: EventLoop) -> None:
         self.answering: set[str] = set()
         self._loop = loop.without_context()
+        self._resting: set[Applicant] = set()
         # An account may be a user's SDK client, which this table must not keep alive.
         self._gates: WeakKeyDictionary[object, dict[str, Gate]] = WeakKeyDictionary()
 
@@ -37,10 +40,19 @@ class Admission:
             gates[model] = Gate(self._loop)
         return gates[model]
 
+    async def rest(self, applicant: Applicant) -> None:
+        """Wait out the delay after a failed attempt, before the request goes back to its gate."""
+        self._resting.add(applicant)
+        try:
+            await anyio.sleep(applicant.backoff.delay)
+        finally:
+            self._resting.remove(applicant)
+
     def rate_limited(self) -> list[Standing]:
-        """The standing of each request that waits for a rate limit, at any gate."""
+        """The standing of each request that waits for a rate limit, at a gate or after a 429."""
         gates = [gate for by_model in self._gates.values() for gate in by_model.values()]
-        return [standing for gate in gates for standing in gate.rate_limited()]
+        in_line = [standing for gate in gates for standing in gate.rate_limited()]
+        return in_line + [each.standing for each in self._resting if each.was_rejected]
 
 
 class Permit:
