@@ -252,11 +252,11 @@ class Worker:
             log(ERROR, "turn_given_up", conversation=id, attempts=self._attempts)
             await turn.fail(_GIVEN_UP)
         else:
-            await turn.work(self._resume, has_room=self._has_room)
+            await turn.work(self._resume, has_room=lambda: self._has_room(turn.stored.priority))
 
-    def _has_room(self) -> bool:
-        """Whether any turn that is due could begin here now, even one for its last try."""
-        return self._has_place_for(priority=-1) and self._suspect is None
+    def _has_room(self, priority: int) -> bool:
+        """Whether any due turn of this priority or above could begin here, even for a last try."""
+        return self._has_place_for(priority) and self._suspect is None
 
     def _has_place_for(self, priority: int) -> bool:
         return len(self._turns) < places_for(self._in_effect(priority), self._max_turns)
