@@ -74,6 +74,31 @@ async def test_background_turns_leave_a_fifth_of_a_worker_to_the_others(new_stor
     assert (queue.queued, queue.running) == (12 - jobs, max_turns)
 
 
+async def test_a_queued_background_prompt_does_not_keep_the_place_of_the_turn_before(new_store):
+    agent, _ = scripted("A.", "B.")
+    taken = []
+
+    async def run(id, conversation):
+        taken.append(id)
+        if id.startswith("job"):
+            await anyio.sleep_forever()
+        await agent.run(conversation=conversation)
+
+    async with new_store() as store, Runs(store, run, max_turns=10, grace=0) as runs:
+        for number in range(8):
+            await runs.start(f"job{number}", "Go.", priority=-1)
+        while len(taken) < 8:
+            await anyio.sleep(0.001)
+        elsewhere = Runs(store, None, queue="elsewhere")
+        await elsewhere.start("a", "1")
+        await runs.start("a", "2", priority=-1, if_busy="queue")
+        await sql(new_store, "UPDATE @last_turns SET queue = 'default'")
+        with anyio.fail_after(10):
+            while "a" not in taken or (await store.summary("a")).status != "queued":
+                await anyio.sleep(0.001)
+    assert taken.count("a") == 1
+
+
 async def test_a_last_try_does_not_wait_behind_one_that_has_no_place(new_store):
     holder = Holder(2)
     async with new_store() as store, holder.worker(store, max_turns=2, attempts=2) as runs:

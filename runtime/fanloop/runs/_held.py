@@ -490,10 +490,11 @@ class HeldTurn:
 
     @property
     def _next_prompt_alike(self) -> Queued | None:
-        """The prompt whose turn it is, if that is for the same workers and the same tenant."""
+        """The prompt whose turn it is, if that is for the same workers and in the same lane."""
         prompt = self._turn.journal.next_prompt
-        is_alike = prompt and (prompt.queue, prompt.tenant) == (self._queue, self.stored.tenant)
-        return prompt if is_alike else None
+        if prompt is None or prompt.queue != self._queue:
+            return None
+        return prompt if Lane(prompt.priority, prompt.tenant) == self.stored.lane else None
 
     @property
     def _outcome(self) -> RunOutcome:
