@@ -51,7 +51,11 @@ def without(*fields):
 
 @contextmanager
 def gateway(upstream, edit, edit_response):
-    """Gives the URL of a proxy. `edit` gives the body to pass on, or else a `Failure`."""
+    """Gives the URL of a proxy.
+
+    `edit` gives the body to pass on, or else a `Failure`. If `edit_response` gives `None`, the
+    proxy hangs up.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -63,6 +67,8 @@ def gateway(upstream, edit, edit_response):
                 connection.request("POST", self.path, json.dumps(body), headers)
                 response = connection.getresponse()
                 text = edit_response(response.read().decode())
+                if text is None:
+                    return None
                 return self.answer(response.status, response.getheaders(), text)
 
         def answer(self, status, headers, text):

@@ -67,7 +67,7 @@ def test_everything_works_on_the_scripted_model(endpoint):
     model = endpoint()
     code, out, err = fanloop("check")
     assert (code, err) == (0, "")
-    assert out.splitlines()[1] == "It will spend at most $0.06 at list prices."
+    assert out.splitlines()[1] == "It will spend at most $0.08 at list prices."
     assert re.findall(r"^(\w[\w ]+?) +works ", out, re.MULTILINE) == FEATURES
     assert "4,000 requests" in out
     assert f"for {billed(model).total_tokens:,} tokens in 15 requests." in out
@@ -145,6 +145,11 @@ def on_many_accounts(is_moved):
 def losing_input(body):
     is_due = len(body["messages"]) == 1 and "lockers 1 and 2" in json.dumps(body)
     return call("look_up") if is_due else obey(body)
+
+
+def waiting_at_once(body):
+    is_due = len(body["messages"]) == 1 and "locker 1, once" in json.dumps(body)
+    return [call("look_up", locker=1), call("wait")] if is_due else obey(body)
 
 
 BAD_SIGNATURE = "messages.1.content.0: Invalid `signature` in `thinking` block"
@@ -242,17 +247,22 @@ CASES = {
         "refuses its own thinking",
     ),
     "the model does not think": (
-        {"respond": when("primes", "Six.")},
+        {"respond": when("remainder", "Six.")},
         {"thinking": "unsettled"},
         "did not think",
     ),
     "the model only thinks": (
-        {"respond": when("primes", [thinking("Hm."), "Six."])},
+        {"respond": when("remainder", [thinking("Hm."), "Six."])},
         {"thinking": "unsettled"},
         "none went back",
     ),
     "async tools are refused": ({"async_tools": False}, {"background calls": WITHOUT}, "holds"),
     "async tools are ignored": ({"async_tools": "ignored"}, {"background calls": WITHOUT}, "holds"),
+    "the model waits in the reply that calls": (
+        {"respond": waiting_at_once},
+        {"background calls": "unsettled"},
+        "no result was late",
+    ),
     "late results are dropped": (
         {
             "edit": emptying(lambda block: block.get("status") == "completed"),
@@ -311,6 +321,21 @@ def test_a_passing_overload_fails_nothing(endpoint):
     assert check()[::2] == (0, {})
 
 
+@pytest.mark.slow
+def test_a_refresh_that_meets_a_rate_limit_is_waited_for(endpoint):
+    refreshes = itertools.count()
+    endpoint(edit=refusing(lambda body: is_refresh(body) and next(refreshes) == 0, 429))
+    assert check()[::2] == (0, {})
+
+
+@pytest.mark.slow
+def test_a_lasting_overload_says_nothing_against_a_feature(endpoint):
+    endpoint(edit=refusing(lambda body: is_refresh(body) or "output_config" in body, 529))
+    code, report, verdicts = check("--timeout", "2")
+    assert (code, verdicts) == (17, {"keeping it warm": "unsettled", "typed output": "unsettled"})
+    assert "too busy" in report["features"]["typed output"]["detail"]
+
+
 # The limit
 
 
@@ -330,17 +355,21 @@ def test_the_bill_stays_within_the_limit_however_long_the_replies(endpoint, limi
     assert limit / 3 < list_price("claude-sonnet-5-6", billed(model)) <= limit
 
 
-def test_the_limit_has_room_for_a_model_that_always_thinks_and_long_tool_prompts(endpoint):
+@pytest.mark.parametrize("name", ["claude-sonnet-5-6", "claude-fable-5-2", "claude-haiku-5-5"])
+def test_the_limit_has_room_for_thinking_long_tool_prompts_and_more_tokens_a_word(endpoint, name):
     def respond(body):
-        return using(700 if body.get("thinking") and len(body["messages"]) == 1 else 120, body)
+        return using(700 if body.get("thinking") and len(body["messages"]) == 1 else 300, body)
 
     def lengthen(body):
         for each in body.get("tools", [])[:1]:
-            each["description"] += " and so on" * 200
+            each["description"] += " and so on" * 200 * len(body["tools"])
         return body
 
-    endpoint(respond=respond, edit=lengthen)
-    assert check()[::2] == (0, {})
+    def count_more(text):
+        return re.sub(r'(?<=input_tokens":) ?\d+', lambda count: str(int(count[0]) * 7 // 5), text)
+
+    endpoint(respond=respond, edit=lengthen, edit_response=count_more)
+    assert check("--model", name)[::2] == (0, {})
 
 
 def test_replies_without_counts_are_charged_at_their_worst(endpoint):
@@ -353,9 +382,34 @@ def test_replies_without_counts_are_charged_at_their_worst(endpoint):
 
 def test_a_broken_reply_is_not_retried_beyond_the_limit(endpoint):
     model = endpoint(respond=lambda body: Reply("O", Fault.CUT))
-    code, _, err = fanloop("check", "--max-usd", "0.01")
+    code, _, err = fanloop("check", "--max-usd", "0.015")
     assert (code, len(model.requests)) == (17, 1)
     assert "could have gone over the limit" in err
+
+
+def test_a_request_whose_connection_is_dropped_counts_towards_the_limit(endpoint):
+    requests = itertools.count()
+
+    def hang_up_at_first(text):
+        return None if next(requests) == 1 else text
+
+    model = endpoint(edit_response=hang_up_at_first)
+    _, report, _ = check()
+    bill = list_price("claude-sonnet-5-6", billed(model))
+    assert report["spent"] < bill <= report["spent"] + report["unreported_at_most"]
+
+
+def test_a_clients_middleware_sends_no_requests_of_its_own(endpoint):
+    model = endpoint()
+    Path("own.py").write_text(
+        "from anthropic import AsyncAnthropic, BetaAutoResumeMiddleware\n"
+        "async def sign(request, call_next):\n"
+        "    return await call_next(request.copy(headers={**request.headers, 'x-sign': 'a'}))\n"
+        "client = AsyncAnthropic(middleware=[BetaAutoResumeMiddleware(max_resumes=3), sign])\n"
+    )
+    assert check("--client", "own:client")[::2] == (0, {})
+    assert not any("resumption" in each for each in model.requests)
+    assert all("x-sign" in each for each in model.headers)
 
 
 def test_the_limit_is_stated_first_and_nothing_is_sent_if_nothing_fits(endpoint):

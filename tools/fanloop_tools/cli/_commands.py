@@ -273,7 +273,7 @@ def bench(**options: Any) -> None:
     "--max-usd",
     type=float,
     metavar="DOLLARS",
-    help="The most to spend. By default the price of 30,000 input tokens.",
+    help="The most to spend. By default the price of 40,000 input tokens.",
 )
 @click.option(
     "--timeout",
@@ -293,7 +293,7 @@ def check(**options: Any) -> None:
 
     Each feature "works", or fanloop "does without" it and carries on, or it has "failed", so that
     an agent which relies on it would fail or overpay. It is "unsettled" if the model did not do as
-    it was asked, or the money ran out.
+    it was asked, the endpoint was too busy, or the money ran out.
 
     The refresh that keeps the cache warm is sent at once, and not after 270 seconds. The check sees
     it read the cache, but does not wait to see the entry last longer.

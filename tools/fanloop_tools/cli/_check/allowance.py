@@ -11,11 +11,12 @@ from fanloop.lowlevel import list_price
 
 from .._exits import Exit
 
-_DEFAULT_WORTH = Usage(input_tokens=30_000)
+_DEFAULT_WORTH = Usage(input_tokens=40_000)
 _TOKENS_WITHOUT_A_PRICE = 50_000
 _LEAST_BYTES_PER_TOKEN = 2
 _ADDED_TOKENS = 1000  # the API adds instructions of its own for tools and formats
-_FREE_ERRORS = ("connection failed", "HTTP", "RequestRejected", "ContextOverflow")  # no reply began
+# The server has turned the request down. One whose connection failed may have been served.
+_FREE_ERRORS = ("HTTP", "RequestRejected", "ContextOverflow")
 
 
 class AllowanceSpent(Exception):

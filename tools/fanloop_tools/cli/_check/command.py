@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 import anyio
 
-from fanloop import Agent, Client, Refused, ReplyCutOff, RequestRejected, RunError
+from fanloop import Agent, Client, ModelUnavailable, Refused, ReplyCutOff, RequestRejected, RunError
 from fanloop import __version__ as version
 
 from .._drive import run_until_stopped
@@ -26,7 +26,7 @@ from .._views import View
 from . import features
 from .allowance import Allowance, AllowanceSpent
 from .features import Feature, Finding
-from .probe import Probe, SkippingLoop, Target
+from .probe import BUSY_STATUSES, Probe, SkippingLoop, Target
 from .secrets import Secrets, address_of
 
 _LONGEST_QUOTE = 300
@@ -67,11 +67,22 @@ class CheckOptions:
             agent = Agent(DEFAULT_MODEL, client=client_at(self.base_url))
         model = self.model or agent.model
         return Target(
-            client=agent.client or Client(),
+            client=_without_further_requests(agent.client or Client()),
             model=model,
             timeout=self.timeout,
             allowance=Allowance(model, self.max_usd),
         )
+
+
+def _without_further_requests(client: Any) -> Any:
+    """SDK middleware that resumes a reply, or asks another model, would spend past the limit."""
+    if not getattr(client, "middleware", None):
+        return client
+    import anthropic  # here, as it is slow to import
+
+    spenders = (anthropic.BetaAutoResumeMiddleware, anthropic.BetaRefusalFallbackMiddleware)
+    kept = [each for each in client.middleware if not isinstance(each, spenders)]
+    return client.with_options(middleware=kept)
 
 
 class _Report(View):
@@ -228,6 +239,8 @@ def _explain(error: Exception, probe: Probe) -> Finding:
         return Finding("failed", "The endpoint refused the credentials (401). Check the API key.")
     if isinstance(error, RunError):
         message = str(error).replace(" (attempts: 1)", "")  # the probe makes the retries itself
+        if isinstance(error, ModelUnavailable) and error.status in BUSY_STATUSES:
+            return Finding("unsettled", "The endpoint was too busy.", message)
         return Finding("failed", f"{type(error).__name__}:", message)
     return Finding("failed", "The client raised", f"{type(error).__name__}: {error}")
 

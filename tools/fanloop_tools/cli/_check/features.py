@@ -98,10 +98,13 @@ async def tool_rounds(probe: Probe) -> Finding:
 
 
 async def thinking(probe: Probe) -> Finding:
-    """Newer models take only `adaptive`, and may choose not to think. Older ones take `enabled`."""
+    """Older models take `enabled`, and newer ones only `adaptive`.
+
+    Under `adaptive` a model does not think about what it knows by heart, so the prompt takes work.
+    """
     prompt = (
-        "Think first: how many primes lie between 100 and 130? "
-        "Look up the code of the locker with that number, and tell me the code."
+        "My locker's number is the remainder when 4817 times 2963 is divided by 97. Think it "
+        "through carefully, but write nothing before you look up its code. Then tell me the code."
     )
     accepted = []
     for setting in ({"type": "adaptive"}, {"type": "enabled", "budget_tokens": 1024}):
@@ -154,7 +157,9 @@ async def background_calls(probe: Probe) -> Finding:
     lockers = _Lockers()
 
     async def outlast_the_round() -> None:
-        if _declares_wait(probe.last.request) and not lockers.codes:
+        # A `wait` in the same reply holds the round for this call, so no next reply would come.
+        is_awaited = any(block.get("name") == "wait" for block in probe.last.reply.content)
+        if _declares_wait(probe.last.request) and not (lockers.codes or is_awaited):
             await probe.next_reply()
 
     agent = probe.agent(tools=[lockers.tool(before=outlast_the_round, background_after=0)])
@@ -169,6 +174,8 @@ async def background_calls(probe: Probe) -> Finding:
         )
     if not lockers.codes:
         return Finding("unsettled", "The model did not call the tool, so nothing ran.")
+    if not _has_late_result(probe.last.request):
+        return Finding("unsettled", "The model waited for its call at once, so no result was late.")
     if not lockers.are_all_in(result.text):
         return _why_no_code(probe, "the late result")
     return Finding("works", "The model replied while a call ran, and then used its late result.")
@@ -356,6 +363,8 @@ def _judge_refresh(refresh: Refresh | None, *, cached: int) -> Finding:
         return Finding("failed", f"No refresh was answered in time. {cost}")
     if refresh.error == RequestRejected.__name__:
         return Finding("does without", f"The endpoint refuses max_tokens 0. {cost}")
+    if refresh.was_too_busy:
+        return Finding("unsettled", f"The endpoint was too busy for a refresh ({refresh.error}).")
     if refresh.error:
         return Finding("failed", f"The refresh failed ({refresh.error}). {cost}")
     read = refresh.usage.cache_read_input_tokens
@@ -375,6 +384,11 @@ def _thoughts(content: object) -> bool:
 
 def _declares_wait(request: ModelRequest) -> bool:
     return any(each.get("name") == "wait" for each in request.tools)
+
+
+def _has_late_result(request: ModelRequest) -> bool:
+    blocks = (block for message in request.messages for block in message["content"])
+    return any(block.get("status") == "completed" for block in blocks)
 
 
 def _read_from_cache(exchange: Exchange) -> int:

@@ -24,7 +24,9 @@ from fanloop.events import RequestFinished
 
 from .allowance import Allowance, worst_case
 
-_MAX_TOKENS = 400  # the answers are a few words, but some models always think first
+BUSY_STATUSES = (429, 529)  # they say nothing about a feature
+
+_MAX_TOKENS = 800  # the answers are a few words, but the newer models think first by default
 _RETRY_DELAYS = (0.5, 2)
 _LONGEST_DELAY = 10
 _REFRESH_DUE = 271  # seconds after the request that the refresh repeats
@@ -54,6 +56,10 @@ class Refresh(NamedTuple):
 
     usage: Usage
     error: str | None
+
+    @property
+    def was_too_busy(self) -> bool:
+        return any(self.error == f"HTTP {status}" for status in BUSY_STATUSES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +129,8 @@ class Probe:
     async def refresh(self, conversation: Conversation) -> Refresh | None:
         """Skip to the moment at which a run that is being held up refreshes the cache.
 
-        Gives `None` if it sends no refresh.
+        The server's rate limits do not skip along, so a refresh may be turned away. The run then
+        sends it again, and this waits for that. Gives `None` if it sends no refresh.
         """
         allowance = self.target.allowance
         allowance.require(self._worst)
@@ -131,12 +138,15 @@ class Probe:
         loop = asyncio.get_running_loop()
         assert isinstance(loop, SkippingLoop)
         loop.skip_to(self._sent_at + _REFRESH_DUE)
+        refresh = None
         with anyio.move_on_after(self.target.timeout + 1):
-            while not (charges := conversation.charges(after=position)):
+            while refresh is None or refresh.was_too_busy:
                 await anyio.sleep(0.02)  # a refresh that fails has no event
-            allowance.charge(charges[0].usage, charges[0].error, self._worst)
-            return Refresh(charges[0].usage, charges[0].error)
-        return None
+                for charge in conversation.charges(after=position):
+                    allowance.charge(charge.usage, charge.error, self._worst)
+                    refresh = Refresh(charge.usage, charge.error)
+                    position = charge.position
+        return refresh
 
     async def _ask(self, request: ModelRequest, next: ModelNext, *, on_thread: bool) -> ModelReply:
         self._worst = worst_case(request)
