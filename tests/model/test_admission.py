@@ -2,13 +2,14 @@
 
 import cProfile
 import gc
+import itertools
 import random
 import re
 from collections import Counter
 
 import anyio
 import pytest
-from support import MODEL, of_type, on_a_virtual_clock
+from support import MODEL, of_type, on_a_virtual_clock, said
 
 from fanloop import Agent, Budget, Client, LimitReached, Limits, ModelUnavailable, Retry, RunError
 from fanloop.testing import Failure, RateLimits, Reply, ScriptedModel, call
@@ -253,6 +254,29 @@ async def test_an_outage_ends_the_turns_that_wait_at_a_limit():
             tasks.start_soon(one)
     assert endings["answered"] > 5 and endings["unavailable"] > 80
     assert anyio.current_time() - down < 15 * 60
+
+
+@on_a_virtual_clock
+@pytest.mark.parametrize("every", [4, 9])
+async def test_errors_that_are_scattered_among_rejections_are_no_outage(every):
+    lifts = anyio.current_time() + 400
+    statuses = itertools.cycle([429] * (every - 1) + [500])
+    answers = []
+
+    def respond(request):
+        if "learn" in said(request) or anyio.current_time() > lifts:
+            return "Done."
+        return Failure(next(statuses))
+
+    async def one():
+        answers.append((await agent.run("Go")).text)
+
+    agent = Agent(MODEL, client=ScriptedModel(respond=respond).client())
+    await agent.run("learn")
+    async with anyio.create_task_group() as tasks:
+        for _ in range(30):
+            tasks.start_soon(one)
+    assert answers == ["Done."] * 30
 
 
 @on_a_virtual_clock

@@ -47,7 +47,6 @@ class Backoff:
         self._costly_left = _DEFAULT_COSTLY_ATTEMPTS if is_default else retry.attempts
         self._unknown_left = _DEFAULT_UNKNOWN_ATTEMPTS if is_default else retry.attempts
         self._overloads_in_a_row = 0
-        self._has_met_outage = False  # its last failure was no rejection
 
     def failed(self, failure: Transient, *, is_free: bool = False, is_down: bool = False) -> None:
         """Count a failed attempt, and work out `delay` and `exhausted`.
@@ -66,7 +65,6 @@ class Backoff:
             min(asked * random.uniform(1, 1.2), self._retry.max_retry_after),
         )
         self.failures += 1
-        self._has_met_outage = failure.status != 429
         if is_free:
             self._overloads_in_a_row = 0
             return
@@ -106,7 +104,7 @@ class Backoff:
             self.exhausted = True
             return True
         patience = sum(map(self._delay_after, range(min(self._retry.attempts, 1000) - 1)))
-        if failure.status == 429 and not self._has_met_outage:
+        if failure.status == 429:
             patience = self._scaled_standstill
         if now - max(last_served, self._began) < patience:
             return False

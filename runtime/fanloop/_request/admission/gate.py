@@ -246,7 +246,7 @@ class Gate:
         if is_explained:
             for bucket, needed in short:
                 bucket.lower(needed, seconds=max(failure.retry_after, rest), now=now)
-            self._pace.count_failure(is_first=not backoff.failures, now=now)
+            self._pace.count_failure(is_first=not backoff.failures, is_rejection=True, now=now)
         else:
             self._fails_in_mid_stream = had_stream
             applicant.is_stray |= self._pace.failed(

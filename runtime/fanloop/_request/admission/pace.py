@@ -42,7 +42,7 @@ class Pace:
         self._failures = 0  # since the last success, as are the next three
         self._failed_retries = 0
         self._rejected_requests = 0
-        self._errors = 0  # failures that are not rejections
+        self._errors = 0  # failures that are not rejections, less the rejections that followed
         self._last_failure = -math.inf
         self._last_first_failure = -math.inf
         self._rejected_since = math.inf  # with nothing served
@@ -67,7 +67,7 @@ class Pace:
 
     @property
     def has_outage(self) -> bool:
-        """Whether there are several errors among the failures, and not just one at a rate limit."""
+        """Whether errors have taken over, and are not just scattered among rejections."""
         return self._errors >= 3
 
     @property
@@ -106,10 +106,11 @@ class Pace:
         self._rejected_since = min(self._rejected_since, now)
         return min((now - self._rejected_since) / 4, _LONGEST_REST)
 
-    def count_failure(self, *, is_first: bool, now: float) -> None:
+    def count_failure(self, *, is_first: bool, is_rejection: bool, now: float) -> None:
         """Count a failure that the headers have explained, and which so changes neither rate."""
         self._last_failure = now
         self._failed_retries += not is_first
+        self._errors = max(self._errors + (-1 if is_rejection else 1), 0)
 
     def failed(
         self, *, is_first: bool, has_trickled: bool, is_rejection: bool, slowest: float, now: float
@@ -122,9 +123,8 @@ class Pace:
             is_rejection: It was a 429.
             slowest: The most seconds between two retries.
         """
-        self.count_failure(is_first=is_first, now=now)
+        self.count_failure(is_first=is_first, is_rejection=is_rejection, now=now)
         self._failures += 1
-        self._errors += not is_rejection
         self._rejected_requests += is_first and is_rejection
         slowest_trickle = 1 / max(slowest, 1 / _FASTEST_TRICKLE)
         if self._failures >= _BURST:
