@@ -456,6 +456,7 @@ async def test_800_calls_keep_to_the_cap(read_only):
 
 
 @pytest.mark.parametrize("queue", ["max_parallel_calls", "exclusive"])
+@pytest.mark.slow
 async def test_time_in_a_queue_is_not_charged_to_the_timeout(queue):
     timeout = 0.1
 
@@ -662,6 +663,7 @@ async def test_a_round_of_large_images_fits_a_request(transport):
     assert {block["type"] for [block] in contents(model.requests[1])} == {"image", "text"}
 
 
+@pytest.mark.slow
 async def test_images_that_outgrow_a_request_over_several_rounds_do_not_end_the_run():
     async def photo() -> bytes:
         return png(padding=3_500_000)

@@ -307,6 +307,7 @@ def test_an_older_model_thinks_with_a_budget(endpoint):
     assert "type enabled" in report["features"]["thinking"]["detail"]
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_hangs_on_a_feature_fails_it_and_is_then_left_alone(endpoint):
     endpoint(respond=when("Padding", Fault.SILENCE))
     code, report, verdicts = check("--timeout", "1.5", "--max-usd", "1")

@@ -81,6 +81,7 @@ async def test_a_flood_is_answered_at_the_limit_with_hardly_a_rejection(limits, 
 
 @on_a_virtual_clock
 @pytest.mark.parametrize("headers", [True, False])
+@pytest.mark.slow
 async def test_clients_that_know_nothing_of_each_other_answer_every_turn(headers):
     api = Limited(rounds=2, input_tokens=20_000, headers=headers)
     async with anyio.create_task_group() as tasks:
@@ -314,6 +315,7 @@ async def test_a_stream_that_waits_for_its_consumer_holds_up_no_request():
     [(529, None, 30), (400, "Be exact. " * 500, 0)],
     ids=["an outage", "writers that fail"],
 )
+@pytest.mark.slow
 async def test_the_work_of_admission_grows_in_proportion_to_a_crowd(status, system, spread):
     async def calls_for(count):
         model = ScriptedModel(respond=lambda _: Failure(status), record=False, strict=False)

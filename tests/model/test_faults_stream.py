@@ -128,6 +128,7 @@ async def test_a_stop_reason_without_message_stop_is_accepted(transport, pay, pa
 @pytest.mark.parametrize(
     "silence", [Fault.SILENCE, Reply(within("Hello", Fault.SILENCE))], ids=["first", "later"]
 )
+@pytest.mark.slow
 async def test_silence_is_retried(transport, silence):
     events = []
     async with rig(silence, "done", transport=transport, limits=Limits(idle_timeout=0.3)) as (
@@ -139,6 +140,7 @@ async def test_silence_is_retried(transport, silence):
 
 
 @both_transports
+@pytest.mark.slow
 async def test_pings_are_not_silence(transport):
     pings = [lambda: anyio.sleep(0.01), PING] * 50
     async with rig(Reply(*pings, "done"), transport=transport, limits=Limits(idle_timeout=0.4)) as (
@@ -149,6 +151,7 @@ async def test_pings_are_not_silence(transport):
 
 
 @both_transports
+@pytest.mark.slow
 async def test_pings_for_ever_meet_the_replys_deadline(transport):
     model, limits = (
         ScriptedModel(respond=lambda request: Reply("Hm", Fault.PINGS)),
@@ -177,6 +180,7 @@ async def test_a_gateways_keep_alives_and_unknown_events_are_passed_over(noise):
 
 @both_transports
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 async def test_a_slow_consumer_is_neither_a_stall_nor_a_tools_time(transport, streamed):
     limit, events = 0.3, []
 

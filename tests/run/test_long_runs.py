@@ -27,6 +27,7 @@ def reader(rounds, size, window, **settings):
     return Agent(MODEL, client=model.client(), tools=[read], max_rounds=1000, **settings), model
 
 
+@pytest.mark.slow
 async def test_500_rounds_fit_a_small_window_and_keep_the_task():
     agent, model = reader(500, 300, window=4000)
     events = []

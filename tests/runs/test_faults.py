@@ -37,6 +37,7 @@ def screen(events):
 
 
 @pytest.mark.parametrize("has_worked", [False, True])
+@pytest.mark.slow
 async def test_a_failed_commit_of_events_loses_nothing(new_store, monkeypatch, has_worked):
     is_down = False
     failed = anyio.Event()

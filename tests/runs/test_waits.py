@@ -145,6 +145,7 @@ async def test_a_worker_that_shuts_down_during_a_question_does_not_repeat_the_to
     assert "may have taken effect" in results(conversation)[0]
 
 
+@pytest.mark.slow
 async def test_an_answer_that_is_stored_too_late_to_count_says_so(new_store, monkeypatch):
     post = Caller._post  # noqa: SLF001  (no public name holds a write back at this point)
 

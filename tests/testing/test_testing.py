@@ -265,6 +265,7 @@ async def test_pings_go_on_until_the_client_leaves_and_others_are_turned_away(co
     assert limited.value.response.headers["retry-after"] == "2"
 
 
+@pytest.mark.slow
 async def test_oversized_requests_are_refused():
     client = ScriptedModel("Hi", context_window=100).client()
     with pytest.raises(

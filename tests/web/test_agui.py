@@ -298,6 +298,7 @@ async def test_an_inline_image_reaches_the_model():
         body(resume=[decide("x", approved=True, editedArgs={"euros": 0})]),
     ],
 )
+@pytest.mark.slow
 async def test_a_bad_request_is_a_422_and_the_call_still_waits(request_body, caplog):
     paid = []
     agent, _ = scripted({**call("pay", euros=1), "id": "x"}, tools=[pay])

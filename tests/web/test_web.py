@@ -194,6 +194,7 @@ async def test_a_busy_conversation_is_a_409_and_its_run_is_unharmed(store, caplo
         ({"approvals": {"x": False}, "prompt": ""}, "empty"),
     ],
 )
+@pytest.mark.slow
 async def test_a_bad_request_is_a_422_and_changes_nothing(store, caplog, body, cause):
     agent, _ = scripted({**call("work"), "id": "x"}, tools=[Gate(approval=True).tool])
     async with serving(app_for(agent, store.open)) as server:

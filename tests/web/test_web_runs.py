@@ -90,6 +90,7 @@ async def test_the_real_client_brings_tools_and_changes_them_with_an_answer(stor
     assert model.requests[2]["tools"] == model.requests[0]["tools"] and not model.rejected
 
 
+@pytest.mark.slow
 async def test_a_disconnect_only_detaches_and_a_cursor_gives_each_event_once(store, caplog):
     go_on = anyio.Event()
     agent, model = scripted(Reply("First half, ", go_on.wait, "second half."))
