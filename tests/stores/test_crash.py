@@ -116,7 +116,7 @@ def test_random_stops_and_racing_approvals():
         address("FANLOOP_TEST_POSTGRES_BIN"),
     ]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
-    table = done.stdout
+    table = " ".join(done.stdout.split())  # without the padding of its columns
     assert done.returncode == 0, table
     assert "| SQLite | 4 | 2 | 2 |" in table and "| PostgreSQL | 4 | 2 | 2 |" in table
 

@@ -8,6 +8,9 @@ import anyio
 
 from fanloop import Agent, Conversation, Limits
 
+# A test run that a shell has put in the background ignores Ctrl-C, and so would this program.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 async def endless() -> None:
     print("began")
