@@ -260,6 +260,28 @@ async def test_a_watcher_does_not_end_on_events_that_it_read_before_a_failover(d
     assert snapshot.items[-1].text == "Kept."
 
 
+async def test_a_watcher_gets_nothing_of_a_conversation_that_is_new_since_a_failover(dsn):
+    forget = "DELETE FROM fanloop_journals; ALTER TABLE fanloop_journals ALTER key RESTART"
+    seen = []
+
+    async def watch(runs):
+        with suppress(KeyError):
+            async for _, event in runs.watch("ada/1"):
+                seen.append(event)
+
+    async with PostgresStore(dsn) as store, PostgresStore(dsn) as other_store:
+        await Runs(store, None).start("ada/1", "Go.")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch, Runs(store, None))
+            await anyio.wait_all_tasks_blocked()
+            await store.read("ada/1")  # reads are in order, so the watcher now has its row
+            await anyio.to_thread.run_sync(execute, dsn, forget)
+            async with Runs(other_store, scripted("For Grace alone.")[0]) as runs:
+                await runs.start("grace/1", "Go.")
+                await runs.wait("grace/1")
+    assert "Grace" not in repr(seen)
+
+
 async def test_a_holder_never_continues_on_what_another_wrote_after_a_failover(dsn):
     async with PostgresStore(dsn) as store, PostgresStore(dsn) as other:
         await store.add("a", Conversation.from_messages([{"role": "user", "content": "Hi."}]))

@@ -59,6 +59,11 @@ HAS_IRREGULAR_LEASE = f"""
 
 HELD = "SELECT id FROM fanloop_journals WHERE holder = %(holder)s"
 
+# A key comes from the clock, since a failover can take a sequence back. A watcher or a holder of a
+# lost conversation would then meet another one under its key. Should two claims make the same key,
+# one finds its conversation locked, and tries again.
+_FIRST_NEW_KEY = "(date_part('epoch', statement_timestamp()) * 1e6)::bigint * 100"
+
 # A lease is taken only from the holder that this statement's snapshot shows to be gone: one that
 # came meanwhile has no row in that snapshot either. A holder whose row is locked cannot renew, so
 # it does not count as expired. The order of new rows keeps two claims from deadlock.
@@ -86,8 +91,9 @@ CLAIM = f"""
         RETURNING id, length, checksum
     ),
     made AS (
-        INSERT INTO fanloop_journals (id, holder)
-        SELECT id, %(holder)s FROM unnest(%(ids)b::bytea[]) AS wanted (id)
+        INSERT INTO fanloop_journals (key, id, holder) OVERRIDING SYSTEM VALUE
+        SELECT {_FIRST_NEW_KEY} + number, id, %(holder)s
+        FROM unnest(%(ids)b::bytea[]) WITH ORDINALITY AS wanted (id, number)
         WHERE id NOT IN (SELECT id FROM seen) ORDER BY id
         ON CONFLICT DO NOTHING
         RETURNING id, length, checksum
