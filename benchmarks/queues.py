@@ -37,20 +37,21 @@ def statements(new_store, is_postgres):
 
 
 def fill(sql, is_postgres, conversations, sleepers):
-    """Copy the turn with the key 1. The copies with the lowest keys sleep for a day."""
+    """Copy the only turn under the keys from 2 on. Those with the lowest sleep for a day."""
+    [(original,)] = sql("SELECT key FROM @journals").fetchall()
+    overriding = "OVERRIDING SYSTEM VALUE" if is_postgres else ""
 
-    def copy(table, key, count, **changes):
+    def copy(table, key, count, /, **changes):
         names = [column[0] for column in sql(f"SELECT * FROM @{table} LIMIT 0").description]
-        names = [name for name in names if name != "key"]
         values = ", ".join(changes.get(name, name) for name in names)
         sql(
             f"WITH RECURSIVE numbers (n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM numbers "
-            f"WHERE n <= {count}) INSERT INTO @{table} ({', '.join(names)}) "
-            f"SELECT {values} FROM numbers, @{table} WHERE {key} = 1 ORDER BY n"
+            f"WHERE n <= {count}) INSERT INTO @{table} ({', '.join(names)}) {overriding} "
+            f"SELECT {values} FROM numbers, @{table} WHERE {key} = {original} ORDER BY n"
         )
 
     as_id = "convert_to(n::text, 'UTF8')" if is_postgres else "CAST(n AS BLOB)"
-    copy("journals", "key", conversations, id=as_id)
+    copy("journals", "key", conversations, key="n", id=as_id)
     copy("appends", "conversation", 2 * sleepers, conversation="n")
     copy(
         "last_turns",

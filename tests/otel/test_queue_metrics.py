@@ -40,8 +40,9 @@ async def test_the_gauges_follow_the_queues_and_end_with_the_block(new_store):
         runs = Runs(store, None, queue="mail")
         for id in "abcd":
             await runs.start(id, "Hi.")
-        await sql(new_store, "UPDATE @last_turns SET ready = ready - 3600 * conversation")
-        asleep = "UPDATE @last_turns SET ready = NULL, wake = 1e10 WHERE conversation = 4"
+        number = "(SELECT count(*) FROM @journals WHERE key <= conversation)"
+        await sql(new_store, f"UPDATE @last_turns SET ready = ready - 3600 * {number}")
+        asleep = f"UPDATE @last_turns SET ready = NULL, wake = 1e10 WHERE {number} = 4"
         await sql(new_store, asleep)
         async with store.open("c"), QueueMetrics(store, meter_provider=provider):
             assert gauges(reader) == {
